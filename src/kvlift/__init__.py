@@ -1,0 +1,22 @@
+"""kvlift keeps an LLM's KV cache in host RAM and restores it instead of recomputing it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from kvlift.errors import ConfigError, KVLiftError, LayoutError, UsageError
+
+if TYPE_CHECKING:
+    from kvlift.cache import Cache
+    from kvlift.keys import Hashes
+    from kvlift.layout import Group, PagedKV
+
+__all__ = ["Cache", "ConfigError", "Group", "Hashes", "KVLiftError", "LayoutError", "PagedKV", "UsageError"]
+
+# Imported on first use: the store process and `kvlift --help` pass through here and must not load torch.
+_LAZY = {"Cache": "cache", "Group": "layout", "Hashes": "keys", "PagedKV": "layout"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'kvlift' has no attribute {name!r}")
+    return getattr(import_module(f"kvlift.{_LAZY[name]}"), name)
