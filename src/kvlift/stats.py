@@ -1,0 +1,47 @@
+"""What a cache has done, and what its store holds."""
+
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """Counters since the cache was made, then the store's present contents (zero while it is down)."""
+
+    lookups: int = 0
+    loaded_tokens: int = 0
+    saved_chunks: int = 0
+    raw_chunks: int = 0
+    """Of the saved chunks, those stored unpacked."""
+    dropped_chunks: int = 0
+    """Chunks that a save found no room, or no store, for."""
+    errors: int = 0
+    """Faults at run time. Each cost a miss or a save."""
+    reconnects: int = 0
+
+    capacity_bytes: int = 0
+    chunks: int = 0
+    kv_bytes: int = 0
+    """The size of the held KV on the device."""
+    stored_bytes: int = 0
+    """The room that it takes in the store."""
+    promised_bytes: int = 0
+    leases: int = 0
+
+
+class Counters:
+    """The counting half of `Stats`, for any thread."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._counts: Counter[str] = Counter()
+
+    def add(self, **amounts: int) -> None:
+        with self._lock:
+            self._counts.update(amounts)
+
+    def snapshot(self, gauges: Mapping[str, int]) -> Stats:
+        with self._lock:
+            return Stats(**self._counts, **gauges)

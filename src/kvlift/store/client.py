@@ -1,0 +1,140 @@
+"""One connection to a store, and the mapping of its arena."""
+
+import os
+import socket
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from kvlift.store import protocol
+from kvlift.store.mapping import map_shared
+from kvlift.store.protocol import LENGTH
+
+DEADLINE_SECONDS = 5.0
+
+T = TypeVar("T")
+
+_connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+
+
+class StoreDown(Exception):
+    """The store died, missed a deadline or can't be understood."""
+
+
+class Connection:
+    """Safe to use from several threads.
+
+    After one failure every call raises `StoreDown` at once, but the socket stays open until `close`:
+    leases end with it, and a copy that is under way may still depend on one.
+    """
+
+    def __init__(self, sock: socket.socket, welcome_within: float = DEADLINE_SECONDS) -> None:
+        self._sock = sock
+        self._lock = threading.Lock()
+        self._failure: str | None = None
+        self._memory: int | None = None
+        _connections.add(self)
+        try:
+            sock.settimeout(welcome_within)
+            self.capacity = self._guarded(self._greet)
+            sock.settimeout(DEADLINE_SECONDS)
+        except StoreDown:
+            self.close()
+            raise
+
+    @classmethod
+    def to(cls, path: Path, within: float = DEADLINE_SECONDS) -> "Connection":
+        sock = socket.socket(socket.AF_UNIX)
+        sock.settimeout(within)
+        try:
+            sock.connect(os.fspath(path))
+        except OSError as error:
+            sock.close()
+            raise StoreDown(error.strerror or error) from error
+        return cls(sock, within)
+
+    def map(self) -> memoryview:
+        assert self._memory is not None
+        return self._guarded(partial(map_shared, self._memory, self.capacity))
+
+    @property
+    def untouched(self) -> int:
+        """Bytes of the arena that the system has not had to provide yet."""
+        assert self._memory is not None
+        return max(0, self.capacity - os.fstat(self._memory).st_blocks * 512)
+
+    def ask(self, request: protocol.Request, answer: type[T]) -> T:
+        def exchange() -> T:
+            self._sock.sendall(protocol.frame(request))
+            return self._receive(self._read(LENGTH.size), answer)
+
+        return self._guarded(exchange)
+
+    def tell(self, request: protocol.Request) -> None:
+        self._guarded(lambda: self._sock.sendall(protocol.frame(request)))
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._sock.shutdown(socket.SHUT_RDWR)
+        self._let_go()
+
+    def _let_go(self) -> None:
+        self._failure = "the connection is closed"
+        self._sock.close()
+        if self._memory is not None:
+            os.close(self._memory)
+            self._memory = None
+
+    def _guarded(self, call: Callable[[], T]) -> T:
+        with self._lock:
+            if self._failure:
+                raise StoreDown(self._failure)
+            # Left in place by any exception, Ctrl-C too: the next answer would be to this question.
+            self._failure = "a call was interrupted"
+            try:
+                result = call()
+            except (OSError, msgspec.DecodeError, StoreDown) as error:
+                self._failure = str(error) or type(error).__name__
+                raise StoreDown(self._failure) from error
+            self._failure = None
+            return result
+
+    def _greet(self) -> int:
+        length, descriptors, _, _ = socket.recv_fds(self._sock, LENGTH.size, 1)
+        if len(length) < LENGTH.size or not descriptors:
+            raise StoreDown("it is not a kvlift store, has too many clients, or has exited")
+        self._memory = descriptors[0]
+        os.set_inheritable(self._memory, False)
+        welcome = self._receive(length, protocol.Welcome)
+        if welcome.version != protocol.VERSION:
+            raise StoreDown(f"it speaks protocol {welcome.version}, and this kvlift {protocol.VERSION}")
+        return welcome.capacity
+
+    def _receive(self, length: bytes | bytearray, kind: type[T]) -> T:
+        (size,) = LENGTH.unpack(length)
+        if size > protocol.MAX_FRAME:
+            raise StoreDown(f"it sent a frame of {size} bytes")
+        return msgspec.msgpack.decode(self._read(size), type=kind)
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray()
+        while len(data) < size:
+            if not (more := self._sock.recv(size - len(data))):
+                raise StoreDown("it closed the connection")
+            data += more
+        return data
+
+
+def _disown_after_fork() -> None:
+    # Liveness is the connection, so a child's copy of it would keep a dead parent's store and leases alive.
+    for connection in _connections:
+        connection._let_go()
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)

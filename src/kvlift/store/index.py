@@ -1,0 +1,174 @@
+"""What the arena holds, and who is relying on it. A state machine: no I/O, and time is an argument.
+
+Three things keep pages from reuse. A *promise* follows a lookup, and lapses. A *lease* lasts while a
+client copies, and ends only when the client says so or disconnects. A *reservation* is room in a lease
+for a chunk that is being written; nobody else can see it before it is committed.
+"""
+
+import struct
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+
+from kvlift.store.arena import Arena, Run
+from kvlift.store.eviction import LRU
+from kvlift.store.protocol import NOWHERE, PAGE, PLACE
+
+PROMISE_SECONDS = 5.0
+
+# An entry is plain bytes, which the garbage collector doesn't track: the place, then pages and KV bytes.
+_TOTALS = struct.Struct("<IQ")
+
+
+@dataclass(eq=False)
+class Hold:
+    """The store's side of a lease."""
+
+    keys: Sequence[bytes]
+    entries: list[bytes]
+    reserved: list[tuple[bytes, bytes]] = field(default_factory=list)
+
+
+class Index:
+    def __init__(self, capacity: int, clock: Callable[[], float]) -> None:
+        self._arena = Arena(capacity // PAGE)
+        self._clock = clock
+        self._policy = LRU()
+        self._entries: dict[bytes, bytes] = {}
+        self._kv_bytes = 0
+        self._holds: set[Hold] = set()
+        # By entry and not by key, because a discarded chunk's pages stay leased while its key is saved anew.
+        self._readers: Counter[bytes] = Counter()
+        self._orphans: set[bytes] = set()
+        self._promises: OrderedDict[bytes, float] = OrderedDict()
+        self._promised_pages = 0
+
+    def probe(self, keys: Sequence[bytes]) -> bytes:
+        return bytes(map(self._entries.__contains__, keys))
+
+    def promise(self, keys: Sequence[bytes]) -> None:
+        self._expire_promises()
+        stored = [key for key in keys if key in self._entries]
+        self._policy.touch(stored)
+        deadline = self._clock() + PROMISE_SECONDS
+        for key in stored:
+            if key in self._promises:
+                self._promises.move_to_end(key)
+            elif self._promised_pages + (pages := _pages(self._entries[key])) <= self._arena.pages // 2:
+                self._promised_pages += pages
+            else:
+                break
+            self._promises[key] = deadline
+
+    def lease(self, keys: Sequence[bytes]) -> tuple[Hold, bytes]:
+        """A hold on those of `keys` that are stored, and the place of each key."""
+        found = [self._entries.get(key, NOWHERE) for key in keys]
+        hold = Hold(keys, [entry for entry in found if entry is not NOWHERE])
+        self._readers.update(hold.entries)
+        self._holds.add(hold)
+        return hold, b"".join([entry[: PLACE.size] for entry in found])
+
+    def reserve(self, hold: Hold, keys: Sequence[bytes], sizes: Sequence[int], kv_bytes: int) -> bytes:
+        """The places of as many leading chunks as room can be made for."""
+        self._expire_promises()
+        arena = self._arena
+        needs = [-(-size // PAGE) for size in sizes]
+        if not needs or max(needs) > arena.pages:
+            return b""
+        # Evicting for all at once frees neighbours together, so the new chunks mostly become neighbours too.
+        self._evict(sum(needs) - arena.free)
+        places = []
+        for key, pages in zip(keys, needs, strict=True):
+            while (runs := arena.take(pages)) is None:
+                if not self._evict(1):
+                    return b"".join(places)
+            flat = [*chain.from_iterable(runs)]
+            places.append(struct.pack(f"<{len(flat)}I", *flat).ljust(PLACE.size, b"\0"))
+            hold.reserved.append((key, places[-1] + _TOTALS.pack(pages, kv_bytes)))
+        return b"".join(places)
+
+    def release(self, hold: Hold, commit: bool) -> None:
+        self._holds.remove(hold)
+        named = set(hold.keys)
+        for key, entry in hold.reserved:
+            # Of two clients that wrote one chunk, the first to finish wins.
+            if commit and key in named and key not in self._entries:
+                self._entries[key] = entry
+                self._kv_bytes += _kv_bytes(entry)
+            else:
+                self._arena.give(_runs(entry))
+        for entry in hold.entries:
+            self._readers[entry] -= 1
+            if not self._readers[entry]:
+                del self._readers[entry]
+                if entry in self._orphans:
+                    self._orphans.remove(entry)
+                    self._arena.give(_runs(entry))
+        self._policy.touch([key for key in hold.keys if key in self._entries])
+        for key in named & self._promises.keys():
+            self._unpromise(key)
+
+    def discard(self, key: bytes) -> None:
+        if key not in self._entries:
+            return
+        if key in self._promises:
+            self._unpromise(key)
+        entry = self._entries.pop(key)
+        self._policy.forget(key)
+        self._kv_bytes -= _kv_bytes(entry)
+        if entry in self._readers:
+            self._orphans.add(entry)
+        else:
+            self._arena.give(_runs(entry))
+
+    @property
+    def leases(self) -> int:
+        return len(self._holds)
+
+    def report(self) -> dict[str, int]:
+        self._expire_promises()
+        return {
+            "capacity_bytes": self._arena.pages * PAGE,
+            "chunks": len(self._entries),
+            "kv_bytes": self._kv_bytes,
+            "stored_bytes": (self._arena.pages - self._arena.free) * PAGE,
+            "promised_bytes": self._promised_pages * PAGE,
+            "leases": self.leases,
+        }
+
+    def _evict(self, pages: int) -> bool:
+        """Free `pages` more pages, or as many as nobody relies on. False if nothing was evicted."""
+        victims = []
+        for key in self._policy.victims():
+            if pages <= 0:
+                break
+            entry = self._entries[key]
+            if key not in self._promises and entry not in self._readers:
+                victims.append(key)
+                pages -= _pages(entry)
+        for key in victims:
+            self.discard(key)
+        return bool(victims)
+
+    def _expire_promises(self) -> None:
+        now = self._clock()
+        while self._promises and self._promises[oldest := next(iter(self._promises))] <= now:
+            self._unpromise(oldest)
+
+    def _unpromise(self, key: bytes) -> None:
+        del self._promises[key]
+        self._promised_pages -= _pages(self._entries[key])
+
+
+def _runs(entry: bytes) -> list[Run]:
+    flat = PLACE.unpack_from(entry)
+    return [run for run in zip(flat[::2], flat[1::2], strict=True) if run[1]]
+
+
+def _pages(entry: bytes) -> int:
+    return int(_TOTALS.unpack_from(entry, PLACE.size)[0])
+
+
+def _kv_bytes(entry: bytes) -> int:
+    return int(_TOTALS.unpack_from(entry, PLACE.size)[1])

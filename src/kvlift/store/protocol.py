@@ -1,0 +1,105 @@
+"""The messages between a client and the store: length-prefixed msgpack on a Unix socket.
+
+The store speaks first, with a `Welcome` that carries the arena's file descriptor. From then on it
+answers requests in order. `Promise`, `Release` and `Discard` get no answer.
+"""
+
+import struct
+from typing import Annotated, Any
+
+import msgspec
+
+from kvlift.keys import KEY_BYTES
+
+VERSION = 1
+PAGE = 4096
+MAX_RUNS = 4
+MAX_KEYS = 1 << 18
+MAX_FRAME = 32 << 20
+MAX_CLIENTS = 256
+MAX_LEASES = 4096
+
+PLACE = struct.Struct(f"<{2 * MAX_RUNS}I")
+"""Where a chunk lies: (first page, pages) for each run, padded with zeros."""
+NOWHERE = bytes(PLACE.size)
+LENGTH = struct.Struct("<I")
+
+Key = Annotated[bytes, msgspec.Meta(min_length=KEY_BYTES, max_length=KEY_BYTES)]
+Keys = Annotated[list[Key], msgspec.Meta(max_length=MAX_KEYS)]
+"""Always in the order of the prefix, head first: eviction relies on it."""
+Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 40)]
+
+
+class Welcome(msgspec.Struct):
+    """A map, unlike the requests, so that a client of any version can read `version`."""
+
+    version: int
+    capacity: int = 0
+
+
+class _Request(msgspec.Struct, array_like=True, tag=True):
+    pass
+
+
+class Probe(_Request):
+    """Which of these keys are stored? Answered with a byte for each."""
+
+    keys: Keys
+
+
+class Promise(_Request):
+    """Keep these chunks for a few seconds, as far as the budget for promises goes."""
+
+    keys: Keys
+
+
+class Lease(_Request):
+    """Hold those of these chunks that are stored, until the lease is released. Answered with `Leased`."""
+
+    keys: Keys
+
+
+class Leased(msgspec.Struct, array_like=True):
+    lease: int
+    places: bytes
+
+
+class Reserve(_Request):
+    """Add room for new chunks to a lease. Answered with `Reserved`."""
+
+    lease: int
+    keys: Keys
+    sizes: list[Size]
+    kv_bytes: Size
+
+
+class Reserved(msgspec.Struct, array_like=True):
+    places: bytes
+    """For as many of the leading chunks as found room."""
+    busy: bool
+    """Other leases hold memory, so asking again may find more."""
+
+
+class Release(_Request):
+    """End a lease. With `commit`, its reserved chunks are written and become visible."""
+
+    lease: int
+    commit: bool
+
+
+class Discard(_Request):
+    """Forget a damaged chunk."""
+
+    key: Key
+
+
+class Report(_Request):
+    """Answered with a map of the store's gauges."""
+
+
+Request = Probe | Promise | Lease | Reserve | Release | Discard | Report
+
+
+def frame(message: Any) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return LENGTH.pack(len(body)) + body

@@ -1,0 +1,128 @@
+"""The store's event loop. One thread, and no call that waits for any one client."""
+
+import os
+import selectors
+import socket
+import time
+from itertools import count
+
+import msgspec
+
+from kvlift.store import protocol
+from kvlift.store.index import Hold, Index
+from kvlift.store.protocol import LENGTH, Discard, Lease, Probe, Promise, Release, Report, Request, Reserve
+
+_decode = msgspec.msgpack.Decoder(Request).decode
+
+
+class _Violation(Exception):
+    """A client broke the protocol, which costs it the connection."""
+
+
+class _Client:
+    def __init__(self, sock: socket.socket) -> None:
+        self.sock = sock
+        self.inbox = bytearray()
+        self.outbox = memoryview(b"")
+        self.holds: dict[int, Hold] = {}
+
+
+class Server:
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        # Anonymous, so the memory goes back to the system with its last user, however that one ends.
+        self._memory = os.memfd_create("kvlift-arena")
+        os.ftruncate(self._memory, capacity)
+        self._index = Index(capacity, time.monotonic)
+        self._lease_ids = count()
+        self._selector = selectors.DefaultSelector()
+
+    def serve(self, listener: socket.socket, owner: socket.socket) -> None:
+        """Answer `owner`, and whoever connects to `listener`, until `owner` disconnects."""
+        listener.setblocking(False)
+        self._selector.register(listener, selectors.EVENT_READ)
+        self._admit(owner)
+        while owner.fileno() >= 0:
+            for ready, _ in self._selector.select():
+                if ready.data is None:
+                    self._admit(listener.accept()[0])
+                else:
+                    self._attend(ready.data)
+
+    def _admit(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        try:
+            if len(self._selector.get_map()) > protocol.MAX_CLIENTS:
+                raise _Violation
+            welcome = protocol.frame(protocol.Welcome(protocol.VERSION, self._capacity))
+            socket.send_fds(sock, [welcome], [self._memory])
+        except (OSError, _Violation):
+            sock.close()
+        else:
+            self._selector.register(sock, selectors.EVENT_READ, _Client(sock))
+
+    def _attend(self, client: _Client) -> None:
+        # A client that owes us a read is not listened to, so its backlog is one answer at most.
+        try:
+            if client.outbox:
+                self._flush(client)
+            elif data := client.sock.recv(1 << 16):
+                client.inbox += data
+            else:
+                raise ConnectionResetError
+            while not client.outbox and (request := self._next_request(client)) is not None:
+                if (answer := self._answer(client, request)) is not None:
+                    client.outbox = memoryview(protocol.frame(answer))
+                    self._flush(client)
+        except (OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError, _Violation):
+            self._drop(client)
+        else:
+            self._selector.modify(client.sock, selectors.EVENT_WRITE if client.outbox else selectors.EVENT_READ, client)
+
+    def _next_request(self, client: _Client) -> Request | None:
+        if len(client.inbox) < LENGTH.size:
+            return None
+        (length,) = LENGTH.unpack_from(client.inbox)
+        if length > protocol.MAX_FRAME:
+            raise _Violation
+        if len(client.inbox) < (end := LENGTH.size + length):
+            return None
+        request: Request = _decode(client.inbox[LENGTH.size : end])
+        del client.inbox[:end]
+        return request
+
+    def _answer(self, client: _Client, request: Request) -> object:
+        index = self._index
+        match request:
+            case Probe(keys):
+                return index.probe(keys)
+            case Lease(keys) if len(client.holds) < protocol.MAX_LEASES:
+                lease = next(self._lease_ids)
+                client.holds[lease], places = index.lease(keys)
+                return protocol.Leased(lease, places)
+            case Reserve(lease, keys, sizes, kv_bytes) if lease in client.holds and len(keys) == len(sizes):
+                places = index.reserve(client.holds[lease], keys, sizes, kv_bytes)
+                return protocol.Reserved(places, busy=index.leases > 1)
+            case Report():
+                return index.report()
+            case Promise(keys):
+                index.promise(keys)
+            case Release(lease, commit) if lease in client.holds:
+                index.release(client.holds.pop(lease), commit)
+            case Discard(key):
+                index.discard(key)
+            case _:
+                raise _Violation
+        return None
+
+    def _flush(self, client: _Client) -> None:
+        try:
+            client.outbox = client.outbox[client.sock.send(client.outbox) :]
+        except BlockingIOError:
+            return
+
+    def _drop(self, client: _Client) -> None:
+        for hold in client.holds.values():
+            self._index.release(hold, commit=False)
+        self._selector.unregister(client.sock)
+        client.sock.close()

@@ -1,0 +1,69 @@
+"""The CUDA mover without a GPU: its real kernels in Triton's interpreter, its copies by memmove, all at once.
+
+This exercises everything but the ordering of streams, which `tests/gpu` covers.
+"""
+
+import ctypes
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+
+from kvlift.transfer.cuda.driver import Event
+
+
+class _Done(Event):
+    def __init__(self):
+        pass
+
+    def done(self):
+        return True
+
+    def synchronize(self):
+        pass
+
+    def __del__(self):
+        pass
+
+
+class _Stream:
+    def record(self, sleeping=False):
+        return _Done()
+
+    def copy(self, target, source, size, pinned=True):
+        ctypes.memmove(target, source, size)
+
+    def zero(self, address, size):
+        ctypes.memset(address, 0, size)
+
+    def launch(self, kernel, x, y, arguments):
+        source, constants = kernel
+        with np.errstate(all="ignore"):
+            source[x, y](*map(int, arguments), **constants)
+
+    def _nothing(self, *_):
+        pass
+
+    wait = synchronize = close = _nothing
+
+
+class InterpretedDriver:
+    maps_host_memory = True
+    current = staticmethod(nullcontext)
+    stream = callers_stream = _Stream
+    upload = staticmethod(torch.from_numpy)
+
+    def allocate(self, size):
+        return torch.empty(size, dtype=torch.uint8)
+
+    def pinned(self, size):
+        return np.zeros(size, np.uint8)
+
+    def pin(self, address, size):
+        pass
+
+    def unpin(self, address):
+        pass
+
+    def kernel(self, source, warps, **constants):
+        return source, constants
