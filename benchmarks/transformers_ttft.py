@@ -1,0 +1,104 @@
+"""Time to the first token through PrefixCache, cold and restored, on a model of Llama-3-8B's shape.
+
+    python benchmarks/transformers_ttft.py --json ttft.json
+    python benchmarks/transformers_ttft.py --device cpu --tiny     # a rehearsal
+
+The weights are random. That leaves the arithmetic as it is, but the packing ratio is that of random KV.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from statistics import median
+
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from kvlift.engines.transformers import PrefixCache
+from kvlift.engines.transformers.trial import kept_in_place, prefill, reply
+
+LLAMA_3_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500000.0},
+    "eos_token_id": None,
+}
+TINY = LLAMA_3_8B | {"vocab_size": 512, "hidden_size": 512, "intermediate_size": 256, "num_hidden_layers": 2}
+RUNS = 3
+NEW_TOKENS = 4
+
+
+def measure(model, cache, length):
+    prompt = torch.randint(model.config.vocab_size, (1, length), device=model.device)
+    cold, restored = [], []
+    for run in range(1 + RUNS):  # The first is the warm-up. A new salt makes each begin cold.
+        cold.append(reply(cache.generate, prompt, NEW_TOKENS, salt=f"run {run}"))
+        if cache.last.tokens:
+            sys.exit(f"a cold run restored {cache.last}")
+        restored.append(reply(cache.generate, prompt, NEW_TOKENS, salt=f"run {run}"))
+        hit = cache.last.tokens
+        if not hit or cache.last.by_tier != {"host": hit} or hit < length - 256:
+            sys.exit(f"of {length} tokens, only {cache.last} came back: {cache.stats()}")
+
+    kv = prefill(model, prompt)
+    kept = [reply(kept_in_place(model, kv, hit), prompt, NEW_TOKENS) for _ in range(1 + RUNS)]
+    stats = cache.stats()
+    return {
+        "prompt_tokens": length,
+        "restored_tokens": hit,
+        "ttft_cold_s": median(run.ttft_s for run in cold[1:]),
+        "ttft_restored_s": median(run.ttft_s for run in restored[1:]),
+        "ttft_kept_in_place_s": median(run.ttft_s for run in kept[1:]),
+        "identical": all(run.equals(kept[0]) for run in restored),
+        "reference_repeats": all(run.equals(kept[0]) for run in kept),
+        "packing_ratio": stats.kv_bytes / stats.stored_bytes,
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--tiny", action="store_true", help="a two-layer model and short prompts")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    args = parser.parse_args()
+    device = torch.device(args.device)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        sys.exit("no GPU found; rehearse with --device cpu --tiny")
+    shape, lengths, host_size = (TINY, (512, 1024), "64MB") if args.tiny else (LLAMA_3_8B, (8192, 32768), "9GB")
+
+    torch.manual_seed(0)
+    with device:
+        model = AutoModelForCausalLM.from_config(LlamaConfig(**shape), dtype=torch.bfloat16).eval()
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    print(f"{card}, torch {torch.__version__}, transformers {transformers.__version__}; median of {RUNS}")
+    print("  tokens    cold ms  restored ms  in place ms  sooner  packing  identical")
+    results = []
+    with PrefixCache(model, host_size=host_size) as cache:
+        for length in lengths:
+            results.append(row := measure(model, cache, length))
+            cold, restored, kept = (row[f"ttft_{run}_s"] * 1e3 for run in ("cold", "restored", "kept_in_place"))
+            print(
+                f"{length:8,} {cold:10.1f} {restored:12.1f} {kept:12.1f} {cold / restored:6.1f}x"
+                f" {row['packing_ratio']:7.2f}x  {row['identical']}",
+                flush=True,
+            )
+
+    if args.json:
+        versions = {"torch": torch.__version__, "transformers": transformers.__version__}
+        report = {"device": card, "tiny": args.tiny, **versions, "results": results}
+        args.json.write_text(json.dumps(report, indent=2) + "\n")
+    if not all(row["reference_repeats"] for row in results):
+        sys.exit("runs that kept their KV in place differ from each other: the model is not deterministic here")
+    if not all(row["identical"] for row in results):
+        sys.exit("the restored output differs from the run that kept its KV in place")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Adapters: the only code that imports an engine. They translate, and leave policy to the layers below."""

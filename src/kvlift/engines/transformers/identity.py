@@ -1,0 +1,71 @@
+"""Names a live model by its content: class, configuration and every weight.
+
+A model in memory has no trustworthy name. Its weights may be random, trained further, or edited
+through `.data`, which no version counter sees. So every call sums them, one read at the speed of
+memory as in a decode step, and only a changed sum pays for the order-sensitive digest.
+"""
+
+import hashlib
+from itertools import chain
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+_SLAB_WORDS = 1 << 20  # Bounds the digest's temporaries to a few times 8 MiB.
+
+# SplitMix64's constants, as signed integers.
+_GOLDEN = 0x9E3779B97F4A7C15 - (1 << 64)
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - (1 << 64)), (27, 0x94D049BB133111EB - (1 << 64)))
+
+
+class Identity:
+    """Tells models apart that differ by accident; it is no defence against a crafted collision."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
+        self._stamp: object = None
+        self._weights = ""
+
+    def current(self) -> str:
+        """64 hex digits that are equal for equal models, in any process."""
+        model = self._model
+        tensors = dict(chain(model.named_parameters(), model.named_buffers()))
+        stamp = _stamp(tensors)
+        if stamp != self._stamp:
+            self._weights, self._stamp = _digest(tensors), stamp
+        config = model.config.to_json_string(use_diff=False)
+        return _sha256((type(model).__name__, config, model.config._attn_implementation, self._weights))
+
+
+def _stamp(tensors: dict[str, Tensor]) -> object:
+    sums = torch.stack([_words(tensor).sum() for tensor in tensors.values()])
+    # Tensors made in inference mode count no versions.
+    versions = [(t.data_ptr(), t.stride(), t.is_inference() or t._version) for t in tensors.values()]
+    return list(tensors), versions, sums.tolist()
+
+
+def _digest(tensors: dict[str, Tensor]) -> str:
+    device = next(iter(tensors.values())).device
+    positions = torch.arange(1, _SLAB_WORDS + 1, device=device) * _GOLDEN
+    sums = []
+    for tensor in tensors.values():
+        for slab in torch.split(_words(tensor), _SLAB_WORDS):
+            mixed = slab + positions[: len(slab)]
+            for shift, factor in _ROUNDS:
+                mixed.bitwise_xor_(mixed >> shift).mul_(factor)
+            sums.append(mixed.bitwise_xor_(mixed >> 31).sum())
+    shapes = [(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()]
+    return _sha256((shapes, torch.stack(sums).tolist()))
+
+
+def _words(tensor: Tensor) -> Tensor:
+    """The tensor's bytes as int64: a view, unless they are strided or don't fill whole words."""
+    raw = tensor.detach().contiguous().view(-1).view(torch.uint8)
+    if raw.numel() % 8 or raw.storage_offset() % 8:
+        raw = torch.cat([raw, raw.new_zeros(-raw.numel() % 8)])
+    return raw.view(torch.int64)
+
+
+def _sha256(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()

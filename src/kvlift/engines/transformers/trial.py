@@ -1,0 +1,73 @@
+"""Times a `generate`, and runs the reference that a restored one must equal bit for bit.
+
+A cold run is no such reference: a long prefill rounds differently from a short one that follows a prefix.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, PreTrainedModel
+
+from kvlift.engines.transformers.model_kv import CACHE_ARGUMENT, KV
+
+
+@dataclass(frozen=True)
+class Reply:
+    tokens: list[int]
+    logits: Tensor
+    ttft_s: float
+
+    def equals(self, other: "Reply") -> bool:
+        return self.tokens == other.tokens and torch.equal(self.logits, other.logits)
+
+
+class _Stopwatch:
+    """A streamer. It is given the prompt, and then each token once that has reached the host."""
+
+    def __init__(self) -> None:
+        self._start = time.perf_counter()
+        self.laps: list[float] = []
+
+    def put(self, _: Tensor) -> None:
+        self.laps.append(time.perf_counter() - self._start)
+
+    def end(self) -> None:
+        pass
+
+
+def reply(generate: Callable[..., Any], prompt: Tensor, new_tokens: int, **arguments: Any) -> Reply:
+    """Decode greedily. The reply holds no reference to the model's KV."""
+    stopwatch = _Stopwatch()
+    output = generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=new_tokens,
+        do_sample=False,
+        streamer=stopwatch,
+        output_logits=True,
+        return_dict_in_generate=True,
+        **arguments,
+    )
+    tokens = output.sequences[0, prompt.shape[1] :].tolist()
+    return Reply(tokens, torch.cat(output.logits).cpu(), ttft_s=stopwatch.laps[1])
+
+
+@torch.no_grad()
+def prefill(model: PreTrainedModel, prompt: Tensor) -> list[KV]:
+    """Every layer's KV for the whole prompt, as a cold run computes it."""
+    cache: Any = DynamicCache()  # Without a config, no layer drops tokens; the masks still slide.
+    model.base_model(input_ids=prompt, use_cache=True, **{CACHE_ARGUMENT: cache})
+    return [(layer.keys, layer.values) for layer in cache.layers]
+
+
+def kept_in_place(model: Any, kv: list[KV], tokens: int) -> Callable[..., Any]:
+    """One `generate` that finds the first `tokens` of `kv` in its cache, with no part played by kvlift."""
+    cache = DynamicCache(config=model.config)
+    for index, (keys, values) in enumerate(kv):
+        cache.update(keys[:, :, :tokens], values[:, :, :tokens], index)
+    return partial(model.generate, **{CACHE_ARGUMENT: cache})
