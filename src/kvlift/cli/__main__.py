@@ -1,0 +1,3 @@
+from kvlift.cli import main
+
+main()
