@@ -5,6 +5,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from kvlift.transfer import mover_for
+from tests.support import Pool
+
 # Without a GPU the kernels run in Triton's interpreter, which must be chosen before they are imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -29,3 +32,30 @@ def _apart_from_this_users_stores():
         patch.setenv("TMPDIR", folder)
         patch.setattr(tempfile, "tempdir", folder)
         yield
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def pool(device):
+    return Pool(device)
+
+
+@pytest.fixture(params=["cpu", "interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
+def any_mover(request):
+    """Each mover, with the device that its KV is on."""
+    if request.param != "interpreted":
+        device = torch.empty(0, device=request.param).device
+        mover = mover_for(device, pin=True)
+    elif torch.cuda.is_available():
+        pytest.skip("the kernels run on the GPU instead")
+    else:
+        from kvlift.transfer.cuda.mover import CudaMover
+        from tests.interpreted import InterpretedDriver
+
+        device, mover = "cpu", CudaMover(InterpretedDriver(), pin=True)
+    yield mover, device
+    mover.close()

@@ -78,7 +78,7 @@ class Index:
             return b""
         # Evicting for all at once frees neighbours together, so the new chunks mostly become neighbours too.
         self._evict(sum(needs) - arena.free)
-        places = []
+        places: list[bytes] = []
         for key, pages in zip(keys, needs, strict=True):
             while (runs := arena.take(pages)) is None:
                 if not self._evict(1):

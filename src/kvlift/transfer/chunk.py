@@ -51,7 +51,7 @@ def _header(layers: int) -> np.dtype[np.void]:
 
 
 def round_up(size: Array, step: int) -> Array:
-    return (size + (step - 1)) & -step
+    return np.asarray((size + (step - 1)) & -step)
 
 
 @dataclass(frozen=True)
@@ -182,7 +182,7 @@ class ChunkFormat:
         return extents, sound
 
     def _header_bytes(self, extents: Extents, keys: Sequence[bytes]) -> Array:
-        rows = self._headers.view(np.uint8).reshape(2, -1)[extents.packed.view("u1")]
+        rows: Array = self._headers.view(np.uint8).reshape(2, -1)[extents.packed.view("u1")]
         headers = rows.view(self._headers.dtype)[:, 0]
         headers["size"] = extents.sizes
         headers["key"] = np.frombuffer(b"".join(keys), np.uint8).reshape(-1, KEY_BYTES)

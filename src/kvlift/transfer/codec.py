@@ -133,7 +133,7 @@ class Code:
         chunks, rows, channels = values.shape
         if rows % self.rows or channels % CHANNELS:
             values = np.pad(values, ((0, 0), (0, -rows % self.rows), (0, -channels % CHANNELS)))
-        grid = values.reshape(chunks, -1, self.rows, values.shape[2] // CHANNELS, CHANNELS)
+        grid: Array = values.reshape(chunks, -1, self.rows, values.shape[2] // CHANNELS, CHANNELS)
         return grid.swapaxes(2, 3).reshape(-1, self.rows, CHANNELS)
 
 

@@ -70,7 +70,7 @@ def _marked(tensor: "Tensor", axis: int, blocks: int) -> "Tensor":
     import torch
 
     shape = [blocks if n == axis else size for n, size in enumerate(tensor.shape)]
-    order = sorted(range(tensor.ndim), key=lambda n: -tensor.stride(n))
+    order = sorted(range(tensor.ndim), key=lambda n: -tensor.stride()[n])
     # Our own generator, so that the program's random numbers don't depend on whether it uses kvlift.
     random = np.random.default_rng(0)
     physical = [shape[n] for n in order]

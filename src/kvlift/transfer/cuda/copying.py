@@ -89,9 +89,11 @@ def copy_pieces(pieces, count, arena, slot, SAVE: tl.constexpr, WORDS: tl.conste
     A piece is (arena offset, ring offset, bytes). A few programs suffice, and leave the GPU to the model.
     """
     words = tl.arange(0, WORDS)
-    for piece in range(tl.program_id(0), count.to(tl.int32), tl.num_programs(0)):
+    piece = tl.program_id(0)
+    while piece < count:
         entry = pointer(pieces, tl.int64) + 3 * piece
         host = tl.multiple_of((arena + tl.load(entry)).to(tl.pointer_type(tl.uint64)), 16) + words
         ring = tl.multiple_of((slot + tl.load(entry + 1)).to(tl.pointer_type(tl.uint64)), 16) + words
         inside = words < (tl.load(entry + 2) >> 4).to(tl.int32) * 2
         tl.store(host if SAVE else ring, tl.load(ring if SAVE else host, inside), inside)
+        piece += tl.num_programs(0)

@@ -141,7 +141,7 @@ class CudaMover:
         with self._load_lock, self._enqueuing(self._loads):
             self._loads.drainer.wait(self._driver.callers_stream().record())
             for wave in range(waves):
-                legs = []
+                legs: list[_Leg] = []
                 for read in reads:
                     ids, count = read.layer_ids, len(read.places)
                     own = (

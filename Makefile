@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint format test-gpu gpu-wheels
+
+demo: .venv/.demo
+	$(BIN)/kvlift demo
+
+test: .venv/.dev
+	$(BIN)/pytest -q
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+# Downloads nothing: it uses $(PYTHON)'s own CUDA build of torch, plus any wheels in .wheels/.
+test-gpu: export PYTHONPATH := src:build/gpu-site:$(PYTHONPATH)
+test-gpu:
+	$(if $(wildcard .wheels/*.whl),$(PYTHON) -m pip install -q --no-index --no-deps --upgrade --target build/gpu-site .wheels/*.whl)
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('this torch sees no GPU')"
+	$(PYTHON) -m pytest -q -m gpu $(PYTEST_ARGS)
+
+# For a GPU machine with no network: run this elsewhere, and copy .wheels/ along.
+GPU_PYTHON_VERSION ?= 3.12
+GPU_WHEELS ?= msgspec
+gpu-wheels:
+	$(PYTHON) -m pip download -q --no-deps --only-binary :all: --python-version $(GPU_PYTHON_VERSION) \
+		--platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 --dest .wheels $(GPU_WHEELS)
+
+.venv/.torch:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q torch==2.13.0
+	touch $@
+
+.venv/.demo: pyproject.toml | .venv/.torch
+	$(BIN)/pip install -q -e ".[transformers]"
+	touch $@
+
+.venv/.dev: pyproject.toml | .venv/.torch
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@ .venv/.demo

@@ -1,0 +1,84 @@
+"""What several test files share."""
+
+import time
+
+import numpy as np
+import torch
+
+import kvlift
+from kvlift.store.protocol import PAGE
+from kvlift.transfer.chunk import ChunkFormat
+from kvlift.transfer.mover import Batch, Read
+from kvlift.transfer.places import Places
+
+AXES = "kv block token head dim"
+
+
+def bits(tensor):
+    """A view in which NaNs compare equal, and that every dtype can be indexed through."""
+    return tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
+
+
+def gaussian(shape, dtype=torch.bfloat16, device="cpu", seed=0):
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    return (values if dtype.is_floating_point else (40 * values).int()).to(dtype).to(device)
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+
+
+class Pool:
+    """A small engine's KV: 2 layers of 2 heads in blocks of 16, so that a raw chunk is 64 KiB and a header."""
+
+    def __init__(self, device="cpu", blocks=64, layers=2, heads=2, seed=0):
+        self.tensor = gaussian((layers, 2, blocks, 16, heads, 64), device=device, seed=seed)
+        self.kv = kvlift.PagedKV(self.tensor, AXES)
+
+    def cache(self, model="test", host_size="8MB", **settings):
+        return kvlift.Cache(self.kv, model, host_size=host_size, **settings)
+
+    def __getitem__(self, blocks):
+        return bits(self.tensor)[:, :, list(blocks)].cpu()
+
+    def assert_restores(self, cache, tokens, expected, salt=None):
+        """A load into the last blocks gives `expected`, from the host tier, and touches nothing else."""
+        count, total = expected.shape[2], self.tensor.shape[2]
+        target = range(total - 1, total - 1 - len(tokens) // 16, -1)
+        self.tensor[:, :, list(target)] = 0
+        whole = self[range(total)]
+        loaded = cache.load(tokens, target, salt).result()
+        assert (loaded.tokens, loaded.by_tier) == (16 * count, {"host": 16 * count} if count else {})
+        assert expected.any() or not count
+        whole[:, :, list(target[:count])] = expected
+        assert torch.equal(self[range(total)], whole)
+
+
+class Bench:
+    """A mover and an arena with no store, for looking at stored bytes."""
+
+    def __init__(self, mover, size):
+        self.mover, self.arena = mover, np.zeros(size + PAGE, np.uint8)
+        self.arena = self.arena[-self.arena.ctypes.data % PAGE :][:size]
+        mover.attach(self.arena)
+
+    def save(self, group, blocks, chunk_tokens, pack, place=Places.end_to_end):
+        format = ChunkFormat(group, chunk_tokens)
+        blocks = np.reshape(blocks, (-1, format.pages))
+        staged = self.mover.stage(Batch(group, format, blocks), pack, self.mover.fence())
+        places = place(staged.extents().sizes)
+        staged.write(places).wait()
+        format.write_headers(self.arena, places, staged.extents(), [bytes(32)] * len(blocks))
+        return places
+
+    def load(self, group, blocks, chunk_tokens, places, layers=None):
+        """Load the chunks whose headers are sound, and return their extents."""
+        format = ChunkFormat(group, chunk_tokens)
+        extents, sound = format.read_headers(self.arena, places, [bytes(32)] * len(places))
+        batch = Batch(group, format, np.reshape(blocks, (-1, format.pages))[sound])
+        if sound.any():
+            self.mover.load([Read(batch, places[sound], extents[sound], range(len(format.segments)))], layers).wait()
+        return extents[sound]
