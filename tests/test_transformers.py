@@ -197,11 +197,13 @@ def test_salts_share_nothing(llama):
 
 def test_weights_edited_in_place_miss_until_they_are_put_back():
     model, prompt = tiny(), ids(C + 1)
-    weight = model.model.layers[0].self_attn.v_proj.weight
+    weight = model.model.embed_tokens.weight
     original = weight.detach().clone()
-    edits = [
-        lambda: weight.data[3, 5].add_(1e-3),  # No version counter sees this one.
-        lambda: weight.detach().copy_(original.flip(0)),  # No plain sum sees this one.
+    edits = [  # No version counter sees an edit through `.data`, and no plain sum sees a reordering.
+        lambda: weight.data[3, 5].add_(1e-3),
+        lambda: weight.data.copy_(original.flip(0)),
+        lambda: weight.data.copy_(original.roll(8, dims=1)),
+        lambda: weight.detach()[:2].copy_(original[:2].flip(0)),
     ]
     with open_cache(model) as cache:
         assert restores(cache, prompt) == {}

@@ -41,7 +41,7 @@ _FIXED_OPTIONS = {
 def check_model(model: PreTrainedModel) -> None:
     """Raise LayoutError for a model that can't be served. Models are mutable, so each call asks again."""
     if obstacle := _obstacle(model):
-        raise LayoutError(f"kvlift can't serve {type(model).__name__}: {obstacle}")
+        raise LayoutError(f"PrefixCache can't serve {type(model).__name__}: {obstacle}")
 
 
 def check_call(model: PreTrainedModel, input_ids: object, arguments: dict[str, Any]) -> Tensor:
@@ -90,7 +90,7 @@ def _check_unpadded(prompt: Tensor, mask: object, options: GenerationConfig) -> 
 
 
 def _refusal(what: str) -> UsageError:
-    return UsageError(f"kvlift can't reuse a prefix with {what}; call model.generate for this request")
+    return UsageError(f"PrefixCache can't reuse a prefix with {what}; call model.generate for this request")
 
 
 def _obstacle(model: PreTrainedModel) -> str | None:

@@ -1,6 +1,7 @@
 """The work of `kvlift demo`: one question about a long text, answered cold and then from restored KV."""
 
 import logging
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
@@ -89,7 +90,7 @@ def _load(name: str) -> tuple[Any, Any]:
         model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError, ImportError, HfHubHTTPError, SafetensorError) as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = textwrap.shorten(str(error), 240, placeholder=" ...")
         raise UsageError(f"can't load the model {name!r}: {reason}") from error
     return tokenizer, model.to(device)
 

@@ -1,8 +1,8 @@
 """Names a live model by its content: class, configuration and every weight.
 
 A model in memory has no trustworthy name. Its weights may be random, trained further, or edited
-through `.data`, which no version counter sees. So every call sums them, one read at the speed of
-memory as in a decode step, and only a changed sum pays for the order-sensitive digest.
+through `.data`, which no version counter sees. So every call sums them in short runs, which is one
+read, as in a decode step. Only a change pays for the digest, in which each word's position counts.
 """
 
 import hashlib
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+_RUN_WORDS = 1021  # A prime, so that runs straddle a matrix's rows and reordered columns show.
 _SLAB_WORDS = 1 << 20  # Bounds the digest's temporaries to a few times 8 MiB.
 
 # SplitMix64's constants, as signed integers.
@@ -39,10 +40,15 @@ class Identity:
 
 
 def _stamp(tensors: dict[str, Tensor]) -> object:
-    sums = torch.stack([_words(tensor).sum() for tensor in tensors.values()])
+    pieces = []
+    for words in map(_words, tensors.values()):
+        whole = words.numel() // _RUN_WORDS * _RUN_WORDS
+        pieces += [words[:whole].view(-1, _RUN_WORDS).sum(1), words[whole:]]
+    sums = torch.cat(pieces)
+    sums *= torch.arange(1, 2 * len(sums), 2, device=sums.device)
     # Tensors made in inference mode count no versions.
     versions = [(t.data_ptr(), t.stride(), t.is_inference() or t._version) for t in tensors.values()]
-    return list(tensors), versions, sums.tolist()
+    return list(tensors), versions, sums.sum().item()
 
 
 def _digest(tensors: dict[str, Tensor]) -> str:
@@ -61,7 +67,7 @@ def _digest(tensors: dict[str, Tensor]) -> str:
 
 def _words(tensor: Tensor) -> Tensor:
     """The tensor's bytes as int64: a view, unless they are strided or don't fill whole words."""
-    raw = tensor.detach().contiguous().view(-1).view(torch.uint8)
+    raw = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
     if raw.numel() % 8 or raw.storage_offset() % 8:
         raw = torch.cat([raw, raw.new_zeros(-raw.numel() % 8)])
     return raw.view(torch.int64)

@@ -76,7 +76,7 @@ class Recorder(DynamicCache):
     def probe(cls, model: PreTrainedModel) -> dict[int, Span]:
         """Run one token: a config doesn't reliably say what shapes, dtypes and layers a model caches."""
         recorder = cls(model)
-        refusal = f"kvlift can't serve {type(model).__name__}"
+        refusal = f"PrefixCache can't serve {type(model).__name__}"
         # Exact classes, as a subclass may hold state that would not be restored.
         known = (DynamicLayer, DynamicSlidingWindowLayer)
         for index, layer in recorder._layers().items():
