@@ -30,9 +30,8 @@ def lmcache(host, repeats):
     slots = [slot.data_ptr() for slot in staging]
     pointers, ids = torch.tensor([layer.data_ptr() for layer in pool], device="cuda"), blocks.cuda()
     shape = ops.PageBufferShapeDesc()
-    for name, value in dict(kv_size=2, nl=LAYERS, nb=2 * BLOCKS, bs=BLOCK, nh=HEADS, hs=DIM, element_size=2).items():
-        setattr(shape, name, value)
-    shape.block_stride_elems = 0
+    shape.nl, shape.kv_size, shape.nb, shape.bs, shape.nh, shape.hs = pool.shape
+    shape.element_size, shape.block_stride_elems = 2, 0
     layout = ops.EngineKVFormat.NL_X_TWO_NB_BS_NH_HS
     group = ops.KernelGroupSpec(pointers.data_ptr(), slots, shape, chunk_tokens, layout, ids.data_ptr(), BLOCKS)
 

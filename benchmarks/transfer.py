@@ -24,9 +24,9 @@ from synthetic import SYNTHETIC
 import kvlift
 from kvlift.bench import LLAMA_3_8B, Link, Rates, Shape, Workload, timed
 from kvlift.transfer import mover_for
-from kvlift.transfer.chunk import ChunkFormat
+from kvlift.transfer.chunk import ChunkFormat, Stored
 from kvlift.transfer.mover import Batch, Read
-from kvlift.transfer.places import Places
+from kvlift.transfer.places import end_to_end, room
 from kvlift.units import GIB, parse_size
 
 MLA = Shape(61, 1, 1, 576)
@@ -124,22 +124,22 @@ class Run:
     def bare_mover(self, work):
         mover, group = mover_for(work.kv.device, pin=True), work.kv.groups["kv"]
         format = ChunkFormat(group, 64)
-        source, target = (blocks.reshape(-1, format.pages) for blocks in (work.source, work.target))
-        extents = format.raw(len(source))
-        places = Places.end_to_end(extents.sizes)
-        mover.attach(np.frombuffer(mmap.mmap(-1, places.room.sum()), np.uint8))
+        source, target = (blocks.astype(np.int32).reshape(-1, format.pages) for blocks in (work.source, work.target))
+        keys, places = [bytes(32)] * len(source), end_to_end([format.raw_size] * len(source))
+        chunks = [Stored(place, format.raw_size, False) for place in places]
+        mover.attach(memoryview(mmap.mmap(-1, sum(map(room, places)))))
         limit = mover.batch_limit(format)
 
         def save():
             fence = mover.fence()
-            batches = [slice(at, at + limit) for at in range(0, len(source), limit)]
-            for transfer in [
-                mover.stage(Batch(group, format, source[b]), False, fence).write(places[b]) for b in batches
-            ]:
-                transfer.wait()
+            for at in range(0, len(source), limit):
+                some = slice(at, at + limit)
+                transfer = mover.stage(Batch(group, format, source[some]), keys[some], False, fence).write(places[some])
+            transfer.wait(spin=True)
 
         def load():
-            mover.load([Read(Batch(group, format, target), places, extents, range(work.shape.layers))], None).wait()
+            read = Read(Batch(group, format, target), chunks, range(work.shape.layers))
+            mover.load([read], None, mover.fence()).wait(spin=True)
 
         saving, loading = (
             work.size / median([timed(way) for _ in range(self.repeats + 1)][1:]) for way in (save, load)
@@ -190,11 +190,14 @@ class Run:
             for batch, rounds in ((8192, 50), (32, 1500)):
                 model = _matmuls(batch)
                 for name, layers in (("whole chunks", None), ("layer by layer", range(LLAMA_3_8B.layers))):
-                    ratios, rates = [], []
+                    # The clocks settle under load, so each timing is set against one before and one after it.
+                    model(2 * rounds)
+                    ratios, rates, alone = [], [], [model(rounds)]
                     for _ in range(3):
-                        alone = model(rounds)
                         with _loading(cache, work, salt, layers, rates):
-                            ratios.append(model(rounds) / alone)
+                            beside = model(rounds)
+                        alone.append(model(rounds))
+                        ratios.append(2 * beside / sum(alone[-2:]))
                     self.report(
                         "beside",
                         f"matmul of batch {batch}, {name}",

@@ -27,11 +27,15 @@ class _Done(Event):
 
 
 class _Stream:
-    def record(self, sleeping=False):
+    def record(self, event=None):
         return _Done()
 
-    def copy(self, target, source, size, pinned=True):
+    def copy(self, target, source, size):
         ctypes.memmove(target, source, size)
+
+    def copy_many(self, targets, sources, sizes, pinned):
+        for copy in zip(targets, sources, sizes, strict=True):
+            self.copy(*copy)
 
     def zero(self, address, size):
         ctypes.memset(address, 0, size)
@@ -47,11 +51,13 @@ class _Stream:
     wait = synchronize = close = _nothing
 
 
-class InterpretedDriver:
-    maps_host_memory = True
-    current = staticmethod(nullcontext)
+class InterpretedDriver(nullcontext):
+    maps_host_memory = copies_in_batches = True
     stream = callers_stream = _Stream
     upload = staticmethod(torch.from_numpy)
+
+    def event(self, sleeping=False):
+        return _Done()
 
     def allocate(self, size):
         return torch.empty(size, dtype=torch.uint8)

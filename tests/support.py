@@ -1,15 +1,15 @@
 """What several test files share."""
 
+import mmap
 import time
 
 import numpy as np
 import torch
 
 import kvlift
-from kvlift.store.protocol import PAGE
 from kvlift.transfer.chunk import ChunkFormat
 from kvlift.transfer.mover import Batch, Read
-from kvlift.transfer.places import Places
+from kvlift.transfer.places import end_to_end
 
 AXES = "kv block token head dim"
 
@@ -60,25 +60,27 @@ class Pool:
 class Bench:
     """A mover and an arena with no store, for looking at stored bytes."""
 
-    def __init__(self, mover, size):
-        self.mover, self.arena = mover, np.zeros(size + PAGE, np.uint8)
-        self.arena = self.arena[-self.arena.ctypes.data % PAGE :][:size]
-        mover.attach(self.arena)
+    KEY = bytes(range(32))
 
-    def save(self, group, blocks, chunk_tokens, pack, place=Places.end_to_end):
-        format = ChunkFormat(group, chunk_tokens)
-        blocks = np.reshape(blocks, (-1, format.pages))
-        staged = self.mover.stage(Batch(group, format, blocks), pack, self.mover.fence())
-        places = place(staged.extents().sizes)
-        staged.write(places).wait()
-        format.write_headers(self.arena, places, staged.extents(), [bytes(32)] * len(blocks))
+    def __init__(self, mover, size):
+        self.mover, self.arena = mover, np.frombuffer(mmap.mmap(-1, size), np.uint8)
+        mover.attach(self.arena.data)
+
+    def save(self, group, blocks, chunk_tokens, pack, place=end_to_end):
+        batch = self._batch(group, blocks, chunk_tokens)
+        outline, write = self.mover.stage(batch, [self.KEY] * len(batch.blocks), pack, self.mover.fence())
+        places = place(outline.sizes)
+        write(places).wait()
         return places
 
     def load(self, group, blocks, chunk_tokens, places, layers=None):
-        """Load the chunks whose headers are sound, and return their extents."""
+        """Load the chunks unless one is refused, and return what `inspect` said of them."""
+        batch = self._batch(group, blocks, chunk_tokens)
+        chunks = [batch.format.inspect(self.arena.data, place, self.KEY) for place in places]
+        if all(chunks):
+            self.mover.load([Read(batch, chunks, range(len(group._layers)))], layers, self.mover.fence()).wait()
+        return chunks
+
+    def _batch(self, group, blocks, chunk_tokens):
         format = ChunkFormat(group, chunk_tokens)
-        extents, sound = format.read_headers(self.arena, places, [bytes(32)] * len(places))
-        batch = Batch(group, format, np.reshape(blocks, (-1, format.pages))[sound])
-        if sound.any():
-            self.mover.load([Read(batch, places[sound], extents[sound], range(len(format.segments)))], layers).wait()
-        return extents[sound]
+        return Batch(group, format, np.array(blocks, np.int32).reshape(-1, format.pages))

@@ -166,11 +166,11 @@ def test_a_save_waits_for_room_that_another_copy_holds(pool):
     with pool.cache(host_size="1MB", packing="off") as cache:
         cache.save(range(960), range(60)).result()
         reader = Connection.to(cache.store)
-        leased = reader.ask(Lease(cache._geometry.prefix(range(960), None, pool.kv).keys), Leased)
+        leased = reader.ask(Lease(cache._geometry.prefix(range(960), None, pool.kv).keys(15)), Leased)
         job = cache.save(TOKENS, range(16))
         eventually(lambda: cache.stats().leases == 2)
         assert not job.done()
-        reader.tell(Release(leased.lease, commit=False))
+        reader.tell(Release(leased.lease))
         assert job.result().tokens == 256
         reader.close()
 

@@ -23,9 +23,7 @@ class Machine:
         path.write_text(f"{text}\n")
 
     def host(self, free):
-        self.write(
-            "proc/meminfo", f"MemTotal: 536870912 kB\nMemAvailable:  {free >> 10} kB\nHugePages_Free: 0"
-        )
+        self.write("proc/meminfo", f"MemTotal: 536870912 kB\nMemAvailable:  {free >> 10} kB\nHugePages_Free: 0")
 
     def join(self, path):
         v1 = f"5:cpu,cpuacct:/other\n4:memory:{path}\n0::/"

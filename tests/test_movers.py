@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from kvlift import Group
 from kvlift.store.protocol import MAX_RUNS, PAGE
+from kvlift.transfer.chunk import ChunkFormat
 from kvlift.transfer.codec import FLOATS
 from kvlift.transfer.cpu import CpuMover
-from kvlift.transfer.places import Places
+from kvlift.transfer.places import end_to_end
 from tests.support import Bench, bits, gaussian
 
 ROWS = "block token dim"
@@ -33,13 +34,12 @@ def difficult(shape, dtype, seed, noise, zeros):
 
 def shredded(sizes):
     """Each chunk in as many runs as it can have, far apart and in reverse."""
-    pages = -(-sizes // PAGE)
-    length = ((pages[:, None] + np.arange(MAX_RUNS)[::-1]) // MAX_RUNS) * PAGE
-    start = (length + PAGE).reshape(-1)[::-1].cumsum()[::-1].reshape(length.shape) - length
-    return Places(start, length)
+    lengths = [[(-(-size // PAGE) + n) // MAX_RUNS for n in reversed(range(MAX_RUNS))] for size in sizes]
+    top = sum(length + 1 for own in lengths for length in own)
+    return [sum((((top := top - length - 1), length) for length in own), ()) for own in lengths]
 
 
-def assert_parity(bench, device, layers, tokens, place=Places.end_to_end):
+def assert_parity(bench, device, layers, tokens, place=end_to_end):
     """Save the first half of the blocks with both movers, then load them into the second."""
     half = len(layers[0]) // 2
     reference = Bench(CpuMover(), len(bench.arena))
@@ -49,10 +49,10 @@ def assert_parity(bench, device, layers, tokens, place=Places.end_to_end):
     bench.arena[:] = 0
     places = bench.save(group, range(half), tokens, True, place)
     assert np.array_equal(bench.arena, reference.arena)
-    extents = bench.load(group, range(half, 2 * half), tokens, places)
+    chunks = bench.load(group, range(half, 2 * half), tokens, places)
     for layer, copy in zip(layers, copies, strict=True):
         assert torch.equal(bits(copy[half:]).cpu(), bits(layer[:half]))
-    return extents
+    return [chunk.packed for chunk in chunks]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -71,15 +71,26 @@ def test_all_movers_store_the_same_bytes_and_restore_every_bit(any_mover, dtype)
         assert_parity(bench, device, [difficult((2, *shape), dtype, seed, noise, zeros)], shape[0])
 
     check()
-    assert assert_parity(bench, device, [difficult((2, 64, 64), dtype, 0, 0.01, 0.01)], 64).packed.all()
+    assert assert_parity(bench, device, [difficult((2, 64, 64), dtype, 0, 0.01, 0.01)], 64) == [True]
 
 
 def test_one_job_mixes_packed_and_raw_chunks_and_layers_over_shredded_places(any_mover):
     mover, device = any_mover
     layers = [gaussian((6, 16, 256)), gaussian((6, 16, 132), torch.uint8), gaussian((6, 16, 64), torch.float16)]
     layers[0][1] = difficult((16, 256), torch.bfloat16, 0, noise=1, zeros=0)
-    extents = assert_parity(Bench(mover, 1 << 18), device, layers, 16, shredded)
-    assert extents.packed.tolist() == [True, False, True]
+    assert assert_parity(Bench(mover, 1 << 18), device, layers, 16, shredded) == [True, False, True]
+
+
+@pytest.mark.parametrize("least_dma", [0, 1 << 30], ids=["by DMA", "by kernel"])
+@pytest.mark.parametrize("slot_bytes", [6 << 10, 40 << 10], ids=["chunks above a slot", "two to a slot"])
+def test_steps_may_be_cut_anywhere_and_cross_either_way(any_mover, slot_bytes, least_dma):
+    mover, device = any_mover
+    if isinstance(mover, CpuMover):
+        pytest.skip("only the CUDA mover has a ring")
+    mover._loading = mover._loading._replace(slot_bytes=slot_bytes, least_dma=least_dma)
+    mover._saving = mover._saving._replace(slot_bytes=slot_bytes, least_dma=least_dma)
+    layers = [gaussian((6, 16, 64)), *gaussian((3, 6, 16, 64), torch.float32)]
+    assert assert_parity(Bench(mover, 1 << 18), device, layers, 16, shredded) == [True] * 3
 
 
 def test_a_range_of_layers_leaves_the_others_alone(any_mover):
@@ -111,34 +122,35 @@ def test_a_damaged_chunk_is_refused_or_stays_within_its_blocks(any_mover):
     group = Group(whole, ROWS)
     places = bench.save(group, [0], 16, True)
     intact, before = bench.arena.copy(), whole.clone()
-    offsets = bench.load(group, [2], 16, places).offsets[0].tolist()
+    offsets = [*ChunkFormat(group, 16).offsets(intact.tobytes()), bench.load(group, [2], 16, places)[0].size]
 
     @settings(max_examples=2 * EXAMPLES)
     @given(
-        st.one_of(st.sampled_from(offsets[:2]), st.integers(0, offsets[0]), st.integers(0, offsets[-1])),
+        st.one_of(st.sampled_from([*offsets[:2], 64, 104]), st.integers(0, offsets[0]), st.integers(0, offsets[-1])),
         st.sampled_from([1, 4, 8192]),
         st.sampled_from([0x00, 0xFF, 0x7F, 0xDB, None]),
+        st.sampled_from([None, range(1), range(1, 2)]),
     )
-    def check(start, length, byte):
+    def check(start, length, byte, layers):
         bench.arena[:] = intact
         noise = np.random.default_rng(start).integers(0, 256, length, np.uint8)
         bench.arena[start : start + length] = noise if byte is None else byte
-        bench.load(group, [2], 16, places)
+        bench.load(group, [2], 16, places, layers)
         assert torch.equal(whole[:, [0, 1, 3, 4]], before[:, [0, 1, 3, 4]])
 
     check()
 
 
 @pytest.mark.parametrize("layers", [None, range(5)], ids=["whole", "by layer"])
-@pytest.mark.parametrize("place", [Places.end_to_end, shredded])
+@pytest.mark.parametrize("place", [end_to_end, shredded])
 @pytest.mark.parametrize("pack", [False, True], ids=["raw", "packed"])
-@pytest.mark.parametrize(("chunks", "width"), [(3, 81920), (150, 2048)], ids=["chunks above a slot", "many to a slot"])
+@pytest.mark.parametrize(("chunks", "width"), [(2, 180224), (200, 2048)], ids=["chunks above a slot", "many to a slot"])
 @pytest.mark.gpu
 def test_jobs_many_times_the_ring(chunks, width, pack, place, layers):
     from kvlift.transfer import mover_for
 
     tensor = torch.randn(5, 2 * chunks, 64, width, dtype=torch.bfloat16, device="cuda")
-    bench, group = Bench(mover_for(tensor.device, pin=True), 256 << 20), Group(tensor, ROWS)
+    bench, group = Bench(mover_for(tensor.device, pin=True), 320 << 20), Group(tensor, ROWS)
     places = bench.save(group, range(chunks), 64, pack, place)
     bench.load(group, range(chunks, 2 * chunks), 64, places, layers)
     bench.mover.close()

@@ -6,7 +6,7 @@ Stored data is found by these bytes, so the derivation is frozen: `docs/format.m
 """
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 
@@ -14,6 +14,7 @@ from kvlift.errors import UsageError
 
 KEY_BYTES = 32
 _HALF = KEY_BYTES // 2
+_JSON = json.JSONEncoder(separators=(",", ":"))
 
 
 @dataclass(frozen=True)
@@ -23,39 +24,42 @@ class Hashes:
     values: Sequence[bytes]
     tokens_each: int
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.tokens_each, int) or self.tokens_each < 1:
+            raise UsageError(f"tokens_each must be a positive number, not {self.tokens_each!r}")
+        if not all(isinstance(value, bytes) for value in self.values):
+            raise UsageError("an engine's hashes must be bytes")
+
 
 def space(description: object) -> bytes:
     """The digest of any JSON value."""
     return sha256(_canonical(description)).digest()[:_HALF]
 
 
-def of_tokens(tokens: bytes, chunk_tokens: int, salt: str | None) -> list[bytes]:
+def of_tokens(tokens: bytes, chunk_tokens: int, salt: str | None) -> Iterator[bytes]:
     """The prefix hash at the end of each whole chunk. `tokens` are little-endian uint32."""
     step = 4 * chunk_tokens
-    return _chain(["tokens", salt], (tokens[end - step : end] for end in range(step, len(tokens) + 1, step)))
+    return _chain(_seed("tokens", salt), (tokens[end - step : end] for end in range(step, len(tokens) + 1, step)))
 
 
-def of_hashes(hashes: Hashes, chunk_tokens: int, salt: str | None) -> list[bytes]:
-    each, values = hashes.tokens_each, hashes.values
-    if not isinstance(each, int) or each < 1 or chunk_tokens % each:
-        raise UsageError(f"tokens_each must divide the {chunk_tokens} tokens of a chunk, but is {each!r}")
-    if not all(isinstance(value, bytes) for value in values):
-        raise UsageError("an engine's hashes must be bytes")
-    step = chunk_tokens // each
-    framed = [len(value).to_bytes(4, "little") + value for value in values]
+def of_hashes(hashes: Hashes, chunk_tokens: int, salt: str | None) -> Iterator[bytes]:
+    step = chunk_tokens // hashes.tokens_each
+    framed = [len(value).to_bytes(4, "little") + value for value in hashes.values]
     chunks = (b"".join(framed[end - step : end]) for end in range(step, len(framed) + 1, step))
-    return _chain(["hashes", each, salt], chunks)
+    return _chain(_seed("hashes", hashes.tokens_each, salt), chunks)
 
 
-def _chain(seed: object, chunks: Iterable[bytes]) -> list[bytes]:
+def _chain(seed: bytes, chunks: Iterable[bytes]) -> Iterator[bytes]:
     # One running hash, read out at each chunk's end, costs half as much as hashing parent and chunk anew.
-    running = sha256(sha256(_canonical(seed)).digest())
-    hashes = []
+    running = sha256(seed)
     for chunk in chunks:
         running.update(chunk)
-        hashes.append(running.digest()[:_HALF])
-    return hashes
+        yield running.digest()[:_HALF]
+
+
+def _seed(*parts: object) -> bytes:
+    return sha256(_canonical(parts)).digest()
 
 
 def _canonical(value: object) -> bytes:
-    return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
+    return _JSON.encode(value).encode()

@@ -21,7 +21,7 @@ def proportional_memory():
 
 def test_a_cache_takes_what_it_was_given_and_returns_it():
     pool, size = Pool("cuda", layers=32, heads=16), int(2.1 * GIB)
-    pool.cache().close()  # loads the compiler, which is the process's and not a cache's
+    pool.cache(host_size="64MB").close()  # loads the compiler, which is the process's and not a cache's
     host, device = proportional_memory(), torch.cuda.memory_allocated()
     with pool.cache(host_size=size) as cache:
         cache._saver._mover._arena.join()

@@ -63,7 +63,7 @@ def test_each_layer_can_be_read_as_soon_as_its_event_fires():
         # The delay holds the load back until all of the reads below are queued.
         torch.cuda._sleep(50 * DELAY)
         loading = cache.load(range(4096), range(256, 512), layers=range(16))
-        arrivals = loading._transfer.arrivals
+        arrivals = loading._transfers[0].arrivals
         for layer in range(16):
             loading.wait_layer(layer)
             seen[layer] = tensor[layer, :, 256:]

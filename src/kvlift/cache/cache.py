@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeAlias
 
@@ -83,8 +84,9 @@ class Cache:
             prefix = self._geometry.prefix(tokens, salt, self._geometry.kv)
             self._counters.add(lookups=1)
             with suppress(StoreDown), self._link.use() as attached:
-                if hit := prefix.hit(attached.store.ask(Probe(prefix.keys), bytes)):
-                    attached.store.tell(Promise(prefix.keys_at(prefix.needed(hit))))
+                keys = prefix.keys(prefix.chunks)
+                if hit := prefix.hit(attached.store.ask(Probe(keys), bytes)):
+                    attached.store.tell(Promise([keys[at] for at in sorted(chain(*prefix.needed(hit)))]))
                 return hit * self.chunk_tokens
             return 0
 

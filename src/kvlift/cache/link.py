@@ -6,14 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import numpy as np
-
 from kvlift.config import Settings
 from kvlift.errors import ConfigError
 from kvlift.stats import Counters
 from kvlift.store.client import Connection, StoreDown
 from kvlift.store.launch import PrivateStore
-from kvlift.transfer.codec import Array
 from kvlift.transfer.mover import DeviceError, Mover
 
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.1, 5.0
@@ -24,7 +21,7 @@ log = logging.getLogger("kvlift")
 @dataclass(frozen=True)
 class Attachment:
     store: Connection
-    arena: Array
+    arena: memoryview
 
 
 class Link:
@@ -80,7 +77,7 @@ class Link:
         store = None
         try:
             store = self._private.start() if self._private else Connection.to(self.path)
-            arena = np.frombuffer(store.map(), np.uint8)
+            arena = store.map()
             self._mover.attach(arena)
         except BaseException:
             self._detach(store)

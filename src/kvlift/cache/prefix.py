@@ -1,11 +1,11 @@
 """A call's arguments, checked and turned into keys and block tables. Nothing is written before this passes."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass
-from functools import cached_property
+from itertools import islice
 from math import lcm
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,40 +32,51 @@ class Track:
     space: bytes
 
 
-@dataclass(frozen=True)
 class Prefix:
-    """The keys of a prefix's whole chunks: for each chunk, head first, one key a group."""
+    """The keys of a prefix's whole chunks: for each chunk, head first, one key a group.
 
-    tracks: Sequence[Track]
-    rules: Sequence[Rule]
-    keys: list[bytes]
+    They are hashed as they are asked for, so that a job's head can be on its way while its tail is hashed.
+    """
 
-    @property
-    def chunks(self) -> int:
-        return len(self.keys) // len(self.tracks)
+    def __init__(self, tracks: Sequence[Track], rules: Sequence[Rule], hashes: Iterator[bytes], chunks: int) -> None:
+        self.tracks, self.rules, self.chunks = tracks, rules, chunks
+        self._hashes = hashes
+        self._keys: list[bytes] = []
+
+    def keys(self, chunks: int) -> list[bytes]:
+        """Those of the first `chunks` chunks."""
+        spaces = [track.space for track in self.tracks]
+        more = islice(self._hashes, max(0, chunks - len(self._keys) // len(spaces)))
+        self._keys += [space + digest for digest in more for space in spaces]
+        return self._keys[: chunks * len(spaces)]
+
+    def parts(self, first_bytes: int, growth: float) -> Iterator[range]:
+        """Its chunks in ever longer parts, so that each takes long enough on the link to prepare the next."""
+        start, size = 0, max(1.0, first_bytes / sum(track.format.kv_bytes for track in self.tracks))
+        while start < self.chunks:
+            yield range(start, start := min(self.chunks, start + round(size)))
+            size *= growth
 
     def hit(self, stored: bytes | bytearray, held: Sequence[bytes | None] | None = None) -> int:
         """The longest hit in chunks, given a flag for each key."""
         return longest_hit(self.rules, [stored[n :: len(self.tracks)] for n in range(len(self.tracks))], held)
 
-    def needed(self, hit: int) -> Array:
-        """The positions in `keys` of all that a hit needs, ascending."""
-        firsts = [rule.needed(hit).start for rule in self.rules]
-        return np.flatnonzero(np.arange(hit)[:, None] >= firsts)
+    def needed(self, hit: int, start: int = 0) -> list[range]:
+        """For each group, the positions among the keys of what a hit needs from chunk `start` on."""
+        step = len(self.tracks)
+        return [
+            range(max(start, rule.needed(hit).start) * step + n, hit * step, step) for n, rule in enumerate(self.rules)
+        ]
 
-    def keys_at(self, positions: Array) -> list[bytes]:
-        return [self.keys[position] for position in positions.tolist()]
 
-
-@dataclass(frozen=True)
-class Pages:
+class Pages(NamedTuple):
     """Where one group's part of a prefix lies on the device: `table[chunk, block]`."""
 
     group: Group
     format: ChunkFormat
     table: Array
 
-    @cached_property
+    @property
     def blocks(self) -> Array:
         """The blocks that each chunk is made of. A state's is the one at the chunk's end."""
         return self.table[:, -1:] if self.group.state else self.table
@@ -74,7 +85,7 @@ class Pages:
     def held(self) -> bytes | None:
         return (self.table != NOT_HELD).tobytes() if _reach(self.group) else None
 
-    def batch(self, chunks: Array) -> Batch:
+    def batch(self, chunks: slice | list[int]) -> Batch:
         return Batch(self.group, self.format, self.blocks[chunks])
 
 
@@ -104,17 +115,18 @@ class Geometry:
         if not isinstance(salt, str | None):
             raise UsageError(f"salt must be text or None, not a {type(salt).__name__}")
         if isinstance(tokens, keys.Hashes):
-            self._check_length(len(tokens.values) * tokens.tokens_each)
+            if self.chunk_tokens % tokens.tokens_each:
+                raise UsageError(f"tokens_each must divide a chunk's {self.chunk_tokens}, but is {tokens.tokens_each}")
+            chunks = self._chunks_in(len(tokens.values) * tokens.tokens_each)
             hashes = keys.of_hashes(tokens, self.chunk_tokens, salt)
         else:
             ids = _integers(tokens, "tokens")
-            self._check_length(len(ids))
-            if len(ids) and not 0 <= ids.min() <= ids.max() < 1 << 32:
+            chunks = self._chunks_in(len(ids))
+            if not 0 <= int(np.bitwise_or.reduce(ids)) < 1 << 32:
                 raise UsageError(f"tokens must be from 0 to 2**32 - 1, but run from {ids.min()} to {ids.max()}")
             hashes = keys.of_tokens(ids.astype("<u4").tobytes(), self.chunk_tokens, salt)
         rules = [Rule(self.chunk_tokens, kv.groups[t.name].block_size, t.reach) for t in self.tracks]
-        spaces = [track.space for track in self.tracks]
-        return Prefix(self.tracks, rules, [space + digest for digest in hashes for space in spaces])
+        return Prefix(self.tracks, rules, hashes, chunks)
 
     def pages(self, blocks: Any, chunks: int, kv: PagedKV) -> list[Pages]:
         names = [track.name for track in self.tracks]
@@ -151,9 +163,10 @@ class Geometry:
             for name, group in kv.groups.items()
         }
 
-    def _check_length(self, tokens: int) -> None:
+    def _chunks_in(self, tokens: int) -> int:
         if tokens > (limit := MAX_KEYS // len(self.tracks) * self.chunk_tokens):
             raise UsageError(f"a prefix may have {limit:,} tokens at this chunk size, and this one has {tokens:,}")
+        return tokens // self.chunk_tokens
 
     def _pages(self, track: Track, group: Group, blocks: Any, chunks: int) -> Pages:
         label = "blocks" if len(self.tracks) == 1 else f"blocks[{track.name!r}]"
@@ -168,7 +181,7 @@ class Geometry:
         if len(real) and not 0 <= real[0] <= real[-1] < group._blocks:
             wrong = real[0] if real[0] < 0 else real[-1]
             raise UsageError(f"block id {wrong} is out of range: {label} must be from 0 to {group._blocks - 1}")
-        if (repeated := real[1:] == real[:-1]).any():
+        if np.count_nonzero(repeated := real[1:] == real[:-1]):
             raise UsageError(f"block id {real[repeated.argmax()]} is repeated in {label}")
         # A copy, since the caller may change its array while the job waits.
         return Pages(group, track.format, ids[: chunks * each].astype(np.int32).reshape(chunks, each))

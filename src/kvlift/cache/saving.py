@@ -1,7 +1,7 @@
 """Saves, one at a time on their own thread.
 
-A save goes in batches, three at once: while one crosses the link, the next gets its room from the
-store and a third is measured. So every chunk gets exactly the room it needs, and the link never waits.
+A save goes in batches: while one crosses the link, the next is measured and gets its room from the
+store. So every chunk gets exactly the room it needs, and only the first batch keeps the link waiting.
 """
 
 import logging
@@ -11,21 +11,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-import numpy as np
-
-from kvlift.cache.link import Attachment, Link
+from kvlift.cache.link import Link
 from kvlift.cache.prefix import NOT_HELD, Pages, Prefix
 from kvlift.stats import Counters
-from kvlift.store.client import DEADLINE_SECONDS, StoreDown
-from kvlift.store.protocol import Lease, Leased, Probe, Release, Reserve, Reserved
-from kvlift.transfer.chunk import ChunkFormat, Extents
-from kvlift.transfer.codec import Array
-from kvlift.transfer.mover import DeviceError, Mover, Staged, Transfer
-from kvlift.transfer.places import Places
+from kvlift.store.client import DEADLINE_SECONDS, Holding, StoreDown
+from kvlift.store.protocol import Place
+from kvlift.transfer.mover import DeviceError, Mover, Transfer
+from kvlift.units import MIB
 
+# The first batch is just large enough for the second to be ready when it has crossed, and so on.
+HEAD_BYTES, GROWTH = 80 * MIB, 1.5
 BUSY_POLL_SECONDS = 0.005
-# The link idles until the first batch is under way, so that one is this much smaller than the rest.
-RAMP = 4
 
 log = logging.getLogger("kvlift")
 
@@ -34,19 +30,6 @@ log = logging.getLogger("kvlift")
 class Saved:
     tokens: int = 0
     """What a lookup of the prefix would now find, including what was stored before."""
-
-
-@dataclass(frozen=True)
-class _Written:
-    format: ChunkFormat
-    keys: list[bytes]
-    places: Places
-    extents: Extents
-    transfer: Transfer
-
-    def finish(self, arena: Array) -> None:
-        self.transfer.wait()
-        self.format.write_headers(arena, self.places, self.extents, self.keys)
 
 
 class Saver:
@@ -79,8 +62,12 @@ class Saver:
         try:
             # A store that died while we were idle is only noticed now, and its successor deserves a try.
             for _ in range(2):
-                with suppress(StoreDown), self._link.use(deadline - time.monotonic()) as attached:
-                    saved = self._save(attached, prefix, pages, fence, deadline)
+                with (
+                    suppress(StoreDown),
+                    self._link.use(deadline - time.monotonic()) as attached,
+                    Holding(attached.store) as holding,
+                ):
+                    saved = self._save(holding, prefix, pages, fence, deadline)
                     break
         except Exception as error:  # noqa: BLE001 - whatever failed, the caller must get its blocks back
             self._fault(error)
@@ -94,74 +81,64 @@ class Saver:
         log.warning("kvlift dropped a save: %s", error)
 
     def _drop(self, future: Future[Saved], prefix: Prefix) -> None:
-        self._counters.add(dropped_chunks=len(prefix.keys))
+        self._counters.add(dropped_chunks=prefix.chunks * len(prefix.tracks))
         future.set_result(Saved())
 
-    def _save(
-        self, attached: Attachment, prefix: Prefix, pages: Sequence[Pages], fence: object, deadline: float
-    ) -> Saved:
-        store = attached.store
-        # The lease also keeps the head that is already stored from being evicted for its own tail.
-        leased = store.ask(Lease(prefix.keys), Leased)
-        wanted = ~Places.parse(leased.places).found.reshape(-1, len(pages))
-        wanted &= np.column_stack([(own.blocks != NOT_HELD).all(1) for own in pages])
-        written: list[_Written] = []
-        complete = False
-        try:
-            with ExitStack() as copies:
-                for format, keys, staged in self._stage_ahead(prefix, pages, wanted, fence):
-                    extents = staged.extents()
-                    places = self._reserve(attached, leased.lease, format, keys, extents, deadline)
-                    if count := len(places):
-                        written.append(_Written(format, keys[:count], places, extents[:count], staged.write(places)))
-                        copies.callback(written[-1].transfer.wait)
-                    if count < len(keys):
-                        break
-                    if len(written) > 1:
-                        written[-2].finish(attached.arena)
-                for batch in written[-2:]:
-                    batch.finish(attached.arena)
-            complete = True
-        finally:
-            store.tell(Release(leased.lease, commit=complete))
-        hit = prefix.hit(store.ask(Probe(prefix.keys), bytes))
-        count = sum(len(batch.keys) for batch in written)
-        packed = sum(int(batch.extents.packed.sum()) for batch in written)
-        self._counters.add(saved_chunks=count, raw_chunks=count - packed, dropped_chunks=int(wanted.sum()) - count)
-        return Saved(hit * prefix.rules[0].chunk_tokens)
+    def _save(self, holding: Holding, prefix: Prefix, pages: Sequence[Pages], fence: object, deadline: float) -> Saved:
+        stored = bytearray(prefix.chunks * len(pages))
+        transfers: list[Transfer] = []
+        saved = packed = dropped = 0
+        with ExitStack() as copies:
+            for own, positions, keys in self._missing(holding, prefix, pages, stored):
+                if dropped:
+                    dropped += len(keys)
+                    continue
+                if len(transfers) > 1:
+                    transfers[-2].wait()
+                batch = own.batch([at // len(pages) for at in positions])
+                outline, write = self._mover.stage(batch, keys, self._pack, fence)
+                if places := _reserve(holding, keys, outline.sizes, own.format.kv_bytes, deadline):
+                    transfers.append(write(places))
+                    copies.callback(transfers[-1].wait, True)
+                for at in positions[: len(places)]:
+                    stored[at] = 1
+                saved += len(places)
+                packed += sum(outline.packed[: len(places)])
+                dropped += len(keys) - len(places)
+            result = Saved(prefix.hit(stored) * prefix.rules[0].chunk_tokens)
+        holding.commit()
+        self._counters.add(saved_chunks=saved, raw_chunks=saved - packed, dropped_chunks=dropped)
+        return result
 
-    def _stage_ahead(
-        self, prefix: Prefix, pages: Sequence[Pages], wanted: Array, fence: object
-    ) -> Iterator[tuple[ChunkFormat, list[bytes], Staged]]:
-        """The batches of `wanted[chunk, group]`, head first. Each is staged before the one ahead is yielded."""
+    def _missing(
+        self, holding: Holding, prefix: Prefix, pages: Sequence[Pages], stored: bytearray
+    ) -> Iterator[tuple[Pages, list[int], list[bytes]]]:
+        """Batches of what can be saved and isn't stored, head first. What is stored gets flagged in `stored`.
+
+        It is leased too, so that a prefix's head is never evicted to make room for its own tail.
+        """
+        groups = len(pages)
         limit = min(self._mover.batch_limit(own.format) for own in pages)
-        remaining, size, ahead = np.flatnonzero(wanted.any(1)), max(1, limit // RAMP), None
-        while len(remaining):
-            some, remaining, size = remaining[:size], remaining[size:], limit
-            for number, own in enumerate(pages):
-                if len(chunks := some[wanted[some, number]]):
-                    staged = self._mover.stage(own.batch(chunks), self._pack, fence)
-                    if ahead:
-                        yield ahead
-                    ahead = own.format, prefix.keys_at(chunks * len(pages) + number), staged
-        if ahead:
-            yield ahead
+        whole = [
+            (own.blocks != NOT_HELD).all(1).tolist() if rule.reach else None
+            for own, rule in zip(pages, prefix.rules, strict=True)
+        ]
+        for part in prefix.parts(HEAD_BYTES, GROWTH):
+            keys, first = prefix.keys(part.stop), part.start * groups
+            stored[first : len(keys)] = map(bool, holding.add(keys[first:]))
+            for start in part[::limit]:
+                for number, (own, held) in enumerate(zip(pages, whole, strict=True)):
+                    chunks = [c for c in range(start, min(start + limit, part.stop)) if not held or held[c]]
+                    if positions := [at for chunk in chunks if not stored[at := chunk * groups + number]]:
+                        yield own, positions, [keys[at] for at in positions]
 
-    def _reserve(
-        self,
-        attached: Attachment,
-        lease: int,
-        format: ChunkFormat,
-        keys: list[bytes],
-        extents: Extents,
-        deadline: float,
-    ) -> Places:
-        """Room for as many of the chunks as there is, or will be once other copies have ended."""
-        sizes, places = extents.sizes.tolist(), b""
-        while True:
-            done = len(Places.parse(places))
-            reserved = attached.store.ask(Reserve(lease, keys[done:], sizes[done:], format.kv_bytes), Reserved)
-            found = Places.parse(places := places + reserved.places)
-            if len(found) == len(keys) or not reserved.busy or time.monotonic() > deadline:
-                return found
-            time.sleep(BUSY_POLL_SECONDS)
+
+def _reserve(holding: Holding, keys: list[bytes], sizes: list[int], kv_bytes: int, deadline: float) -> list[Place]:
+    """Room for as many of the chunks as there is, or will be once other copies have ended."""
+    places: list[Place] = []
+    while True:
+        more, busy = holding.reserve(keys[len(places) :], sizes[len(places) :], kv_bytes)
+        places += more
+        if len(places) == len(keys) or not busy or time.monotonic() > deadline:
+            return places
+        time.sleep(BUSY_POLL_SECONDS)

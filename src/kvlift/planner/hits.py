@@ -5,11 +5,10 @@ after the very last one. They differ only in how far back from the end they reac
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     chunk_tokens: int
     block_size: int
     reach: int | None

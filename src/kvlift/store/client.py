@@ -2,19 +2,20 @@
 
 import os
 import socket
+import struct
 import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import msgspec
 
 from kvlift.store import protocol
 from kvlift.store.mapping import map_shared
-from kvlift.store.protocol import LENGTH
+from kvlift.store.protocol import LENGTH, PLACE, Place
 
 DEADLINE_SECONDS = 5.0
 
@@ -43,7 +44,12 @@ class Connection:
         try:
             sock.settimeout(welcome_within)
             self.capacity = self._guarded(self._greet)
-            sock.settimeout(DEADLINE_SECONDS)
+            # The kernel's own deadline, since Python's would add a poll, and a release of the GIL, to each call.
+            sock.settimeout(None)
+            for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+                sock.setsockopt(
+                    socket.SOL_SOCKET, option, struct.pack("ll", *divmod(int(DEADLINE_SECONDS * 1e6), 10**6))
+                )
         except StoreDown:
             self.close()
             raise
@@ -72,7 +78,7 @@ class Connection:
     def ask(self, request: protocol.Request, answer: type[T]) -> T:
         def exchange() -> T:
             self._sock.sendall(protocol.frame(request))
-            return self._receive(self._read(LENGTH.size), answer)
+            return self._receive(b"", answer)
 
         return self._guarded(exchange)
 
@@ -100,7 +106,7 @@ class Connection:
             try:
                 result = call()
             except (OSError, msgspec.DecodeError, StoreDown) as error:
-                self._failure = str(error) or type(error).__name__
+                self._failure = "it missed its deadline" if isinstance(error, BlockingIOError) else str(error)
                 raise StoreDown(self._failure) from error
             self._failure = None
             return result
@@ -116,19 +122,50 @@ class Connection:
             raise StoreDown(f"it speaks protocol {welcome.version}, and this kvlift {protocol.VERSION}")
         return welcome.capacity
 
-    def _receive(self, length: bytes | bytearray, kind: type[T]) -> T:
-        (size,) = LENGTH.unpack(length)
-        if size > protocol.MAX_FRAME:
-            raise StoreDown(f"it sent a frame of {size} bytes")
-        return msgspec.msgpack.decode(self._read(size), type=kind)
-
-    def _read(self, size: int) -> bytearray:
-        data = bytearray()
-        while len(data) < size:
-            if not (more := self._sock.recv(size - len(data))):
+    def _receive(self, start: bytes, kind: type[T]) -> T:
+        """The next frame, of which `start` has been read. Only one answer is ever due, so it can't overshoot."""
+        data = bytearray(start)
+        while len(data) < LENGTH.size or len(data) < LENGTH.size + LENGTH.unpack_from(data)[0]:
+            if not (more := self._sock.recv(1 << 16)):
                 raise StoreDown("it closed the connection")
             data += more
-        return data
+            if len(data) > protocol.MAX_FRAME:
+                raise StoreDown("it sent too large a frame")
+        return msgspec.msgpack.decode(data[LENGTH.size :], type=kind)
+
+
+class Holding:
+    """One lease, which grows with a job. Leaving the context releases it, unless it was committed."""
+
+    def __init__(self, store: Connection) -> None:
+        self._store = store
+        self._lease: int | None = None
+
+    def add(self, keys: list[bytes]) -> list[Place | None]:
+        """Hold those of these chunks that are stored, and return their places."""
+        if not keys:
+            return []
+        leased = self._store.ask(protocol.Lease(keys, self._lease), protocol.Leased)
+        self._lease = leased.lease
+        return [place if place[1] else None for place in PLACE.iter_unpack(leased.places)]
+
+    def reserve(self, keys: list[bytes], sizes: list[int], kv_bytes: int) -> tuple[list[Place], bool]:
+        """Room for some leading chunks among those added, and whether asking again may find more."""
+        assert self._lease is not None
+        reserved = self._store.ask(protocol.Reserve(self._lease, keys, sizes, kv_bytes), protocol.Reserved)
+        return [*PLACE.iter_unpack(reserved.places)], reserved.busy
+
+    def commit(self) -> None:
+        if (lease := self._lease) is not None:
+            self._lease = None
+            self._store.ask(protocol.Commit(lease), bool)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._lease is not None:
+            self._store.tell(protocol.Release(self._lease))
 
 
 def _disown_after_fork() -> None:

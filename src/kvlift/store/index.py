@@ -25,8 +25,8 @@ _TOTALS = struct.Struct("<IQ")
 class Hold:
     """The store's side of a lease."""
 
-    keys: Sequence[bytes]
-    entries: list[bytes]
+    keys: list[bytes] = field(default_factory=list)
+    entries: list[bytes] = field(default_factory=list)
     reserved: list[tuple[bytes, bytes]] = field(default_factory=list)
 
 
@@ -61,13 +61,15 @@ class Index:
                 break
             self._promises[key] = deadline
 
-    def lease(self, keys: Sequence[bytes]) -> tuple[Hold, bytes]:
-        """A hold on those of `keys` that are stored, and the place of each key."""
+    def lease(self, hold: Hold, keys: Sequence[bytes]) -> bytes:
+        """Add those of `keys` that are stored to `hold`, and return the place of each key."""
         found = [self._entries.get(key, NOWHERE) for key in keys]
-        hold = Hold(keys, [entry for entry in found if entry is not NOWHERE])
-        self._readers.update(hold.entries)
+        entries = [entry for entry in found if entry is not NOWHERE]
+        self._readers.update(entries)
         self._holds.add(hold)
-        return hold, b"".join([entry[: PLACE.size] for entry in found])
+        hold.keys += keys
+        hold.entries += entries
+        return b"".join([entry[: PLACE.size] for entry in found])
 
     def reserve(self, hold: Hold, keys: Sequence[bytes], sizes: Sequence[int], kv_bytes: int) -> bytes:
         """The places of as many leading chunks as room can be made for."""

@@ -28,7 +28,7 @@ def map_shared(descriptor: int, size: int) -> memoryview:
         _libc.madvise(address, size, advice)
     memory = (ctypes.c_uint8 * size).from_address(address)
     weakref.finalize(memory, _unmap, os.getpid(), address, size).atexit = False
-    return memoryview(memory)
+    return memoryview(memory).cast("B")
 
 
 def populate(address: int, size: int) -> None:

@@ -20,7 +20,8 @@ MAX_CLIENTS = 256
 MAX_LEASES = 4096
 
 PLACE = struct.Struct(f"<{2 * MAX_RUNS}I")
-"""Where a chunk lies: (first page, pages) for each run, padded with zeros."""
+Place = tuple[int, ...]
+"""Where a chunk lies: (first page, pages) for each run, padded with zeros. Its bytes fill the runs in order."""
 NOWHERE = bytes(PLACE.size)
 LENGTH = struct.Struct("<I")
 
@@ -57,6 +58,8 @@ class Lease(_Request):
     """Hold those of these chunks that are stored, until the lease is released. Answered with `Leased`."""
 
     keys: Keys
+    extends: int | None = None
+    """A lease to add them to, as the continuation of its prefix."""
 
 
 class Leased(msgspec.Struct, array_like=True):
@@ -81,10 +84,15 @@ class Reserved(msgspec.Struct, array_like=True):
 
 
 class Release(_Request):
-    """End a lease. With `commit`, its reserved chunks are written and become visible."""
+    """End a lease, and give up its reservations."""
 
     lease: int
-    commit: bool
+
+
+class Commit(_Request):
+    """End a lease whose reserved chunks are written. Answered with True: any later request will see them."""
+
+    lease: int
 
 
 class Discard(_Request):
@@ -97,7 +105,7 @@ class Report(_Request):
     """Answered with a map of the store's gauges."""
 
 
-Request = Probe | Promise | Lease | Reserve | Release | Discard | Report
+Request = Probe | Promise | Lease | Reserve | Release | Commit | Discard | Report
 
 
 def frame(message: Any) -> bytes:

@@ -10,7 +10,7 @@ import msgspec
 
 from kvlift.store import protocol
 from kvlift.store.index import Hold, Index
-from kvlift.store.protocol import LENGTH, Discard, Lease, Probe, Promise, Release, Report, Request, Reserve
+from kvlift.store.protocol import LENGTH, Commit, Discard, Lease, Probe, Promise, Release, Report, Request, Reserve
 
 _decode = msgspec.msgpack.Decoder(Request).decode
 
@@ -72,8 +72,7 @@ class Server:
                 raise ConnectionResetError
             while not client.outbox and (request := self._next_request(client)) is not None:
                 if (answer := self._answer(client, request)) is not None:
-                    client.outbox = memoryview(protocol.frame(answer))
-                    self._flush(client)
+                    self._send(client, answer)
         except (OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError, _Violation):
             self._drop(client)
         else:
@@ -96,10 +95,11 @@ class Server:
         match request:
             case Probe(keys):
                 return index.probe(keys)
-            case Lease(keys) if len(client.holds) < protocol.MAX_LEASES:
+            case Lease(keys, None) if len(client.holds) < protocol.MAX_LEASES:
                 lease = next(self._lease_ids)
-                client.holds[lease], places = index.lease(keys)
-                return protocol.Leased(lease, places)
+                return protocol.Leased(lease, index.lease(client.holds.setdefault(lease, Hold()), keys))
+            case Lease(keys, int(lease)) if lease in client.holds:
+                return protocol.Leased(lease, index.lease(client.holds[lease], keys))
             case Reserve(lease, keys, sizes, kv_bytes) if lease in client.holds and len(keys) == len(sizes):
                 places = index.reserve(client.holds[lease], keys, sizes, kv_bytes)
                 return protocol.Reserved(places, busy=index.leases > 1)
@@ -107,13 +107,21 @@ class Server:
                 return index.report()
             case Promise(keys):
                 index.promise(keys)
-            case Release(lease, commit) if lease in client.holds:
-                index.release(client.holds.pop(lease), commit)
+            case Release(lease) if lease in client.holds:
+                index.release(client.holds.pop(lease), commit=False)
+            case Commit(lease) if lease in client.holds:
+                # Nothing else is served in between, so the client needn't wait for the work itself.
+                self._send(client, True)
+                index.release(client.holds.pop(lease), commit=True)
             case Discard(key):
                 index.discard(key)
             case _:
                 raise _Violation
         return None
+
+    def _send(self, client: _Client, answer: object) -> None:
+        client.outbox = memoryview(protocol.frame(answer))
+        self._flush(client)
 
     def _flush(self, client: _Client) -> None:
         try:

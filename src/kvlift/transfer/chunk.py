@@ -1,19 +1,21 @@
 """The stored form of a chunk: a header, then one segment a layer. `docs/format.md` specifies it."""
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
 from kvlift.errors import LayoutError
 from kvlift.keys import KEY_BYTES
 from kvlift.layout import Group
-from kvlift.store.protocol import PAGE
+from kvlift.store.protocol import PAGE, Place
 from kvlift.transfer import codec
 from kvlift.transfer.codec import WORD, Array, Code
-from kvlift.transfer.places import Places
+from kvlift.transfer.places import room
 from kvlift.units import GIB, MIB, format_size
 
 MAGIC = b"KVLC"
@@ -22,36 +24,14 @@ ALIGN = 128
 MAX_SEGMENT = 32 * MIB
 MAX_CHUNK = GIB
 
-_ENTRY = np.dtype(
-    [
-        ("offset", "<u4"),
-        ("heads", "<u4"),
-        ("rows", "<u4"),
-        ("width", "<u4"),
-        ("itemsize", "<u2"),
-        ("tile_rows", "<u2"),
-        ("dtype", "S20"),
-    ]
-)
+FRONT = struct.Struct(f"<4sHHII16x{KEY_BYTES}s")
+"""Magic, version, codec, layers, size, room for a lower tier's checksum, key."""
+ENTRY = struct.Struct("<IIIIHH20s")
+"""For each layer: offset, heads, rows, width, item size, tile rows, dtype."""
 
 
-def _header(layers: int) -> np.dtype[np.void]:
-    return np.dtype(
-        [
-            ("magic", "S4"),
-            ("version", "<u2"),
-            ("codec", "<u2"),
-            ("layers", "<u4"),
-            ("size", "<u4"),
-            ("checksum", "u1", 16),
-            ("key", "u1", KEY_BYTES),
-            ("entries", _ENTRY, (layers,)),
-        ]
-    )
-
-
-def round_up(size: Array, step: int) -> Array:
-    return np.asarray((size + (step - 1)) & -step)
+def round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
 
 
 @dataclass(frozen=True)
@@ -76,7 +56,10 @@ class Segment:
     @cached_property
     def code(self) -> Code | None:
         """How a packed chunk stores it; None for raw even there."""
-        return codec.choose(self.dtype, self.rows, self.channels)
+        code = codec.choose(self.dtype, self.rows, self.channels)
+        # Even the worst case must be a segment that a mover can take.
+        fits = code and code.tiles(self.rows, self.channels) * (code.most_bytes + WORD) < MAX_SEGMENT
+        return code if fits else None
 
     @property
     def tiles(self) -> int:
@@ -84,22 +67,31 @@ class Segment:
 
     @property
     def directory_bytes(self) -> int:
-        return -(-self.tiles // 2) * WORD
+        return round_up(4 * self.tiles, WORD)
+
+    def length(self, packed: bool, tile_bytes: int) -> int:
+        """With tiles of `tile_bytes` in all. A spare word lets readers take the last stream in whole words."""
+        return self.directory_bytes + tile_bytes + WORD if packed and self.code else self.raw_bytes
+
+    def least(self, packed: bool) -> int:
+        return round_up(self.length(packed, self.tiles * self.code.fixed_bytes if self.code else 0), ALIGN)
+
+    def most(self, packed: bool) -> int:
+        return round_up(self.length(packed, self.tiles * self.code.most_bytes if self.code else 0), ALIGN)
 
 
-@dataclass(frozen=True)
-class Extents:
-    """Whether each chunk is packed, and `offsets[chunk]`: where its segments start, then where it ends."""
+class Stored(NamedTuple):
+    place: Place
+    size: int
+    packed: bool
 
-    packed: Array
-    offsets: Array
 
-    def __getitem__(self, chunks: slice | Array) -> "Extents":
-        return Extents(self.packed[chunks], self.offsets[chunks])
+class Outline(NamedTuple):
+    """Chunks that are about to be written."""
 
-    @property
-    def sizes(self) -> Array:
-        return self.offsets[:, -1]
+    headers: list[bytes]
+    sizes: list[int]
+    packed: list[bool]
 
 
 class ChunkFormat:
@@ -117,78 +109,71 @@ class ChunkFormat:
             )
         self.first_tile = [0, *accumulate(segment.tiles for segment in segments)]
         self.tiles = self.first_tile[-1]
+        self.header_bytes = round_up(FRONT.size + ENTRY.size * len(segments), ALIGN)
+        self.longest = [max(segment.most(False), segment.most(True)) for segment in segments]
+        """The most that each segment can take."""
 
-        # Indexed by "is packed": the header less what varies, and the least that each segment can take.
-        self._headers = np.zeros(2, _header(len(segments)))
-        for packed, header in enumerate(self._headers):
-            header["magic"], header["version"], header["codec"] = MAGIC, VERSION, packed
-            header["layers"] = len(segments)
-            header["entries"] = [
-                (0, s.heads, s.rows, s.width, s.itemsize, s.code.rows if s.code and packed else 0, s.dtype)
-                for s in segments
-            ]
-        self._overhead = np.array([s.directory_bytes + WORD if s.code else s.raw_bytes for s in segments])
-        least = self._overhead + [s.tiles * s.code.fixed_bytes if s.code else 0 for s in segments]
-        self._least = np.array([[segment.raw_bytes for segment in segments], least])
-        self._raw_offsets = self._offsets(self._least[:1])[0]
-        self.raw_size = int(self._raw_offsets[-1])
+        *raw_offsets, self.raw_size = accumulate((s.least(False) for s in segments), initial=self.header_bytes)
+        self._least_size = self.raw_size, self.header_bytes + sum(segment.least(True) for segment in segments)
+        self._raw_entries = self._entries(raw_offsets, packed=False)
+        self._packed_entries = np.frombuffer(self._entries(raw_offsets, packed=True), "<u4")
+        self._offsets = struct.Struct(f"<{FRONT.size}x" + f"I{ENTRY.size - 4}x" * len(segments))
+        self._overheads = np.array([segment.length(True, 0) + ALIGN - 1 for segment in segments], np.int32)
+        self._directories = np.array([segment.directory_bytes for segment in segments], np.int32)
+        self._tile_counts, self._tile_edges = np.diff(self.first_tile), np.array(self.first_tile)
 
     @staticmethod
     def segments_of(group: Group, chunk_tokens: int) -> tuple[Segment, ...]:
         pages = 1 if group.state else chunk_tokens // group.block_size
         return tuple(Segment(x.dtype, x.itemsize, x.heads, pages * x.rows, x.width, x.opaque) for x in group._layers)
 
-    def raw(self, chunks: int) -> Extents:
-        return Extents(np.zeros(chunks, bool), np.tile(self._raw_offsets, (chunks, 1)))
+    def raw(self, keys: Sequence[bytes]) -> Outline:
+        return Outline([*map(self._raw_header, keys)], [self.raw_size] * len(keys), [False] * len(keys))
 
-    def arrange(self, tile_sizes: Array) -> tuple[Extents, Array]:
+    def arrange(self, tile_sizes: Array, keys: Sequence[bytes]) -> tuple[Outline, Array]:
         """Lay out chunks whose tiles code to `tile_sizes[chunk, tile]`. Those that gain nothing are raw.
 
         Also returns `starts[chunk, tile]`: each tile's offset within its segment.
         """
-        before = np.zeros((len(tile_sizes), self.tiles + 1), np.int32)
-        np.cumsum(tile_sizes, axis=1, dtype=np.int32, out=before[:, 1:])
-        edges = before[:, self.first_tile]
-        lengths = np.diff(edges) + self._overhead
-        offsets = self._offsets(lengths)
-        packed = (offsets[:, -1] < self.raw_size) & (lengths.max(1) <= MAX_SEGMENT)
-        offsets[~packed] = self._raw_offsets
-        directories = np.array([segment.directory_bytes for segment in self.segments], np.int32)
-        starts = before[:, :-1] + np.repeat(directories - edges[:, :-1], np.diff(self.first_tile), axis=1)
-        return Extents(packed, offsets), starts
+        layers = len(self.segments)
+        before = np.zeros((len(keys), self.tiles + 1), np.int32)
+        tile_sizes.cumsum(1, np.int32, before[:, 1:])
+        edges = before.take(self._tile_edges, 1)
+        starts = before[:, :-1] + (self._directories - edges[:, :-1]).repeat(self._tile_counts, 1)
+        lengths = edges[:, 1:] - edges[:, :-1] + self._overheads & -ALIGN
+        ends = lengths.cumsum(1) + self.header_bytes
+        entries = self._packed_entries[None].repeat(len(keys), 0)
+        entries[:, : layers * ENTRY.size // 4 : ENTRY.size // 4] = ends - lengths
 
-    def write_headers(self, arena: Array, places: Places, extents: Extents, keys: Sequence[bytes]) -> None:
-        rows = self._header_bytes(extents, keys)
-        for at in range(0, rows.shape[1], PAGE):
-            part = rows[:, at : at + PAGE]
-            arena.reshape(-1, PAGE)[places.page(at // PAGE), : part.shape[1]] = part
+        outline = Outline([], [], [])
+        for key, size, own in zip(keys, ends[:, -1].tolist(), entries, strict=True):
+            packed = size < self.raw_size
+            header = FRONT.pack(MAGIC, VERSION, 1, layers, size, key) + own.tobytes()
+            outline.headers.append(header if packed else self._raw_header(key))
+            outline.sizes.append(min(size, self.raw_size))
+            outline.packed.append(packed)
+        return outline, starts
 
-    def read_headers(self, arena: Array, places: Places, keys: Sequence[bytes]) -> tuple[Extents, Array]:
-        """The chunks' extents, and which chunks are sound. A sound one is safe to decode, whatever it holds."""
-        size, room = self._headers.itemsize, places.room
-        if (room < size).any():
-            return self.raw(len(keys)), room >= size
-        pages = arena.reshape(-1, PAGE)
-        rows = np.hstack([pages[places.page(at // PAGE), : size - at] for at in range(0, size, PAGE)])
-        headers = rows.view(self._headers.dtype)[:, 0]
-        offsets = np.column_stack([headers["entries"]["offset"], headers["size"]]).astype(np.int64)
-        extents = Extents(headers["codec"] == 1, offsets)
-        lengths = np.diff(offsets)
-        headers["checksum"] = 0
-        sound = (rows.view("u8") == self._header_bytes(extents, keys).view("u8")).all(1)
-        sound &= (offsets[:, 0] == self._raw_offsets[0]) & (extents.sizes <= room)
-        fitting = (lengths >= self._least[extents.packed.view("u1")]) & (lengths <= MAX_SEGMENT)
-        sound &= (fitting & (lengths & (ALIGN - 1) == 0)).all(1)
-        return extents, sound
+    def inspect(self, arena: memoryview, place: Place, key: bytes) -> Stored | None:
+        """The chunk at `place`, if it is the one named. It is then safe to decode, whatever else it holds."""
+        magic, version, kind, layers, size, found = FRONT.unpack_from(arena, PAGE * place[0])
+        if (found, magic, version, layers) != (key, MAGIC, VERSION, len(self.segments)) or kind > 1 or size % ALIGN:
+            return None
+        fits = self._least_size[kind] <= size <= self.raw_size and size <= room(place)
+        return Stored(place, size, kind == 1) if fits else None
 
-    def _header_bytes(self, extents: Extents, keys: Sequence[bytes]) -> Array:
-        rows: Array = self._headers.view(np.uint8).reshape(2, -1)[extents.packed.view("u1")]
-        headers = rows.view(self._headers.dtype)[:, 0]
-        headers["size"] = extents.sizes
-        headers["key"] = np.frombuffer(b"".join(keys), np.uint8).reshape(-1, KEY_BYTES)
-        headers["entries"]["offset"] = extents.offsets[:, :-1]
-        return rows
+    def offsets(self, header: bytes) -> tuple[int, ...]:
+        """Where the header says that each segment starts. Readers keep these within the chunk."""
+        return self._offsets.unpack_from(header)
 
-    def _offsets(self, lengths: Array) -> Array:
-        header = np.full((len(lengths), 1), self._headers.itemsize)
-        return round_up(np.hstack([header, lengths]), ALIGN).cumsum(1)
+    def _raw_header(self, key: bytes) -> bytes:
+        return FRONT.pack(MAGIC, VERSION, 0, len(self.segments), self.raw_size, key) + self._raw_entries
+
+    def _entries(self, offsets: Sequence[int], packed: bool) -> bytes:
+        entries = (
+            ENTRY.pack(
+                at, s.heads, s.rows, s.width, s.itemsize, s.code.rows if packed and s.code else 0, s.dtype.encode()
+            )
+            for at, s in zip(offsets, self.segments, strict=True)
+        )
+        return b"".join(entries).ljust(self.header_bytes - FRONT.size, b"\0")

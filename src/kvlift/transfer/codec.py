@@ -59,6 +59,11 @@ class Code:
         """The part of a tile that doesn't depend on its values: predictors, codes, signs and mantissas."""
         return CHANNELS + self.rows // 2 + self.rows * CHANNELS * (3 + self.float.mantissa) // 8
 
+    @property
+    def most_bytes(self) -> int:
+        """A tile in which every value has a symbol and a literal."""
+        return self.fixed_bytes + self.rows * CHANNELS * (3 + 8) // 8
+
     def tiles(self, rows: int, channels: int) -> int:
         return -(-rows // self.rows) * -(-channels // CHANNELS)
 

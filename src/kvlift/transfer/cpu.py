@@ -3,15 +3,17 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 
 from kvlift.layout import Group, Layer
-from kvlift.transfer.chunk import ChunkFormat, Extents, Segment
+from kvlift.store.protocol import Place
+from kvlift.transfer.chunk import ChunkFormat, Outline, Segment, Stored
 from kvlift.transfer.codec import Array
-from kvlift.transfer.mover import Batch, Read
-from kvlift.transfer.places import Places
+from kvlift.transfer.mover import Batch, Read, Staged
+from kvlift.transfer.places import stretches
 from kvlift.units import MIB
 
 # Large enough to spread the cost of a numpy call, small enough for one layer of it to stay in the CPU's cache.
@@ -26,8 +28,8 @@ class CpuMover:
     def prepare(self, group: Group, format: ChunkFormat) -> None:
         """Nothing to compile here."""
 
-    def attach(self, arena: Array | None) -> None:
-        self._arena = arena
+    def attach(self, arena: memoryview | None) -> None:
+        self._arena = None if arena is None else np.frombuffer(arena, np.uint8)
 
     def batch_limit(self, format: ChunkFormat) -> int:
         return max(1, BATCH_BYTES // format.kv_bytes)
@@ -35,11 +37,12 @@ class CpuMover:
     def fence(self) -> None:
         """A thread's work on the CPU is done by the time it calls us."""
 
-    def stage(self, batch: Batch, pack: bool, fence: object) -> "_Staged":
+    def stage(self, batch: Batch, keys: Sequence[bytes], pack: bool, fence: object) -> Staged:
         assert self._arena is not None
-        return _Staged(self._arena, *_encode(batch, pack))
+        outline, stored = _encode(batch, keys, pack)
+        return Staged(outline, partial(_write, self._arena, outline.sizes, stored))
 
-    def load(self, reads: Sequence[Read], layers: range | None) -> "_Transfer":
+    def load(self, reads: Sequence[Read], layers: range | None, fence: object) -> "_Transfer":
         return _Transfer(self._loader.submit(self._load, reads, layers))
 
     def close(self) -> None:
@@ -47,27 +50,31 @@ class CpuMover:
         self._arena = None
 
     def _load(self, reads: Sequence[Read], layers: range | None) -> None:
-        assert self._arena is not None
-        for read in reads:
-            wanted = [n for n, layer_id in enumerate(read.layer_ids) if layers is None or layer_id in layers]
-            step = self.batch_limit(read.batch.format)
+        for (group, format, blocks), chunks, layer_ids in reads:
+            wanted = [n for n, layer_id in enumerate(layer_ids) if layers is None or layer_id in layers]
+            step = self.batch_limit(format)
             for packed in (False, True):
-                chunks = np.flatnonzero(read.extents.packed == packed)
-                for some in (chunks[at : at + step] for at in range(0, len(chunks), step)):
-                    extents = read.extents[some]
-                    stored = np.empty((len(some), extents.sizes.max()), np.uint8)
-                    for mine, theirs in _stretches(self._arena, read.places[some], stored, extents.sizes):
-                        mine[:] = theirs
+                alike = [n for n, chunk in enumerate(chunks) if chunk.packed == packed]
+                for some in (alike[at : at + step] for at in range(0, len(alike), step)):
+                    stored = self._fetch([chunks[n] for n in some])
+                    offsets = np.array([format.offsets(row[: format.header_bytes].tobytes()) for row in stored])
                     for n in wanted:
-                        values = _decode(read.batch.format.segments[n], stored, extents.offsets[:, n], packed)
-                        _scatter(read.batch.group._layers[n], read.batch.blocks[some], values)
+                        values = _decode(format.segments[n], stored, offsets[:, n], packed)
+                        _scatter(group._layers[n], blocks[some], values)
+
+    def _fetch(self, chunks: Sequence[Stored]) -> Array:
+        assert self._arena is not None
+        stored = np.zeros((len(chunks), max(chunk.size for chunk in chunks)), np.uint8)
+        for row, (place, size, _) in zip(stored, chunks, strict=True):
+            np.concatenate([self._arena[at : at + length] for at, length in stretches(place, 0, size)], out=row[:size])
+        return stored
 
 
 @dataclass(frozen=True)
 class _Transfer:
     running: Future[None] | None = None
 
-    def wait(self) -> None:
+    def wait(self, spin: bool = False) -> None:
         if self.running:
             self.running.result()
 
@@ -75,24 +82,16 @@ class _Transfer:
         self.wait()
 
 
-@dataclass(frozen=True)
-class _Staged:
-    arena: Array
-    laid_out: Extents
-    stored: Array
-
-    def extents(self) -> Extents:
-        return self.laid_out
-
-    def write(self, places: Places) -> _Transfer:
-        for mine, theirs in _stretches(self.arena, places, self.stored, self.laid_out.sizes[: len(places)]):
-            theirs[:] = mine
-        return _Transfer()
+def _write(arena: Array, sizes: list[int], stored: Array, places: Sequence[Place]) -> _Transfer:
+    for place, size, rest in zip(places, sizes, stored, strict=False):
+        for start, length in stretches(place, 0, size):
+            arena[start : start + length], rest = rest[:length], rest[length:]
+    return _Transfer()
 
 
-def _encode(batch: Batch, pack: bool) -> tuple[Extents, Array]:
-    """The extents and `stored[chunk, byte]` of a batch, headers left blank."""
-    format, count = batch.format, len(batch.blocks)
+def _encode(batch: Batch, keys: Sequence[bytes], pack: bool) -> tuple[Outline, Array]:
+    """A batch's outline, and its `stored[chunk, byte]`."""
+    format, count = batch.format, len(keys)
     values = [_gather(layer, batch.blocks) for layer in batch.group._layers]
     coded = {
         n: segment.code.encode(values[n].swapaxes(1, 2).reshape(count, segment.rows, segment.channels))
@@ -100,10 +99,12 @@ def _encode(batch: Batch, pack: bool) -> tuple[Extents, Array]:
         if pack and segment.code
     }
     if coded:
-        extents, starts = format.arrange(np.hstack([sizes for _, sizes in coded.values()]))
+        outline, starts = format.arrange(np.hstack([sizes for _, sizes in coded.values()]), keys)
     else:
-        extents = format.raw(count)
-    stored = np.zeros((count, extents.sizes.max()), np.uint8)
+        outline = format.raw(keys)
+    stored = np.zeros((count, max(outline.sizes)), np.uint8)
+    stored[:, : format.header_bytes] = np.frombuffer(b"".join(outline.headers), np.uint8).reshape(count, -1)
+    offsets = [*map(format.offsets, outline.headers)]
     for n, segment in enumerate(format.segments):
         parts = list(values[n].reshape(count, -1).view(np.uint8))
         if n in coded:
@@ -111,22 +112,25 @@ def _encode(batch: Batch, pack: bool) -> tuple[Extents, Array]:
             directories = np.zeros((count, segment.directory_bytes // 4), "<u4")
             directories[:, : segment.tiles] = starts[:, format.first_tile[n] : format.first_tile[n + 1]]
             for chunk, own in enumerate(np.split(tiles, sizes.sum(1).cumsum()[:-1])):
-                if extents.packed[chunk]:
+                if outline.packed[chunk]:
                     parts[chunk] = np.concatenate([directories[chunk].view(np.uint8), own])
-        for row, offset, part in zip(stored, extents.offsets[:, n].tolist(), parts, strict=True):
-            row[offset : offset + len(part)] = part
-    return extents, stored
+        for row, at, part in zip(stored, offsets, parts, strict=True):
+            row[at[n] : at[n] + len(part)] = part
+    return outline, stored
 
 
 def _decode(segment: Segment, stored: Array, offsets: Array, packed: bool) -> Array:
     """One layer's `values[chunk, head, row, column]`."""
-    count = len(stored)
+    count, size = stored.shape
     code = segment.code if packed else None
     length = 4 * segment.tiles if code else segment.raw_bytes
-    fronts = np.stack([row[offset : offset + length] for row, offset in zip(stored, offsets.tolist(), strict=True)])
+    offsets = np.minimum(offsets, size - length)
+    fronts = np.stack([row[at : at + length] for row, at in zip(stored, offsets.tolist(), strict=True)])
     if not code:
         return fronts.view(f"u{segment.itemsize}").reshape(count, segment.heads, segment.rows, segment.width)
-    starts = fronts.view("<u4") + (offsets + np.arange(count) * stored.shape[1])[:, None]
+    starts = (
+        np.minimum(fronts.view("<u4") + offsets[:, None], size - code.fixed_bytes) + size * np.arange(count)[:, None]
+    )
     values = code.decode(stored.reshape(-1), starts, segment.rows, segment.channels)
     return values.reshape(count, segment.rows, segment.heads, segment.width).swapaxes(1, 2)
 
@@ -161,12 +165,3 @@ def _planes(layer: Layer) -> Iterator[tuple[slice, Array]]:
         }
         yield slice(first, first + width), np.asarray(SimpleNamespace(__array_interface__=interface))
         first += width
-
-
-def _stretches(arena: Array, places: Places, stored: Array, sizes: Array) -> Iterator[tuple[Array, Array]]:
-    """Matching slices of `stored[chunk]` and the arena, for the first `sizes[chunk]` bytes of each chunk."""
-    done = [0] * len(places)
-    pieces = places.pieces(np.zeros_like(sizes)[None], sizes[None])
-    for chunk, start, length in zip(*(column.tolist() for column in pieces), strict=True):
-        yield stored[chunk, done[chunk] : done[chunk] + length], arena[start : start + length]
-        done[chunk] += length

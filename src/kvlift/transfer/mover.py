@@ -1,67 +1,67 @@
 """The interface between a cache and a device: a Mover copies chunks between pages and the arena.
 
-A mover knows nothing of keys or leases. Its caller keeps the arena's runs, and the blocks, from being
+A mover knows nothing of the store. Its caller keeps the chunks' places, and the blocks, from being
 reused until `Transfer.wait` has returned or raised.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 from kvlift.layout import Group
-from kvlift.transfer.chunk import ChunkFormat, Extents
+from kvlift.store.protocol import Place
+from kvlift.transfer.chunk import ChunkFormat, Outline, Stored
 from kvlift.transfer.codec import Array
-from kvlift.transfer.places import Places
 
 
 class DeviceError(Exception):
     """The device refused or failed a copy."""
 
 
-@dataclass(frozen=True)
-class Batch:
-    """Chunks of one group. `blocks[chunk, page]` are block ids; a load skips those that are -1."""
+class Batch(NamedTuple):
+    """Chunks of one group. `blocks[chunk, page]` are int32 block ids; a load skips those that are -1."""
 
     group: Group
     format: ChunkFormat
     blocks: Array
 
 
-@dataclass(frozen=True)
-class Read:
-    """A batch to load, from chunks whose headers were found sound."""
+class Read(NamedTuple):
+    """A batch to load, from chunks that passed `ChunkFormat.inspect`."""
 
     batch: Batch
-    places: Places
-    extents: Extents
+    chunks: Sequence[Stored]
     layer_ids: Sequence[int]
 
 
 class Transfer(Protocol):
-    def wait(self) -> None:
-        """Block until every byte has arrived. Even if this raises, no copy is still under way."""
+    def wait(self, spin: bool = False) -> None:
+        """Block until every byte has arrived. Even if this raises, no copy is still under way.
+
+        Spinning costs a core for the time, and saves the 0.2 ms that it takes to be woken.
+        """
 
     def wait_layer(self, layer_id: int) -> None:
         """Hold back the calling thread's further work on the device until that layer has arrived."""
 
 
-class Staged(Protocol):
-    """A save whose size is being worked out, so that it can be given exactly the room it needs."""
+class Staged(NamedTuple):
+    """A save whose size is known, so that it can be given exactly the room it needs."""
 
-    def extents(self) -> Extents:
-        """Block until the sizes are known."""
-
-    def write(self, places: Places) -> Transfer:
-        """Start copying the first `len(places)` chunks. Headers are left to the caller, for afterwards."""
+    outline: Outline
+    write: Callable[[Sequence[Place]], Transfer]
+    """Starts copying as many leading chunks as there are places."""
 
 
 class Mover(Protocol):
-    """`load` and `fence` may be called from any thread; `stage` from one, with at most two saves staged."""
+    """`load` and `fence` may be called from any thread. Loads end in the order in which they were started.
+
+    `stage` is for one thread, which must have seen the end of all its saves but the last.
+    """
 
     def prepare(self, group: Group, format: ChunkFormat) -> None:
         """Do now whatever would otherwise slow down the group's first transfer."""
 
-    def attach(self, arena: Array | None) -> None:
+    def attach(self, arena: memoryview | None) -> None:
         """Switch to another arena, or to none. No transfer may be under way."""
 
     def batch_limit(self, format: ChunkFormat) -> int:
@@ -70,10 +70,10 @@ class Mover(Protocol):
     def fence(self) -> object:
         """A mark behind all the work that the calling thread has queued on the device."""
 
-    def stage(self, batch: Batch, pack: bool, fence: object) -> Staged:
-        """Begin a save, which reads its blocks only after `fence`."""
+    def stage(self, batch: Batch, keys: Sequence[bytes], pack: bool, fence: object) -> Staged:
+        """Wait for `fence`, and work out the sizes of a save."""
 
-    def load(self, reads: Sequence[Read], layers: range | None) -> Transfer:
-        """Start a load, behind the calling thread's queued work. Given `layers`, only those, and in order."""
+    def load(self, reads: Sequence[Read], layers: range | None, fence: object) -> Transfer:
+        """Start a load, which writes only after `fence`. Given `layers`, only those, and in order."""
 
     def close(self) -> None: ...

@@ -1,61 +1,38 @@
-"""Where chunks lie in the arena, as arrays: no loop here runs once a chunk."""
+"""Reading and writing chunks where they lie in the arena.
 
-from dataclasses import dataclass
+This is plain Python on purpose. A load's first copy waits for it, and for the few chunks that it takes
+to get the link going, one numpy call costs more than the whole loop.
+"""
 
-import numpy as np
+from collections.abc import Iterable
 
-from kvlift.store.protocol import MAX_RUNS, PAGE
-from kvlift.transfer.codec import Array
+from kvlift.store.protocol import MAX_RUNS, PAGE, Place
 
 
-@dataclass(frozen=True)
-class Places:
-    """`start[chunk, run]` and `length[chunk, run]`, in bytes. A chunk's bytes fill its runs in order."""
+def room(place: Place) -> int:
+    return PAGE * sum(place[1::2])
 
-    start: Array
-    length: Array
 
-    @classmethod
-    def parse(cls, places: bytes) -> "Places":
-        runs = np.frombuffer(places, "<u4").reshape(-1, MAX_RUNS, 2) * np.int64(PAGE)
-        return cls(runs[:, :, 0], runs[:, :, 1])
+def stretches(place: Place, begin: int, end: int) -> list[tuple[int, int]]:
+    """(arena offset, length) of the parts that hold bytes `begin` to `end` of a chunk."""
+    found = []
+    for run in range(0, len(place), 2):
+        length = PAGE * place[run + 1]
+        if begin < length and begin < end:
+            found.append((PAGE * place[run] + begin, min(length, end) - begin))
+        if end <= length:
+            break
+        begin, end = max(0, begin - length), end - length
+    return found
 
-    @classmethod
-    def end_to_end(cls, sizes: Array, first: int = 0) -> "Places":
-        """Chunks of these sizes one after another, for an arena that no store manages."""
-        length = (-(-sizes // PAGE) * PAGE)[:, None]
-        return cls(first + length.cumsum(0) - length, length)
 
-    def __len__(self) -> int:
-        return len(self.start)
+def read(arena: memoryview, place: Place, size: int) -> bytes:
+    return b"".join([arena[start : start + length] for start, length in stretches(place, 0, size)])
 
-    def __getitem__(self, chunks: slice | Array) -> "Places":
-        return Places(self.start[chunks], self.length[chunks])
 
-    @property
-    def found(self) -> Array:
-        return np.asarray(self.length[:, 0] > 0)
-
-    @property
-    def room(self) -> Array:
-        return np.asarray(self.length.sum(1))
-
-    def pieces(self, begin: Array, end: Array) -> tuple[Array, Array, Array]:
-        """The stretches of the arena that hold bytes `begin[part, chunk]` to `end[part, chunk]` of each chunk.
-
-        Returns (the index into `begin.flat`, the arena offset, the length), in that index's order.
-        """
-        runs = int(np.count_nonzero(self.length.any(0)))
-        length = self.length[:, :runs]
-        before = length.cumsum(1) - length
-        low = np.maximum(begin[..., None], before)
-        size = (np.minimum(end[..., None], before + length) - low).reshape(-1)
-        kept = np.flatnonzero(size > 0)
-        return kept // runs, (low + (self.start[:, :runs] - before)).take(kept), size[kept]
-
-    def page(self, number: int) -> Array:
-        """The arena's number for each chunk's `number`th page."""
-        if number == 0:
-            return self.start[:, 0] // PAGE
-        begin = np.full((1, len(self)), number * PAGE)
-        return self.pieces(begin, begin + 1)[1] // PAGE
+def end_to_end(sizes: Iterable[int]) -> list[Place]:
+    """Chunks of these sizes one after another, for an arena that no store manages."""
+    places: list[Place] = []
+    for size in sizes:
+        places.append((sum(places[-1]) if places else 0, -(-size // PAGE), *[0, 0] * (MAX_RUNS - 1)))
+    return places

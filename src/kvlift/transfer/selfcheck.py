@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from kvlift.errors import LayoutError
+from kvlift.keys import KEY_BYTES
 from kvlift.layout import Group
 from kvlift.layout.layer import describe
 from kvlift.store.protocol import PAGE
-from kvlift.transfer.chunk import ChunkFormat
+from kvlift.transfer.chunk import ChunkFormat, Stored, round_up
 from kvlift.transfer.codec import FLOATS
 from kvlift.transfer.mover import Batch, DeviceError, Mover, Read
-from kvlift.transfer.places import Places
+from kvlift.transfer.places import end_to_end
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -50,16 +51,17 @@ def _round_trips(
     group = Group([copies], axes, state=like.state, block_size=like.block_size)
     format = ChunkFormat(group, chunk_tokens)
     # From the last blocks into the first, reversed, with one in between that must stay as it is.
-    source, target = np.arange(pages + 1, 2 * pages + 1)[None], np.arange(pages)[None, ::-1]
+    source, target = np.array([[range(pages + 1, 2 * pages + 1)], [range(pages)[::-1]]], np.int32)
     bits = [copy.view(getattr(torch, f"int{8 * copy.element_size()}")).movedim(axis, 0) for copy in copies]
     expected = [torch.cat([own[pages + 1 :].flip(0), own[pages:]]) for own in bits]
 
-    mover.attach(np.frombuffer(mmap.mmap(-1, format.raw_size + PAGE), np.uint8))
+    mover.attach(memoryview(mmap.mmap(-1, round_up(format.raw_size, PAGE))))
     try:
-        staged = mover.stage(Batch(group, format, source), pack, mover.fence())
-        places = Places.end_to_end(staged.extents().sizes)
-        staged.write(places).wait()
-        mover.load([Read(Batch(group, format, target), places, staged.extents(), [0])], None).wait()
+        outline, write = mover.stage(Batch(group, format, source), [bytes(KEY_BYTES)], pack, mover.fence())
+        places = end_to_end(outline.sizes)
+        write(places).wait()
+        chunks = [*map(Stored, places, outline.sizes, outline.packed)]
+        mover.load([Read(Batch(group, format, target), chunks, [0])], None, mover.fence()).wait()
     finally:
         mover.attach(None)
     return all(map(torch.equal, bits, expected))

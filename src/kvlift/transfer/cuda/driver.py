@@ -7,8 +7,8 @@ And no C compiler is needed at run time.
 
 import ctypes
 import mmap
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import struct
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
 from functools import cache
 from typing import Any, NamedTuple
@@ -29,6 +29,7 @@ _STREAM_NON_BLOCKING = 1
 _EVENT_BLOCKING_SYNC, _EVENT_DISABLE_TIMING = 1, 2
 _REGISTER_PORTABLE_AND_MAPPED = 3
 _CAN_USE_HOST_POINTER = 91
+_IN_STREAM_ORDER = struct.pack("6I", 1, 0, 0, 0, 0, 0)  # a CUmemcpyAttributes
 
 
 class Kernel(NamedTuple):
@@ -60,10 +61,9 @@ class Stream:
         self._driver = driver
         self.handle = handle
 
-    def record(self, sleeping: bool = False) -> Event:
-        """A mark behind all that is queued. Whoever waits for a `sleeping` one leaves their core idle."""
-        flags = _EVENT_DISABLE_TIMING | (_EVENT_BLOCKING_SYNC if sleeping else 0)
-        event = Event(self._driver, self._driver.create("cuEventCreate", flags))
+    def record(self, event: Event | None = None) -> Event:
+        """Move `event`, or a new one, behind all that is queued. Waits that are already queued don't move."""
+        event = event or self._driver.event()
         self._driver.enqueue("cuEventRecord", event.handle, self.handle)
         return event
 
@@ -80,8 +80,19 @@ class OwnStream(Stream):
         first = ctypes.addressof(self._values)
         self._pointers = (c_void_p * _MAX_ARGUMENTS)(*range(first, first + 8 * _MAX_ARGUMENTS, 8))
 
-    def copy(self, target: int, source: int, size: int, pinned: bool = True) -> None:
-        (self._driver.enqueue if pinned else self._driver.block)("cuMemcpyAsync", target, source, size, self.handle)
+    def copy(self, target: int, source: int, size: int) -> None:
+        self._driver.enqueue("cuMemcpyAsync", target, source, size, self.handle)
+
+    def copy_many(self, targets: list[int], sources: list[int], sizes: list[int], pinned: bool) -> None:
+        if pinned and self._driver.copies_in_batches and len(sizes) > 2:
+            lists = [struct.pack(f"{len(sizes)}Q", *values) for values in (targets, sources, sizes)]
+            self._driver.enqueue(
+                "cuMemcpyBatchAsync_v2", *lists, len(sizes), _IN_STREAM_ORDER, bytes(8), 1, self.handle
+            )
+            return
+        call = self._driver.enqueue if pinned else self._driver.block
+        for copy in zip(targets, sources, sizes, strict=True):
+            call("cuMemcpyAsync", *copy, self.handle)
 
     def zero(self, address: int, size: int) -> None:
         self._driver.enqueue("cuMemsetD32Async", address, 0, size // 4, self.handle)
@@ -99,7 +110,7 @@ class OwnStream(Stream):
 
 
 class Driver:
-    """One GPU. Everything but an event's methods must be called within `current`."""
+    """One GPU. Everything but an event's methods must be called within `with driver:`."""
 
     def __init__(self, device: torch.device) -> None:
         if torch.version.hip:
@@ -110,20 +121,24 @@ class Driver:
         self._kernels: dict[object, Kernel] = {}
         self._context = self.create("cuDevicePrimaryCtxRetain", device.index)
         self.maps_host_memory = bool(self.create("cuDeviceGetAttribute", _CAN_USE_HOST_POINTER, device.index))
+        self.copies_in_batches = hasattr(self._libraries[False], "cuMemcpyBatchAsync_v2")  # CUDA 13
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         self.enqueue("cuCtxPushCurrent_v2", self._context)
-        try:
-            yield
-        finally:
-            self.create("cuCtxPopCurrent_v2")
+
+    def __exit__(self, *_: object) -> None:
+        self.create("cuCtxPopCurrent_v2")
+
+    def event(self, sleeping: bool = False) -> Event:
+        """Whoever waits for a `sleeping` event leaves their core idle; for any other, they spin."""
+        return Event(self, self.create("cuEventCreate", _EVENT_DISABLE_TIMING | sleeping * _EVENT_BLOCKING_SYNC))
 
     def stream(self) -> OwnStream:
         return OwnStream(self)
 
     def callers_stream(self) -> Stream:
-        return Stream(self, torch.cuda.current_stream(self.device).cuda_stream)
+        # What Triton's own launcher asks, and many times quicker than `torch.cuda.current_stream`.
+        return Stream(self, torch._C._cuda_getCurrentRawStream(self.device.index))
 
     def allocate(self, size: int) -> torch.Tensor:
         memory = torch.empty(size, dtype=torch.uint8, device=self.device)

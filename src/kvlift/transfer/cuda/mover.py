@@ -1,10 +1,9 @@
-"""Enqueuing loads and saves. A load is enqueued whole by its caller; nothing here waits for the GPU but `wait`."""
+"""Enqueuing loads and saves. A load is enqueued whole by its caller, and ordered by events alone."""
 
 import threading
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle
 from weakref import WeakKeyDictionary
@@ -12,72 +11,40 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from kvlift.layout import Group
-from kvlift.store.protocol import MAX_RUNS
-from kvlift.transfer.chunk import ChunkFormat, Extents
-from kvlift.transfer.codec import Array
+from kvlift.store.protocol import PLACE, Place
+from kvlift.transfer.chunk import MAX_SEGMENT, ChunkFormat, Outline, Stored
 from kvlift.transfer.cuda import copying, packing
-from kvlift.transfer.cuda.driver import Driver, Event, OwnStream
-from kvlift.transfer.cuda.pinning import PIECE, PinnedArena
+from kvlift.transfer.cuda.driver import Driver, Event
+from kvlift.transfer.cuda.leg import RECORD_BYTES, Leg, Way
+from kvlift.transfer.cuda.pinning import PinnedArena
 from kvlift.transfer.cuda.ring import TABLE_BYTES, Ring
-from kvlift.transfer.cuda.route import KERNEL_PIECE, Route, Step
 from kvlift.transfer.cuda.tables import Part, build_parts
-from kvlift.transfer.mover import Batch, DeviceError, Read
-from kvlift.transfer.places import Places
-from kvlift.units import MIB
+from kvlift.transfer.mover import Batch, DeviceError, Read, Staged
+from kvlift.units import KIB, MIB
 
-# Loads run ahead by a few steps, since their kernels may have to wait for one of the model's to end.
-LOAD_SLOTS, SAVE_SLOTS = 4, 2
+# Beside a model that fills the GPU, one of our kernels gets in between two of its own. So that the link
+# stays busy, a load's step has to take as long to arrive as a large matrix product does.
+LOAD_SLOT = 72 * MIB
+SAVE_SLOT = MAX_SEGMENT + 128 * KIB
 BATCH_BYTES = 256 * MIB
 BATCH_TILES = 1 << 16
-COPY_PROGRAMS = 8
 
 
-@dataclass
 class _Transfer:
-    end: Event | None = None
-    arrivals: dict[int, Event] = field(default_factory=dict)
-    driver: Driver | None = None
+    # The end, twice: how one waits for an event is fixed when it is made.
+    end: Event
+    end_sleeping: Event
 
-    def wait(self) -> None:
-        if self.end:
-            self.end.synchronize()
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self.arrivals: dict[int, Event] = {}
+
+    def wait(self, spin: bool = False) -> None:
+        (self.end if spin else self.end_sleeping).synchronize()
 
     def wait_layer(self, layer_id: int) -> None:
-        if self.driver and (event := self.arrivals.get(layer_id, self.end)):
-            with self.driver.current():
-                self.driver.callers_stream().wait(event)
-
-
-@dataclass(frozen=True)
-class _Measured:
-    """Where a measuring pass leaves its results: predictors on the GPU, tile sizes on the host."""
-
-    predictors: int
-    sizes: Array
-
-
-class _Leg:
-    """Chunks of one group that are all packed or all raw, on their way in one direction."""
-
-    def __init__(self, batch: Batch, chunks: Array, parts: list[Part], route: Route, layer_ids: Sequence[int]) -> None:
-        self.format, self.parts, self.route, self.layer_ids = batch.format, parts, route, layer_ids
-        self.pages = batch.blocks.shape[1]
-        self.tables = {"blocks": batch.blocks[chunks].astype(np.int32), "segments": route.segments}
-        self.at: dict[str, int] = {}
-        self.predictors = 0
-        self.pinned = True
-
-    def launch(self, stream: OwnStream, save: bool, step: Step, slot: int) -> None:
-        """Gather or scatter one step."""
-        first, layers = step.chunks.start, len(self.format.segments)
-        blocks, segments = self.at["blocks"] + 4 * self.pages * first, self.at["segments"] + 8 * layers * first
-        for part in self.parts:
-            count, tiles, columns = part.band(step.layers)
-            arguments = [tiles, columns, blocks, self.pages, slot, segments, layers]
-            if save and part.kernels.measure:
-                arguments += [self.format.tiles, self.predictors, self.at["starts"], self.at["measured"] + 4 * first]
-            if count:
-                stream.launch(part.kernels.save if save else part.kernels.load, count, len(step.chunks), arguments)
+        with self.driver:
+            self.driver.callers_stream().wait(self.arrivals.get(layer_id, self.end))
 
 
 class CudaMover:
@@ -86,22 +53,23 @@ class CudaMover:
         self._arena: PinnedArena | None = None
         self._parts: WeakKeyDictionary[Group, dict[bool, list[Part]]] = WeakKeyDictionary()
         self._load_lock = threading.Lock()
-        with driver.current():
-            self._loads, self._saves = Ring(driver, LOAD_SLOTS), Ring(driver, SAVE_SLOTS)
+        with driver:
+            self._loading, self._saving = self._way(False, LOAD_SLOT), self._way(True, SAVE_SLOT)
+            self._loads, self._saves = Ring(driver, LOAD_SLOT), Ring(driver, SAVE_SLOT)
+            self._measurer, self._measured = driver.stream(), driver.event()
+            # One batch is measured while the one before it is packed, so there are two of each.
             self._predictors = driver.allocate(2 * BATCH_TILES * packing.PREDICTOR_BYTES.value).view(2, -1)
             self._sizes = driver.pinned(2 * BATCH_TILES * 4).view(np.int32).reshape(2, -1)
-            self._copy_pieces = {
-                save: driver.kernel(copying.copy_pieces, 32, SAVE=save, WORDS=KERNEL_PIECE // 8)
-                for save in (False, True)
-            }
-        self._measured = cycle([_Measured(self._predictors[n].data_ptr(), self._sizes[n]) for n in range(2)])
+        self._scratch = cycle(
+            [(self._predictors[n].data_ptr(), self._sizes[n], self._sizes[n].ctypes.data) for n in range(2)]
+        )
 
     def prepare(self, group: Group, format: ChunkFormat) -> None:
-        with self._driver.current():
+        with self._driver:
             for packed in (False, True):
                 self._parts_of(group, format, packed)
 
-    def attach(self, arena: Array | None) -> None:
+    def attach(self, arena: memoryview | None) -> None:
         old, self._arena = self._arena, None
         if old:
             old.close()
@@ -113,60 +81,67 @@ class CudaMover:
         return max(1, min(BATCH_BYTES // format.kv_bytes, BATCH_TILES // max(format.tiles, 2), by_tables))
 
     def fence(self) -> Event:
-        with self._driver.current():
-            return self._driver.callers_stream().record()
+        with self._driver:
+            return self._driver.callers_stream().record(self._driver.event(sleeping=True))
 
-    def stage(self, batch: Batch, pack: bool, fence: object) -> "_Staged":
+    def stage(self, batch: Batch, keys: Sequence[bytes], pack: bool, fence: object) -> Staged:
         assert isinstance(fence, Event)
-        ring, format = self._saves, batch.format
-        with self._enqueuing(ring):
-            ring.filler.wait(fence)
-            if not (pack and 0 < format.tiles <= BATCH_TILES and self._driver.maps_host_memory):
-                return _Staged(self, batch)
-            measured = next(self._measured)
-            (blocks,) = ring.upload([batch.blocks.astype(np.int32)])
-            results = format.tiles, measured.predictors, measured.sizes.ctypes.data
-            chunks, pages = batch.blocks.shape
-            for part in self._parts_of(batch.group, format, True):
+        group, format, blocks = batch
+        # Sizes are needed on the host in any case, so the saving thread itself waits, asleep, for the model.
+        if not fence.done():
+            fence.synchronize()
+        if not (pack and 0 < format.tiles <= BATCH_TILES and self._driver.maps_host_memory):
+            outline = format.raw(keys)
+            return Staged(outline, partial(self._write, batch, outline, b"", 0))
+        predictors, sizes, sizes_address = next(self._scratch)
+        with self._driver:
+            (table,) = self._saves.upload(self._measurer, [blocks.tobytes()])
+            for part in self._parts_of(group, format, True):
                 if part.kernels.measure:
                     count, tiles, columns = part.band(range(len(format.segments)))
-                    ring.filler.launch(part.kernels.measure, count, chunks, [tiles, columns, blocks, pages, *results])
-            ring.retire(done := ring.filler.record(sleeping=True))
-            return _Staged(self, batch, measured, done)
+                    arguments = [tiles, columns, table, format.pages, format.tiles, predictors, sizes_address]
+                    self._measurer.launch(part.kernels.measure, count, len(keys), arguments)
+            self._measurer.record(self._measured).synchronize()
+        outline, starts = format.arrange(sizes[: len(keys) * format.tiles].reshape(len(keys), -1), keys)
+        return Staged(outline, partial(self._write, batch, outline, starts.tobytes(), predictors))
 
-    def load(self, reads: Sequence[Read], layers: range | None) -> _Transfer:
-        transfer = _Transfer(driver=self._driver)
-        # Almost every load is one wave. A huge one takes several, so that each one's tables fit.
-        waves = sum(len(read.places) * _table_bytes(read.batch.format) for read in reads) // (TABLE_BYTES // 2) + 1
-        with self._load_lock, self._enqueuing(self._loads):
-            self._loads.drainer.wait(self._driver.callers_stream().record())
-            for wave in range(waves):
-                legs: list[_Leg] = []
-                for read in reads:
-                    ids, count = read.layer_ids, len(read.places)
-                    own = (
-                        None if layers is None else range(bisect_left(ids, layers.start), bisect_left(ids, layers.stop))
-                    )
-                    if own is None or own:
-                        chunks = np.arange(count * wave // waves, count * (wave + 1) // waves)
-                        legs += self._legs(read.batch, chunks, read.places, read.extents, own, ids).values()
-                self._run(self._loads, legs, transfer)
+    def _write(
+        self, batch: Batch, outline: Outline, starts: bytes, predictors: int, places: Sequence[Place]
+    ) -> _Transfer:
+        with self._enqueuing(self._saves) as transfer:
+            chunks = [*map(Stored, places, outline.sizes, outline.packed)]
+            leg = self._leg(self._saving, batch, chunks, None, outline.headers)
+            leg.tables["starts"], leg.addresses["predictors"] = starts, predictors
+            self._upload(self._saves, [leg])
+            for step in leg.steps:
+                self._saves.turn(step, leg.gather, leg.cross)
         return transfer
 
-    def write(self, staged: "_Staged", places: Places) -> _Transfer:
-        transfer = _Transfer()
-        layer_ids = range(len(staged.batch.format.segments))
-        extents, chunks = staged.extents(), np.arange(len(places))
-        with self._enqueuing(self._saves):
-            legs = self._legs(staged.batch, chunks, places, extents, None, layer_ids)
-            if staged.measured and (leg := legs.get(True)):
-                leg.predictors = staged.measured.predictors
-                leg.tables |= {"starts": staged.starts, "measured": np.flatnonzero(extents.packed).astype(np.int32)}
-            self._run(self._saves, list(legs.values()), transfer)
+    def load(self, reads: Sequence[Read], layers: range | None, fence: object) -> _Transfer:
+        assert isinstance(fence, Event)
+        ring = self._loads
+        # Almost every load is one wave. A huge one takes several, so that each one's tables fit.
+        waves = sum(len(read.chunks) * _table_bytes(read.batch.format) for read in reads) // (TABLE_BYTES // 2) + 1
+        with self._load_lock:
+            for wave in range(waves):
+                with self._enqueuing(ring) as transfer:
+                    legs = [*self._legs(reads, layers, wave, waves)]
+                    self._upload(ring, [leg for leg, _ in legs])
+                    ring.drainer.wait(fence)
+                    steps = [
+                        (ids[step.layers.start : step.layers.stop], step, leg)
+                        for leg, ids in legs
+                        for step in leg.steps
+                    ]
+                    for layer_ids, step, leg in sorted(steps, key=lambda item: item[0][0]):
+                        ring.turn(step, leg.cross, leg.scatter)
+                        if layers:
+                            transfer.arrivals |= dict.fromkeys(layer_ids, ring.drainer.record())
         return transfer
 
     def close(self) -> None:
-        with self._driver.current():
+        with self._driver:
+            self._measurer.close()
             self._loads.close()
             self._saves.close()
             self._driver.unpin(self._sizes.ctypes.data)
@@ -174,11 +149,22 @@ class CudaMover:
         # Their memory goes back to torch now, however long the closed cache is kept.
         del self._loads, self._saves, self._predictors, self._parts
 
+    def _way(self, save: bool, slot_bytes: int) -> Way:
+        driver = self._driver
+        least_dma = (512 * KIB if driver.copies_in_batches else 2 * MIB) * driver.maps_host_memory
+        cross_link = driver.kernel(copying.cross_link, 16, SAVE=save, BYTES=32 * KIB)
+        return Way(save, slot_bytes, least_dma, cross_link, driver.kernel(copying.place_headers, 1))
+
     @contextmanager
-    def _enqueuing(self, ring: Ring) -> Iterator[None]:
-        with self._driver.current():
+    def _enqueuing(self, ring: Ring) -> Iterator[_Transfer]:
+        """A transfer that ends behind all that is enqueued within the context."""
+        with self._driver:
+            transfer = _Transfer(self._driver)
             try:
-                yield
+                yield transfer
+                transfer.end = ring.drainer.record()
+                transfer.end_sleeping = ring.drainer.record(self._driver.event(sleeping=True))
+                ring.retire(transfer.end)
             except BaseException:
                 # Our caller is about to give up its lease and its blocks, so what was enqueued must end first.
                 with suppress(DeviceError):
@@ -192,91 +178,28 @@ class CudaMover:
             known.setdefault(packed, build_parts(self._driver, group._layers, format, packed))
         return known[packed]
 
+    def _leg(
+        self, way: Way, batch: Batch, chunks: Sequence[Stored], layers: range | None, headers: Sequence[bytes] = ()
+    ) -> Leg:
+        assert self._arena
+        parts = {packed: self._parts_of(batch.group, batch.format, packed) for packed in {c.packed for c in chunks}}
+        return Leg(way, self._arena, batch, chunks, parts, layers, headers)
+
     def _legs(
-        self, batch: Batch, chunks: Array, places: Places, extents: Extents, layers: range | None, ids: Sequence[int]
-    ) -> dict[bool, _Leg]:
-        assert self._arena
-        legs = {}
-        is_packed = extents.packed[chunks]
-        for packed, own in ((True, chunks[is_packed]), (False, chunks[~is_packed])):
-            if len(own):
-                route = Route(places[own], extents.offsets[own], layers)
-                leg = legs[packed] = _Leg(batch, own, self._parts_of(batch.group, batch.format, packed), route, ids)
-                leg.pinned = self._arena.ensure(route.pieces[:, 0], route.pieces[:, 2])
-                if leg.pinned and self._driver.maps_host_memory and route.is_scattered:
-                    route.split_for_kernel()
-                    leg.tables["pieces"] = route.pieces
-        return legs
+        self, reads: Sequence[Read], layers: range | None, wave: int, waves: int
+    ) -> Iterator[tuple[Leg, Sequence[int]]]:
+        for (group, format, blocks), chunks, ids in reads:
+            share = slice(len(chunks) * wave // waves, len(chunks) * (wave + 1) // waves)
+            own = layers and range(bisect_left(ids, layers.start), bisect_left(ids, layers.stop))
+            if chunks[share] and (own or not layers):
+                yield self._leg(self._loading, Batch(group, format, blocks[share]), chunks[share], own), ids
 
-    def _run(self, ring: Ring, legs: list[_Leg], transfer: _Transfer) -> None:
-        if not legs:
-            return
-        addresses = iter(ring.upload([table for leg in legs for table in leg.tables.values()]))
+    def _upload(self, ring: Ring, legs: list[Leg]) -> None:
+        addresses = iter(ring.upload(ring.filler, [table for leg in legs for table in leg.tables.values()]))
         for leg in legs:
-            leg.at = {name: next(addresses) for name in leg.tables}
-        steps = [(leg, step) for leg in legs for step in leg.route.steps()]
-        steps.sort(key=lambda both: both[0].layer_ids[both[1].layers.start])
-        for number, (leg, step) in enumerate(steps, 1):
-            if ring is self._saves:
-                fill, drain = partial(self._gather, leg, step), partial(self._cross, ring.drainer, True, leg, step)
-            else:
-                fill, drain = (
-                    partial(self._cross, ring.filler, False, leg, step),
-                    partial(leg.launch, ring.drainer, False, step),
-                )
-            transfer.end = ring.turn(fill, drain, last=number == len(steps))
-            transfer.arrivals.update(dict.fromkeys(leg.layer_ids[step.layers.start : step.layers.stop], transfer.end))
-        assert transfer.end
-        ring.retire(transfer.end)
-
-    def _gather(self, leg: _Leg, step: Step, slot: int) -> None:
-        # Packing ORs its streams together, and padding must not carry an earlier save's KV into the store.
-        _, offset, length = leg.route.pieces[step.pieces[-1]].tolist()
-        self._saves.filler.zero(slot, offset + length)
-        leg.launch(self._saves.filler, True, step, slot)
-
-    def _cross(self, stream: OwnStream, save: bool, leg: _Leg, step: Step, slot: int) -> None:
-        """Take one step over the link."""
-        assert self._arena
-        arena = self._arena.address
-        if "pieces" in leg.at:
-            pieces = leg.at["pieces"] + 24 * step.pieces.start
-            stream.launch(self._copy_pieces[save], COPY_PROGRAMS, 1, [pieces, len(step.pieces), arena, slot])
-            return
-        for start, offset, length in leg.route.pieces[step.pieces.start : step.pieces.stop].tolist():
-            while length:
-                size = min(length, PIECE - start % PIECE)
-                host, ring = arena + start, slot + offset
-                stream.copy(host if save else ring, ring if save else host, size, leg.pinned)
-                start, offset, length = start + size, offset + size, length - size
-
-
-class _Staged:
-    def __init__(
-        self, mover: CudaMover, batch: Batch, measured: _Measured | None = None, done: Event | None = None
-    ) -> None:
-        self._mover, self.batch, self.measured, self._done = mover, batch, measured, done
-        self._extents: Extents | None = None
-        self.starts: Array
-
-    def extents(self) -> Extents:
-        if self._extents is None:
-            format, count = self.batch.format, len(self.batch.blocks)
-            if self.measured and self._done:
-                self._done.synchronize()
-                self._extents, self.starts = format.arrange(
-                    self.measured.sizes[: count * format.tiles].reshape(count, -1)
-                )
-            else:
-                self._extents = format.raw(count)
-        return self._extents
-
-    def write(self, places: Places) -> _Transfer:
-        return self._mover.write(self, places)
+            leg.addresses |= {name: next(addresses) for name in leg.tables}
 
 
 def _table_bytes(format: ChunkFormat) -> int:
-    """The most that one chunk adds to a job's tables."""
-    layers = len(format.segments)
-    pieces = layers + MAX_RUNS + format.raw_size // KERNEL_PIECE
-    return 4 * format.pages + 8 * layers + 24 * pieces
+    """The most that one chunk adds to a job's tables, its tiles aside."""
+    return 4 * format.pages + RECORD_BYTES + format.header_bytes + PLACE.size

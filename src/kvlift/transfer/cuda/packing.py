@@ -12,7 +12,17 @@ import triton.language as tl
 
 from kvlift.transfer import codec
 from kvlift.transfer.cuda import lanes
-from kvlift.transfer.cuda.copying import IN_CHUNK, IN_LAYER, aligned, find_in_pages, find_segment, pointer, this_tile
+from kvlift.transfer.cuda.copying import (
+    IN_CHUNK,
+    IN_LAYER,
+    PACKED,
+    aligned,
+    find_in_pages,
+    find_segment,
+    pointer,
+    this_record,
+    this_tile,
+)
 from kvlift.transfer.cuda.lanes import BYTES, NIBBLES
 
 EIGHT, ZERO, LITERAL = map(tl.constexpr, (codec.EIGHT, codec.ZERO, codec.LITERAL))
@@ -49,19 +59,21 @@ def measure_tiles(
 
 @triton.jit
 def pack_tiles(
-    tiles, columns, blocks, pages, slot, segments, layers, chunk_tiles, predictors, starts, measured,
+    tiles, columns, blocks, pages, slot, records, packed, headers, header_bytes, first_layer,
+    chunk_tiles, predictors, starts,
     EXPONENT: tl.constexpr, MANTISSA: tl.constexpr, ROWS: tl.constexpr, VECTOR: tl.constexpr,
 ):  # fmt: skip
-    """Write into a zeroed slot. `measured[chunk]` is each chunk's position when it was measured."""
-    tile = this_tile(tiles)
+    """Write into a zeroed slot."""
+    tile, record = this_tile(tiles), this_record(records)
+    if tl.load(record + PACKED) != packed:
+        return
     low, high, present = _gather(tile, columns, blocks, pages, EXPONENT + MANTISSA > 8, ROWS, VECTOR)
     exponents, whole, small = _take_apart(low, high, EXPONENT)
-    chunk = tl.load(pointer(measured, tl.int32) + tl.program_id(1))
-    number = chunk * chunk_tiles.to(tl.int32) + tl.load(tile + IN_CHUNK)
+    number = tl.program_id(1) * chunk_tiles.to(tl.int32) + tl.load(tile + IN_CHUNK)
     kept = predictors + number.to(tl.int64) * PREDICTOR_BYTES
     codes, symbols, escaped, literal = _classify(exponents, _prediction(kept, ROWS), present)
 
-    segment, length = find_segment(tile, slot, segments, layers)
+    segment, length = find_segment(tile, record, slot, headers, header_bytes, first_layer)
     start = tl.load(pointer(starts, tl.int32) + number)
     tl.store(pointer(segment, tl.int32) + tl.load(tile + IN_LAYER), start)
     at = segment + start
@@ -86,12 +98,14 @@ def pack_tiles(
 
 @triton.jit
 def unpack_tiles(
-    tiles, columns, blocks, pages, slot, segments, layers,
+    tiles, columns, blocks, pages, slot, records, packed, headers, header_bytes, first_layer,
     EXPONENT: tl.constexpr, MANTISSA: tl.constexpr, ROWS: tl.constexpr, VECTOR: tl.constexpr,
 ):  # fmt: skip
-    """Whatever a segment holds, reads stay inside it, and where we write depends on the tables alone."""
-    tile = this_tile(tiles)
-    segment, length = find_segment(tile, slot, segments, layers)
+    """Whatever a chunk holds, reads stay in its part of the slot, and where we write depends on the tables alone."""
+    tile, record = this_tile(tiles), this_record(records)
+    if tl.load(record + PACKED) != packed:
+        return
+    segment, length = find_segment(tile, record, slot, headers, header_bytes, first_layer)
     start = tl.load(pointer(segment, tl.int32) + tl.load(tile + IN_LAYER))
     start = tl.minimum(tl.maximum(start, 0), length - _fixed_bytes(MANTISSA, ROWS) - 8) & -8
     at = segment + start
@@ -266,7 +280,7 @@ def _plane(at, BEFORE: tl.constexpr, BITS: tl.constexpr, ROWS: tl.constexpr):
 
 @triton.jit
 def _streams(segment, length, start, MANTISSA: tl.constexpr, ROWS: tl.constexpr):
-    """The words after the tile's fixed part, and the index of the last one that is still in the segment."""
+    """The words after the tile's fixed part, and the index of the last one that may be touched."""
     first = start + _fixed_bytes(MANTISSA, ROWS)
     return pointer(segment + first, tl.uint64), (length - first >> 3) - 1
 

@@ -2,13 +2,15 @@
 
 import logging
 import threading
+from collections.abc import Iterable
 
 import numpy as np
 
 from kvlift.store.mapping import populate
-from kvlift.transfer.codec import Array
+from kvlift.transfer.chunk import Stored
 from kvlift.transfer.cuda.driver import Driver
 from kvlift.transfer.mover import DeviceError
+from kvlift.transfer.places import stretches
 from kvlift.units import MIB, format_size
 
 PIECE = 64 * MIB
@@ -19,10 +21,10 @@ log = logging.getLogger("kvlift")
 
 
 class PinnedArena:
-    def __init__(self, driver: Driver, memory: Array, pin: bool) -> None:
+    def __init__(self, driver: Driver, memory: memoryview, pin: bool) -> None:
         self._driver = driver
-        self._memory = memory
-        self.address: int = memory.ctypes.data
+        self.memory = memory
+        self.address: int = np.frombuffer(memory, np.uint8).ctypes.data
         count = -(-len(memory) // PIECE)
         self._pinned = [False] * count
         self._locks = [threading.Lock() for _ in range(count)]
@@ -37,12 +39,13 @@ class PinnedArena:
         for thread in self._threads:
             thread.start()
 
-    def ensure(self, starts: Array, lengths: Array) -> bool:
-        """Pin these stretches ahead of their turn. False if some of them will stay unpinned."""
+    def ensure(self, chunks: Iterable[Stored]) -> bool:
+        """Pin these chunks' places ahead of their turn. False if some of them will stay unpinned."""
         if self._complete:
             return True
-        pieces = np.union1d(starts // PIECE, (starts + lengths - 1) // PIECE)
-        pinned = [self._pin(piece) for piece in pieces.tolist()]
+        runs = (run for place, size, _ in chunks for run in stretches(place, 0, size))
+        pieces = {piece for start, length in runs for piece in range(start // PIECE, -(-(start + length) // PIECE))}
+        pinned = [self._pin(piece) for piece in pieces]
         self._complete = all(self._pinned)
         return all(pinned)
 
@@ -54,7 +57,7 @@ class PinnedArena:
     def close(self) -> None:
         self._pinning = False
         self.join()
-        with self._driver.current():
+        with self._driver:
             for piece, pinned in enumerate(self._pinned):
                 if pinned:
                     self._driver.unpin(self.address + piece * PIECE)
@@ -66,11 +69,11 @@ class PinnedArena:
     def _pin(self, piece: int) -> bool:
         with self._locks[piece]:
             if self._pinning and not self._pinned[piece]:
-                address, size = self.address + piece * PIECE, min(PIECE, len(self._memory) - piece * PIECE)
+                address, size = self.address + piece * PIECE, min(PIECE, len(self.memory) - piece * PIECE)
                 # Faulting the pages in is most of the work, and unlike the driver holds no lock for it.
                 populate(address, size)
                 try:
-                    with self._driver.current():
+                    with self._driver:
                         self._driver.pin(address, size)
                     self._pinned[piece] = True
                 except DeviceError as error:
@@ -84,6 +87,6 @@ class PinnedArena:
                 "kvlift could pin only %s of its %s of host memory (%s), and copies to the rest are several times "
                 "slower. Lower host_size, or raise the limit on locked memory.",
                 format_size(sum(self._pinned) * PIECE),
-                format_size(len(self._memory)),
+                format_size(len(self.memory)),
                 error,
             )

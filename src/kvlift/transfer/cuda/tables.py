@@ -114,6 +114,7 @@ def _tiles(format: ChunkFormat, layer: int, page_rows: int, variant: _Variant, f
     table = np.empty((len(number), copying.TILE_FIELDS.value), np.int32)
     for field, value in (
         (copying.LAYER, layer),
+        (copying.LEAST, segment.least(packed=variant.code is not None)),
         (copying.FIRST_COLUMN, first_column + column),
         (copying.COLUMNS, columns - column),
         (copying.FIRST_ROW, number // across * variant.rows),
