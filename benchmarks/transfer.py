@@ -124,11 +124,13 @@ class Run:
     def bare_mover(self, work):
         mover, group = mover_for(work.kv.device, pin=True), work.kv.groups["kv"]
         format = ChunkFormat(group, 64)
-        source, target = (blocks.astype(np.int32).reshape(-1, format.pages) for blocks in (work.source, work.target))
+        source, target = (
+            blocks.astype(np.int32).reshape(-1, 64 // work.block_size) for blocks in (work.source, work.target)
+        )
         keys, places = [bytes(32)] * len(source), end_to_end([format.raw_size] * len(source))
         chunks = [Stored(place, format.raw_size, False) for place in places]
         mover.attach(memoryview(mmap.mmap(-1, sum(map(room, places)))))
-        limit = mover.batch_limit(format)
+        limit = mover.batch_limit(Batch(group, format, source))
 
         def save():
             fence = mover.fence()

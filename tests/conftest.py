@@ -58,4 +58,4 @@ def any_mover(request):
 
         device, mover = "cpu", CudaMover(InterpretedDriver(), pin=True)
     yield mover, device
-    mover.close()
+    type(mover).close(mover)

@@ -82,5 +82,5 @@ class Bench:
         return chunks
 
     def _batch(self, group, blocks, chunk_tokens):
-        format = ChunkFormat(group, chunk_tokens)
-        return Batch(group, format, np.array(blocks, np.int32).reshape(-1, format.pages))
+        table = np.array(blocks, np.int32).reshape(-1, chunk_tokens // group.block_size)
+        return Batch(group, ChunkFormat(group, chunk_tokens), table)

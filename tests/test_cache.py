@@ -77,13 +77,19 @@ def test_an_engines_hashes_stand_in_for_tokens(pool):
             cache.lookup(Hashes(hashes, 48))
 
 
-def test_a_job_may_name_other_tensors_of_the_same_geometry(pool, device):
+def test_a_job_may_name_other_tensors_of_the_same_geometry(any_mover, monkeypatch):
+    mover, device = any_mover
+    monkeypatch.setattr(kvlift.cache.cache, "mover_for", lambda *_: mover)
+    monkeypatch.setattr(mover, "close", lambda: None)
+    pool = Pool(device)
     other = torch.zeros(2, 2, 2, 4, 64, 64, dtype=torch.bfloat16, device=device)
     with pool.cache() as cache:
         cache.save(TOKENS, range(16)).result()
         loaded = cache.load(TOKENS, range(4), kv=PagedKV(other, "kv head block token dim")).result()
         assert loaded.by_tier == {"host": 256}
         assert torch.equal(bits(other).flatten(3, 4).transpose(2, 3).cpu(), pool[range(16)].flatten(2, 3))
+        cache.save(TOKENS, range(4), "salt", kv=PagedKV(other, "kv head block token dim")).result()
+        pool.assert_restores(cache, TOKENS, pool[range(16)], "salt")
         with pytest.raises(LayoutError, match="heads and widths"):
             cache.load(TOKENS, range(4), kv=PagedKV(other[:, :, :1], "kv head block token dim"))
 

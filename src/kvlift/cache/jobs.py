@@ -1,4 +1,4 @@
-"""Counting a cache's calls and jobs, so that their number is bounded and `close` can wait for them."""
+"""A cache's jobs: their futures, and the count that bounds them and lets `close` wait for them."""
 
 import os
 import threading
@@ -10,7 +10,40 @@ from kvlift.errors import UsageError
 
 MAX_JOBS = 1024
 
-Job = TypeVar("Job", bound=Future[Any])
+T = TypeVar("T")
+AnyJob = TypeVar("AnyJob", bound=Future[Any])
+
+
+class Job(Future[T]):
+    """A future whose work is done by whoever comes first: a worker thread, or a caller of `result`.
+
+    A caller who waits anyway thus spares the job two thread wake-ups, each as long as 20 MB take on the link.
+    """
+
+    def __init__(self, work: Callable[[bool], T], failed: T) -> None:
+        """`work` is told whether somebody is waiting. If it raises, the result is `failed`."""
+        super().__init__()
+        # A copy can't be called back, so neither can its future.
+        self.set_running_or_notify_cancel()
+        self._unclaimed, self._failed = [work], failed
+
+    def result(self, timeout: float | None = None) -> T:
+        if timeout is None:
+            self._run(awaited=True)
+        return super().result(timeout)
+
+    def _run(self, awaited: bool) -> None:
+        try:
+            work = self._unclaimed.pop()
+        except IndexError:
+            return
+        result = self._failed
+        try:
+            result = work(awaited)
+        finally:
+            # The work holds the job's tensors, which the caller may expect to be freed on seeing the result.
+            del work
+            self.set_result(result)
 
 
 class Jobs:
@@ -28,7 +61,8 @@ class Jobs:
         if os.getpid() != self._owner:
             raise UsageError("a cache can't be used across a fork: make one in this process")
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or self._open < MAX_JOBS)
+            while self._open >= MAX_JOBS and not self._closed:
+                self._changed.wait()
             if self._closed:
                 raise UsageError("the cache is closed")
             self._open += 1
@@ -38,7 +72,7 @@ class Jobs:
             self._open -= 1
             self._changed.notify_all()
 
-    def follow(self, job: Job) -> Job:
+    def follow(self, job: AnyJob) -> AnyJob:
         with self._changed:
             self._open += 1
         job.add_done_callback(self.__exit__)

@@ -1,14 +1,14 @@
-"""Loads: found and enqueued by the calling thread, and seen to their end by whoever waits first."""
+"""Loads: found and enqueued by the calling thread, so that they are on their way when the call returns."""
 
 import logging
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 
+from kvlift.cache.jobs import Job
 from kvlift.cache.link import Attachment, Link
 from kvlift.cache.prefix import Pages, Prefix
 from kvlift.stats import Counters
@@ -31,28 +31,18 @@ class Loaded:
     """The tokens that each tier served. Tiers that served none are left out."""
 
 
-class Loading(Future[Loaded]):
+class Loading(Job[Loaded]):
     """A load under way, of `tokens` tokens. Its result is final: only a failing device makes that fewer."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        # A copy can't be called back, so neither can its future.
-        self.set_running_or_notify_cancel()
-        self.tokens = 0
-        self._transfers: list[Transfer] = []
-        self._finish: Callable[[bool], None] | None = None
-        self._finishing = threading.Lock()
+    def __init__(self, finish: Callable[[bool], Loaded], tokens: int, transfers: Sequence[Transfer]) -> None:
+        super().__init__(finish, Loaded())
+        self.tokens = tokens
+        self._transfers = transfers
 
     def wait_layer(self, layer: int) -> None:
         """Make the current CUDA stream wait until this layer has arrived. For CPU KV, block until then."""
         for transfer in self._transfers:
             transfer.wait_layer(layer)
-
-    def result(self, timeout: float | None = None) -> Loaded:
-        # Whoever waits anyway sees the load to its end, which spares waking two threads in turn.
-        if timeout is None and (finish := self._finish):
-            finish(True)
-        return super().result(timeout)
 
 
 class Loader:
@@ -61,27 +51,29 @@ class Loader:
         self._finisher = ThreadPoolExecutor(1, "kvlift-load")
 
     def start(self, prefix: Prefix, pages: Sequence[Pages], layers: range | None) -> Loading:
-        loading = Loading()
         try:
             with ExitStack() as held:
                 attached = held.enter_context(self._link.use())
                 holding = held.enter_context(Holding(attached.store))
+                transfers = []
                 with ExitStack() as on_failure:
                     for hit, transfer in self._enqueue(attached, holding, prefix, pages, layers):
                         on_failure.callback(transfer.wait)
-                        loading._transfers.append(transfer)
-                        loading.tokens = hit * prefix.rules[0].chunk_tokens
+                        transfers.append(transfer)
+                        tokens = hit * prefix.rules[0].chunk_tokens
                     on_failure.pop_all()
-                if loading.tokens:
-                    loading._finish = partial(self._finish, loading, pages, held.pop_all())
-                    self._finisher.submit(loading._finish, False)
+                if transfers:
+                    loading = Loading(
+                        partial(self._finish, tokens, transfers, pages, held.pop_all()), tokens, transfers
+                    )
+                    self._finisher.submit(loading._run, awaited=False)
                     return loading
         except StoreDown:
             pass
         except DeviceError as error:
             self._fault(error)
-        missed = Loading()
-        missed.set_result(Loaded())
+        missed = Loading(lambda _: Loaded(), 0, [])
+        missed.result()
         return missed
 
     def close(self) -> None:
@@ -133,28 +125,21 @@ class Loader:
             for track, own, ats in zip(prefix.tracks, pages, needed, strict=True)
         ]
 
-    def _finish(self, loading: Loading, pages: Sequence[Pages], held: ExitStack, spin: bool) -> None:
-        """Wait for the load, and end it unless another thread has. `pages` keeps its tensors alive until then."""
-        problem = None
-        # The last one ends last, and so ends the wait even if an earlier one has failed.
-        try:
-            for transfer in reversed(loading._transfers):
-                transfer.wait(spin)
-        except Exception as error:  # noqa: BLE001 - whatever failed, the caller must get its miss
-            problem = error
-        if not loading._finishing.acquire(blocking=False):
-            return
-        loading._finish = None
-        if problem:
-            self._fault(problem)
-        loaded = Loaded() if problem else Loaded(loading.tokens, {"host": loading.tokens})
+    def _finish(
+        self, tokens: int, transfers: list[Transfer], pages: Sequence[Pages], held: ExitStack, awaited: bool
+    ) -> Loaded:
+        """`pages` is here to keep the target tensors alive."""
         try:
             # If the store has died meanwhile, the bytes came from our own mapping and are good all the same.
-            with suppress(StoreDown):
-                held.close()
-        finally:
-            self._counters.add(loaded_tokens=loaded.tokens)
-            loading.set_result(loaded)
+            with held:
+                # The last one first: it ends last, so nothing is under way any more if one of them raises.
+                for transfer in reversed(transfers):
+                    transfer.wait(spin=awaited)
+        except Exception as error:  # noqa: BLE001 - whatever failed, the caller must get its miss
+            self._fault(error)
+            return Loaded()
+        self._counters.add(loaded_tokens=tokens)
+        return Loaded(tokens, {"host": tokens})
 
     def _fault(self, problem: object) -> None:
         self._counters.add(errors=1)

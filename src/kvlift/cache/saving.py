@@ -1,22 +1,25 @@
-"""Saves, one at a time on their own thread.
+"""Saves, one at a time, off the calling thread unless that waits for the result.
 
 A save goes in batches: while one crosses the link, the next is measured and gets its room from the
 store. So every chunk gets exactly the room it needs, and only the first batch keeps the link waiting.
 """
 
 import logging
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 
+from kvlift.cache.jobs import Job
 from kvlift.cache.link import Link
 from kvlift.cache.prefix import NOT_HELD, Pages, Prefix
 from kvlift.stats import Counters
 from kvlift.store.client import DEADLINE_SECONDS, Holding, StoreDown
 from kvlift.store.protocol import Place
-from kvlift.transfer.mover import DeviceError, Mover, Transfer
+from kvlift.transfer.mover import Mover
 from kvlift.units import MIB
 
 # The first batch is just large enough for the second to be ready when it has crossed, and so on.
@@ -36,18 +39,13 @@ class Saver:
     def __init__(self, link: Link, mover: Mover, counters: Counters, pack: bool) -> None:
         self._link, self._mover, self._counters, self._pack = link, mover, counters, pack
         self._worker = ThreadPoolExecutor(1, "kvlift-save")
+        self._one_at_a_time = threading.Lock()
 
-    def start(self, prefix: Prefix, pages: Sequence[Pages]) -> Future[Saved]:
-        future: Future[Saved] = Future()
-        future.set_running_or_notify_cancel()
-        try:
-            fence = self._mover.fence()
-        except DeviceError as error:
-            self._fault(error)
-            self._drop(future, prefix)
-        else:
-            self._worker.submit(self._run, future, prefix, pages, fence, time.monotonic() + DEADLINE_SECONDS)
-        return future
+    def start(self, prefix: Prefix, pages: Sequence[Pages]) -> Job[Saved]:
+        fence = self._mover.fence()
+        job = Job(partial(self._run, prefix, pages, fence, time.monotonic() + DEADLINE_SECONDS), Saved())
+        self._worker.submit(_see_through, job)
+        return job
 
     def flush(self) -> None:
         self._worker.submit(lambda: None).result()
@@ -55,55 +53,40 @@ class Saver:
     def close(self) -> None:
         self._worker.shutdown()
 
-    def _run(
-        self, future: Future[Saved], prefix: Prefix, pages: Sequence[Pages], fence: object, deadline: float
-    ) -> None:
-        saved = None
+    def _run(self, prefix: Prefix, pages: Sequence[Pages], fence: object, deadline: float, awaited: bool) -> Saved:
         try:
             # A store that died while we were idle is only noticed now, and its successor deserves a try.
             for _ in range(2):
                 with (
+                    self._one_at_a_time,
                     suppress(StoreDown),
                     self._link.use(deadline - time.monotonic()) as attached,
                     Holding(attached.store) as holding,
                 ):
-                    saved = self._save(holding, prefix, pages, fence, deadline)
-                    break
+                    return self._save(holding, prefix, pages, fence, deadline, awaited)
         except Exception as error:  # noqa: BLE001 - whatever failed, the caller must get its blocks back
-            self._fault(error)
-        if saved:
-            future.set_result(saved)
-        else:
-            self._drop(future, prefix)
-
-    def _fault(self, error: Exception) -> None:
-        self._counters.add(errors=1)
-        log.warning("kvlift dropped a save: %s", error)
-
-    def _drop(self, future: Future[Saved], prefix: Prefix) -> None:
+            self._counters.add(errors=1)
+            log.warning("kvlift dropped a save: %s", error)
         self._counters.add(dropped_chunks=prefix.chunks * len(prefix.tracks))
-        future.set_result(Saved())
+        return Saved()
 
-    def _save(self, holding: Holding, prefix: Prefix, pages: Sequence[Pages], fence: object, deadline: float) -> Saved:
+    def _save(
+        self, holding: Holding, prefix: Prefix, pages: Sequence[Pages], fence: object, deadline: float, awaited: bool
+    ) -> Saved:
         stored = bytearray(prefix.chunks * len(pages))
-        transfers: list[Transfer] = []
         saved = packed = dropped = 0
         with ExitStack() as copies:
             for own, positions, keys in self._missing(holding, prefix, pages, stored):
-                if dropped:
-                    dropped += len(keys)
-                    continue
-                if len(transfers) > 1:
-                    transfers[-2].wait()
-                batch = own.batch([at // len(pages) for at in positions])
-                outline, write = self._mover.stage(batch, keys, self._pack, fence)
-                if places := _reserve(holding, keys, outline.sizes, own.format.kv_bytes, deadline):
-                    transfers.append(write(places))
-                    copies.callback(transfers[-1].wait, True)
+                places: list[Place] = []
+                if not dropped:
+                    batch = own.batch([at // len(pages) for at in positions])
+                    outline, write = self._mover.stage(batch, keys, self._pack, fence)
+                    if places := _reserve(holding, keys, outline.sizes, own.format.kv_bytes, deadline):
+                        copies.callback(write(places).wait, spin=awaited)
+                        packed += sum(outline.packed[: len(places)])
                 for at in positions[: len(places)]:
                     stored[at] = 1
                 saved += len(places)
-                packed += sum(outline.packed[: len(places)])
                 dropped += len(keys) - len(places)
             result = Saved(prefix.hit(stored) * prefix.rules[0].chunk_tokens)
         holding.commit()
@@ -118,7 +101,7 @@ class Saver:
         It is leased too, so that a prefix's head is never evicted to make room for its own tail.
         """
         groups = len(pages)
-        limit = min(self._mover.batch_limit(own.format) for own in pages)
+        limit = min(self._mover.batch_limit(own.batch(slice(0))) for own in pages)
         whole = [
             (own.blocks != NOT_HELD).all(1).tolist() if rule.reach else None
             for own, rule in zip(pages, prefix.rules, strict=True)
@@ -131,6 +114,12 @@ class Saver:
                     chunks = [c for c in range(start, min(start + limit, part.stop)) if not held or held[c]]
                     if positions := [at for chunk in chunks if not stored[at := chunk * groups + number]]:
                         yield own, positions, [keys[at] for at in positions]
+
+
+def _see_through(job: Job[Saved]) -> None:
+    job._run(awaited=False)
+    # If a caller is running it instead, the queue must still not move on: `flush` relies on that.
+    wait([job])
 
 
 def _reserve(holding: Holding, keys: list[bytes], sizes: list[int], kv_bytes: int, deadline: float) -> list[Place]:

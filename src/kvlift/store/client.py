@@ -1,5 +1,6 @@
 """One connection to a store, and the mapping of its arena."""
 
+import ctypes
 import os
 import socket
 import struct
@@ -13,7 +14,7 @@ from typing import Self, TypeVar
 
 import msgspec
 
-from kvlift.store import protocol
+from kvlift.store import protocol, spinning
 from kvlift.store.mapping import map_shared
 from kvlift.store.protocol import LENGTH, PLACE, Place
 
@@ -38,6 +39,7 @@ class Connection:
     def __init__(self, sock: socket.socket, welcome_within: float = DEADLINE_SECONDS) -> None:
         self._sock = sock
         self._lock = threading.Lock()
+        self._buffer = ctypes.create_string_buffer(spinning.READ_BYTES)
         self._failure: str | None = None
         self._memory: int | None = None
         _connections.add(self)
@@ -77,13 +79,13 @@ class Connection:
 
     def ask(self, request: protocol.Request, answer: type[T]) -> T:
         def exchange() -> T:
-            self._sock.sendall(protocol.frame(request))
+            spinning.send(self._sock, protocol.frame(request))
             return self._receive(b"", answer)
 
         return self._guarded(exchange)
 
     def tell(self, request: protocol.Request) -> None:
-        self._guarded(lambda: self._sock.sendall(protocol.frame(request)))
+        self._guarded(lambda: spinning.send(self._sock, protocol.frame(request)))
 
     def close(self) -> None:
         with suppress(OSError):
@@ -126,7 +128,7 @@ class Connection:
         """The next frame, of which `start` has been read. Only one answer is ever due, so it can't overshoot."""
         data = bytearray(start)
         while len(data) < LENGTH.size or len(data) < LENGTH.size + LENGTH.unpack_from(data)[0]:
-            if not (more := self._sock.recv(1 << 16)):
+            if not (more := spinning.receive(self._sock, self._buffer)):
                 raise StoreDown("it closed the connection")
             data += more
             if len(data) > protocol.MAX_FRAME:
@@ -164,8 +166,10 @@ class Holding:
         return self
 
     def __exit__(self, *_: object) -> None:
+        # A store that is down needs no telling, and the next call to it will find out.
         if self._lease is not None:
-            self._store.tell(protocol.Release(self._lease))
+            with suppress(StoreDown):
+                self._store.tell(protocol.Release(self._lease))
 
 
 def _disown_after_fork() -> None:

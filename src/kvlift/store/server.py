@@ -12,6 +12,9 @@ from kvlift.store import protocol
 from kvlift.store.index import Hold, Index
 from kvlift.store.protocol import LENGTH, Commit, Discard, Lease, Probe, Promise, Release, Report, Request, Reserve
 
+# A job that takes a lease is back within moments, with the link waiting. Polling saves waking up for it.
+ALERT_SECONDS = 0.001
+
 _decode = msgspec.msgpack.Decoder(Request).decode
 
 
@@ -35,6 +38,7 @@ class Server:
         os.ftruncate(self._memory, capacity)
         self._index = Index(capacity, time.monotonic)
         self._lease_ids = count()
+        self._alert_until = 0.0
         self._selector = selectors.DefaultSelector()
 
     def serve(self, listener: socket.socket, owner: socket.socket) -> None:
@@ -43,7 +47,9 @@ class Server:
         self._selector.register(listener, selectors.EVENT_READ)
         self._admit(owner)
         while owner.fileno() >= 0:
-            for ready, _ in self._selector.select():
+            if not (events := self._selector.select(0 if time.monotonic() < self._alert_until else None)):
+                os.sched_yield()
+            for ready, _ in events:
                 if ready.data is None:
                     self._admit(listener.accept()[0])
                 else:
@@ -92,6 +98,8 @@ class Server:
 
     def _answer(self, client: _Client, request: Request) -> object:
         index = self._index
+        if isinstance(request, Lease):
+            self._alert_until = time.monotonic() + ALERT_SECONDS
         match request:
             case Probe(keys):
                 return index.probe(keys)

@@ -98,7 +98,6 @@ class ChunkFormat:
     """What all chunks of one group have in common."""
 
     def __init__(self, group: Group, chunk_tokens: int) -> None:
-        self.pages = 1 if group.state else chunk_tokens // group.block_size
         self.segments = segments = self.segments_of(group, chunk_tokens)
         self.kv_bytes = sum(segment.raw_bytes for segment in segments)
         largest = max(segment.raw_bytes for segment in segments)
@@ -162,7 +161,7 @@ class ChunkFormat:
         fits = self._least_size[kind] <= size <= self.raw_size and size <= room(place)
         return Stored(place, size, kind == 1) if fits else None
 
-    def offsets(self, header: bytes) -> tuple[int, ...]:
+    def offsets(self, header: bytes | memoryview) -> tuple[int, ...]:
         """Where the header says that each segment starts. Readers keep these within the chunk."""
         return self._offsets.unpack_from(header)
 

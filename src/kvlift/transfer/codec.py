@@ -131,7 +131,7 @@ class Code:
         tiles = (exponent.reshape(-1, size) & ((1 << exponent_bits) - 1)).astype(kind) << mantissa_bits
         tiles |= (rest & (1 << mantissa_bits)) << exponent_bits | rest & ((1 << mantissa_bits) - 1)
         down, across = -(-rows // self.rows), -(-channels // CHANNELS)
-        grid = tiles.reshape(len(starts), down, across, self.rows, CHANNELS).swapaxes(2, 3)
+        grid: Array = tiles.reshape(len(starts), down, across, self.rows, CHANNELS).swapaxes(2, 3)
         return grid.reshape(len(starts), down * self.rows, across * CHANNELS)[:, :rows, :channels]
 
     def _tiled(self, values: Array) -> Array:

@@ -31,8 +31,8 @@ class CpuMover:
     def attach(self, arena: memoryview | None) -> None:
         self._arena = None if arena is None else np.frombuffer(arena, np.uint8)
 
-    def batch_limit(self, format: ChunkFormat) -> int:
-        return max(1, BATCH_BYTES // format.kv_bytes)
+    def batch_limit(self, batch: Batch) -> int:
+        return max(1, BATCH_BYTES // batch.format.kv_bytes)
 
     def fence(self) -> None:
         """A thread's work on the CPU is done by the time it calls us."""
@@ -50,9 +50,10 @@ class CpuMover:
         self._arena = None
 
     def _load(self, reads: Sequence[Read], layers: range | None) -> None:
-        for (group, format, blocks), chunks, layer_ids in reads:
+        for batch, chunks, layer_ids in reads:
+            group, format, blocks = batch
             wanted = [n for n, layer_id in enumerate(layer_ids) if layers is None or layer_id in layers]
-            step = self.batch_limit(format)
+            step = self.batch_limit(batch)
             for packed in (False, True):
                 alike = [n for n, chunk in enumerate(chunks) if chunk.packed == packed]
                 for some in (alike[at : at + step] for at in range(0, len(alike), step)):

@@ -55,7 +55,7 @@ class Staged(NamedTuple):
 class Mover(Protocol):
     """`load` and `fence` may be called from any thread. Loads end in the order in which they were started.
 
-    `stage` is for one thread, which must have seen the end of all its saves but the last.
+    Saves are for one thread at a time, which must write or abandon each before it stages the next.
     """
 
     def prepare(self, group: Group, format: ChunkFormat) -> None:
@@ -64,11 +64,14 @@ class Mover(Protocol):
     def attach(self, arena: memoryview | None) -> None:
         """Switch to another arena, or to none. No transfer may be under way."""
 
-    def batch_limit(self, format: ChunkFormat) -> int:
-        """The most chunks to stage at once."""
+    def batch_limit(self, batch: Batch) -> int:
+        """The most chunks like these to stage at once."""
 
     def fence(self) -> object:
-        """A mark behind all the work that the calling thread has queued on the device."""
+        """A mark behind all the work that the calling thread has queued on the device.
+
+        If the device has failed, it is the job that is given this fence that raises.
+        """
 
     def stage(self, batch: Batch, keys: Sequence[bytes], pack: bool, fence: object) -> Staged:
         """Wait for `fence`, and work out the sizes of a save."""

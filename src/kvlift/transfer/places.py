@@ -15,6 +15,8 @@ def room(place: Place) -> int:
 
 def stretches(place: Place, begin: int, end: int) -> list[tuple[int, int]]:
     """(arena offset, length) of the parts that hold bytes `begin` to `end` of a chunk."""
+    if begin < end <= PAGE * place[1]:
+        return [(PAGE * place[0] + begin, end - begin)]
     found = []
     for run in range(0, len(place), 2):
         length = PAGE * place[run + 1]
@@ -26,7 +28,9 @@ def stretches(place: Place, begin: int, end: int) -> list[tuple[int, int]]:
     return found
 
 
-def read(arena: memoryview, place: Place, size: int) -> bytes:
+def read(arena: memoryview, place: Place, size: int) -> bytes | memoryview:
+    if size <= PAGE * place[1]:
+        return arena[PAGE * place[0] : PAGE * place[0] + size]
     return b"".join([arena[start : start + length] for start, length in stretches(place, 0, size)])
 
 

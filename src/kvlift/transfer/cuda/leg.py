@@ -50,11 +50,12 @@ class Leg:
         chunks: Sequence[Stored],
         parts: Mapping[bool, list[Part]],
         layers: range | None = None,
-        headers: Sequence[bytes] = (),
+        headers: Sequence[bytes | memoryview] = (),
     ) -> None:
         """`parts` serve the raw chunks and the packed ones. A save brings `headers`; a load may name `layers`."""
         self._way, self._arena, self._chunks, self._parts = way, arena, chunks, parts
         self._format = format = batch.format
+        self._pages: int = batch.blocks.shape[1]
         spans = [round_up(chunk.size, PAGE) for chunk in chunks]
         self._whole = layers is None and max(spans) <= way.slot_bytes
         if self._whole:
@@ -119,12 +120,12 @@ class Leg:
 
     def _launch_tiles(self, stream: OwnStream, step: Step, slot: int) -> None:
         format, first = self._format, step.chunks.start
-        blocks = self.addresses["blocks"] + 4 * format.pages * first
+        blocks = self.addresses["blocks"] + 4 * self._pages * first
         records, *headers = self._chunk_tables(step)
         for packed, parts in self._parts.items():
             for part in parts:
                 count, tiles, columns = part.band(step.layers)
-                arguments = [tiles, columns, blocks, format.pages, slot, records, packed, *headers, step.layers.start]
+                arguments = [tiles, columns, blocks, self._pages, slot, records, packed, *headers, step.layers.start]
                 if self._way.save and part.kernels.measure:
                     predictors = self.addresses["predictors"] + PREDICTOR_BYTES.value * format.tiles * first
                     arguments += [format.tiles, predictors, self.addresses["starts"] + 4 * format.tiles * first]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import cycle
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -47,6 +48,13 @@ class _Transfer:
             self.driver.callers_stream().wait(self.arrivals.get(layer_id, self.end))
 
 
+class _Scratch(NamedTuple):
+    """Where a measuring pass leaves its predictors, and the end of the last pass that read them."""
+
+    predictors: int
+    free: Event
+
+
 class CudaMover:
     def __init__(self, driver: Driver, pin: bool) -> None:
         self._driver, self._pin = driver, pin
@@ -57,12 +65,11 @@ class CudaMover:
             self._loading, self._saving = self._way(False, LOAD_SLOT), self._way(True, SAVE_SLOT)
             self._loads, self._saves = Ring(driver, LOAD_SLOT), Ring(driver, SAVE_SLOT)
             self._measurer, self._measured = driver.stream(), driver.event()
-            # One batch is measured while the one before it is packed, so there are two of each.
+            self._sizes = driver.pinned(4 * BATCH_TILES).view(np.int32)
+            self._sizes_address = self._sizes.ctypes.data
+            # A batch is measured while the one before it is packed, so there is room for two sets.
             self._predictors = driver.allocate(2 * BATCH_TILES * packing.PREDICTOR_BYTES.value).view(2, -1)
-            self._sizes = driver.pinned(2 * BATCH_TILES * 4).view(np.int32).reshape(2, -1)
-        self._scratch = cycle(
-            [(self._predictors[n].data_ptr(), self._sizes[n], self._sizes[n].ctypes.data) for n in range(2)]
-        )
+            self._scratch = cycle([_Scratch(half.data_ptr(), driver.event()) for half in self._predictors])
 
     def prepare(self, group: Group, format: ChunkFormat) -> None:
         with self._driver:
@@ -76,58 +83,65 @@ class CudaMover:
         if arena is not None:
             self._arena = PinnedArena(self._driver, arena, self._pin)
 
-    def batch_limit(self, format: ChunkFormat) -> int:
-        by_tables = TABLE_BYTES // 4 // _table_bytes(format)
+    def batch_limit(self, batch: Batch) -> int:
+        format, by_tables = batch.format, TABLE_BYTES // 4 // _table_bytes(batch)
         return max(1, min(BATCH_BYTES // format.kv_bytes, BATCH_TILES // max(format.tiles, 2), by_tables))
 
-    def fence(self) -> Event:
-        with self._driver:
+    def fence(self) -> Event | None:
+        with suppress(DeviceError), self._driver:
             return self._driver.callers_stream().record(self._driver.event(sleeping=True))
+        return None
 
     def stage(self, batch: Batch, keys: Sequence[bytes], pack: bool, fence: object) -> Staged:
-        assert isinstance(fence, Event)
         group, format, blocks = batch
         # Sizes are needed on the host in any case, so the saving thread itself waits, asleep, for the model.
-        if not fence.done():
-            fence.synchronize()
+        if not _event(fence).done():
+            _event(fence).synchronize()
         if not (pack and 0 < format.tiles <= BATCH_TILES and self._driver.maps_host_memory):
             outline = format.raw(keys)
-            return Staged(outline, partial(self._write, batch, outline, b"", 0))
-        predictors, sizes, sizes_address = next(self._scratch)
+            return Staged(outline, partial(self._write, batch, outline, b"", None))
+        scratch = next(self._scratch)
         with self._driver:
+            self._measurer.wait(scratch.free)
             (table,) = self._saves.upload(self._measurer, [blocks.tobytes()])
             for part in self._parts_of(group, format, True):
                 if part.kernels.measure:
                     count, tiles, columns = part.band(range(len(format.segments)))
-                    arguments = [tiles, columns, table, format.pages, format.tiles, predictors, sizes_address]
-                    self._measurer.launch(part.kernels.measure, count, len(keys), arguments)
+                    results = format.tiles, scratch.predictors, self._sizes_address
+                    self._measurer.launch(
+                        part.kernels.measure, count, len(keys), [tiles, columns, table, blocks.shape[1], *results]
+                    )
             self._measurer.record(self._measured).synchronize()
-        outline, starts = format.arrange(sizes[: len(keys) * format.tiles].reshape(len(keys), -1), keys)
-        return Staged(outline, partial(self._write, batch, outline, starts.tobytes(), predictors))
+        outline, starts = format.arrange(self._sizes[: len(keys) * format.tiles].reshape(len(keys), -1), keys)
+        return Staged(outline, partial(self._write, batch, outline, starts.tobytes(), scratch))
 
     def _write(
-        self, batch: Batch, outline: Outline, starts: bytes, predictors: int, places: Sequence[Place]
+        self, batch: Batch, outline: Outline, starts: bytes, scratch: _Scratch | None, places: Sequence[Place]
     ) -> _Transfer:
-        with self._enqueuing(self._saves) as transfer:
-            chunks = [*map(Stored, places, outline.sizes, outline.packed)]
-            leg = self._leg(self._saving, batch, chunks, None, outline.headers)
-            leg.tables["starts"], leg.addresses["predictors"] = starts, predictors
-            self._upload(self._saves, [leg])
+        ring = self._saves
+        with self._enqueuing(ring) as transfer:
+            leg = self._leg(
+                self._saving, batch, [*map(Stored, places, outline.sizes, outline.packed)], None, outline.headers
+            )
+            if scratch:
+                leg.tables["starts"], leg.addresses["predictors"] = starts, scratch.predictors
+            self._upload(ring, [leg])
             for step in leg.steps:
-                self._saves.turn(step, leg.gather, leg.cross)
+                ring.turn(step, leg.gather, leg.cross)
+            if scratch:
+                ring.filler.record(scratch.free)
         return transfer
 
     def load(self, reads: Sequence[Read], layers: range | None, fence: object) -> _Transfer:
-        assert isinstance(fence, Event)
         ring = self._loads
         # Almost every load is one wave. A huge one takes several, so that each one's tables fit.
-        waves = sum(len(read.chunks) * _table_bytes(read.batch.format) for read in reads) // (TABLE_BYTES // 2) + 1
+        waves = sum(len(read.chunks) * _table_bytes(read.batch) for read in reads) // (TABLE_BYTES // 2) + 1
         with self._load_lock:
             for wave in range(waves):
                 with self._enqueuing(ring) as transfer:
                     legs = [*self._legs(reads, layers, wave, waves)]
                     self._upload(ring, [leg for leg, _ in legs])
-                    ring.drainer.wait(fence)
+                    ring.drainer.wait(_event(fence))
                     steps = [
                         (ids[step.layers.start : step.layers.stop], step, leg)
                         for leg, ids in legs
@@ -140,12 +154,13 @@ class CudaMover:
         return transfer
 
     def close(self) -> None:
-        with self._driver:
+        # There is nothing to give back to a device that has failed.
+        with suppress(DeviceError), self._driver:
             self._measurer.close()
             self._loads.close()
             self._saves.close()
-            self._driver.unpin(self._sizes.ctypes.data)
-        self.attach(None)
+            self._driver.unpin(self._sizes_address)
+            self.attach(None)
         # Their memory goes back to torch now, however long the closed cache is kept.
         del self._loads, self._saves, self._predictors, self._parts
 
@@ -200,6 +215,12 @@ class CudaMover:
             leg.addresses |= {name: next(addresses) for name in leg.tables}
 
 
-def _table_bytes(format: ChunkFormat) -> int:
+def _event(fence: object) -> Event:
+    if not isinstance(fence, Event):
+        raise DeviceError("the caller's stream has failed")
+    return fence
+
+
+def _table_bytes(batch: Batch) -> int:
     """The most that one chunk adds to a job's tables, its tiles aside."""
-    return 4 * format.pages + RECORD_BYTES + format.header_bytes + PLACE.size
+    return batch.blocks.itemsize * int(batch.blocks.shape[1]) + RECORD_BYTES + batch.format.header_bytes + PLACE.size

@@ -121,6 +121,9 @@ def unpack_tiles(
         nibbles = lanes.widen(tl.load(_plane(at, 2 + WHOLE, 2, ROWS)), 2)
         small = lanes.to_bytes(nibbles | lanes.widen(tl.load(_plane(at, 4 + WHOLE, 1, ROWS)), 1) << 2)
 
+    # Looked up here, while the loads above are in flight: no load can be moved up past a running sum.
+    paged, exists = _find_groups(tile, columns, blocks, pages, EXPONENT + MANTISSA > 8, ROWS, VECTOR)
+
     # Symbols are resolved while they still lie end to end, and only then dealt out to their lanes.
     streams, last_word = _streams(segment, length, start, MANTISSA, ROWS)
     escaped = lanes.equal(codes, 0)
@@ -135,7 +138,7 @@ def unpack_tiles(
     is_drop = coded | lanes.deposit(lanes.look_up(IS_DROP, symbols), escaped)
     exponents = _blend(is_drop, lanes.subtract(predicted, amounts), amounts)
     low, high = _put_together(exponents, whole, small, EXPONENT)
-    _scatter(tile, columns, blocks, pages, low, high, EXPONENT + MANTISSA > 8, ROWS, VECTOR)
+    _scatter(paged, exists, low, high, EXPONENT + MANTISSA > 8, VECTOR)
 
 
 @triton.jit
@@ -160,8 +163,7 @@ def _gather(tile, columns, blocks, pages, WIDE: tl.constexpr, ROWS: tl.constexpr
 
 
 @triton.jit
-def _scatter(tile, columns, blocks, pages, low, high, WIDE: tl.constexpr, ROWS: tl.constexpr, VECTOR: tl.constexpr):
-    paged, exists = _find_groups(tile, columns, blocks, pages, WIDE, ROWS, VECTOR)
+def _scatter(paged, exists, low, high, WIDE: tl.constexpr, VECTOR: tl.constexpr):
     if VECTOR:
         if WIDE:
             front, back = lanes.interleave(low, high)
