@@ -5,17 +5,14 @@ These are bare kernels: unlike kvlift's rows, they include no hashing, lookup or
 
 import importlib.util
 from pathlib import Path
-from statistics import median
 
 import torch
-
-from kvlift.bench import Rates, timed
 
 LAYERS, HEADS, DIM, BLOCK, TOKENS = 32, 8, 128, 16, 8192
 BLOCKS = TOKENS // BLOCK
 
 
-def lmcache(host, repeats):
+def lmcache(link, repeats):
     """LMCache 0.5.3's server path, its fastest: DMA through a staging buffer, 256 tokens a chunk."""
     # Only the compiled kernels are loaded, which spares the package's hundred dependencies.
     library = next(Path(importlib.util.find_spec("lmcache").submodule_search_locations[0]).glob("c_ops.*.so"))
@@ -23,7 +20,7 @@ def lmcache(host, repeats):
     ops = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(ops)
 
-    pool, blocks = _pool()
+    (pool, blocks), host = _pool(), link.host.clone().pin_memory()
     chunk_tokens, chunks = 256, TOKENS // 256
     chunk_bytes, chunk_blocks = host.nbytes // chunks, BLOCKS // chunks
     staging = torch.empty(4, chunk_bytes, dtype=torch.uint8, device="cuda")
@@ -48,14 +45,14 @@ def lmcache(host, repeats):
             steps.append(ops.BatchStep(copies, [launch]))
         ops.execute_object_group_transfer(ops.TransferDirection(direction), pool.device, 1 << 26, [group], steps)
 
-    return _rates(pool, blocks, lambda: run(0, 4), lambda: run(1, 1), host.nbytes, repeats)
+    return _compare(pool, blocks, lambda: run(0, 4), lambda: run(1, 1), link, repeats)
 
 
-def sglang(host, repeats):
+def sglang(link, repeats):
     """SGLang 0.5.23's HiCache at its defaults: page-first host memory, loads by layer, staged saves."""
     from sglang.kernels.ops.kvcache import hicache
 
-    pool, blocks = _pool()
+    (pool, blocks), host = _pool(), link.host.clone().pin_memory()
     device_k, device_v = pool.flatten(2, 3).unbind(1)
     host_k, host_v = host.view(torch.bfloat16).view(2, TOKENS, LAYERS, HEADS, DIM)
     on_device, on_host = (
@@ -79,7 +76,7 @@ def sglang(host, repeats):
             *tables, on_device, on_host, *staging, host_k, host_v, page_size=BLOCK
         )
 
-    return _rates(pool, blocks, load, save, host.nbytes, repeats)
+    return _compare(pool, blocks, load, save, link, repeats)
 
 
 def _pool():
@@ -87,20 +84,20 @@ def _pool():
     return pool, torch.randperm(2 * BLOCKS)[:BLOCKS]
 
 
-def _rates(pool, blocks, load, save, size, repeats):
-    def rate(action):
-        torch.cuda.synchronize()
-        # Batched copies refuse the default stream.
-        with torch.cuda.stream(torch.cuda.Stream()):
-            return size / median([timed(lambda: (action(), torch.cuda.synchronize())) for _ in range(repeats + 1)][1:])
+def _compare(pool, blocks, load, save, link, repeats):
+    def finished(action):
+        return lambda: (action(), torch.cuda.synchronize())
 
     expected = pool[:, :, blocks]
-    saving = rate(save)
-    pool.zero_()
-    loading = rate(load)
+    torch.cuda.synchronize()
+    # Batched copies refuse the default stream.
+    with torch.cuda.stream(torch.cuda.Stream()):
+        comparison = link.beside(finished(load), finished(save), expected.nbytes, repeats)
+        pool.zero_()
+        finished(load)()
     if not torch.equal(pool[:, :, blocks], expected):
         raise AssertionError("the peer's round trip was not exact")
-    return Rates(loading, saving)
+    return comparison
 
 
 PEERS = {"LMCache 0.5.3": lmcache, "SGLang 0.5.23": sglang}

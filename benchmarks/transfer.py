@@ -22,7 +22,7 @@ from peers import PEERS
 from synthetic import SYNTHETIC
 
 import kvlift
-from kvlift.bench import LLAMA_3_8B, Link, Rates, Shape, Workload, timed
+from kvlift.bench import LLAMA_3_8B, Link, Shape, Workload, timed
 from kvlift.transfer import mover_for
 from kvlift.transfer.chunk import ChunkFormat, Stored
 from kvlift.transfer.mover import Batch, Read
@@ -46,11 +46,10 @@ class Run:
         self.results["rows"].append({"section": section, "name": name, **figures})
         print(f"{section:9} {name:48}", *(f"{key} {value:.3f}" for key, value in figures.items()), flush=True)
 
-    def report_rates(self, name, rates, **figures):
-        # The link drifts, so each row gets a reading of its own.
-        link = self.link.rates(self.repeats)
-        speeds = {"load_gbps": rates.load / 1e9, "save_gbps": rates.save / 1e9}
-        self.report("speed", name, **speeds, load=rates.load / link.load, save=rates.save / link.save, **figures)
+    def report_rates(self, name, comparison, **figures):
+        own, link = comparison
+        speeds = {"load_gbps": own.load / 1e9, "save_gbps": own.save / 1e9}
+        self.report("speed", name, **speeds, load=own.load / link.load, save=own.save / link.save, **figures)
 
     def tiled(self, layer, shape):
         """Real heads side by side, repeated along the tokens. Rows that have no V axis mix keys and values."""
@@ -80,7 +79,7 @@ class Run:
 
     def cache_row(self, name, work, packing, layers=None):
         with self.aged(work, packing) as cache:
-            rates, stats = work.rates(cache, self.repeats, layers), cache.stats()
+            comparison, stats = work.compare(cache, self.link, self.repeats, layers), cache.stats()
             salt, calls = work.save(cache), {"load": [], "save": []}
             for number in range(self.repeats):
                 for way, call in (
@@ -92,14 +91,14 @@ class Run:
                     calls[way].append((time.perf_counter() - start) * 1e3 * GIB / work.size)
                     job.result()
         costs = {f"{way}_call_ms": median(times) for way, times in calls.items()}
-        self.report_rates(name, rates, held=stats.kv_bytes / stats.capacity_bytes, **costs)
+        self.report_rates(name, comparison, held=stats.kv_bytes / stats.capacity_bytes, **costs)
 
     def peers(self):
         for name, peer in PEERS.items():
-            self.report_rates(name, peer(self.link.host, self.repeats))
+            self.report_rates(name, peer(self.link, self.repeats))
 
     def raw(self):
-        self.report_rates("link", self.link.rates(self.repeats))
+        self.report_rates("link", self.link.beside(self.link.load, self.link.save, self.size, self.repeats))
         self.report_rates("raw, bare mover", self.bare_mover(self.workload()))
         self.cache_row("raw", self.workload(), "off")
         self.cache_row("raw, blocks of 1", self.workload(block_size=1), "off")
@@ -143,12 +142,10 @@ class Run:
             read = Read(Batch(group, format, target), chunks, range(work.shape.layers))
             mover.load([read], None, mover.fence()).wait(spin=True)
 
-        saving, loading = (
-            work.size / median([timed(way) for _ in range(self.repeats + 1)][1:]) for way in (save, load)
-        )
+        comparison = self.link.beside(load, save, work.size, self.repeats)
         work.check(load)
         mover.close()
-        return Rates(loading, saving)
+        return comparison
 
     def latency(self):
         work = self.workload()
@@ -207,7 +204,7 @@ class Run:
                         load_gbps=median(rates) / 1e9,
                     )
             with _in_background(lambda: sum(range(1000))):
-                rates = work.rates(cache, 3)
+                rates = work.compare(cache, self.link, 3).own
             self.report("beside", "a busy Python thread", load_gbps=rates.load / 1e9, save_gbps=rates.save / 1e9)
 
 

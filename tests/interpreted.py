@@ -30,12 +30,8 @@ class _Stream:
     def record(self, event=None):
         return _Done()
 
-    def copy(self, target, source, size):
+    def copy(self, target, source, size, pinned=True):
         ctypes.memmove(target, source, size)
-
-    def copy_many(self, targets, sources, sizes, pinned):
-        for copy in zip(targets, sources, sizes, strict=True):
-            self.copy(*copy)
 
     def zero(self, address, size):
         ctypes.memset(address, 0, size)
@@ -52,7 +48,7 @@ class _Stream:
 
 
 class InterpretedDriver(nullcontext):
-    maps_host_memory = copies_in_batches = True
+    maps_host_memory = True
     stream = callers_stream = _Stream
     upload = staticmethod(torch.from_numpy)
 

@@ -35,6 +35,11 @@ class Rates(NamedTuple):
     save: float
 
 
+class Comparison(NamedTuple):
+    own: Rates
+    link: Rates
+
+
 def timed(action: Callable[[], object]) -> float:
     start = time.perf_counter()
     action()
@@ -48,10 +53,19 @@ class Link:
         self.host = torch.ones(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
         self._device = torch.ones(size, dtype=torch.uint8, device=device)
 
-    def rates(self, repeats: int) -> Rates:
-        load = median(timed(lambda: self._device.copy_(self.host)) for _ in range(repeats))
-        save = median(timed(lambda: self.host.copy_(self._device)) for _ in range(repeats))
-        return Rates(len(self.host) / load, len(self.host) / save)
+    def load(self) -> None:
+        self._device.copy_(self.host)
+
+    def save(self) -> None:
+        self.host.copy_(self._device)
+
+    def beside(self, load: Callable[[], object], save: Callable[[], object], size: int, repeats: int) -> Comparison:
+        """Medians after a warm-up. The link's speed drifts, so its copies take turns with the ones compared."""
+        rounds = [[timed(way) for way in (self.save, save, self.load, load)] for _ in range(repeats + 1)]
+        link_saving, saving, link_loading, loading = map(median, zip(*rounds[1:], strict=True))
+        return Comparison(
+            Rates(size / loading, size / saving), Rates(len(self.host) / link_loading, len(self.host) / link_saving)
+        )
 
 
 @dataclass
@@ -95,18 +109,16 @@ class Workload:
     def load(self, cache: Cache, salt: str, layers: range | None = None) -> None:
         _expect(cache.load(self.tokens, self.target, salt, layers=layers).result().tokens, len(self.tokens))
 
-    def rates(self, cache: Cache, repeats: int, layers: range | None = None) -> Rates:
-        """From each call to its result; medians after a warm-up. Raises unless the KV comes back bit for bit."""
-        saves, loads = [], []
-        for _ in range(repeats + 1):
-            start = time.perf_counter()
-            salt = self.save(cache)
-            saved = time.perf_counter()
-            self.load(cache, salt, layers)
-            loads.append(time.perf_counter() - saved)
-            saves.append(saved - start)
-        self.check(lambda: self.load(cache, salt, layers))
-        return Rates(self.size / median(loads[1:]), self.size / median(saves[1:]))
+    def compare(self, cache: Cache, link: Link, repeats: int, layers: range | None = None) -> Comparison:
+        """Timed from each call to its result. Raises unless the KV comes back bit for bit."""
+        salts: list[str] = []
+
+        def load() -> None:
+            self.load(cache, salts[-1], layers)
+
+        comparison = link.beside(load, lambda: salts.append(self.save(cache)), self.size, repeats)
+        self.check(load)
+        return comparison
 
     def check(self, load: Callable[[], object]) -> None:
         self._bytes[:, :, self.target] = 0

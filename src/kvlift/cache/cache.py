@@ -105,6 +105,7 @@ class Cache:
         tensors of the cache's geometry, for this job alone.
         """
         with self._jobs:
+            self._link.wake()
             kv = self._geometry.accept(kv)
             prefix = self._geometry.prefix(tokens, salt, kv)
             pages = self._geometry.pages(blocks, prefix.chunks, kv)
@@ -121,6 +122,7 @@ class Cache:
     ) -> Future[Saved]:
         """Store each whole chunk of `tokens` that isn't stored yet. Once done, it is visible to lookups."""
         with self._jobs:
+            self._link.wake()
             kv = self._geometry.accept(kv)
             prefix = self._geometry.prefix(tokens, salt, kv)
             pages = self._geometry.pages(blocks, prefix.chunks, kv)

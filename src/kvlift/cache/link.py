@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from kvlift.config import Settings
@@ -11,6 +11,7 @@ from kvlift.errors import ConfigError
 from kvlift.stats import Counters
 from kvlift.store.client import Connection, StoreDown
 from kvlift.store.launch import PrivateStore
+from kvlift.store.protocol import Wake
 from kvlift.transfer.mover import DeviceError, Mover
 
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.1, 5.0
@@ -61,6 +62,12 @@ class Link:
             with self._changed:
                 self._users -= 1
                 self._changed.notify_all()
+
+    def wake(self) -> None:
+        if attached := self._attached:
+            # If the store is down, the job's own first call will find out and start the recovery.
+            with suppress(StoreDown):
+                attached.store.tell(Wake())
 
     def close(self) -> None:
         """Nobody may be using the link."""

@@ -50,12 +50,12 @@ class Prefix:
         self._keys += [space + digest for digest in more for space in spaces]
         return self._keys[: chunks * len(spaces)]
 
-    def parts(self, first_bytes: int, growth: float) -> Iterator[range]:
+    def parts(self, first_bytes: int, growth: float, limit: int = MAX_KEYS) -> Iterator[range]:
         """Its chunks in ever longer parts, so that each takes long enough on the link to prepare the next."""
         start, size = 0, max(1.0, first_bytes / sum(track.format.kv_bytes for track in self.tracks))
         while start < self.chunks:
-            yield range(start, start := min(self.chunks, start + round(size)))
-            size *= growth
+            yield range(start, start := min(self.chunks, start + min(round(size), limit)))
+            size = min(size * growth, limit)
 
     def hit(self, stored: bytes | bytearray, held: Sequence[bytes | None] | None = None) -> int:
         """The longest hit in chunks, given a flag for each key."""

@@ -20,10 +20,12 @@ from kvlift.stats import Counters
 from kvlift.store.client import DEADLINE_SECONDS, Holding, StoreDown
 from kvlift.store.protocol import Place
 from kvlift.transfer.mover import Mover
+from kvlift.transfer.outline import Outline
 from kvlift.units import MIB
 
 # The first batch is just large enough for the second to be ready when it has crossed, and so on.
 HEAD_BYTES, GROWTH = 80 * MIB, 1.5
+LEASE_AHEAD = 3
 BUSY_POLL_SECONDS = 0.005
 
 log = logging.getLogger("kvlift")
@@ -81,7 +83,7 @@ class Saver:
                 if not dropped:
                     batch = own.batch([at // len(pages) for at in positions])
                     outline, write = self._mover.stage(batch, keys, self._pack, fence)
-                    if places := _reserve(holding, keys, outline.sizes, own.format.kv_bytes, deadline):
+                    if places := _reserve(holding, keys, outline, own.format.kv_bytes, deadline):
                         copies.callback(write(places).wait, spin=awaited)
                         packed += sum(outline.packed[: len(places)])
                 for at in positions[: len(places)]:
@@ -106,14 +108,15 @@ class Saver:
             (own.blocks != NOT_HELD).all(1).tolist() if rule.reach else None
             for own, rule in zip(pages, prefix.rules, strict=True)
         ]
-        for part in prefix.parts(HEAD_BYTES, GROWTH):
-            keys, first = prefix.keys(part.stop), part.start * groups
-            stored[first : len(keys)] = map(bool, holding.add(keys[first:]))
-            for start in part[::limit]:
-                for number, (own, held) in enumerate(zip(pages, whole, strict=True)):
-                    chunks = [c for c in range(start, min(start + limit, part.stop)) if not held or held[c]]
-                    if positions := [at for chunk in chunks if not stored[at := chunk * groups + number]]:
-                        yield own, positions, [keys[at] for at in positions]
+        keys: list[bytes] = []
+        for part in prefix.parts(HEAD_BYTES, GROWTH, limit):
+            if (leased := len(keys)) < part.stop * groups:
+                keys = prefix.keys(LEASE_AHEAD * part.stop)
+                stored[leased : len(keys)] = map(bool, holding.add(keys[leased:]))
+            for number, (own, held) in enumerate(zip(pages, whole, strict=True)):
+                chunks = [chunk for chunk in part if not held or held[chunk]]
+                if positions := [at for chunk in chunks if not stored[at := chunk * groups + number]]:
+                    yield own, positions, [keys[at] for at in positions]
 
 
 def _see_through(job: Job[Saved]) -> None:
@@ -122,11 +125,11 @@ def _see_through(job: Job[Saved]) -> None:
     wait([job])
 
 
-def _reserve(holding: Holding, keys: list[bytes], sizes: list[int], kv_bytes: int, deadline: float) -> list[Place]:
+def _reserve(holding: Holding, keys: list[bytes], outline: Outline, kv_bytes: int, deadline: float) -> list[Place]:
     """Room for as many of the chunks as there is, or will be once other copies have ended."""
     places: list[Place] = []
     while True:
-        more, busy = holding.reserve(keys[len(places) :], sizes[len(places) :], kv_bytes)
+        more, busy = holding.reserve(keys[len(places) :], outline.sizes[len(places) :], kv_bytes, outline.details)
         places += more
         if len(places) == len(keys) or not busy or time.monotonic() > deadline:
             return places

@@ -1,6 +1,7 @@
 """The allocator of the host arena, in pages.
 
-A chunk gets one run of pages where a hole fits it, since that is one DMA. Otherwise it gets a few, so
+Each run of pages costs a DMA, unless it follows the previous chunk's. So a chunk starts where the last
+one ended if it can, and otherwise in the smallest hole that fits. Where none does it gets a few runs, so
 that making room evicts about the chunk's own size instead of everything up to a hole that large.
 """
 
@@ -16,6 +17,7 @@ class Arena:
     def __init__(self, pages: int) -> None:
         self.pages = pages
         self.free = 0
+        self._last_end = 0
         self._by_size: list[tuple[int, int]] = []
         self._size_at: dict[int, int] = {}
         self._start_before: dict[int, int] = {}
@@ -26,15 +28,16 @@ class Arena:
         if sum(size for size, _ in self._by_size[-MAX_RUNS:]) < pages:
             return None
         runs = []
+        if adjacent := self._size_at.get(self._last_end):
+            others = [size for size, start in self._by_size[-MAX_RUNS:] if start != self._last_end]
+            if adjacent + sum(others[1 - MAX_RUNS :]) >= pages:
+                runs.append(self._carve(self._last_end, pages))
+                pages -= runs[-1][1]
         while pages:
             # The smallest hole that finishes the chunk, or else the largest there is.
-            size, start = self._by_size[min(bisect_left(self._by_size, (pages, 0)), len(self._by_size) - 1)]
-            used = min(size, pages)
-            self._close(start)
-            if used < size:
-                self._open(start + used, size - used)
-            runs.append((start, used))
-            pages -= used
+            _, start = self._by_size[min(bisect_left(self._by_size, (pages, 0)), len(self._by_size) - 1)]
+            runs.append(self._carve(start, pages))
+            pages -= runs[-1][1]
         return runs
 
     def give(self, runs: list[Run]) -> None:
@@ -45,6 +48,13 @@ class Arena:
                 start = self._start_before[start]
                 size += self._close(start)
             self._open(start, size)
+
+    def _carve(self, start: int, most: int) -> Run:
+        size = self._close(start)
+        if size > most:
+            self._open(start + most, size - most)
+        self._last_end = start + min(size, most)
+        return start, min(size, most)
 
     def _open(self, start: int, size: int) -> None:
         insort(self._by_size, (size, start))

@@ -77,9 +77,11 @@ class Connection:
         assert self._memory is not None
         return max(0, self.capacity - os.fstat(self._memory).st_blocks * 512)
 
-    def ask(self, request: protocol.Request, answer: type[T]) -> T:
+    def ask(self, request: protocol.Request, answer: type[T], meanwhile: Callable[[], object] | None = None) -> T:
         def exchange() -> T:
             spinning.send(self._sock, protocol.frame(request))
+            if meanwhile:
+                meanwhile()
             return self._receive(b"", answer)
 
         return self._guarded(exchange)
@@ -151,16 +153,18 @@ class Holding:
         self._lease = leased.lease
         return [place if place[1] else None for place in PLACE.iter_unpack(leased.places)]
 
-    def reserve(self, keys: list[bytes], sizes: list[int], kv_bytes: int) -> tuple[list[Place], bool]:
+    def reserve(
+        self, keys: list[bytes], sizes: list[int], kv_bytes: int, meanwhile: Callable[[], object]
+    ) -> tuple[list[Place], bool]:
         """Room for some leading chunks among those added, and whether asking again may find more."""
         assert self._lease is not None
-        reserved = self._store.ask(protocol.Reserve(self._lease, keys, sizes, kv_bytes), protocol.Reserved)
+        reserved = self._store.ask(protocol.Reserve(self._lease, keys, sizes, kv_bytes), protocol.Reserved, meanwhile)
         return [*PLACE.iter_unpack(reserved.places)], reserved.busy
 
     def commit(self) -> None:
         if (lease := self._lease) is not None:
             self._lease = None
-            self._store.ask(protocol.Commit(lease), bool)
+            self._store.tell(protocol.Commit(lease))
 
     def __enter__(self) -> Self:
         return self

@@ -1,7 +1,7 @@
 """The messages between a client and the store: length-prefixed msgpack on a Unix socket.
 
 The store speaks first, with a `Welcome` that carries the arena's file descriptor. From then on it
-answers requests in order. `Promise`, `Release` and `Discard` get no answer.
+answers requests in order. Those that don't name an answer get none.
 """
 
 import struct
@@ -90,7 +90,7 @@ class Release(_Request):
 
 
 class Commit(_Request):
-    """End a lease whose reserved chunks are written. Answered with True: any later request will see them."""
+    """End a lease whose reserved chunks are written, which makes them visible."""
 
     lease: int
 
@@ -101,11 +101,15 @@ class Discard(_Request):
     key: Key
 
 
+class Wake(_Request):
+    """A job is about to ask for a lease. Sent first, it hides the time that the store takes to wake up."""
+
+
 class Report(_Request):
     """Answered with a map of the store's gauges."""
 
 
-Request = Probe | Promise | Lease | Reserve | Release | Commit | Discard | Report
+Request = Probe | Promise | Lease | Reserve | Release | Commit | Discard | Wake | Report
 
 
 def frame(message: Any) -> bytes:

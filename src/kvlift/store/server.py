@@ -10,7 +10,19 @@ import msgspec
 
 from kvlift.store import protocol
 from kvlift.store.index import Hold, Index
-from kvlift.store.protocol import LENGTH, Commit, Discard, Lease, Probe, Promise, Release, Report, Request, Reserve
+from kvlift.store.protocol import (
+    LENGTH,
+    Commit,
+    Discard,
+    Lease,
+    Probe,
+    Promise,
+    Release,
+    Report,
+    Request,
+    Reserve,
+    Wake,
+)
 
 # A job that takes a lease is back within moments, with the link waiting. Polling saves waking up for it.
 ALERT_SECONDS = 0.001
@@ -49,7 +61,8 @@ class Server:
         while owner.fileno() >= 0:
             if not (events := self._selector.select(0 if time.monotonic() < self._alert_until else None)):
                 os.sched_yield()
-            for ready, _ in events:
+            # Commits first: by now their clients may have told others to look.
+            for ready, _ in sorted(events, key=lambda event: not (event[0].data and event[0].data.holds)):
                 if ready.data is None:
                     self._admit(listener.accept()[0])
                 else:
@@ -78,7 +91,8 @@ class Server:
                 raise ConnectionResetError
             while not client.outbox and (request := self._next_request(client)) is not None:
                 if (answer := self._answer(client, request)) is not None:
-                    self._send(client, answer)
+                    client.outbox = memoryview(protocol.frame(answer))
+                    self._flush(client)
         except (OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError, _Violation):
             self._drop(client)
         else:
@@ -98,7 +112,7 @@ class Server:
 
     def _answer(self, client: _Client, request: Request) -> object:
         index = self._index
-        if isinstance(request, Lease):
+        if isinstance(request, Wake | Lease):
             self._alert_until = time.monotonic() + ALERT_SECONDS
         match request:
             case Probe(keys):
@@ -118,18 +132,14 @@ class Server:
             case Release(lease) if lease in client.holds:
                 index.release(client.holds.pop(lease), commit=False)
             case Commit(lease) if lease in client.holds:
-                # Nothing else is served in between, so the client needn't wait for the work itself.
-                self._send(client, True)
                 index.release(client.holds.pop(lease), commit=True)
             case Discard(key):
                 index.discard(key)
+            case Wake():
+                pass
             case _:
                 raise _Violation
         return None
-
-    def _send(self, client: _Client, answer: object) -> None:
-        client.outbox = memoryview(protocol.frame(answer))
-        self._flush(client)
 
     def _flush(self, client: _Client) -> None:
         try:

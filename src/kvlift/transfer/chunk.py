@@ -14,7 +14,7 @@ from kvlift.keys import KEY_BYTES
 from kvlift.layout import Group
 from kvlift.store.protocol import PAGE, Place
 from kvlift.transfer import codec
-from kvlift.transfer.codec import WORD, Array, Code
+from kvlift.transfer.codec import SPARE, WORD, Code
 from kvlift.transfer.places import room
 from kvlift.units import GIB, MIB, format_size
 
@@ -58,7 +58,7 @@ class Segment:
         """How a packed chunk stores it; None for raw even there."""
         code = codec.choose(self.dtype, self.rows, self.channels)
         # Even the worst case must be a segment that a mover can take.
-        fits = code and code.tiles(self.rows, self.channels) * (code.most_bytes + WORD) < MAX_SEGMENT
+        fits = code and code.tiles(self.rows, self.channels) * (code.most_bytes + WORD) < MAX_SEGMENT - ALIGN
         return code if fits else None
 
     @property
@@ -70,8 +70,8 @@ class Segment:
         return round_up(4 * self.tiles, WORD)
 
     def length(self, packed: bool, tile_bytes: int) -> int:
-        """With tiles of `tile_bytes` in all. A spare word lets readers take the last stream in whole words."""
-        return self.directory_bytes + tile_bytes + WORD if packed and self.code else self.raw_bytes
+        """With tiles of `tile_bytes` in all."""
+        return self.directory_bytes + tile_bytes + SPARE if packed and self.code else self.raw_bytes
 
     def least(self, packed: bool) -> int:
         return round_up(self.length(packed, self.tiles * self.code.fixed_bytes if self.code else 0), ALIGN)
@@ -84,14 +84,6 @@ class Stored(NamedTuple):
     place: Place
     size: int
     packed: bool
-
-
-class Outline(NamedTuple):
-    """Chunks that are about to be written."""
-
-    headers: list[bytes]
-    sizes: list[int]
-    packed: list[bool]
 
 
 class ChunkFormat:
@@ -114,44 +106,19 @@ class ChunkFormat:
 
         *raw_offsets, self.raw_size = accumulate((s.least(False) for s in segments), initial=self.header_bytes)
         self._least_size = self.raw_size, self.header_bytes + sum(segment.least(True) for segment in segments)
-        self._raw_entries = self._entries(raw_offsets, packed=False)
-        self._packed_entries = np.frombuffer(self._entries(raw_offsets, packed=True), "<u4")
+        self.raw_entries = self._entries(raw_offsets, packed=False)
+        self.packed_entries = np.frombuffer(self._entries(raw_offsets, packed=True), "<u4")
         self._offsets = struct.Struct(f"<{FRONT.size}x" + f"I{ENTRY.size - 4}x" * len(segments))
-        self._overheads = np.array([segment.length(True, 0) + ALIGN - 1 for segment in segments], np.int32)
-        self._directories = np.array([segment.directory_bytes for segment in segments], np.int32)
-        self._tile_counts, self._tile_edges = np.diff(self.first_tile), np.array(self.first_tile)
+        self.overheads = np.array([segment.length(True, 0) for segment in segments], np.int32)
+        self.directories = np.array([segment.directory_bytes for segment in segments], np.int32)
+        self.tile_counts = np.diff(self.first_tile)
+        self.coded = np.flatnonzero(self.tile_counts)
+        self.first_coded_tiles = np.array(self.first_tile)[self.coded]
 
     @staticmethod
     def segments_of(group: Group, chunk_tokens: int) -> tuple[Segment, ...]:
         pages = 1 if group.state else chunk_tokens // group.block_size
         return tuple(Segment(x.dtype, x.itemsize, x.heads, pages * x.rows, x.width, x.opaque) for x in group._layers)
-
-    def raw(self, keys: Sequence[bytes]) -> Outline:
-        return Outline([*map(self._raw_header, keys)], [self.raw_size] * len(keys), [False] * len(keys))
-
-    def arrange(self, tile_sizes: Array, keys: Sequence[bytes]) -> tuple[Outline, Array]:
-        """Lay out chunks whose tiles code to `tile_sizes[chunk, tile]`. Those that gain nothing are raw.
-
-        Also returns `starts[chunk, tile]`: each tile's offset within its segment.
-        """
-        layers = len(self.segments)
-        before = np.zeros((len(keys), self.tiles + 1), np.int32)
-        tile_sizes.cumsum(1, np.int32, before[:, 1:])
-        edges = before.take(self._tile_edges, 1)
-        starts = before[:, :-1] + (self._directories - edges[:, :-1]).repeat(self._tile_counts, 1)
-        lengths = edges[:, 1:] - edges[:, :-1] + self._overheads & -ALIGN
-        ends = lengths.cumsum(1) + self.header_bytes
-        entries = self._packed_entries[None].repeat(len(keys), 0)
-        entries[:, : layers * ENTRY.size // 4 : ENTRY.size // 4] = ends - lengths
-
-        outline = Outline([], [], [])
-        for key, size, own in zip(keys, ends[:, -1].tolist(), entries, strict=True):
-            packed = size < self.raw_size
-            header = FRONT.pack(MAGIC, VERSION, 1, layers, size, key) + own.tobytes()
-            outline.headers.append(header if packed else self._raw_header(key))
-            outline.sizes.append(min(size, self.raw_size))
-            outline.packed.append(packed)
-        return outline, starts
 
     def inspect(self, arena: memoryview, place: Place, key: bytes) -> Stored | None:
         """The chunk at `place`, if it is the one named. It is then safe to decode, whatever else it holds."""
@@ -164,9 +131,6 @@ class ChunkFormat:
     def offsets(self, header: bytes | memoryview) -> tuple[int, ...]:
         """Where the header says that each segment starts. Readers keep these within the chunk."""
         return self._offsets.unpack_from(header)
-
-    def _raw_header(self, key: bytes) -> bytes:
-        return FRONT.pack(MAGIC, VERSION, 0, len(self.segments), self.raw_size, key) + self._raw_entries
 
     def _entries(self, offsets: Sequence[int], packed: bool) -> bytes:
         entries = (

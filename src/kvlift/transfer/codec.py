@@ -20,7 +20,9 @@ from numpy.typing import NDArray
 CHANNELS = 64
 TILE_ROWS = (64, 32, 16)
 WORD = 8
-"""Tiles start on a word, and the streams are read a word at a time."""
+"""Tiles start on a word."""
+SPARE = 16
+"""Zeros after a segment's last tile, so that a reader may take its streams several words at a time."""
 
 # Symbols 0 and 4 to 7 are drops of that size. The drops 1 to 3 have codes, which frees their numbers:
 EIGHT, ZERO, LITERAL = 1, 2, 3

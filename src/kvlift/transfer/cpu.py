@@ -10,9 +10,10 @@ import numpy as np
 
 from kvlift.layout import Group, Layer
 from kvlift.store.protocol import Place
-from kvlift.transfer.chunk import ChunkFormat, Outline, Segment, Stored
+from kvlift.transfer.chunk import ChunkFormat, Segment, Stored
 from kvlift.transfer.codec import Array
 from kvlift.transfer.mover import Batch, Read, Staged
+from kvlift.transfer.outline import Outline
 from kvlift.transfer.places import stretches
 from kvlift.units import MIB
 
@@ -99,13 +100,11 @@ def _encode(batch: Batch, keys: Sequence[bytes], pack: bool) -> tuple[Outline, A
         for n, segment in enumerate(format.segments)
         if pack and segment.code
     }
-    if coded:
-        outline, starts = format.arrange(np.hstack([sizes for _, sizes in coded.values()]), keys)
-    else:
-        outline = format.raw(keys)
+    outline = Outline(format, keys, np.hstack([sizes for _, sizes in coded.values()]) if coded else None)
+    headers, starts = outline.details()
     stored = np.zeros((count, max(outline.sizes)), np.uint8)
-    stored[:, : format.header_bytes] = np.frombuffer(b"".join(outline.headers), np.uint8).reshape(count, -1)
-    offsets = [*map(format.offsets, outline.headers)]
+    stored[:, : format.header_bytes] = np.frombuffer(b"".join(headers), np.uint8).reshape(count, -1)
+    offsets = [*map(format.offsets, headers)]
     for n, segment in enumerate(format.segments):
         parts = list(values[n].reshape(count, -1).view(np.uint8))
         if n in coded:

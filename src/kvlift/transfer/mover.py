@@ -9,8 +9,9 @@ from typing import NamedTuple, Protocol
 
 from kvlift.layout import Group
 from kvlift.store.protocol import Place
-from kvlift.transfer.chunk import ChunkFormat, Outline, Stored
+from kvlift.transfer.chunk import ChunkFormat, Stored
 from kvlift.transfer.codec import Array
+from kvlift.transfer.outline import Outline
 
 
 class DeviceError(Exception):

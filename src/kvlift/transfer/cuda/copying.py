@@ -78,10 +78,10 @@ def find_in_pages(tile, columns, blocks, pages, row, column):
     page_rows = tl.load(tile + PAGE_ROWS)
     page = (row.to(tl.uint32) // page_rows.to(tl.uint32)).to(tl.int32)
     table = pointer(blocks, tl.int32) + tl.program_id(1) * pages.to(tl.int32)
-    block = tl.load(table + page, row < tl.load(tile + ROWS), other=-1)
+    block = tl.load(table + page.to(tl.uint32), row < tl.load(tile + ROWS), other=-1)
     entry, exists = _column(tile, columns, column)
-    address = tl.load(entry + ADDRESS) + block * tl.load(entry + BLOCK_STRIDE)
-    address += (row - page * page_rows) * tl.load(entry + ROW_STRIDE)
+    address = tl.load(entry + ADDRESS) + block.to(tl.uint32) * tl.load(entry + BLOCK_STRIDE)
+    address += (row - page * page_rows).to(tl.uint32) * tl.load(entry + ROW_STRIDE)
     return address, (block >= 0) & exists
 
 

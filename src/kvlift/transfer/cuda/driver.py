@@ -7,7 +7,6 @@ And no C compiler is needed at run time.
 
 import ctypes
 import mmap
-import struct
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
 from functools import cache
@@ -29,7 +28,6 @@ _STREAM_NON_BLOCKING = 1
 _EVENT_BLOCKING_SYNC, _EVENT_DISABLE_TIMING = 1, 2
 _REGISTER_PORTABLE_AND_MAPPED = 3
 _CAN_USE_HOST_POINTER = 91
-_IN_STREAM_ORDER = struct.pack("6I", 1, 0, 0, 0, 0, 0)  # a CUmemcpyAttributes
 
 
 class Kernel(NamedTuple):
@@ -80,19 +78,8 @@ class OwnStream(Stream):
         first = ctypes.addressof(self._values)
         self._pointers = (c_void_p * _MAX_ARGUMENTS)(*range(first, first + 8 * _MAX_ARGUMENTS, 8))
 
-    def copy(self, target: int, source: int, size: int) -> None:
-        self._driver.enqueue("cuMemcpyAsync", target, source, size, self.handle)
-
-    def copy_many(self, targets: list[int], sources: list[int], sizes: list[int], pinned: bool) -> None:
-        if pinned and self._driver.copies_in_batches and len(sizes) > 2:
-            lists = [struct.pack(f"{len(sizes)}Q", *values) for values in (targets, sources, sizes)]
-            self._driver.enqueue(
-                "cuMemcpyBatchAsync_v2", *lists, len(sizes), _IN_STREAM_ORDER, bytes(8), 1, self.handle
-            )
-            return
-        call = self._driver.enqueue if pinned else self._driver.block
-        for copy in zip(targets, sources, sizes, strict=True):
-            call("cuMemcpyAsync", *copy, self.handle)
+    def copy(self, target: int, source: int, size: int, pinned: bool = True) -> None:
+        (self._driver.enqueue if pinned else self._driver.block)("cuMemcpyAsync", target, source, size, self.handle)
 
     def zero(self, address: int, size: int) -> None:
         self._driver.enqueue("cuMemsetD32Async", address, 0, size // 4, self.handle)
@@ -121,7 +108,6 @@ class Driver:
         self._kernels: dict[object, Kernel] = {}
         self._context = self.create("cuDevicePrimaryCtxRetain", device.index)
         self.maps_host_memory = bool(self.create("cuDeviceGetAttribute", _CAN_USE_HOST_POINTER, device.index))
-        self.copies_in_batches = hasattr(self._libraries[False], "cuMemcpyBatchAsync_v2")  # CUDA 13
 
     def __enter__(self) -> None:
         self.enqueue("cuCtxPushCurrent_v2", self._context)

@@ -16,7 +16,7 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 def select(table, indices):
     """Byte `i` of the result is the byte of `table` that nibble `i` of `indices` names, from 0 to 7."""
     low, high = table.to(tl.uint32), (table >> 32).to(tl.uint32)
-    return _join(_permute(low, high, indices), _permute(low, high, indices >> 16))
+    return join(_permute(low, high, indices), _permute(low, high, indices >> 16))
 
 
 @triton.jit
@@ -109,20 +109,20 @@ def unzip(front, back):
     """The even and the odd bytes of 16: the low and the high bytes of eight 16-bit values."""
     a, b, c, d = front.to(tl.uint32), (front >> 32).to(tl.uint32), back.to(tl.uint32), (back >> 32).to(tl.uint32)
     even, odd = tl.full(a.shape, 0x6420, tl.uint32), tl.full(a.shape, 0x7531, tl.uint32)
-    return _join(_permute(a, b, even), _permute(c, d, even)), _join(_permute(a, b, odd), _permute(c, d, odd))
+    return join(_permute(a, b, even), _permute(c, d, even)), join(_permute(a, b, odd), _permute(c, d, odd))
 
 
 @triton.jit
 def interleave(low, high):
     """The inverse of `unzip`."""
-    front = _join(low.to(tl.uint32), high.to(tl.uint32))
-    back = _join((low >> 32).to(tl.uint32), (high >> 32).to(tl.uint32))
+    front = join(low.to(tl.uint32), high.to(tl.uint32))
+    back = join((low >> 32).to(tl.uint32), (high >> 32).to(tl.uint32))
     order = tl.full(low.shape, 0x73625140, tl.uint32)
     return select(front, order), select(back, order)
 
 
 @triton.jit
-def _join(low, high):
+def join(low, high):
     return low.to(tl.uint64) | high.to(tl.uint64) << 32
 
 
@@ -141,7 +141,7 @@ def _low_halves(bits, step):
 def _permute(low, high, indices):
     """Four of the eight bytes of two words, chosen by the four low nibbles of `indices`."""
     if _INTERPRETED:
-        table = _join(low, high)
+        table = join(low, high)
         chosen = tl.zeros_like(low)
         for lane in tl.static_range(4):
             chosen |= ((table >> 8 * (indices >> 4 * lane & 7)).to(tl.uint32) & 255) << 8 * lane

@@ -4,7 +4,7 @@ A step holds one *band* of layers from some consecutive chunks. Normally the ban
 """
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, pairwise
 from typing import NamedTuple
 
@@ -110,8 +110,8 @@ class Leg:
             programs = CROSSING_PROGRAMS // down, down
             stream.launch(self._way.cross_link, *programs, [*arguments, *self._chunk_tables(step), *band])
         else:
-            host, ring, sizes = self._copies(step, slot)
-            stream.copy_many(*((host, ring) if self._way.save else (ring, host)), sizes, self._pinned)
+            for host, ring, size in self._copies(step, slot):
+                stream.copy(*((host, ring) if self._way.save else (ring, host)), size, self._pinned)
 
     def _chunk_tables(self, step: Step) -> tuple[int, int, int]:
         first, size = step.chunks.start, self._format.header_bytes
@@ -133,28 +133,22 @@ class Leg:
                     kernel = part.kernels.save if self._way.save else part.kernels.load
                     stream.launch(kernel, count, len(step.chunks), arguments)
 
-    def _copies(self, step: Step, slot: int) -> tuple[list[int], list[int], list[int]]:
-        """Host addresses, ring addresses and sizes. Neighbours are joined, and cut where pinned pieces meet."""
-        arena = self._arena.address
-        host: list[int] = []
-        ring: list[int] = []
-        sizes: list[int] = []
-        ends = None
+    def _copies(self, step: Step, slot: int) -> Iterator[tuple[int, int, int]]:
+        """(host address, ring address, size). Neighbours are joined, and cut where pinned pieces meet."""
+        host = ring = size = 0
         for number in step.chunks:
             at = slot + self._positions[number]
             extent = (0, self._spans[number]) if self._whole else self._extent(number, step.layers)
             for start, length in places.stretches(self._chunks[number].place, *extent):
                 while length:
-                    size = min(length, PIECE - start % PIECE)
-                    if ends == (start, at) and start % PIECE:
-                        sizes[-1] += size
-                    else:
-                        host.append(arena + start)
-                        ring.append(at)
-                        sizes.append(size)
-                    start, at, length = start + size, at + size, length - size
-                    ends = start, at
-        return host, ring, sizes
+                    if (start, at) != (host + size, ring + size) or start % PIECE == 0:
+                        if size:
+                            yield self._arena.address + host, ring, size
+                        host, ring, size = start, at, 0
+                    taken = min(length, PIECE - start % PIECE)
+                    start, at, length, size = start + taken, at + taken, length - taken, size + taken
+        if size:
+            yield self._arena.address + host, ring, size
 
     def _extent(self, number: int, layers: range) -> tuple[int, int]:
         """The bytes of a chunk that a band takes, kept within the chunk and its part of the slot."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from kvlift.layout import Group
 from kvlift.store.protocol import PLACE, Place
-from kvlift.transfer.chunk import MAX_SEGMENT, ChunkFormat, Outline, Stored
+from kvlift.transfer.chunk import MAX_SEGMENT, ChunkFormat, Stored
 from kvlift.transfer.cuda import copying, packing
 from kvlift.transfer.cuda.driver import Driver, Event
 from kvlift.transfer.cuda.leg import RECORD_BYTES, Leg, Way
@@ -21,12 +21,15 @@ from kvlift.transfer.cuda.pinning import PinnedArena
 from kvlift.transfer.cuda.ring import TABLE_BYTES, Ring
 from kvlift.transfer.cuda.tables import Part, build_parts
 from kvlift.transfer.mover import Batch, DeviceError, Read, Staged
+from kvlift.transfer.outline import Outline
 from kvlift.units import KIB, MIB
 
 # Beside a model that fills the GPU, one of our kernels gets in between two of its own. So that the link
 # stays busy, a load's step has to take as long to arrive as a large matrix product does.
 LOAD_SLOT = 72 * MIB
 SAVE_SLOT = MAX_SEGMENT + 128 * KIB
+# Between two DMAs the link idles for 2.3 microseconds. A copying kernel has no gaps, but is 6% slower.
+LEAST_DMA = 1536 * KIB
 BATCH_BYTES = 256 * MIB
 BATCH_TILES = 1 << 16
 
@@ -98,8 +101,8 @@ class CudaMover:
         if not _event(fence).done():
             _event(fence).synchronize()
         if not (pack and 0 < format.tiles <= BATCH_TILES and self._driver.maps_host_memory):
-            outline = format.raw(keys)
-            return Staged(outline, partial(self._write, batch, outline, b"", None))
+            outline = Outline(format, keys)
+            return Staged(outline, partial(self._write, batch, outline, None))
         scratch = next(self._scratch)
         with self._driver:
             self._measurer.wait(scratch.free)
@@ -112,19 +115,15 @@ class CudaMover:
                         part.kernels.measure, count, len(keys), [tiles, columns, table, blocks.shape[1], *results]
                     )
             self._measurer.record(self._measured).synchronize()
-        outline, starts = format.arrange(self._sizes[: len(keys) * format.tiles].reshape(len(keys), -1), keys)
-        return Staged(outline, partial(self._write, batch, outline, starts.tobytes(), scratch))
+        outline = Outline(format, keys, self._sizes[: len(keys) * format.tiles].reshape(len(keys), -1))
+        return Staged(outline, partial(self._write, batch, outline, scratch))
 
-    def _write(
-        self, batch: Batch, outline: Outline, starts: bytes, scratch: _Scratch | None, places: Sequence[Place]
-    ) -> _Transfer:
-        ring = self._saves
+    def _write(self, batch: Batch, outline: Outline, scratch: _Scratch | None, places: Sequence[Place]) -> _Transfer:
+        ring, (headers, starts) = self._saves, outline.details()
         with self._enqueuing(ring) as transfer:
-            leg = self._leg(
-                self._saving, batch, [*map(Stored, places, outline.sizes, outline.packed)], None, outline.headers
-            )
+            leg = self._leg(self._saving, batch, [*map(Stored, places, outline.sizes, outline.packed)], None, headers)
             if scratch:
-                leg.tables["starts"], leg.addresses["predictors"] = starts, scratch.predictors
+                leg.tables["starts"], leg.addresses["predictors"] = starts.tobytes(), scratch.predictors
             self._upload(ring, [leg])
             for step in leg.steps:
                 ring.turn(step, leg.gather, leg.cross)
@@ -166,7 +165,7 @@ class CudaMover:
 
     def _way(self, save: bool, slot_bytes: int) -> Way:
         driver = self._driver
-        least_dma = (512 * KIB if driver.copies_in_batches else 2 * MIB) * driver.maps_host_memory
+        least_dma = LEAST_DMA if driver.maps_host_memory else 0
         cross_link = driver.kernel(copying.cross_link, 16, SAVE=save, BYTES=32 * KIB)
         return Way(save, slot_bytes, least_dma, cross_link, driver.kernel(copying.place_headers, 1))
 

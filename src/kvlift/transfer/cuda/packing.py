@@ -26,6 +26,7 @@ from kvlift.transfer.cuda.copying import (
 from kvlift.transfer.cuda.lanes import BYTES, NIBBLES
 
 EIGHT, ZERO, LITERAL = map(tl.constexpr, (codec.EIGHT, codec.ZERO, codec.LITERAL))
+SPARE = tl.constexpr(codec.SPARE)
 PREDICTOR_BYTES = tl.constexpr(96)
 """The most that a tile's bases and shifts take."""
 
@@ -90,10 +91,10 @@ def pack_tiles(
         tl.store(_plane(at, 2 + WHOLE, 2, ROWS), lanes.narrow(small & 3 * BYTES, 2).to(tl.uint16))
         tl.store(_plane(at, 4 + WHOLE, 1, ROWS), lanes.narrow(small >> 2 & BYTES, 1).to(tl.uint8))
 
-    streams, last_word = _streams(segment, length, start, MANTISSA, ROWS)
+    streams, length = at + _fixed_bytes(MANTISSA, ROWS), length - start - _fixed_bytes(MANTISSA, ROWS)
     window = lanes.narrow(lanes.extract(lanes.to_bytes(symbols), escaped), 3).to(tl.uint64)
-    bits = _append(streams, last_word, 0, window, 3 * lanes.count(escaped))
-    _append(streams, last_word, bits + 7 & -8, lanes.extract(exponents, literal), 8 * lanes.count(literal))
+    bits = _append(streams, length, 0, window, 3 * lanes.count(escaped))
+    _append(streams, length, bits + 7 & -8, lanes.extract(exponents, literal), 8 * lanes.count(literal))
 
 
 @triton.jit
@@ -107,7 +108,7 @@ def unpack_tiles(
         return
     segment, length = find_segment(tile, record, slot, headers, header_bytes, first_layer)
     start = tl.load(pointer(segment, tl.int32) + tl.load(tile + IN_LAYER))
-    start = tl.minimum(tl.maximum(start, 0), length - _fixed_bytes(MANTISSA, ROWS) - 8) & -8
+    start = tl.minimum(tl.maximum(start, 0), length - _fixed_bytes(MANTISSA, ROWS) - SPARE) & -8
     at = segment + start
     codes = lanes.widen(tl.load(_plane(at, 0, 2, ROWS)), 2)
     predicted = _prediction(at, ROWS)
@@ -121,16 +122,13 @@ def unpack_tiles(
         nibbles = lanes.widen(tl.load(_plane(at, 2 + WHOLE, 2, ROWS)), 2)
         small = lanes.to_bytes(nibbles | lanes.widen(tl.load(_plane(at, 4 + WHOLE, 1, ROWS)), 1) << 2)
 
-    # Looked up here, while the loads above are in flight: no load can be moved up past a running sum.
-    paged, exists = _find_groups(tile, columns, blocks, pages, EXPONENT + MANTISSA > 8, ROWS, VECTOR)
-
     # Symbols are resolved while they still lie end to end, and only then dealt out to their lanes.
-    streams, last_word = _streams(segment, length, start, MANTISSA, ROWS)
+    streams, length = at + _fixed_bytes(MANTISSA, ROWS), length - start - _fixed_bytes(MANTISSA, ROWS)
     escaped = lanes.equal(codes, 0)
-    window, bits = _take(streams, last_word, 0, 3 * lanes.count(escaped))
+    window, bits = _take(streams, length, 0, 3 * lanes.count(escaped), False)
     symbols = lanes.widen(window, 3)
     literal = lanes.equal(symbols, LITERAL) & lanes.first(lanes.count(escaped))
-    window, _ = _take(streams, last_word, bits + 7 & -8, 8 * lanes.count(literal))
+    window, _ = _take(streams, length, bits + 7 & -8, 8 * lanes.count(literal), True)
     amounts = lanes.look_up(DROPS, symbols) | lanes.deposit(window, literal) & lanes.look_up(IS_LITERAL, symbols)
 
     coded = lanes.look_up(0xFFFFFF00, codes)
@@ -138,7 +136,7 @@ def unpack_tiles(
     is_drop = coded | lanes.deposit(lanes.look_up(IS_DROP, symbols), escaped)
     exponents = _blend(is_drop, lanes.subtract(predicted, amounts), amounts)
     low, high = _put_together(exponents, whole, small, EXPONENT)
-    _scatter(paged, exists, low, high, EXPONENT + MANTISSA > 8, VECTOR)
+    _scatter(tile, columns, blocks, pages, low, high, EXPONENT + MANTISSA > 8, ROWS, VECTOR)
 
 
 @triton.jit
@@ -163,7 +161,8 @@ def _gather(tile, columns, blocks, pages, WIDE: tl.constexpr, ROWS: tl.constexpr
 
 
 @triton.jit
-def _scatter(paged, exists, low, high, WIDE: tl.constexpr, VECTOR: tl.constexpr):
+def _scatter(tile, columns, blocks, pages, low, high, WIDE: tl.constexpr, ROWS: tl.constexpr, VECTOR: tl.constexpr):
+    paged, exists = _find_groups(tile, columns, blocks, pages, WIDE, ROWS, VECTOR)
     if VECTOR:
         if WIDE:
             front, back = lanes.interleave(low, high)
@@ -281,34 +280,37 @@ def _plane(at, BEFORE: tl.constexpr, BITS: tl.constexpr, ROWS: tl.constexpr):
 
 
 @triton.jit
-def _streams(segment, length, start, MANTISSA: tl.constexpr, ROWS: tl.constexpr):
-    """The words after the tile's fixed part, and the index of the last one that may be touched."""
-    first = start + _fixed_bytes(MANTISSA, ROWS)
-    return pointer(segment + first, tl.uint64), (length - first >> 3) - 1
+def _positions(first_bit, widths):
+    """The bit at which each group's `widths` bits start, and how many bits they are in all."""
+    # A thread has four groups, a quarter of the tile apart. As the lanes of one word, they share one running sum.
+    quarter = 16 * tl.arange(0, 4)[:, None]
+    own = tl.sum(tl.reshape(widths, (4, widths.shape[0] // 4)).to(tl.uint64) << quarter, 0)
+    totals = tl.sum(own, 0)
+    before = tl.cumsum(own, 0) - own + totals * 0x0001000100010000
+    position = tl.reshape((before[None, :] >> quarter).to(tl.int32) & 0xFFFF, widths.shape)
+    return first_bit + position, (totals * 0x0001000100010001 >> 48).to(tl.int32)
 
 
 @triton.jit
-def _place(last_word, first_bit, widths):
-    """The word and bit at which each group's `widths` bits start, and whether they touch it and the next."""
-    position = first_bit + tl.cumsum(widths, 0) - widths
-    word, bit = position >> 6, position & 63
-    first = (widths > 0) & (word < last_word)
-    return word, bit, first, first & (bit + widths > 64)
-
-
-@triton.jit
-def _append(streams, last_word, first_bit, window, widths):
+def _append(streams, length, first_bit, window, widths):
     """Write each group's `widths` bits end to end, and return how many they are in all."""
-    word, bit, first, second = _place(last_word, first_bit, widths)
-    tl.atomic_or(streams + word, window << bit, first, sem="relaxed")
-    tl.atomic_or(streams + word + 1, window >> (-bit & 63), second, sem="relaxed")
-    return tl.sum(widths, 0)
+    position, total = _positions(first_bit, widths)
+    word, bit = position >> 6, position & 63
+    # The bound only matters if the caller let the KV change after it was measured.
+    wanted = (widths > 0) & (word < (length >> 3) - 1)
+    words = pointer(streams, tl.uint64) + word
+    tl.atomic_or(words, window << bit, wanted, sem="relaxed")
+    tl.atomic_or(words + 1, window >> (-bit & 63), wanted & (bit + widths > 64), sem="relaxed")
+    return total
 
 
 @triton.jit
-def _take(streams, last_word, first_bit, widths):
-    """The inverse of `_append`. Above each group's bits lies rubbish."""
-    word, bit, first, second = _place(last_word, first_bit, widths)
-    low = tl.load(streams + word, first, other=0)
-    high = tl.load(streams + word + 1, second, other=0)
-    return low >> bit | high << (-bit & 63), tl.sum(widths, 0)
+def _take(streams, length, first_bit, widths, WIDE: tl.constexpr):
+    """The inverse of `_append`: 64 bits a group if `WIDE`, else 32. Above its own bits lies rubbish."""
+    position, total = _positions(first_bit, widths)
+    words = pointer(streams, tl.uint32) + tl.minimum(position >> 5, (length >> 2) - 3).to(tl.uint32)
+    first, second = tl.load(words), tl.load(words + 1)
+    window = (lanes.join(first, second) >> (position & 31)).to(tl.uint32)
+    if WIDE:
+        window = lanes.join(window, (lanes.join(second, tl.load(words + 2)) >> (position & 31)).to(tl.uint32))
+    return window, total
