@@ -14,7 +14,6 @@ from kvlift.errors import UsageError
 
 KEY_BYTES = 32
 _HALF = KEY_BYTES // 2
-_JSON = json.JSONEncoder(separators=(",", ":"))
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Hashes:
 
 def space(description: object) -> bytes:
     """The digest of any JSON value."""
-    return sha256(_canonical(description)).digest()[:_HALF]
+    return sha256(json.dumps(description, separators=(",", ":")).encode()).digest()[:_HALF]
 
 
 def of_tokens(tokens: bytes, chunk_tokens: int, salt: str | None) -> Iterator[bytes]:
@@ -46,7 +45,7 @@ def of_hashes(hashes: Hashes, chunk_tokens: int, salt: str | None) -> Iterator[b
     step = chunk_tokens // hashes.tokens_each
     framed = [len(value).to_bytes(4, "little") + value for value in hashes.values]
     chunks = (b"".join(framed[end - step : end]) for end in range(step, len(framed) + 1, step))
-    return _chain(_seed("hashes", hashes.tokens_each, salt), chunks)
+    return _chain(_seed(f"hashes/{hashes.tokens_each}", salt), chunks)
 
 
 def _chain(seed: bytes, chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -57,9 +56,5 @@ def _chain(seed: bytes, chunks: Iterable[bytes]) -> Iterator[bytes]:
         yield running.digest()[:_HALF]
 
 
-def _seed(*parts: object) -> bytes:
-    return sha256(_canonical(parts)).digest()
-
-
-def _canonical(value: object) -> bytes:
-    return _JSON.encode(value).encode()
+def _seed(kind: str, salt: str | None) -> bytes:
+    return sha256((kind if salt is None else f"{kind}:{salt}").encode(errors="surrogatepass")).digest()

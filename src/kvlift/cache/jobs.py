@@ -3,7 +3,8 @@
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from kvlift.errors import UsageError
@@ -44,6 +45,32 @@ class Job(Future[T]):
             # The work holds the job's tensors, which the caller may expect to be freed on seeing the result.
             del work
             self.set_result(result)
+
+
+class Worker:
+    """A thread that runs, in order, the jobs that nobody is waiting for."""
+
+    def __init__(self, name: str) -> None:
+        self._queue: SimpleQueue[Job[Any] | None] = SimpleQueue()
+        self._unfinished: set[Future[Any]] = set()
+        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
+        self._thread.start()
+
+    def add(self, job: Job[Any]) -> None:
+        self._unfinished.add(job)
+        job.add_done_callback(self._unfinished.remove)
+        self._queue.put(job)
+
+    def flush(self) -> None:
+        wait(self._unfinished.copy())
+
+    def close(self) -> None:
+        self._queue.put(None)
+        self._thread.join()
+
+    def _work(self) -> None:
+        for job in iter(self._queue.get, None):
+            job._run(awaited=False)
 
 
 class Jobs:

@@ -11,7 +11,7 @@ from kvlift.errors import ConfigError
 from kvlift.stats import Counters
 from kvlift.store.client import Connection, StoreDown
 from kvlift.store.launch import PrivateStore
-from kvlift.store.protocol import Wake
+from kvlift.store.protocol import Expect
 from kvlift.transfer.mover import DeviceError, Mover
 
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.1, 5.0
@@ -67,7 +67,7 @@ class Link:
         if attached := self._attached:
             # If the store is down, the job's own first call will find out and start the recovery.
             with suppress(StoreDown):
-                attached.store.tell(Wake())
+                attached.store.tell(Expect())
 
     def close(self) -> None:
         """Nobody may be using the link."""

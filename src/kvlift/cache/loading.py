@@ -2,13 +2,12 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 
-from kvlift.cache.jobs import Job
+from kvlift.cache.jobs import Job, Worker
 from kvlift.cache.link import Attachment, Link
 from kvlift.cache.prefix import Pages, Prefix
 from kvlift.stats import Counters
@@ -19,7 +18,7 @@ from kvlift.transfer.mover import DeviceError, Mover, Read, Transfer
 from kvlift.units import MIB
 
 # The link idles until the first chunks are found, so a head goes first and the rest is found in its shadow.
-HEAD_BYTES, GROWTH = 96 * MIB, 12
+HEAD_BYTES, GROWTH = 80 * MIB, 12
 
 log = logging.getLogger("kvlift")
 
@@ -48,7 +47,7 @@ class Loading(Job[Loaded]):
 class Loader:
     def __init__(self, link: Link, mover: Mover, counters: Counters) -> None:
         self._link, self._mover, self._counters = link, mover, counters
-        self._finisher = ThreadPoolExecutor(1, "kvlift-load")
+        self._finisher = Worker("kvlift-load")
 
     def start(self, prefix: Prefix, pages: Sequence[Pages], layers: range | None) -> Loading:
         try:
@@ -66,7 +65,7 @@ class Loader:
                     loading = Loading(
                         partial(self._finish, tokens, transfers, pages, held.pop_all()), tokens, transfers
                     )
-                    self._finisher.submit(loading._run, awaited=False)
+                    self._finisher.add(loading)
                     return loading
         except StoreDown:
             pass
@@ -77,7 +76,7 @@ class Loader:
         return missed
 
     def close(self) -> None:
-        self._finisher.shutdown()
+        self._finisher.close()
 
     def _enqueue(
         self, attached: Attachment, holding: Holding, prefix: Prefix, pages: Sequence[Pages], layers: range | None

@@ -8,12 +8,11 @@ import logging
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 
-from kvlift.cache.jobs import Job
+from kvlift.cache.jobs import Job, Worker
 from kvlift.cache.link import Link
 from kvlift.cache.prefix import NOT_HELD, Pages, Prefix
 from kvlift.stats import Counters
@@ -24,8 +23,10 @@ from kvlift.transfer.outline import Outline
 from kvlift.units import MIB
 
 # The first batch is just large enough for the second to be ready when it has crossed, and so on.
-HEAD_BYTES, GROWTH = 80 * MIB, 1.5
-LEASE_AHEAD = 3
+# Packed, it crosses sooner and the next takes longer.
+HEAD_BYTES, GROWTH = {False: 40 * MIB, True: 72 * MIB}, 1.3
+# Keys are hashed and leased this many times as far as needed, which spares the early batches a round trip.
+LEASE_AHEAD = 4
 BUSY_POLL_SECONDS = 0.005
 
 log = logging.getLogger("kvlift")
@@ -40,20 +41,20 @@ class Saved:
 class Saver:
     def __init__(self, link: Link, mover: Mover, counters: Counters, pack: bool) -> None:
         self._link, self._mover, self._counters, self._pack = link, mover, counters, pack
-        self._worker = ThreadPoolExecutor(1, "kvlift-save")
+        self._worker = Worker("kvlift-save")
         self._one_at_a_time = threading.Lock()
 
     def start(self, prefix: Prefix, pages: Sequence[Pages]) -> Job[Saved]:
         fence = self._mover.fence()
         job = Job(partial(self._run, prefix, pages, fence, time.monotonic() + DEADLINE_SECONDS), Saved())
-        self._worker.submit(_see_through, job)
+        self._worker.add(job)
         return job
 
     def flush(self) -> None:
-        self._worker.submit(lambda: None).result()
+        self._worker.flush()
 
     def close(self) -> None:
-        self._worker.shutdown()
+        self._worker.close()
 
     def _run(self, prefix: Prefix, pages: Sequence[Pages], fence: object, deadline: float, awaited: bool) -> Saved:
         try:
@@ -81,6 +82,7 @@ class Saver:
             for own, positions, keys in self._missing(holding, prefix, pages, stored):
                 places: list[Place] = []
                 if not dropped:
+                    holding.expect(len(keys) * own.format.least_size[self._pack])
                     batch = own.batch([at // len(pages) for at in positions])
                     outline, write = self._mover.stage(batch, keys, self._pack, fence)
                     if places := _reserve(holding, keys, outline, own.format.kv_bytes, deadline):
@@ -109,7 +111,7 @@ class Saver:
             for own, rule in zip(pages, prefix.rules, strict=True)
         ]
         keys: list[bytes] = []
-        for part in prefix.parts(HEAD_BYTES, GROWTH, limit):
+        for part in prefix.parts(HEAD_BYTES[self._pack], GROWTH, limit):
             if (leased := len(keys)) < part.stop * groups:
                 keys = prefix.keys(LEASE_AHEAD * part.stop)
                 stored[leased : len(keys)] = map(bool, holding.add(keys[leased:]))
@@ -117,12 +119,6 @@ class Saver:
                 chunks = [chunk for chunk in part if not held or held[chunk]]
                 if positions := [at for chunk in chunks if not stored[at := chunk * groups + number]]:
                     yield own, positions, [keys[at] for at in positions]
-
-
-def _see_through(job: Job[Saved]) -> None:
-    job._run(awaited=False)
-    # If a caller is running it instead, the queue must still not move on: `flush` relies on that.
-    wait([job])
 
 
 def _reserve(holding: Holding, keys: list[bytes], outline: Outline, kv_bytes: int, deadline: float) -> list[Place]:

@@ -25,10 +25,12 @@ class Arena:
 
     def take(self, pages: int) -> list[Run] | None:
         """Runs that add up to `pages`, or None if `MAX_RUNS` holes don't."""
+        if (adjacent := self._size_at.get(self._last_end, 0)) >= pages:
+            return [self._carve(self._last_end, pages)]
         if sum(size for size, _ in self._by_size[-MAX_RUNS:]) < pages:
             return None
         runs = []
-        if adjacent := self._size_at.get(self._last_end):
+        if adjacent:
             others = [size for size, start in self._by_size[-MAX_RUNS:] if start != self._last_end]
             if adjacent + sum(others[1 - MAX_RUNS :]) >= pages:
                 runs.append(self._carve(self._last_end, pages))

@@ -153,6 +153,9 @@ class Holding:
         self._lease = leased.lease
         return [place if place[1] else None for place in PLACE.iter_unpack(leased.places)]
 
+    def expect(self, room: int) -> None:
+        self._store.tell(protocol.Expect(room))
+
     def reserve(
         self, keys: list[bytes], sizes: list[int], kv_bytes: int, meanwhile: Callable[[], object]
     ) -> tuple[list[Place], bool]:

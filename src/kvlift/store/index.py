@@ -9,7 +9,6 @@ import struct
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 
 from kvlift.store.arena import Arena, Run
 from kvlift.store.eviction import LRU
@@ -18,7 +17,7 @@ from kvlift.store.protocol import NOWHERE, PAGE, PLACE
 PROMISE_SECONDS = 5.0
 
 # An entry is plain bytes, which the garbage collector doesn't track: the place, then pages and KV bytes.
-_TOTALS = struct.Struct("<IQ")
+_RUN, _TOTALS = struct.Struct("<II"), struct.Struct("<IQ")
 
 
 @dataclass(eq=False)
@@ -85,10 +84,13 @@ class Index:
             while (runs := arena.take(pages)) is None:
                 if not self._evict(1):
                     return b"".join(places)
-            flat = [*chain.from_iterable(runs)]
-            places.append(struct.pack(f"<{len(flat)}I", *flat).ljust(PLACE.size, b"\0"))
+            places.append(b"".join([_RUN.pack(*run) for run in runs]).ljust(PLACE.size, b"\0"))
             hold.reserved.append((key, places[-1] + _TOTALS.pack(pages, kv_bytes)))
         return b"".join(places)
+
+    def make_room(self, size: int) -> None:
+        self._expire_promises()
+        self._evict(size // PAGE - self._arena.free)
 
     def release(self, hold: Hold, commit: bool) -> None:
         self._holds.remove(hold)
@@ -164,8 +166,7 @@ class Index:
 
 
 def _runs(entry: bytes) -> list[Run]:
-    flat = PLACE.unpack_from(entry)
-    return [run for run in zip(flat[::2], flat[1::2], strict=True) if run[1]]
+    return [run for run in _RUN.iter_unpack(entry[: PLACE.size]) if run[1]]
 
 
 def _pages(entry: bytes) -> int:

@@ -101,15 +101,17 @@ class Discard(_Request):
     key: Key
 
 
-class Wake(_Request):
-    """A job is about to ask for a lease. Sent first, it hides the time that the store takes to wake up."""
+class Expect(_Request):
+    """A request will follow at once, for at least `room` bytes. Waking up and evicting can start now."""
+
+    room: Annotated[int, msgspec.Meta(ge=0, lt=1 << 40)] = 0
 
 
 class Report(_Request):
     """Answered with a map of the store's gauges."""
 
 
-Request = Probe | Promise | Lease | Reserve | Release | Commit | Discard | Wake | Report
+Request = Probe | Promise | Lease | Reserve | Release | Commit | Discard | Expect | Report
 
 
 def frame(message: Any) -> bytes:

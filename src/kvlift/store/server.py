@@ -14,6 +14,7 @@ from kvlift.store.protocol import (
     LENGTH,
     Commit,
     Discard,
+    Expect,
     Lease,
     Probe,
     Promise,
@@ -21,7 +22,6 @@ from kvlift.store.protocol import (
     Report,
     Request,
     Reserve,
-    Wake,
 )
 
 # A job that takes a lease is back within moments, with the link waiting. Polling saves waking up for it.
@@ -112,7 +112,7 @@ class Server:
 
     def _answer(self, client: _Client, request: Request) -> object:
         index = self._index
-        if isinstance(request, Wake | Lease):
+        if isinstance(request, Expect | Lease):
             self._alert_until = time.monotonic() + ALERT_SECONDS
         match request:
             case Probe(keys):
@@ -135,8 +135,8 @@ class Server:
                 index.release(client.holds.pop(lease), commit=True)
             case Discard(key):
                 index.discard(key)
-            case Wake():
-                pass
+            case Expect(room):
+                index.make_room(room)
             case _:
                 raise _Violation
         return None

@@ -105,7 +105,7 @@ class ChunkFormat:
         """The most that each segment can take."""
 
         *raw_offsets, self.raw_size = accumulate((s.least(False) for s in segments), initial=self.header_bytes)
-        self._least_size = self.raw_size, self.header_bytes + sum(segment.least(True) for segment in segments)
+        self.least_size = self.raw_size, self.header_bytes + sum(segment.least(True) for segment in segments)
         self.raw_entries = self._entries(raw_offsets, packed=False)
         self.packed_entries = np.frombuffer(self._entries(raw_offsets, packed=True), "<u4")
         self._offsets = struct.Struct(f"<{FRONT.size}x" + f"I{ENTRY.size - 4}x" * len(segments))
@@ -125,7 +125,7 @@ class ChunkFormat:
         magic, version, kind, layers, size, found = FRONT.unpack_from(arena, PAGE * place[0])
         if (found, magic, version, layers) != (key, MAGIC, VERSION, len(self.segments)) or kind > 1 or size % ALIGN:
             return None
-        fits = self._least_size[kind] <= size <= self.raw_size and size <= room(place)
+        fits = self.least_size[kind] <= size <= self.raw_size and size <= room(place)
         return Stored(place, size, kind == 1) if fits else None
 
     def offsets(self, header: bytes | memoryview) -> tuple[int, ...]:
