@@ -47,9 +47,7 @@ class Run:
         print(f"{section:9} {name:48}", *(f"{key} {value:.3f}" for key, value in figures.items()), flush=True)
 
     def report_rates(self, name, comparison, **figures):
-        own, link = comparison
-        speeds = {"load_gbps": own.load / 1e9, "save_gbps": own.save / 1e9}
-        self.report("speed", name, **speeds, load=own.load / link.load, save=own.save / link.save, **figures)
+        self.report("speed", name, **comparison.figures(), **figures)
 
     def tiled(self, layer, shape):
         """Real heads side by side, repeated along the tokens. Rows that have no V axis mix keys and values."""

@@ -4,6 +4,7 @@ import mmap
 import time
 
 import numpy as np
+import psutil
 import torch
 
 import kvlift
@@ -84,3 +85,7 @@ class Bench:
     def _batch(self, group, blocks, chunk_tokens):
         table = np.array(blocks, np.int32).reshape(-1, chunk_tokens // group.block_size)
         return Batch(group, ChunkFormat(group, chunk_tokens), table)
+
+
+def store_process(cache):
+    return psutil.Process(cache._link._private._process.pid)

@@ -270,3 +270,23 @@ def test_one_line_at_start_gives_the_capacity(caplog):
 def test_bad_settings_fail_at_start(settings, problem):
     with pytest.raises(ConfigError, match=problem):
         Pool().cache(**settings)
+
+
+@pytest.mark.parametrize("stored", [1, 2, 7, 13, 16])
+def test_a_job_in_many_parts_gives_what_one_part_would(pool, monkeypatch, stored):
+    monkeypatch.setattr("kvlift.cache.loading.HEAD_BYTES", 1)
+    monkeypatch.setattr("kvlift.cache.saving.HEAD_BYTES", {False: 1, True: 1})
+    pool = Pool(pool.tensor.device, blocks=128)
+    with pool.cache() as cache:
+        cache.save(range(64 * (stored // 2)), range(64)).result()
+        assert cache.save(range(64 * stored), range(64)).result().tokens == 64 * stored
+        assert cache.stats().saved_chunks == stored
+        pool.assert_restores(cache, range(1024), pool[range(4 * stored)])
+
+
+def test_jobs_that_nobody_waits_for_finish_by_themselves(pool):
+    with pool.cache() as cache:
+        eventually(cache.save(TOKENS, range(16)).done)
+        eventually((loading := cache.load(TOKENS, range(16, 32))).done)
+        assert loading.result(0).by_tier == {"host": 256}
+        assert torch.equal(pool[range(16, 32)], pool[range(16)])

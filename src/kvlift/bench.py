@@ -5,14 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from kvlift import memory
 from kvlift.cache import Cache
-from kvlift.errors import KVLiftError
+from kvlift.errors import KVLiftError, UsageError
 from kvlift.layout import PagedKV
+from kvlift.units import format_size
 
 Values = Callable[[int, torch.Size], torch.Tensor]
 """Given a layer's number, its values in the shape [kv, token, head, dim]."""
@@ -38,6 +40,15 @@ class Rates(NamedTuple):
 class Comparison(NamedTuple):
     own: Rates
     link: Rates
+
+    def figures(self) -> dict[str, float]:
+        own, link = self
+        return {
+            "load_gbps": own.load / 1e9,
+            "save_gbps": own.save / 1e9,
+            "load_to_link": own.load / link.load,
+            "save_to_link": own.save / link.save,
+        }
 
 
 def timed(action: Callable[[], object]) -> float:
@@ -130,3 +141,18 @@ class Workload:
 def _expect(tokens: int, wanted: int) -> None:
     if tokens != wanted:
         raise KVLiftError(f"only {tokens} of {wanted} tokens were transferred")
+
+
+def survey(size: int, device: torch.device, repeats: int = 5) -> dict[str, Any]:
+    """What `kvlift bench` reports: the link, and a cache with packing off and on. GB/s are 10**9 bytes."""
+    room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else memory.available() // 2
+    if 4 * size > room:
+        raise UsageError(f"moving {format_size(size)} takes four times that, of {format_size(room)}: lower --size")
+    work = Workload(LLAMA_3_8B, size, device)
+    link = Link(work.size, device)
+    comparisons = {"link": link.beside(link.load, link.save, work.size, repeats)}
+    for name, packing in (("raw", "off"), ("packed", "on")):
+        with Cache(work.kv, "bench", host_size=2 * size, packing=packing, chunk_tokens=64) as cache:
+            comparisons[name] = work.compare(cache, link, repeats)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+    return {"device": name, "bytes": work.size} | {key: found.figures() for key, found in comparisons.items()}

@@ -4,12 +4,13 @@ import sys
 
 import typer
 
-from kvlift.cli import demo
+from kvlift.cli import bench, demo
 from kvlift.cli.terminal import one_line
 from kvlift.errors import KVLiftError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(demo.demo)
+app.command()(bench.bench)
 
 
 @app.callback()

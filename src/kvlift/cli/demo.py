@@ -27,7 +27,7 @@ def demo(
 ) -> None:
     """Answer a question about a long text cold, and then again from restored KV."""
     if find_spec("transformers") is None:
-        raise UsageError("the demo needs Transformers: pip install 'kvlift[transformers]'")
+        raise UsageError("the demo needs Transformers: pip install transformers")
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Read when huggingface_hub is imported.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

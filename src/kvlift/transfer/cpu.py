@@ -25,6 +25,8 @@ class CpuMover:
     def __init__(self) -> None:
         self._arena: Array | None = None
         self._loader = ThreadPoolExecutor(1, "kvlift-cpu")
+        # Kept between loads: faulting in fresh memory would take longer than the copy.
+        self._fetched = np.empty(0, np.uint8)
 
     def prepare(self, group: Group, format: ChunkFormat) -> None:
         """Nothing to compile here."""
@@ -66,7 +68,10 @@ class CpuMover:
 
     def _fetch(self, chunks: Sequence[Stored]) -> Array:
         assert self._arena is not None
-        stored = np.zeros((len(chunks), max(chunk.size for chunk in chunks)), np.uint8)
+        size = max(chunk.size for chunk in chunks)
+        if len(self._fetched) < len(chunks) * size:
+            self._fetched = np.empty(len(chunks) * size, np.uint8)
+        stored = self._fetched[: len(chunks) * size].reshape(-1, size)
         for row, (place, size, _) in zip(stored, chunks, strict=True):
             np.concatenate([self._arena[at : at + length] for at, length in stretches(place, 0, size)], out=row[:size])
         return stored
@@ -125,7 +130,10 @@ def _decode(segment: Segment, stored: Array, offsets: Array, packed: bool) -> Ar
     code = segment.code if packed else None
     length = 4 * segment.tiles if code else segment.raw_bytes
     offsets = np.minimum(offsets, size - length)
-    fronts = np.stack([row[at : at + length] for row, at in zip(stored, offsets.tolist(), strict=True)])
+    if (offsets == offsets[0]).all():
+        fronts = stored[:, offsets[0] : offsets[0] + length]
+    else:
+        fronts = np.stack([row[at : at + length] for row, at in zip(stored, offsets.tolist(), strict=True)])
     if not code:
         return fronts.view(f"u{segment.itemsize}").reshape(count, segment.heads, segment.rows, segment.width)
     starts = (

@@ -1,0 +1,56 @@
+"""`kvlift bench`: this machine's link, and kvlift's load and save beside it."""
+
+import json
+import logging
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from kvlift.errors import UsageError
+from kvlift.units import GIB, MIB, format_size, parse_size
+
+LEAST, MOST = 8 * MIB, 16 * GIB
+
+
+def bench(
+    size: Annotated[str | None, typer.Option(help="KV to move: by default 1GB on a GPU, else 64MB.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Time loads and saves of Gaussian KV in Llama-3-8B's shape, beside a plain copy."""
+    wanted = None if size is None else _checked(size)
+
+    import torch
+
+    from kvlift.bench import survey
+
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    logging.getLogger("kvlift").setLevel(logging.WARNING)
+    with Console(stderr=True).status("Measuring"):
+        report = survey(wanted or (GIB if device.type == "cuda" else 64 * MIB), device)
+    if as_json:
+        print(json.dumps(report))
+        return
+    table = Table(title=f"{format_size(report['bytes'])} of KV on {report['device']}")
+    table.add_column("path")
+    for heading in ("load GB/s", "save GB/s", "load / link", "save / link"):
+        table.add_column(heading, justify="right")
+    names = {
+        "link": "the link" if device.type == "cuda" else "memcpy (the link)",
+        "raw": "kvlift, raw",
+        "packed": "kvlift, packed",
+    }
+    for key, name in names.items():
+        table.add_row(name, *(f"{figure:.2f}" for figure in report[key].values()))
+    Console().print(table)
+
+
+def _checked(size: str) -> int:
+    try:
+        wanted = parse_size(size)
+    except ValueError as problem:
+        raise UsageError(f"--size: {problem}") from None
+    if not LEAST <= wanted <= MOST:
+        raise UsageError(f"--size must be from {format_size(LEAST)} to {format_size(MOST)}, not {size!r}")
+    return wanted
