@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format test-gpu gpu-wheels
+.PHONY: demo test lint format test-gpu memcheck gpu-wheels
 
 demo: .venv/.demo
 	$(BIN)/kvlift demo
@@ -24,7 +24,12 @@ test-gpu: export PYTHONPATH := src:build/gpu-site:$(PYTHONPATH)
 test-gpu:
 	$(if $(wildcard .wheels/*.whl),$(PYTHON) -m pip install -q --no-index --no-deps --upgrade --target build/gpu-site .wheels/*.whl)
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('this torch sees no GPU')"
-	$(PYTHON) -m pytest -q -m gpu $(PYTEST_ARGS)
+	$(UNDER) $(PYTHON) -m pytest -q -m gpu $(PYTEST_ARGS)
+
+# Without torch's pool, each tensor is an allocation of its own, whose bounds the checker knows.
+memcheck:
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(MAKE) test-gpu UNDER="compute-sanitizer --tool memcheck --error-exitcode 1" \
+		PYTEST_ARGS="tests/test_movers.py tests/test_layouts.py $(PYTEST_ARGS)"
 
 # For a GPU machine with no network: run this elsewhere, and copy .wheels/ along.
 GPU_PYTHON_VERSION ?= 3.12

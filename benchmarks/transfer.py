@@ -1,6 +1,6 @@
 """kvlift's loads and saves beside the link and the peers, in one run. docs/benchmarks.md has the method.
 
-python benchmarks/transfer.py REAL_KV --json FILE [--peers] [--only SECTION ...]
+python benchmarks/transfer.py REAL_KV [--json FILE] [--chart SVG] [--peers] [--only SECTION ...]
 """
 
 import argparse
@@ -18,6 +18,7 @@ from statistics import median
 
 import numpy as np
 import torch
+from chart import draw
 from peers import PEERS
 from synthetic import SYNTHETIC
 
@@ -268,6 +269,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("real_kv", type=Path, help="from real_kv.py")
     parser.add_argument("--json", type=Path)
+    parser.add_argument("--chart", type=Path)
     parser.add_argument("--peers", action="store_true", help="also time LMCache and SGLang, which must be importable")
     parser.add_argument("--only", nargs="+", choices=sections, default=sections)
     parser.add_argument("--device", default="cuda")
@@ -282,6 +284,8 @@ def main():
         getattr(run, section)()
         if options.json:
             options.json.write_text(json.dumps(run.results, indent=1) + "\n")
+    if options.chart:
+        draw(run.results, options.chart)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import transformers
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from kvlift.engines.transformers import PrefixCache
-from kvlift.engines.transformers.trial import kept_in_place, prefill, reply
+from kvlift.engines.transformers.trial import kept_in_place, prefill, repeatable, reply
 
 LLAMA_3_8B = {
     "vocab_size": 128256,
@@ -49,6 +49,11 @@ def measure(model, cache, length):
 
     kv = prefill(model, prompt)
     kept = [reply(kept_in_place(model, kv, hit), prompt, NEW_TOKENS) for _ in range(1 + RUNS)]
+    # Timed with torch's own choice of attention, and compared with one that repeats.
+    with repeatable():
+        kv = prefill(model, prompt)
+        reference, again = (reply(kept_in_place(model, kv, hit), prompt, NEW_TOKENS) for _ in range(2))
+        _, checked = (reply(cache.generate, prompt, NEW_TOKENS, salt="check") for _ in range(2))
     stats = cache.stats()
     return {
         "prompt_tokens": length,
@@ -56,8 +61,8 @@ def measure(model, cache, length):
         "ttft_cold_s": median(run.ttft_s for run in cold[1:]),
         "ttft_restored_s": median(run.ttft_s for run in restored[1:]),
         "ttft_kept_in_place_s": median(run.ttft_s for run in kept[1:]),
-        "identical": all(run.equals(kept[0]) for run in restored),
-        "reference_repeats": all(run.equals(kept[0]) for run in kept),
+        "identical": cache.last.by_tier == {"host": hit} and checked.equals(reference),
+        "reference_repeats": again.equals(reference),
         "packing_ratio": stats.kv_bytes / stats.stored_bytes,
     }
 

@@ -88,7 +88,7 @@ def test_an_unknown_model_is_one_clear_line():
 
 def test_a_missing_extra_says_what_to_install(kvlift, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    assert kvlift("demo") == "kvlift: the demo needs Transformers: pip install 'kvlift[transformers]'"
+    assert kvlift("demo") == "kvlift: the demo needs Transformers: pip install transformers"
 
 
 def test_the_table_shows_text_without_obeying_it(kvlift, monkeypatch, capsys):

@@ -8,9 +8,11 @@ import logging
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
+from typing import Generic, TypeVar
 
 from kvlift.cache.jobs import Job, Worker
 from kvlift.cache.link import Link
@@ -24,10 +26,10 @@ from kvlift.units import MIB
 
 # The first batch is just large enough for the second to be ready when it has crossed, and so on.
 # Packed, it crosses sooner and the next takes longer.
-HEAD_BYTES, GROWTH = {False: 40 * MIB, True: 72 * MIB}, 1.3
-# Keys are hashed and leased this many times as far as needed, which spares the early batches a round trip.
-LEASE_AHEAD = 4
+HEAD_BYTES, GROWTH = {False: 40 * MIB, True: 72 * MIB}, 1.4
 BUSY_POLL_SECONDS = 0.005
+
+T = TypeVar("T")
 
 log = logging.getLogger("kvlift")
 
@@ -36,6 +38,23 @@ log = logging.getLogger("kvlift")
 class Saved:
     tokens: int = 0
     """What a lookup of the prefix would now find, including what was stored before."""
+
+
+class _Ahead(Generic[T]):
+    """An iterator whose next item can be fetched early, when there is time to spare."""
+
+    def __init__(self, items: Iterator[T]) -> None:
+        self._items = items
+        self._fetched: list[T] = []
+
+    def fetch(self) -> None:
+        self._fetched = self._fetched or [*islice(self._items, 1)]
+
+    def __iter__(self) -> Iterator[T]:
+        self.fetch()
+        while self._fetched:
+            yield self._fetched.pop()
+            self.fetch()
 
 
 class Saver:
@@ -78,21 +97,25 @@ class Saver:
     ) -> Saved:
         stored = bytearray(prefix.chunks * len(pages))
         saved = packed = dropped = 0
-        with ExitStack() as copies:
-            for own, positions, keys in self._missing(holding, prefix, pages, stored):
+        missing, last = _Ahead(self._missing(holding, prefix, pages, stored)), None
+        try:
+            for own, positions, keys in missing:
                 places: list[Place] = []
                 if not dropped:
                     holding.expect(len(keys) * own.format.least_size[self._pack])
                     batch = own.batch([at // len(pages) for at in positions])
-                    outline, write = self._mover.stage(batch, keys, self._pack, fence)
+                    outline, write = self._mover.stage(batch, keys, self._pack, fence, missing.fetch)
                     if places := _reserve(holding, keys, outline, own.format.kv_bytes, deadline):
-                        copies.callback(write(places).wait, spin=awaited)
+                        last = write(places)
                         packed += sum(outline.packed[: len(places)])
                 for at in positions[: len(places)]:
                     stored[at] = 1
                 saved += len(places)
                 dropped += len(keys) - len(places)
             result = Saved(prefix.hit(stored) * prefix.rules[0].chunk_tokens)
+        finally:
+            if last:
+                last.wait(spin=awaited)
         holding.commit()
         self._counters.add(saved_chunks=saved, raw_chunks=saved - packed, dropped_chunks=dropped)
         return result
@@ -110,11 +133,9 @@ class Saver:
             (own.blocks != NOT_HELD).all(1).tolist() if rule.reach else None
             for own, rule in zip(pages, prefix.rules, strict=True)
         ]
-        keys: list[bytes] = []
         for part in prefix.parts(HEAD_BYTES[self._pack], GROWTH, limit):
-            if (leased := len(keys)) < part.stop * groups:
-                keys = prefix.keys(LEASE_AHEAD * part.stop)
-                stored[leased : len(keys)] = map(bool, holding.add(keys[leased:]))
+            keys, first = prefix.keys(part.stop), part.start * groups
+            stored[first : len(keys)] = map(bool, holding.add(keys[first:]))
             for number, (own, held) in enumerate(zip(pages, whole, strict=True)):
                 chunks = [chunk for chunk in part if not held or held[chunk]]
                 if positions := [at for chunk in chunks if not stored[at := chunk * groups + number]]:

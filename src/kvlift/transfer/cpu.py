@@ -1,6 +1,6 @@
 """The mover for KV in host memory, and the reference that the GPU's kernels are held to."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -40,7 +40,14 @@ class CpuMover:
     def fence(self) -> None:
         """A thread's work on the CPU is done by the time it calls us."""
 
-    def stage(self, batch: Batch, keys: Sequence[bytes], pack: bool, fence: object) -> Staged:
+    def stage(
+        self,
+        batch: Batch,
+        keys: Sequence[bytes],
+        pack: bool,
+        fence: object,
+        meanwhile: Callable[[], object] | None = None,
+    ) -> Staged:
         assert self._arena is not None
         outline, stored = _encode(batch, keys, pack)
         return Staged(outline, partial(_write, self._arena, outline.sizes, stored))

@@ -54,7 +54,7 @@ class Staged(NamedTuple):
 
 
 class Mover(Protocol):
-    """`load` and `fence` may be called from any thread. Loads end in the order in which they were started.
+    """`load` and `fence` may be called from any thread. Loads end in the order they began, and so do saves.
 
     Saves are for one thread at a time, which must write or abandon each before it stages the next.
     """
@@ -74,8 +74,15 @@ class Mover(Protocol):
         If the device has failed, it is the job that is given this fence that raises.
         """
 
-    def stage(self, batch: Batch, keys: Sequence[bytes], pack: bool, fence: object) -> Staged:
-        """Wait for `fence`, and work out the sizes of a save."""
+    def stage(
+        self,
+        batch: Batch,
+        keys: Sequence[bytes],
+        pack: bool,
+        fence: object,
+        meanwhile: Callable[[], object] | None = None,
+    ) -> Staged:
+        """Wait for `fence`, and work out the sizes of a save. `meanwhile` is run if that means waiting again."""
 
     def load(self, reads: Sequence[Read], layers: range | None, fence: object) -> Transfer:
         """Start a load, which writes only after `fence`. Given `layers`, only those, and in order."""

@@ -17,7 +17,7 @@ from transformers.utils.logging import set_verbosity
 from kvlift.engines.transformers.checks import check_model
 from kvlift.engines.transformers.model_kv import Recorder
 from kvlift.engines.transformers.prefix_cache import PrefixCache
-from kvlift.engines.transformers.trial import kept_in_place, prefill, reply
+from kvlift.engines.transformers.trial import kept_in_place, prefill, repeatable, reply
 from kvlift.errors import UsageError
 
 _QUESTION = "What is the name of the lighthouse keeper?"
@@ -41,6 +41,7 @@ class Report:
     identical: bool
 
 
+@repeatable()
 def run(name: str, progress: Callable[[str], None]) -> Report:
     progress(f"Loading {name}")
     tokenizer, model = _load(name)

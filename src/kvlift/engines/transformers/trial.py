@@ -4,13 +4,15 @@ A cold run is no such reference: a long prefill rounds differently from a short 
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import DynamicCache, PreTrainedModel
 
 from kvlift.engines.transformers.model_kv import CACHE_ARGUMENT, KV
@@ -38,6 +40,13 @@ class _Stopwatch:
 
     def end(self) -> None:
         pass
+
+
+@contextmanager
+def repeatable() -> Iterator[None]:
+    """Attention that gives the same bits twice. cuDNN's, which torch prefers on recent GPUs, does not."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        yield
 
 
 def reply(generate: Callable[..., Any], prompt: Tensor, new_tokens: int, **arguments: Any) -> Reply:

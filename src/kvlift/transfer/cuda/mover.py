@@ -2,7 +2,7 @@
 
 import threading
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import cycle
@@ -95,7 +95,14 @@ class CudaMover:
             return self._driver.callers_stream().record(self._driver.event(sleeping=True))
         return None
 
-    def stage(self, batch: Batch, keys: Sequence[bytes], pack: bool, fence: object) -> Staged:
+    def stage(
+        self,
+        batch: Batch,
+        keys: Sequence[bytes],
+        pack: bool,
+        fence: object,
+        meanwhile: Callable[[], object] | None = None,
+    ) -> Staged:
         group, format, blocks = batch
         # Sizes are needed on the host in any case, so the saving thread itself waits, asleep, for the model.
         if not _event(fence).done():
@@ -114,7 +121,12 @@ class CudaMover:
                     self._measurer.launch(
                         part.kernels.measure, count, len(keys), [tiles, columns, table, blocks.shape[1], *results]
                     )
-            self._measurer.record(self._measured).synchronize()
+            self._measurer.record(self._measured)
+        try:
+            if meanwhile:
+                meanwhile()
+        finally:
+            self._measured.synchronize()
         outline = Outline(format, keys, self._sizes[: len(keys) * format.tiles].reshape(len(keys), -1))
         return Staged(outline, partial(self._write, batch, outline, scratch))
 
