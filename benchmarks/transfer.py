@@ -274,7 +274,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=sections, default=sections)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--size", type=parse_size, default=GIB)
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=15)
     options = parser.parse_args()
     logging.getLogger("kvlift").setLevel(logging.WARNING)
     torch.manual_seed(0)

@@ -23,9 +23,9 @@ def test_json_is_one_object_with_a_row_for_each_path(where):
         assert min(report[path].values()) > 0
 
 
-@pytest.mark.parametrize("size", ["lots", "4", "1TB"])
-def test_a_bad_size_gets_one_line(size):
-    run = bench("--size", size)
+@pytest.mark.parametrize("argument", ["--size=lots", "--size=4", "--size=1TB", "--sise=1GB"])
+def test_a_bad_argument_gets_one_line(argument):
+    run = bench(argument)
     assert run.returncode
     assert len(run.stderr.splitlines()) == 1
     assert "--size" in run.stderr

@@ -136,6 +136,10 @@ def test_layers_arrive_by_the_models_numbers_across_groups(device):
             assert torch.equal(tensor[layer, :, 4:], tensor[layer, :, :4])
         assert loading.result().by_tier == {"host": 64}
         assert not tensor[[0, 3], :, 4:].any()
+        with pytest.raises(UsageError, match="not among those loaded"):
+            loading.wait_layer(0)
+        with pytest.raises(UsageError, match=r"part of range\(0, 4\)"):
+            cache.load(range(64), dict.fromkeys("ab", range(4, 8)), layers=range(5))
 
 
 def test_eviction_takes_the_oldest_prefix_and_its_tail_first(pool):
@@ -161,7 +165,10 @@ def test_a_prefix_larger_than_the_store_keeps_its_head(device):
 def test_a_hit_outlasts_a_whole_store_of_new_saves(pool):
     with pool.cache(host_size="1MB") as cache:
         cache.save(TOKENS, range(16)).result()
-        assert cache.lookup(TOKENS) == 256
+        assert cache.lookup(TOKENS) == cache.lookup(TOKENS) == 256
+        # Neither the other lookup's load nor a save uses up our promise.
+        cache.load(TOKENS, range(32, 48)).result()
+        cache.save(TOKENS, range(16)).result()
         for job in [cache.save(TOKENS, range(16, 32), str(salt)) for salt in range(12)]:
             assert job.result().tokens == 256
         assert cache.lookup(TOKENS, "0") == 0

@@ -1,5 +1,7 @@
 """The life of a request in the store: lookups, leases, saves and failures in any order."""
 
+import random
+
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, invariant, rule
@@ -105,3 +107,15 @@ def test_a_promise_keeps_the_head_that_fits_its_budget_until_it_lapses():
     now[0] += PROMISE_SECONDS
     save(index, [bytes([n]) for n in range(20, 28)])
     assert not any(index.probe(promised))
+
+
+def test_a_large_chunk_finds_room_among_scattered_small_ones_in_few_tries(monkeypatch):
+    index, small = Index(4096 * PAGE, clock=float), [n.to_bytes(2) for n in range(4096)]
+    save(index, small)
+    random.Random(0).shuffle(small)
+    save(index, small)
+    tries, evict = [], index._evict
+    monkeypatch.setattr(index, "_evict", lambda pages: tries.append(pages) or evict(pages))
+    index.lease(hold := Hold(), [b"large"])
+    assert index.reserve(hold, [b"large"], [64 * PAGE], PAGE)
+    assert len(tries) < 12

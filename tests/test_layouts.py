@@ -190,6 +190,7 @@ WHOLE = torch.zeros(2, 4, 16, 2, 8)
         ([WHOLE[0, ..., :4]], "block opaque:x", "no gaps"),
         ([WHOLE[0]], "block opaque:x", "pass block_size"),
         ([WHOLE, WHOLE], AXES, "overlaps layer 0"),
+        ([WHOLE[0, :3], WHOLE[0, 1:]], "block token head dim", "overlaps layer 0"),
         ([WHOLE, WHOLE[:, :3].clone()], AXES, "has 3 blocks"),
         ([WHOLE, WHOLE[:, :, :8].clone()], AXES, "has 8 tokens a block"),
         ([(WHOLE[0], WHOLE[1, :, :, :1])], "block token head dim", "differ only in 'dim'"),
@@ -205,6 +206,9 @@ def test_a_layout_that_cannot_be_right_is_refused_with_its_shape_and_strides(lay
     ("make", "problem"),
     [
         (lambda: PagedKV([], AXES), "1 to 1024 layers"),
+        (lambda: PagedKV(None, AXES), "one tensor a layer"),
+        (lambda: Group([WHOLE], AXES, layer_ids=5), "layer_ids must be"),
+        (lambda: Group([WHOLE], AXES, state=True), "must end in opaque"),
         (lambda: PagedKV([WHOLE]), "name each dimension"),
         (lambda: PagedKV([WHOLE.numpy()], AXES), "not a ndarray"),
         (lambda: PagedKV([WHOLE.to("meta")], AXES), "not on meta"),

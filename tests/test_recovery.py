@@ -2,9 +2,12 @@
 
 import gc
 import os
+import random
+import signal
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -12,6 +15,7 @@ import pytest
 import torch
 
 from kvlift import UsageError
+from kvlift.cache.signals import guard
 from kvlift.store import client
 from kvlift.transfer.cpu import CpuMover
 from kvlift.transfer.mover import DeviceError
@@ -166,3 +170,56 @@ def test_a_failed_copy_costs_its_job_and_a_counter(monkeypatch, method):
         assert (cache.stats().errors, cache.stats().leases, cache.stats().chunks) == (1, 0, 1)
         cache.save(TOKENS, range(16)).result()
         pool.assert_restores(cache, TOKENS, pool[range(16)])
+
+
+def test_ctrl_c_at_any_moment_loses_nothing_and_blocks_nothing():
+    pool, chance = Pool(), random.Random(0)
+    with pool.cache(packing="on") as cache:
+        cache.save(TOKENS, range(16)).result()
+        for _ in range(150):
+            timer = threading.Timer(chance.uniform(0.001, 0.01), os.kill, (os.getpid(), signal.SIGINT))
+            with suppress(KeyboardInterrupt):
+                with guard:  # `Thread.start` is itself not safe to interrupt.
+                    timer.start()
+                while True:
+                    cache.lookup(TOKENS)
+                    cache.load(TOKENS[:64], range(16, 20)).result()
+                    cache.save(TOKENS, range(16)).result()
+            timer.join()
+        eventually(lambda: cache.stats().leases == 0)
+        pool.assert_restores(cache, TOKENS, pool[range(16)])
+        assert cache.stats().errors == 0
+
+
+@pytest.mark.parametrize("call", ["flush", "close"])
+def test_a_jobs_callback_may_flush_or_close(monkeypatch, call):
+    go_on, stage, cache = threading.Event(), CpuMover.stage, Pool().cache()
+    store = store_process(cache)
+    monkeypatch.setattr(CpuMover, "stage", lambda *arguments: go_on.wait() and stage(*arguments))
+    first, second = (cache.save(TOKENS, range(16), salt) for salt in "ab")
+    first.add_done_callback(lambda _: getattr(cache, call)())
+    go_on.set()
+    assert second.result(20).tokens == 256
+    cache.close()
+    assert not store.is_running()
+
+
+def test_the_deadline_holds_under_a_profilers_signals(monkeypatch):
+    monkeypatch.setattr(client, "DEADLINE_SECONDS", 0.5)
+    monkeypatch.setattr("kvlift.store.launch.EXIT_SECONDS", 0.1)
+    main, stop, old = threading.get_ident(), threading.Event(), signal.signal(signal.SIGPROF, lambda *_: None)
+
+    def sample():
+        while not stop.wait(0.05):
+            signal.pthread_kill(main, signal.SIGPROF)
+
+    sampler = threading.Thread(target=sample)
+    with Pool().cache() as cache:
+        store_process(cache).suspend()
+        sampler.start()
+        try:
+            assert (cache.lookup(TOKENS), cache.stats().errors) == (0, 1)
+        finally:
+            stop.set()
+            sampler.join()
+            signal.signal(signal.SIGPROF, old)

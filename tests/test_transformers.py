@@ -214,6 +214,16 @@ def test_weights_edited_in_place_miss_until_they_are_put_back():
             assert restores(cache, prompt) == {"host": C}
 
 
+def test_modules_changed_behind_the_configs_back_miss():
+    model, prompt = tiny(), ids(C + 1)
+    with open_cache(model) as cache:
+        assert [restores(cache, prompt) for _ in range(2)] == [{}, {"host": C}]
+        model.model.rotary_emb.attention_scaling = 1.3
+        assert restores(cache, prompt) == {}
+        model.model.layers[0].mlp.act_fn = torch.nn.ReLU().eval()
+        assert restores(cache, prompt) == {}
+
+
 def test_only_equal_models_share_kv_through_one_store():
     prompt, eager = ids(C + 1), tiny()
     eager.set_attn_implementation("eager")
@@ -318,6 +328,7 @@ LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [
         (lambda: tiny(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "'dynamic' RoPE"),
         (lambda: tiny(rope_parameters=LONGROPE), "'longrope' RoPE"),
         (lambda: tiny(**FAMILIES["hybrid"], use_bidirectional_attention=True), "bidirectional"),
+        (lambda: tiny("mistral", sliding_window=1), "cached prefix differs"),
         (lambda: tiny("mamba"), "LinearAttentionLayer"),
         (lambda: tiny("lfm2", layer_types=["conv", "full_attention"]), "LinearAttentionLayer"),
     ],

@@ -20,3 +20,7 @@ def __getattr__(name: str) -> object:
     if name not in _LAZY:
         raise AttributeError(f"module 'kvlift' has no attribute {name!r}")
     return getattr(import_module(f"kvlift.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

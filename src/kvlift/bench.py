@@ -150,9 +150,10 @@ def survey(size: int, device: torch.device, repeats: int = 5) -> dict[str, Any]:
         raise UsageError(f"moving {format_size(size)} takes four times that, of {format_size(room)}: lower --size")
     work = Workload(LLAMA_3_8B, size, device)
     link = Link(work.size, device)
-    comparisons = {"link": link.beside(link.load, link.save, work.size, repeats)}
+    comparisons = {}
     for name, packing in (("raw", "off"), ("packed", "on")):
         with Cache(work.kv, "bench", host_size=2 * size, packing=packing, chunk_tokens=64) as cache:
             comparisons[name] = work.compare(cache, link, repeats)
+    comparisons = {"link": Comparison(comparisons["raw"].link, comparisons["raw"].link)} | comparisons
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     return {"device": name, "bytes": work.size} | {key: found.figures() for key, found in comparisons.items()}

@@ -26,8 +26,8 @@ class Hashes:
     def __post_init__(self) -> None:
         if not isinstance(self.tokens_each, int) or self.tokens_each < 1:
             raise UsageError(f"tokens_each must be a positive number, not {self.tokens_each!r}")
-        if not all(isinstance(value, bytes) for value in self.values):
-            raise UsageError("an engine's hashes must be bytes")
+        if not isinstance(self.values, Sequence) or not all(isinstance(value, bytes) for value in self.values):
+            raise UsageError("an engine's hashes must be a list of bytes")
 
 
 def space(description: object) -> bytes:

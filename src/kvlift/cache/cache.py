@@ -15,6 +15,7 @@ from kvlift.cache.link import Link
 from kvlift.cache.loading import Loader, Loading
 from kvlift.cache.prefix import Geometry
 from kvlift.cache.saving import Saved, Saver
+from kvlift.cache.signals import guard
 from kvlift.config import load_settings
 from kvlift.errors import ConfigError, UsageError
 from kvlift.keys import Hashes
@@ -80,7 +81,7 @@ class Cache:
 
     def lookup(self, tokens: "Integers | Hashes", salt: str | None = None) -> int:
         """How many leading tokens can be restored. They are kept from eviction for a few seconds."""
-        with self._jobs:
+        with guard, self._jobs:
             prefix = self._geometry.prefix(tokens, salt, self._geometry.kv)
             self._counters.add(lookups=1)
             with suppress(StoreDown), self._link.use() as attached:
@@ -104,7 +105,7 @@ class Cache:
         With `layers`, only those are loaded, one after another: see `Loading.wait_layer`. `kv` names other
         tensors of the cache's geometry, for this job alone.
         """
-        with self._jobs:
+        with guard, self._jobs:
             self._link.wake()
             kv = self._geometry.accept(kv)
             prefix = self._geometry.prefix(tokens, salt, kv)
@@ -121,7 +122,7 @@ class Cache:
         kv: PagedKV | None = None,
     ) -> Future[Saved]:
         """Store each whole chunk of `tokens` that isn't stored yet. Once done, it is visible to lookups."""
-        with self._jobs:
+        with guard, self._jobs:
             self._link.wake()
             kv = self._geometry.accept(kv)
             prefix = self._geometry.prefix(tokens, salt, kv)
@@ -130,13 +131,13 @@ class Cache:
 
     def flush(self) -> None:
         """Wait for all saves started so far."""
-        with self._jobs:
+        with guard, self._jobs:
             self._saver.flush()
 
     def stats(self) -> Stats:
         """Still answers after `close`, with the counters alone."""
         gauges = {}
-        with suppress(StoreDown, UsageError), self._jobs, self._link.use() as attached:
+        with guard, suppress(StoreDown, UsageError), self._jobs, self._link.use() as attached:
             gauges = attached.store.ask(Report(), dict[str, int])
         return self._counters.snapshot(gauges)
 

@@ -3,10 +3,11 @@
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from kvlift.cache.signals import guard
 from kvlift.errors import UsageError
 
 MAX_JOBS = 1024
@@ -27,24 +28,27 @@ class Job(Future[T]):
         # A copy can't be called back, so neither can its future.
         self.set_running_or_notify_cancel()
         self._unclaimed, self._failed = [work], failed
+        self._owner = os.getpid()
 
     def result(self, timeout: float | None = None) -> T:
+        _check_process(self._owner)
         if timeout is None:
             self._run(awaited=True)
         return super().result(timeout)
 
     def _run(self, awaited: bool) -> None:
-        try:
-            work = self._unclaimed.pop()
-        except IndexError:
-            return
-        result = self._failed
-        try:
-            result = work(awaited)
-        finally:
-            # The work holds the job's tensors, which the caller may expect to be freed on seeing the result.
-            del work
-            self.set_result(result)
+        with guard:
+            try:
+                work = self._unclaimed.pop()
+            except IndexError:
+                return
+            result = self._failed
+            try:
+                result = work(awaited)
+            finally:
+                # The work holds the job's tensors, which the caller may expect to be freed on seeing the result.
+                del work
+                self.set_result(result)
 
 
 class Worker:
@@ -62,7 +66,8 @@ class Worker:
         self._queue.put(job)
 
     def flush(self) -> None:
-        wait(self._unfinished.copy())
+        for job in self._unfinished.copy():
+            job.result()
 
     def close(self) -> None:
         self._queue.put(None)
@@ -74,7 +79,7 @@ class Worker:
 
 
 class Jobs:
-    """Entered for the length of each call. A call beyond `MAX_JOBS` waits for an earlier job to end."""
+    """Entered, within `guard`, for the length of each call. A call beyond `MAX_JOBS` waits for a job to end."""
 
     def __init__(self) -> None:
         self.on_close: Callable[[], None] = lambda: None
@@ -85,8 +90,7 @@ class Jobs:
         self._owner = os.getpid()
 
     def __enter__(self) -> None:
-        if os.getpid() != self._owner:
-            raise UsageError("a cache can't be used across a fork: make one in this process")
+        _check_process(self._owner)
         with self._changed:
             while self._open >= MAX_JOBS and not self._closed:
                 self._changed.wait()
@@ -111,10 +115,19 @@ class Jobs:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
+            if guard.depth:
+                # From a job's callback, say: what we would wait for is further up this very stack.
+                self.abandon()
+                return
             self._changed.wait_for(lambda: not self._open)
         with self._closing:
             self.on_close()
 
     def abandon(self) -> None:
-        # The garbage collector may call this on one of the very threads that closing joins.
+        """Close from a thread of its own, since the calling one may be among those that closing waits for."""
         threading.Thread(target=self.close, name="kvlift-close", daemon=True).start()
+
+
+def _check_process(owner: int) -> None:
+    if os.getpid() != owner:
+        raise UsageError("a cache can't be used across a fork: make one in this process")

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -10,6 +10,8 @@ from itertools import chain
 from kvlift.cache.jobs import Job, Worker
 from kvlift.cache.link import Attachment, Link
 from kvlift.cache.prefix import Pages, Prefix
+from kvlift.cache.signals import guard
+from kvlift.errors import UsageError
 from kvlift.stats import Counters
 from kvlift.store.client import Holding, StoreDown
 from kvlift.store.protocol import Discard, Probe
@@ -18,7 +20,7 @@ from kvlift.transfer.mover import DeviceError, Mover, Read, Transfer
 from kvlift.units import MIB
 
 # The link idles until the first chunks are found, so a head goes first and the rest is found in its shadow.
-HEAD_BYTES, GROWTH = 80 * MIB, 12
+HEAD_BYTES, GROWTH = 64 * MIB, 16
 
 log = logging.getLogger("kvlift")
 
@@ -33,15 +35,21 @@ class Loaded:
 class Loading(Job[Loaded]):
     """A load under way, of `tokens` tokens. Its result is final: only a failing device makes that fewer."""
 
-    def __init__(self, finish: Callable[[bool], Loaded], tokens: int, transfers: Sequence[Transfer]) -> None:
+    def __init__(
+        self, finish: Callable[[bool], Loaded], tokens: int, transfers: Sequence[Transfer], layers: range | None
+    ) -> None:
         super().__init__(finish, Loaded())
         self.tokens = tokens
-        self._transfers = transfers
+        self._transfers, self._layers = transfers, layers
 
     def wait_layer(self, layer: int) -> None:
         """Make the current CUDA stream wait until this layer has arrived. For CPU KV, block until then."""
-        for transfer in self._transfers:
-            transfer.wait_layer(layer)
+        if self._layers and layer not in self._layers:
+            raise UsageError(f"layer {layer!r} is not among those loaded, {self._layers}")
+        # A failure is for the result to report.
+        with guard, suppress(DeviceError):
+            for transfer in self._transfers:
+                transfer.wait_layer(layer)
 
 
 class Loader:
@@ -63,15 +71,15 @@ class Loader:
                     on_failure.pop_all()
                 if transfers:
                     loading = Loading(
-                        partial(self._finish, tokens, transfers, pages, held.pop_all()), tokens, transfers
+                        partial(self._finish, tokens, transfers, pages, held.pop_all()), tokens, transfers, layers
                     )
                     self._finisher.add(loading)
                     return loading
         except StoreDown:
             pass
-        except DeviceError as error:
+        except Exception as error:  # noqa: BLE001 - whatever failed, the caller must get its miss
             self._fault(error)
-        missed = Loading(lambda _: Loaded(), 0, [])
+        missed = Loading(lambda _: Loaded(), 0, [], layers)
         missed.result()
         return missed
 
@@ -131,7 +139,7 @@ class Loader:
         try:
             # If the store has died meanwhile, the bytes came from our own mapping and are good all the same.
             with held:
-                # The last one first: it ends last, so nothing is under way any more if one of them raises.
+                # The last one first: on a GPU it ends last, so nothing is under way any more if a wait raises.
                 for transfer in reversed(transfers):
                     transfer.wait(spin=awaited)
         except Exception as error:  # noqa: BLE001 - whatever failed, the caller must get its miss

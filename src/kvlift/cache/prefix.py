@@ -159,7 +159,7 @@ class Geometry:
     def _shapes_of(self, kv: PagedKV) -> dict[str, tuple[object, ...]]:
         # Strides and block sizes are left out: chunks are in one canonical order, whichever layout saved them.
         return {
-            name: (group.window, group.state, ChunkFormat.segments_of(group, self.chunk_tokens))
+            name: (group.window, group.state, group._layer_ids, ChunkFormat.segments_of(group, self.chunk_tokens))
             for name, group in kv.groups.items()
         }
 

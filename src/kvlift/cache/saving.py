@@ -26,7 +26,7 @@ from kvlift.units import MIB
 
 # The first batch is just large enough for the second to be ready when it has crossed, and so on.
 # Packed, it crosses sooner and the next takes longer.
-HEAD_BYTES, GROWTH = {False: 40 * MIB, True: 72 * MIB}, 1.4
+HEAD_BYTES, GROWTH = {False: 40 * MIB, True: 48 * MIB}, 1.4
 BUSY_POLL_SECONDS = 0.005
 
 T = TypeVar("T")

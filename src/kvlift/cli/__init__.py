@@ -1,6 +1,7 @@
 """The `kvlift` command. Each subcommand is one file, and imports torch only once it runs."""
 
 import sys
+from typing import Any
 
 import typer
 
@@ -8,7 +9,10 @@ from kvlift.cli import bench, demo
 from kvlift.cli.terminal import one_line
 from kvlift.errors import KVLiftError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+# Click's UsageError, from whichever copy of Click this Typer uses.
+_BadArguments: Any = typer.BadParameter.__base__
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo.demo)
 app.command()(bench.bench)
 
@@ -20,6 +24,8 @@ def _root() -> None:
 
 def main() -> None:
     try:
-        app(prog_name="kvlift")
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="kvlift", standalone_mode=False) or 0)
+    except _BadArguments as error:
+        sys.exit(f"kvlift: {one_line(error.format_message())}")
     except KVLiftError as error:
         sys.exit(f"kvlift: {one_line(str(error))}")

@@ -1,6 +1,7 @@
 """The public description of an engine's KV: layers, gathered in groups."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from kvlift.errors import LayoutError
@@ -40,6 +41,8 @@ class Group:
         block_size: int | None = None,
         layer_ids: Sequence[int] | None = None,
     ) -> None:
+        if not isinstance(layers, Iterable):
+            raise LayoutError(f"layers must hold one tensor a layer, not be a {type(layers).__name__}")
         # Holding the tensors is what keeps the captured addresses valid.
         self._tensors = [_tensors_of(layer) for layer in layers]
         count = len(self._tensors)
@@ -53,36 +56,43 @@ class Group:
                 raise LayoutError(f"{name} must be a positive number of tokens, not {value!r}")
         if window and state:
             raise LayoutError("a group has a window or recurrent state, not both")
-        if layer_ids is not None and (len(layer_ids) != count or list(layer_ids) != sorted(layer_ids)):
-            raise LayoutError(f"layer_ids must be {count} ascending numbers, not {list(layer_ids)}")
+        if layer_ids is not None and not (
+            isinstance(layer_ids, Sized) and len(layer_ids) == count and list(layer_ids) == sorted(layer_ids)
+        ):
+            raise LayoutError(f"layer_ids must be {count} ascending numbers, not {layer_ids!r}")
 
         self._axes = each
         self._layers: tuple[Layer, ...] = tuple(map(capture, self._tensors, each))
         self._layer_ids = None if layer_ids is None else tuple(layer_ids)
         self._blocks = self._layers[0].blocks
-        self._check_layers_agree()
         self.window = window
         self.state = state
+        self._check_layers_agree()
         self.block_size = self._find_block_size(block_size)
 
     def _check_layers_agree(self) -> None:
-        owners: dict[int, int] = {}
+        starts = []
         for number, layer in enumerate(self._layers):
             if layer.blocks != self._blocks:
                 raise self._refusal(number, f"has {layer.blocks} blocks where layer 0 has {self._blocks}")
+            if self.state and not layer.opaque:
+                raise self._refusal(number, "holds recurrent state, so its axes must end in opaque:NAME")
             for plane in layer.planes:
-                if plane.address in owners:
-                    raise self._refusal(number, f"overlaps layer {owners[plane.address]}")
-                owners[plane.address] = number
+                block, within = divmod(plane.address, plane.block_stride) if plane.block_stride else (0, plane.address)
+                starts.append(((plane.block_stride, within), block, number))
+        # The usual slip: two views of the same memory, or of it some blocks apart.
+        for (grid, block, number), (next_grid, next_block, other) in pairwise(sorted(starts)):
+            if grid == next_grid and next_block - block < self._blocks:
+                raise self._refusal(other, f"overlaps layer {number}")
 
     def _find_block_size(self, given: int | None) -> int:
         tokens = {number: layer.rows for number, layer in enumerate(self._layers) if not layer.opaque}
-        if given is None and (self.state or not tokens):
+        if given is None and not tokens:
             raise self._refusal(0, "doesn't say how many tokens a block stands for; pass block_size")
         size = given or max(tokens.values())
         for number, rows in tokens.items():
             # Fewer rows than tokens is a compressed layer, which only the caller can vouch for.
-            if not self.state and (size % rows if given else size != rows):
+            if size % rows if given else size != rows:
                 raise self._refusal(number, f"has {rows} tokens a block where the group has {size}")
         return size
 

@@ -2,7 +2,7 @@
 
 Each run of pages costs a DMA, unless it follows the previous chunk's. So a chunk starts where the last
 one ended if it can, and otherwise in the smallest hole that fits. Where none does it gets a few runs, so
-that making room evicts about the chunk's own size instead of everything up to a hole that large.
+that making room evicts about the chunk's own size, unless far smaller chunks have shredded the arena.
 """
 
 from bisect import bisect_left, insort

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import socket
-import struct
 import threading
 import weakref
 from collections.abc import Callable
@@ -46,12 +45,7 @@ class Connection:
         try:
             sock.settimeout(welcome_within)
             self.capacity = self._guarded(self._greet)
-            # The kernel's own deadline, since Python's would add a poll, and a release of the GIL, to each call.
-            sock.settimeout(None)
-            for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-                sock.setsockopt(
-                    socket.SOL_SOCKET, option, struct.pack("ll", *divmod(int(DEADLINE_SECONDS * 1e6), 10**6))
-                )
+            sock.settimeout(DEADLINE_SECONDS)
         except StoreDown:
             self.close()
             raise
@@ -110,7 +104,7 @@ class Connection:
             try:
                 result = call()
             except (OSError, msgspec.DecodeError, StoreDown) as error:
-                self._failure = "it missed its deadline" if isinstance(error, BlockingIOError) else str(error)
+                self._failure = "it missed its deadline" if isinstance(error, TimeoutError) else str(error)
                 raise StoreDown(self._failure) from error
             self._failure = None
             return result

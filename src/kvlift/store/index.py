@@ -41,6 +41,7 @@ class Index:
         self._readers: Counter[bytes] = Counter()
         self._orphans: set[bytes] = set()
         self._promises: OrderedDict[bytes, float] = OrderedDict()
+        self._promised_to: Counter[bytes] = Counter()
         self._promised_pages = 0
 
     def probe(self, keys: Sequence[bytes]) -> bytes:
@@ -59,6 +60,7 @@ class Index:
             else:
                 break
             self._promises[key] = deadline
+            self._promised_to[key] += 1
 
     def lease(self, hold: Hold, keys: Sequence[bytes]) -> bytes:
         """Add those of `keys` that are stored to `hold`, and return the place of each key."""
@@ -81,9 +83,12 @@ class Index:
         self._evict(sum(needs) - arena.free)
         places: list[bytes] = []
         for key, pages in zip(keys, needs, strict=True):
+            more = 1
             while (runs := arena.take(pages)) is None:
-                if not self._evict(1):
+                if not self._evict(more):
                     return b"".join(places)
+                # Each try walks past all that is held, so where the holes stay small the tries must be few.
+                more = max(2 * more, pages // 8)
             places.append(b"".join([_RUN.pack(*run) for run in runs]).ljust(PLACE.size, b"\0"))
             hold.reserved.append((key, places[-1] + _TOTALS.pack(pages, kv_bytes)))
         return b"".join(places)
@@ -110,8 +115,11 @@ class Index:
                     self._orphans.remove(entry)
                     self._arena.give(_runs(entry))
         self._policy.touch([key for key in hold.keys if key in self._entries])
-        for key in named & self._promises.keys():
-            self._unpromise(key)
+        # A load uses up one promise. Others may have been made the same, and a save was made none.
+        for key in () if commit else named & self._promises.keys():
+            self._promised_to[key] -= 1
+            if not self._promised_to[key]:
+                self._unpromise(key)
 
     def discard(self, key: bytes) -> None:
         if key not in self._entries:
@@ -161,7 +169,7 @@ class Index:
             self._unpromise(oldest)
 
     def _unpromise(self, key: bytes) -> None:
-        del self._promises[key]
+        del self._promises[key], self._promised_to[key]
         self._promised_pages -= _pages(self._entries[key])
 
 

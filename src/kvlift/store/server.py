@@ -64,9 +64,16 @@ class Server:
             # Commits first: by now their clients may have told others to look.
             for ready, _ in sorted(events, key=lambda event: not (event[0].data and event[0].data.holds)):
                 if ready.data is None:
-                    self._admit(listener.accept()[0])
+                    self._accept(listener)
                 else:
                     self._attend(ready.data)
+
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            self._admit(listener.accept()[0])
+        except OSError:
+            # Out of descriptors, most likely. The newcomer stays in the queue, so don't spin on it.
+            time.sleep(ALERT_SECONDS)
 
     def _admit(self, sock: socket.socket) -> None:
         sock.setblocking(False)

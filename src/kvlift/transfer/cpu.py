@@ -1,8 +1,7 @@
 """The mover for KV in host memory, and the reference that the GPU's kernels are held to."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 
@@ -24,9 +23,9 @@ BATCH_BYTES = 16 * MIB
 class CpuMover:
     def __init__(self) -> None:
         self._arena: Array | None = None
-        self._loader = ThreadPoolExecutor(1, "kvlift-cpu")
         # Kept between loads: faulting in fresh memory would take longer than the copy.
         self._fetched = np.empty(0, np.uint8)
+        self._fetching = threading.Lock()
 
     def prepare(self, group: Group, format: ChunkFormat) -> None:
         """Nothing to compile here."""
@@ -53,10 +52,9 @@ class CpuMover:
         return Staged(outline, partial(_write, self._arena, outline.sizes, stored))
 
     def load(self, reads: Sequence[Read], layers: range | None, fence: object) -> "_Transfer":
-        return _Transfer(self._loader.submit(self._load, reads, layers))
+        return _Transfer(partial(self._load, reads, layers))
 
     def close(self) -> None:
-        self._loader.shutdown()
         self._arena = None
 
     def _load(self, reads: Sequence[Read], layers: range | None) -> None:
@@ -67,11 +65,12 @@ class CpuMover:
             for packed in (False, True):
                 alike = [n for n, chunk in enumerate(chunks) if chunk.packed == packed]
                 for some in (alike[at : at + step] for at in range(0, len(alike), step)):
-                    stored = self._fetch([chunks[n] for n in some])
-                    offsets = np.array([format.offsets(row[: format.header_bytes].tobytes()) for row in stored])
-                    for n in wanted:
-                        values = _decode(format.segments[n], stored, offsets[:, n], packed)
-                        _scatter(group._layers[n], blocks[some], values)
+                    with self._fetching:
+                        stored = self._fetch([chunks[n] for n in some])
+                        offsets = np.array([format.offsets(row[: format.header_bytes].data) for row in stored])
+                        for n in wanted:
+                            values = _decode(format.segments[n], stored, offsets[:, n], packed)
+                            _scatter(group._layers[n], blocks[some], values)
 
     def _fetch(self, chunks: Sequence[Stored]) -> Array:
         assert self._arena is not None
@@ -84,13 +83,18 @@ class CpuMover:
         return stored
 
 
-@dataclass(frozen=True)
 class _Transfer:
-    running: Future[None] | None = None
+    """Copies when it is first waited for, so it needs no thread, and can't go on behind anyone's back."""
+
+    def __init__(self, copy: Callable[[], None] | None = None) -> None:
+        self._copy = copy
+        self._lock = threading.Lock()
 
     def wait(self, spin: bool = False) -> None:
-        if self.running:
-            self.running.result()
+        with self._lock:
+            if self._copy:
+                self._copy()
+                self._copy = None
 
     def wait_layer(self, layer_id: int) -> None:
         self.wait()

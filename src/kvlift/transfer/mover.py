@@ -54,7 +54,7 @@ class Staged(NamedTuple):
 
 
 class Mover(Protocol):
-    """`load` and `fence` may be called from any thread. Loads end in the order they began, and so do saves.
+    """`load` and `fence` may be called from any thread. Saves end in the order in which they began.
 
     Saves are for one thread at a time, which must write or abandon each before it stages the next.
     """

@@ -106,6 +106,8 @@ def _obstacle(model: PreTrainedModel) -> str | None:
     bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
     if bidirectional or not getattr(text, "is_causal", True):
         return "its attention is bidirectional"
+    if text.model_type in ("doge", "moshi") or getattr(text, "sliding_window", None) == 1:
+        return "its attention over a cached prefix differs from that over a whole prompt"
     if getattr(model, "is_quantized", False):
         return "its weights are quantised"  # Quantisers keep scales where the identity can't see them.
     devices = {parameter.device for parameter in model.parameters()}

@@ -1,4 +1,4 @@
-"""Names a live model by its content: class, configuration and every weight.
+"""Names a live model by its content: classes, configuration and every weight.
 
 A model in memory has no trustworthy name. Its weights may be random, trained further, or edited
 through `.data`, which no version counter sees. So every call sums them in short runs, which is one
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+_PLAIN = (bool, int, float)
 _RUN_WORDS = 1021  # A prime, so that runs straddle a matrix's rows and reordered columns show.
 _SLAB_WORDS = 1 << 20  # Bounds the digest's temporaries to a few times 8 MiB.
 
@@ -36,7 +37,20 @@ class Identity:
         if stamp != self._stamp:
             self._weights, self._stamp = _digest(tensors), stamp
         config = model.config.to_json_string(use_diff=False)
-        return _sha256((type(model).__name__, config, model.config._attn_implementation, self._weights))
+        return _sha256(
+            (type(model).__name__, config, model.config._attn_implementation, _structure(model), self._weights)
+        )
+
+
+def _structure(model: PreTrainedModel) -> list[object]:
+    """Each module's class and plain numbers, such as a RoPE scale, which can be set behind the config's back."""
+    return [
+        (
+            type(module).__name__,
+            [item for item in vars(module).items() if type(item[1]) in _PLAIN and item[0][0] != "_"],
+        )
+        for module in model.modules()
+    ]
 
 
 def _stamp(tensors: dict[str, Tensor]) -> object:

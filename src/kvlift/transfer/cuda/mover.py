@@ -26,7 +26,7 @@ from kvlift.units import KIB, MIB
 
 # Beside a model that fills the GPU, one of our kernels gets in between two of its own. So that the link
 # stays busy, a load's step has to take as long to arrive as a large matrix product does.
-LOAD_SLOT = 72 * MIB
+LOAD_SLOT = 64 * MIB + 128 * KIB
 SAVE_SLOT = MAX_SEGMENT + 128 * KIB
 # Between two DMAs the link idles for 2.3 microseconds. A copying kernel has no gaps, but is 6% slower.
 LEAST_DMA = 1536 * KIB
@@ -76,7 +76,7 @@ class CudaMover:
 
     def prepare(self, group: Group, format: ChunkFormat) -> None:
         with self._driver:
-            for packed in (False, True):
+            for packed in {False, format.tiles > 0}:
                 self._parts_of(group, format, packed)
 
     def attach(self, arena: memoryview | None) -> None:

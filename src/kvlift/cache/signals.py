@@ -1,0 +1,44 @@
+"""Holding back Ctrl-C and SIGTERM for the moments that a call or a job is in the main thread's hands.
+
+Their handlers raise wherever Python happens to be. Halfway through a call to the store, that would cost
+the connection, and with it a private store and all that it holds.
+"""
+
+import threading
+from importlib import import_module
+from signal import SIGINT, SIGTERM
+from typing import Any
+
+# The functions behind `signal`'s, which spend ten times as long looking for an enum to return.
+_signal = import_module("_signal")
+
+
+class Guard(threading.local):
+    """A reentrant context. `depth` also tells whether this thread is inside kvlift, as in a callback."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self._is_main = threading.current_thread() is threading.main_thread()
+        self._handlers: dict[int, Any] = {}
+        self._arrived: dict[int, Any] = {}
+
+    def __enter__(self) -> None:
+        if self._is_main and not self.depth:
+            for number in (SIGINT, SIGTERM):
+                if callable(handler := _signal.getsignal(number)):
+                    self._handlers[number] = handler
+                    _signal.signal(number, self._arrived.__setitem__)
+        self.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.depth -= 1
+        if self._handlers and not self.depth:
+            handlers, self._handlers = self._handlers, {}
+            for number, handler in handlers.items():
+                _signal.signal(number, handler)
+            while self._arrived:
+                number, frame = self._arrived.popitem()
+                handlers[number](number, frame)
+
+
+guard = Guard()
