@@ -1,0 +1,35 @@
+"""The kernels compile for real chips with the installed Triton, which takes no GPU."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+COMPILE = """
+import sys
+from types import SimpleNamespace
+import torch
+from kvlift import Group
+from kvlift.transfer.chunk import ChunkFormat
+from kvlift.transfer.cuda import copying, driver, tables
+
+def kernel(source, warps, **constants):
+    compiled = driver.compile_kernel(source, warps, constants, int(sys.argv[1]))
+    print(compiled.metadata.name, ".v4." in compiled.asm["ptx"] or ".v2.b64" in compiled.asm["ptx"])
+    return source
+
+group = Group([torch.zeros(2, 16, 128, dtype=torch.bfloat16)], "block token dim")
+offline = SimpleNamespace(kernel=kernel, upload=torch.from_numpy)
+for packed in (False, True):
+    tables.build_parts(offline, group._layers, ChunkFormat(group, 64), packed)
+kernel(copying.cross_link, 16, SAVE=False, BYTES=32768)
+"""
+
+
+@pytest.mark.parametrize("capability", ["80", "90"])
+def test_the_kernels_compile_and_move_16_bytes_at_a_time(capability):
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    output = subprocess.check_output([sys.executable, "-c", COMPILE, capability], env=environment, text=True)
+    names = ["copy_tiles", "copy_tiles", "pack_tiles", "unpack_tiles", "measure_tiles", "cross_link"]
+    assert output.splitlines() == [f"{name} True" for name in names]
