@@ -31,7 +31,8 @@ HYBRID = ["sliding_attention", "full_attention"]
 FAMILIES = {
     "full": {"model_type": "llama"},
     "window-of-two-chunks": {"model_type": "mistral", "sliding_window": 2 * C},
-    "window-within-a-chunk": {"model_type": "mistral", "sliding_window": 5},
+    # Through two layers, a window must reach back past the recomputed tail, or the restored KV would not matter.
+    "window-within-a-chunk": {"model_type": "mistral", "sliding_window": C - 1},
     "hybrid": {"model_type": "gemma3_text", "sliding_window": C + 2, "layer_types": HYBRID},
 }
 
@@ -189,10 +190,12 @@ def test_threads_take_turns(llama):
 
 
 def test_salts_share_nothing(llama):
-    _, cache = llama
+    model, cache = llama
     prompt, salts = ids(C + 1, seed=7), [None, "", "None", "a", "b", "../a/b"]
     assert [restores(cache, prompt, salt=salt) for salt in salts] == [{}] * len(salts)
     assert [restores(cache, prompt, salt=salt) for salt in salts] == [{"host": C}] * len(salts)
+    for salt in salts:
+        assert_resumes(cache, model, prompt, prefill(model, prompt), C, salt=salt)
 
 
 def test_weights_edited_in_place_miss_until_they_are_put_back():
@@ -212,12 +215,14 @@ def test_weights_edited_in_place_miss_until_they_are_put_back():
             assert restores(cache, prompt) == {}
             weight.detach().copy_(original)
             assert restores(cache, prompt) == {"host": C}
+            assert_resumes(cache, model, prompt, prefill(model, prompt), C)
 
 
 def test_modules_changed_behind_the_configs_back_miss():
     model, prompt = tiny(), ids(C + 1)
     with open_cache(model) as cache:
         assert [restores(cache, prompt) for _ in range(2)] == [{}, {"host": C}]
+        assert_resumes(cache, model, prompt, prefill(model, prompt), C)
         model.model.rotary_emb.attention_scaling = 1.3
         assert restores(cache, prompt) == {}
         model.model.layers[0].mlp.act_fn = torch.nn.ReLU().eval()
@@ -240,6 +245,8 @@ def test_only_equal_models_share_kv_through_one_store():
     with Cache(kv, model="the store's owner", host_size="64MB") as owner:
         assert [first_call(model, owner.store) for model in (tiny(), *others)] == [{}] * 6
         assert first_call(twin, owner.store) == {"host": C}
+        with PrefixCache(twin, store=owner.store, chunk_tokens=C) as cache:
+            assert_resumes(cache, twin, prompt, prefill(twin, prompt), C)
 
 
 def test_checkpoints_that_take_turns_at_one_path_differ(tmp_path):
