@@ -24,6 +24,7 @@ from kvlift.stats import Counters, Stats
 from kvlift.store.client import StoreDown
 from kvlift.store.protocol import PAGE, Probe, Promise, Report
 from kvlift.transfer import mover_for, selfcheck
+from kvlift.transfer.chunk import round_up
 from kvlift.transfer.codec import Array
 from kvlift.units import format_size
 
@@ -154,7 +155,7 @@ class Cache:
 
     def _announce(self, pack: bool) -> None:
         capacity = self._link.capacity
-        each = sum(-(-track.format.raw_size // PAGE) * PAGE for track in self._geometry.tracks)
+        each = sum(round_up(track.format.raw_size, PAGE) for track in self._geometry.tracks)
         if each > capacity:
             raise ConfigError(
                 f"host_size is {format_size(capacity)}, but one chunk of {self.chunk_tokens} tokens takes "

@@ -14,7 +14,7 @@ from kvlift.errors import LayoutError, UsageError
 from kvlift.layout import Group, PagedKV
 from kvlift.planner import Rule, longest_hit
 from kvlift.store.protocol import MAX_KEYS
-from kvlift.transfer.chunk import VERSION, ChunkFormat
+from kvlift.transfer.chunk import VERSION, ChunkFormat, round_up
 from kvlift.transfer.codec import Array
 from kvlift.transfer.mover import Batch
 
@@ -99,7 +99,7 @@ class Geometry:
             raise UsageError("model must name the weights, as in model='org/name@revision'")
         self.kv = kv
         step = lcm(*(group.block_size for group in kv.groups.values()))
-        self.chunk_tokens = -(-chunk_tokens // step) * step
+        self.chunk_tokens = round_up(chunk_tokens, step)
         self._shapes = self._shapes_of(kv)
         self.tracks: list[Track] = []
         first_layer = 0
