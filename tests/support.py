@@ -88,4 +88,4 @@ class Bench:
 
 
 def store_process(cache):
-    return psutil.Process(cache._link._private._process.pid)
+    return psutil.Process(cache._link._launcher._process.pid)

@@ -79,7 +79,7 @@ def test_an_engines_hashes_stand_in_for_tokens(pool):
 
 def test_a_job_may_name_other_tensors_of_the_same_geometry(any_mover, monkeypatch):
     mover, device = any_mover
-    monkeypatch.setattr(kvlift.cache.cache, "mover_for", lambda *_: mover)
+    monkeypatch.setattr(kvlift.cache.crew, "mover_for", lambda *_: mover)
     monkeypatch.setattr(mover, "close", lambda: None)
     pool = Pool(device)
     other = torch.zeros(2, 2, 2, 4, 64, 64, dtype=torch.bfloat16, device=device)

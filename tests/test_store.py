@@ -147,8 +147,8 @@ def test_clients_beyond_the_limit_are_turned_away(served):
 
 
 def test_another_protocol_version_is_refused_by_name(served, monkeypatch):
-    monkeypatch.setattr(protocol, "VERSION", 2)
-    with pytest.raises(kvlift.ConfigError, match="speaks protocol 1, and this kvlift 2"):
+    monkeypatch.setattr(protocol, "VERSION", 99)
+    with pytest.raises(kvlift.ConfigError, match="speaks protocol 2, and this kvlift 99"):
         served[0].cache(store=served[1].store)
 
 

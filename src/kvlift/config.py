@@ -106,6 +106,10 @@ class Settings:
         Path | None,
         Setting(_path, "Socket of a running store to share. Without it, a cache starts a private store."),
     ] = None
+    offload_prompt_only: Annotated[
+        bool,
+        Setting(_boolean, "In an engine, save no generated tokens. A chat's next turn then computes them again."),
+    ] = False
 
     # Where each setting that is not a default came from.
     sources: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
@@ -117,7 +121,7 @@ SETTINGS: Mapping[str, Setting] = {
     if name != "sources"
 }
 # Keywords and variables can also name the file. The file can't name another.
-_WITH_CONFIG = {**SETTINGS, "config": Setting(_path, "A TOML file of settings.")}
+SETTINGS_WITH_CONFIG = {**SETTINGS, "config": Setting(_path, "A TOML file of settings.")}
 
 
 class _Entry(NamedTuple):
@@ -129,7 +133,7 @@ class _Entry(NamedTuple):
 def load_settings(keywords: Mapping[str, object], environ: Mapping[str, str] = os.environ) -> Settings:
     """Merge the three sources. A keyword of None is not given; a bad value fails even if overridden."""
     named = (_Entry(key, value, "a keyword") for key, value in keywords.items())
-    given = _parse(_variables(environ), _WITH_CONFIG) | _parse(named, _WITH_CONFIG)
+    given = _parse(_variables(environ), SETTINGS_WITH_CONFIG) | _parse(named, SETTINGS_WITH_CONFIG)
     if config := given.pop("config", None):
         given = _parse(_file(config.value, config.source), SETTINGS) | given
     return Settings(
@@ -164,11 +168,11 @@ def _variables(environ: Mapping[str, str]) -> Iterator[_Entry]:
         if not variable.upper().startswith(_PREFIX):
             continue
         name = variable[len(_PREFIX) :].lower()
-        close = _closest(name, _WITH_CONFIG)
+        close = _closest(name, SETTINGS_WITH_CONFIG)
         hint = f" (did you mean {_PREFIX}{close.upper()}?)" if close else ""
-        if name in _WITH_CONFIG:
+        if name in SETTINGS_WITH_CONFIG:
             yield _Entry(name, value, variable)
-        elif _closest(name, _WITH_CONFIG, _NEAR_MISS):
+        elif _closest(name, SETTINGS_WITH_CONFIG, _NEAR_MISS):
             raise ConfigError(f"unknown variable {variable!r}{hint}")
         else:
             ignored.append(f"{variable!r}{hint}")
@@ -179,7 +183,7 @@ def _variables(environ: Mapping[str, str]) -> Iterator[_Entry]:
 def _file(path: Path, named_by: str) -> Iterator[_Entry]:
     source = f"the file {str(path)!r}"
     try:
-        data = _read(path)
+        data = read_small_file(path)
     except OSError as error:
         reason = error.strerror or error
         raise ConfigError(f"config from {named_by}: can't read {source}: {reason}") from None
@@ -199,7 +203,7 @@ def _file(path: Path, named_by: str) -> Iterator[_Entry]:
         yield _Entry(key, value, source)
 
 
-def _read(path: Path) -> bytes:
+def read_small_file(path: Path) -> bytes:
     if not stat.S_ISREG(path.stat().st_mode):  # opening a FIFO would block
         raise OSError("it is not a regular file")
     with path.open("rb") as file:

@@ -1,8 +1,5 @@
 """What a cache has done, and what its store holds."""
 
-import threading
-from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 
@@ -29,19 +26,3 @@ class Stats:
     """The room that it takes in the store."""
     promised_bytes: int = 0
     leases: int = 0
-
-
-class Counters:
-    """The counting half of `Stats`, for any thread."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._counts: Counter[str] = Counter()
-
-    def add(self, **amounts: int) -> None:
-        with self._lock:
-            self._counts.update(amounts)
-
-    def snapshot(self, gauges: Mapping[str, int]) -> Stats:
-        with self._lock:
-            return Stats(**self._counts, **gauges)

@@ -5,28 +5,26 @@ import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeAlias
 
+from kvlift.cache.crew import Crew, holds
 from kvlift.cache.jobs import Jobs
-from kvlift.cache.link import Link
-from kvlift.cache.loading import Loader, Loading
+from kvlift.cache.loading import Loading
 from kvlift.cache.prefix import Geometry
-from kvlift.cache.saving import Saved, Saver
+from kvlift.cache.saving import Saved
 from kvlift.cache.signals import guard
 from kvlift.config import load_settings
-from kvlift.errors import ConfigError, UsageError
+from kvlift.errors import UsageError
 from kvlift.keys import Hashes
 from kvlift.layout import PagedKV
-from kvlift.stats import Counters, Stats
+from kvlift.stats import Stats
 from kvlift.store.client import StoreDown
-from kvlift.store.protocol import PAGE, Probe, Promise, Report
-from kvlift.transfer import mover_for, selfcheck
-from kvlift.transfer.chunk import round_up
+from kvlift.store.launch import NamedStore, PrivateStore
+from kvlift.store.protocol import Probe, Promise, Report
 from kvlift.transfer.codec import Array
-from kvlift.units import format_size
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -49,23 +47,16 @@ class Cache:
     def __init__(self, kv: PagedKV, model: str, **settings: object) -> None:
         config = load_settings(settings)
         self._geometry = geometry = Geometry(kv, model, config.chunk_tokens)
-        self._counters = Counters()
         self._jobs = Jobs()
-        pack = config.packing == "on" or (config.packing == "auto" and kv.device.type == "cuda")
-        with ExitStack() as parts:
-            mover = mover_for(kv.device, config.pin_memory)
-            parts.callback(mover.close)
-            for track in geometry.tracks:
-                selfcheck.run(mover, kv.groups[track.name], geometry.chunk_tokens, pack)
-                mover.prepare(kv.groups[track.name], track.format)
-            self._link = Link(config, mover, self._counters)
-            parts.callback(self._link.close)
-            self._announce(pack)
-            self._loader = Loader(self._link, mover, self._counters)
-            parts.callback(self._loader.close)
-            self._saver = Saver(self._link, mover, self._counters, pack)
-            parts.callback(self._saver.close)
-            self._jobs.on_close = parts.pop_all().close
+        launcher = NamedStore(config.store) if config.store else PrivateStore(config.host_size)
+        crew = Crew(kv.device, [(kv.groups[track.name], track.format) for track in geometry.tracks], config, launcher)
+        self._metrics, self._link, self._loader, self._saver = crew.metrics, crew.link, crew.loader, crew.saver
+        try:
+            _announce(holds(crew.link.capacity, crew.chunk_bytes, self.chunk_tokens, crew.packs))
+        except BaseException:
+            crew.close()
+            raise
+        self._jobs.on_close = crew.close
         # At exit there is nothing to do: the store ends with our connection.
         self._finalizer = weakref.finalize(self, self._jobs.abandon)
         self._finalizer.atexit = False
@@ -84,7 +75,7 @@ class Cache:
         """How many leading tokens can be restored. They are kept from eviction for a few seconds."""
         with guard, self._jobs:
             prefix = self._geometry.prefix(tokens, salt, self._geometry.kv)
-            self._counters.add(lookups=1)
+            self._metrics.record("lookups", 1)
             with suppress(StoreDown), self._link.use() as attached:
                 keys = prefix.keys(prefix.chunks)
                 if hit := prefix.hit(attached.store.ask(Probe(keys), bytes)):
@@ -140,7 +131,9 @@ class Cache:
         gauges = {}
         with guard, suppress(StoreDown, UsageError), self._jobs, self._link.use() as attached:
             gauges = attached.store.ask(Report(), dict[str, int])
-        return self._counters.snapshot(gauges)
+        total = self._metrics.total
+        counted = ("lookups", "loaded_tokens", "saved_chunks", "dropped_chunks", "errors", "reconnects")
+        return Stats(**{name: total(name) for name in counted}, raw_chunks=total("saved_chunks", "raw"), **gauges)
 
     def close(self) -> None:
         """Finish all jobs, and wait until a private store has gone. Calling it again does nothing."""
@@ -153,20 +146,12 @@ class Cache:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _announce(self, pack: bool) -> None:
-        capacity = self._link.capacity
-        each = sum(round_up(track.format.raw_size, PAGE) for track in self._geometry.tracks)
-        if each > capacity:
-            raise ConfigError(
-                f"host_size is {format_size(capacity)}, but one chunk of {self.chunk_tokens} tokens takes "
-                f"{format_size(each)}: raise host_size or lower chunk_tokens"
-            )
-        tokens = capacity // each * self.chunk_tokens
-        line = f"kvlift: {format_size(capacity)} of host memory holds {tokens:,} tokens{' before packing' * pack}"
-        # Worth seeing by default, so it gets through unless the program has said otherwise about our logger.
-        if log.level == logging.NOTSET:
-            log.setLevel(logging.INFO)
-        if log.hasHandlers():
-            log.info(line)
-        elif log.isEnabledFor(logging.INFO):
-            print(line, file=sys.stderr)
+
+def _announce(what: str) -> None:
+    # Worth seeing by default, so it gets through unless the program has said otherwise about our logger.
+    if log.level == logging.NOTSET:
+        log.setLevel(logging.INFO)
+    if log.hasHandlers():
+        log.info("kvlift: %s", what)
+    elif log.isEnabledFor(logging.INFO):
+        print(f"kvlift: {what}", file=sys.stderr)

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from kvlift.config import Settings
 from kvlift.errors import ConfigError
-from kvlift.stats import Counters
+from kvlift.metrics import Recorder
 from kvlift.store.client import Connection, StoreDown
-from kvlift.store.launch import PrivateStore
+from kvlift.store.launch import Launcher, NamedStore
 from kvlift.store.protocol import Expect
 from kvlift.transfer.mover import DeviceError, Mover
 
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.1, 5.0
+WATCH_SECONDS = 0.25
 
 log = logging.getLogger("kvlift")
 
@@ -26,25 +26,23 @@ class Attachment:
 
 
 class Link:
-    def __init__(self, settings: Settings, mover: Mover, counters: Counters) -> None:
-        self._mover, self._counters = mover, counters
-        self._private: PrivateStore | None = None
-        if settings.store:
-            self.path = settings.store
-        else:
-            self._private = PrivateStore(settings.host_size)
-            self.path = self._private.path
+    def __init__(self, launcher: Launcher, mover: Mover, metrics: Recorder) -> None:
+        self._launcher, self._mover, self._metrics = launcher, mover, metrics
+        self.path = launcher.path
         self._changed = threading.Condition()
         self._users = 0
-        self._closed = False
-        self._recovery: threading.Thread | None = None
+        self._closed = threading.Event()
         try:
-            self._attached: Attachment | None = self._attach()
+            first = self._attach()
         except (StoreDown, OSError) as problem:
-            if self._private:
+            if not isinstance(launcher, NamedStore):
                 raise ConfigError(f"kvlift's store could not start: {problem}") from None
             raise ConfigError(f"store: can't use {str(self.path)!r}: {problem}. Unset it for a private store") from None
-        self.capacity = self._attached.store.capacity
+        self._attached: Attachment | None = first
+        self.capacity = first.store.capacity
+        self._alarm = threading.Event()
+        self._keeper = threading.Thread(target=self._keep, args=(first.store,), name="kvlift-link", daemon=True)
+        self._keeper.start()
 
     @contextmanager
     def use(self, patience: float = 0) -> Iterator[Attachment]:
@@ -56,7 +54,7 @@ class Link:
         try:
             yield attached
         except StoreDown as down:
-            self._lose(attached, down)
+            self._lose(attached.store, down)
             raise
         finally:
             with self._changed:
@@ -71,11 +69,9 @@ class Link:
 
     def close(self) -> None:
         """Nobody may be using the link."""
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
-        if self._recovery:
-            self._recovery.join()
+        self._closed.set()
+        self._alarm.set()
+        self._keeper.join()
         if self._attached:
             self._detach(self._attached.store)
             self._attached = None
@@ -83,7 +79,7 @@ class Link:
     def _attach(self) -> Attachment:
         store = None
         try:
-            store = self._private.start() if self._private else Connection.to(self.path)
+            store = self._launcher.start()
             arena = store.map()
             self._mover.attach(arena)
         except BaseException:
@@ -98,42 +94,45 @@ class Link:
             log.warning("kvlift could not unpin its host memory: %s", error)
         if store:
             store.close()
-        if self._private:
-            self._private.reap()
+        self._launcher.reap()
 
-    def _lose(self, attached: Attachment, down: StoreDown) -> None:
+    def _lose(self, store: Connection, down: StoreDown) -> None:
         with self._changed:
-            if self._attached is not attached:
+            if not self._attached or self._attached.store is not store:
                 return
+            self._metrics.record("errors", 1)
             self._attached = None
-            self._recovery = threading.Thread(
-                target=self._recover, args=(attached.store,), name="kvlift-link", daemon=True
-            )
-            self._recovery.start()
-        self._counters.add(errors=1)
+        self._alarm.set()
         log.warning("kvlift lost its store (%s). Lookups miss until it is back.", down)
 
-    def _recover(self, lost: Connection) -> None:
+    def _keep(self, store: Connection | None) -> None:
+        """Watch the store even while idle: a dead one's arena stays in memory until all have let go of it."""
+        while store and not (self._closed.is_set() and self._attached):
+            if self._attached is None:
+                store = self._recover(store)
+            elif store.hung_up:
+                self._lose(store, StoreDown("it closed the connection"))
+            elif self._alarm.wait(WATCH_SECONDS):
+                self._alarm.clear()
+
+    def _recover(self, lost: Connection) -> Connection | None:
         with self._changed:
             # Copies under way finish from the old arena, which their leases still protect.
             self._changed.wait_for(lambda: not self._users)
         self._detach(lost)
         pause = FIRST_RETRY_SECONDS
-        while not self._closed:
+        while not self._closed.is_set():
             try:
                 attached = self._attach()
             except (StoreDown, ConfigError, OSError) as problem:
-                log.log(
-                    logging.WARNING if pause == FIRST_RETRY_SECONDS else logging.DEBUG,
-                    "kvlift has no store yet: %s",
-                    problem,
-                )
-                with self._changed:
-                    self._changed.wait_for(lambda: self._closed, pause)
+                level = logging.WARNING if pause == FIRST_RETRY_SECONDS else logging.DEBUG
+                log.log(level, "kvlift has no store yet: %s", problem)
+                self._closed.wait(pause)
                 pause = min(2 * pause, LAST_RETRY_SECONDS)
             else:
-                self._counters.add(reconnects=1)
+                self._metrics.record("reconnects", 1)
                 with self._changed:
                     self._attached = attached
                     self._changed.notify_all()
-                return
+                return attached.store
+        return None

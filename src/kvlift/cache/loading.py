@@ -10,17 +10,19 @@ from itertools import chain
 from kvlift.cache.jobs import Job, Worker
 from kvlift.cache.link import Attachment, Link
 from kvlift.cache.prefix import Pages, Prefix
+from kvlift.cache.runs import Run
 from kvlift.cache.signals import guard
 from kvlift.errors import UsageError
-from kvlift.stats import Counters
+from kvlift.metrics import Recorder
 from kvlift.store.client import Holding, StoreDown
-from kvlift.store.protocol import Discard, Probe
-from kvlift.transfer.chunk import Stored
+from kvlift.store.protocol import Discard, Place, Probe
+from kvlift.transfer.chunk import ChunkFormat, Stored
 from kvlift.transfer.mover import DeviceError, Mover, Read, Transfer
 from kvlift.units import MIB
 
 # The link idles until the first chunks are found, so a head goes first and the rest is found in its shadow.
 HEAD_BYTES, GROWTH = 64 * MIB, 16
+NO_LAYER = -1
 
 log = logging.getLogger("kvlift")
 
@@ -51,23 +53,42 @@ class Loading(Job[Loaded]):
             for transfer in self._transfers:
                 transfer.wait_layer(layer)
 
+    def _precede_stream(self) -> None:
+        """Order the caller's further work on the device behind the whole load."""
+        self._transfers[-1].wait_layer(NO_LAYER)
+
+
+Enqueue = Callable[[Attachment, Holding], Iterator[tuple[int, Transfer]]]
+"""Starts a load in parts, and yields the tokens so far with each."""
+
 
 class Loader:
-    def __init__(self, link: Link, mover: Mover, counters: Counters) -> None:
-        self._link, self._mover, self._counters = link, mover, counters
+    def __init__(self, link: Link, mover: Mover, metrics: Recorder) -> None:
+        self._link, self._mover, self._metrics = link, mover, metrics
         self._finisher = Worker("kvlift-load")
 
     def start(self, prefix: Prefix, pages: Sequence[Pages], layers: range | None) -> Loading:
+        """Load the longest hit that there is."""
+        return self._start(partial(self._enqueue_hit, prefix, pages, layers), pages, layers)
+
+    def start_runs(self, runs: Sequence[Run], tokens: int, fence: object) -> Loading:
+        """Load a hit of `tokens` that was planned elsewhere. If one chunk is missing, it has none."""
+        return self._start(partial(self._enqueue_runs, runs, tokens, fence), (), None)
+
+    def close(self) -> None:
+        self._finisher.close()
+
+    def _start(self, enqueue: Enqueue, pages: Sequence[Pages], layers: range | None) -> Loading:
         try:
             with ExitStack() as held:
                 attached = held.enter_context(self._link.use())
                 holding = held.enter_context(Holding(attached.store))
                 transfers = []
                 with ExitStack() as on_failure:
-                    for hit, transfer in self._enqueue(attached, holding, prefix, pages, layers):
+                    for so_far, transfer in enqueue(attached, holding):
                         on_failure.callback(transfer.wait)
                         transfers.append(transfer)
-                        tokens = hit * prefix.rules[0].chunk_tokens
+                        tokens = so_far
                     on_failure.pop_all()
                 if transfers:
                     loading = Loading(
@@ -83,22 +104,29 @@ class Loader:
         missed.result()
         return missed
 
-    def close(self) -> None:
-        self._finisher.close()
-
-    def _enqueue(
-        self, attached: Attachment, holding: Holding, prefix: Prefix, pages: Sequence[Pages], layers: range | None
+    def _enqueue_runs(
+        self, runs: Sequence[Run], tokens: int, fence: object, attached: Attachment, holding: Holding
     ) -> Iterator[tuple[int, Transfer]]:
-        """Start the load in parts, and yield the hit so far with each."""
+        pieces = [piece for run in runs for piece in run.pieces(HEAD_BYTES, GROWTH)]
+        for number, (batch, keys) in enumerate(pieces, 1):
+            found = map(partial(self._inspect, attached, batch.format), holding.add(keys), keys)
+            if len(chunks := [*filter(None, found)]) < len(keys):
+                return
+            read = Read(batch, chunks, range(len(batch.format.segments)))
+            yield tokens * (number == len(pieces)), self._mover.load([read], None, fence)
+
+    def _enqueue_hit(
+        self, prefix: Prefix, pages: Sequence[Pages], layers: range | None, attached: Attachment, holding: Holding
+    ) -> Iterator[tuple[int, Transfer]]:
         # Which chunks a window or a state needs depends on where the hit ends, so that has to be known first.
         from_the_head = not any(rule.reach for rule in prefix.rules)
         fence = self._mover.fence()
         for part in prefix.parts(HEAD_BYTES, GROWTH) if from_the_head and not layers else [range(prefix.chunks)]:
             keys = prefix.keys(part.stop)
             stored = b"\1" * len(keys) if from_the_head else attached.store.ask(Probe(keys), bytes)
-            hit, reads = self._lease(attached, holding, prefix, pages, part, bytearray(stored))
+            hit, reads = self._lease(attached, holding, prefix, pages, part, keys, bytearray(stored))
             if hit > part.start:
-                yield hit, self._mover.load(reads, layers, fence)
+                yield hit * prefix.rules[0].chunk_tokens, self._mover.load(reads, layers, fence)
             if hit < part.stop:
                 return
 
@@ -109,10 +137,11 @@ class Loader:
         prefix: Prefix,
         pages: Sequence[Pages],
         part: range,
+        keys: list[bytes],
         stored: bytearray,
     ) -> tuple[int, list[Read]]:
         """Lease the longest hit whose chunks are really there. `stored` flags the keys that may be."""
-        keys, held, groups = prefix.keys(part.stop), [own.held for own in pages], len(pages)
+        held, groups = [own.held for own in pages], len(pages)
         found: dict[int, Stored] = {}
         shortened = True
         while shortened:
@@ -120,22 +149,27 @@ class Loader:
             needed = prefix.needed(hit, part.start)
             unknown = sorted({*chain(*needed)}.difference(found))
             for at, place in zip(unknown, holding.add([keys[at] for at in unknown]), strict=True):
-                if place and (chunk := pages[at % groups].format.inspect(attached.arena, place, keys[at])):
+                if chunk := self._inspect(attached, pages[at % groups].format, place, keys[at]):
                     found[at] = chunk
-                    continue
-                stored[at], shortened = 0, True
-                if place:
-                    attached.store.tell(Discard(keys[at]))
-                    self._fault("a stored chunk's header is damaged")
+                else:
+                    stored[at], shortened = 0, True
         return hit, [
             Read(own.batch(slice(hit - len(ats), hit)), [found[at] for at in ats], track.layer_ids)
             for track, own, ats in zip(prefix.tracks, pages, needed, strict=True)
         ]
 
+    def _inspect(self, attached: Attachment, format: ChunkFormat, place: Place | None, key: bytes) -> Stored | None:
+        if not place:
+            return None
+        if not (chunk := format.inspect(attached.arena, place, key)):
+            attached.store.tell(Discard(key))
+            self._fault("a stored chunk's header is damaged")
+        return chunk
+
     def _finish(
         self, tokens: int, transfers: list[Transfer], pages: Sequence[Pages], held: ExitStack, awaited: bool
     ) -> Loaded:
-        """`pages` is here to keep the target tensors alive."""
+        """`pages` keep the target tensors alive. A planned load has none, and its planner counts its tokens."""
         try:
             # If the store has died meanwhile, the bytes came from our own mapping and are good all the same.
             with held:
@@ -145,9 +179,10 @@ class Loader:
         except Exception as error:  # noqa: BLE001 - whatever failed, the caller must get its miss
             self._fault(error)
             return Loaded()
-        self._counters.add(loaded_tokens=tokens)
+        if pages:
+            self._metrics.record("loaded_tokens", tokens, "host")
         return Loaded(tokens, {"host": tokens})
 
     def _fault(self, problem: object) -> None:
-        self._counters.add(errors=1)
+        self._metrics.record("errors", 1)
         log.warning("kvlift could not load a prefix whole: %s", problem)

@@ -10,15 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvlift import keys
+from kvlift.cache.runs import parts
 from kvlift.errors import LayoutError, UsageError
 from kvlift.layout import Group, PagedKV
-from kvlift.planner import Rule, longest_hit
+from kvlift.planner import NOT_HELD, Rule, longest_hit
 from kvlift.store.protocol import MAX_KEYS
 from kvlift.transfer.chunk import VERSION, ChunkFormat, round_up
 from kvlift.transfer.codec import Array
 from kvlift.transfer.mover import Batch
-
-NOT_HELD = -1
 
 
 @dataclass(frozen=True)
@@ -43,19 +42,15 @@ class Prefix:
         self._hashes = hashes
         self._keys: list[bytes] = []
 
-    def keys(self, chunks: int) -> list[bytes]:
-        """Those of the first `chunks` chunks."""
+    def keys(self, chunks: int, start: int = 0) -> list[bytes]:
+        """Those of the first `chunks` chunks, from chunk `start` on."""
         spaces = [track.space for track in self.tracks]
         more = islice(self._hashes, max(0, chunks - len(self._keys) // len(spaces)))
         self._keys += [space + digest for digest in more for space in spaces]
-        return self._keys[: chunks * len(spaces)]
+        return self._keys[start * len(spaces) : chunks * len(spaces)]
 
     def parts(self, first_bytes: int, growth: float, limit: int = MAX_KEYS) -> Iterator[range]:
-        """Its chunks in ever longer parts, so that each takes long enough on the link to prepare the next."""
-        start, size = 0, max(1.0, first_bytes / sum(track.format.kv_bytes for track in self.tracks))
-        while start < self.chunks:
-            yield range(start, start := min(self.chunks, start + min(round(size), limit)))
-            size = min(size * growth, limit)
+        return parts(self.chunks, first_bytes / sum(track.format.kv_bytes for track in self.tracks), growth, limit)
 
     def hit(self, stored: bytes | bytearray, held: Sequence[bytes | None] | None = None) -> int:
         """The longest hit in chunks, given a flag for each key."""

@@ -7,19 +7,22 @@ store. So every chunk gets exactly the room it needs, and only the first batch k
 import logging
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import compress, islice
 from typing import Generic, TypeVar
 
 from kvlift.cache.jobs import Job, Worker
 from kvlift.cache.link import Link
-from kvlift.cache.prefix import NOT_HELD, Pages, Prefix
-from kvlift.stats import Counters
+from kvlift.cache.prefix import Pages, Prefix
+from kvlift.cache.runs import Run
+from kvlift.metrics import Recorder
+from kvlift.planner import NOT_HELD
 from kvlift.store.client import DEADLINE_SECONDS, Holding, StoreDown
 from kvlift.store.protocol import Place
+from kvlift.transfer.chunk import MAX_CHUNK
 from kvlift.transfer.mover import Mover
 from kvlift.transfer.outline import Outline
 from kvlift.units import MIB
@@ -57,17 +60,33 @@ class _Ahead(Generic[T]):
             self.fetch()
 
 
+Missing = Callable[[Holding, set[bytes]], Iterator[Run]]
+"""Yields the batches that aren't stored, head first, and adds the keys of what is stored to the set.
+
+That is leased too, so that a prefix's head is never evicted to make room for its own tail.
+"""
+
+
 class Saver:
-    def __init__(self, link: Link, mover: Mover, counters: Counters, pack: bool) -> None:
-        self._link, self._mover, self._counters, self._pack = link, mover, counters, pack
+    def __init__(self, link: Link, mover: Mover, metrics: Recorder, pack: bool) -> None:
+        self._link, self._mover, self._metrics, self._pack = link, mover, metrics, pack
         self._worker = Worker("kvlift-save")
         self._one_at_a_time = threading.Lock()
 
     def start(self, prefix: Prefix, pages: Sequence[Pages]) -> Job[Saved]:
-        fence = self._mover.fence()
-        job = Job(partial(self._run, prefix, pages, fence, time.monotonic() + DEADLINE_SECONDS), Saved())
-        self._worker.add(job)
-        return job
+        """Save a prefix, waiting a while for a store and for room if need be."""
+
+        def outcome(stored: set[bytes]) -> Saved:
+            flags = bytes(map(stored.__contains__, prefix.keys(prefix.chunks)))
+            return Saved(prefix.hit(flags) * prefix.rules[0].chunk_tokens)
+
+        missing = partial(self._missing_of_prefix, prefix, pages)
+        return self._start(missing, prefix.chunks * len(pages), DEADLINE_SECONDS, outcome, Saved())
+
+    def start_runs(self, runs: Sequence[Run]) -> Job[bool]:
+        """Save chunks that were planned elsewhere, or drop them at once. The result says whether all are stored."""
+        keys = [key for run in runs for key in run.keys]
+        return self._start(partial(self._missing_of_runs, runs), len(keys), 0, lambda got: got.issuperset(keys), False)
 
     def flush(self) -> None:
         self._worker.flush()
@@ -75,71 +94,92 @@ class Saver:
     def close(self) -> None:
         self._worker.close()
 
-    def _run(self, prefix: Prefix, pages: Sequence[Pages], fence: object, deadline: float, awaited: bool) -> Saved:
-        try:
-            # A store that died while we were idle is only noticed now, and its successor deserves a try.
-            for _ in range(2):
-                with (
-                    self._one_at_a_time,
-                    suppress(StoreDown),
-                    self._link.use(deadline - time.monotonic()) as attached,
-                    Holding(attached.store) as holding,
-                ):
-                    return self._save(holding, prefix, pages, fence, deadline, awaited)
-        except Exception as error:  # noqa: BLE001 - whatever failed, the caller must get its blocks back
-            self._counters.add(errors=1)
-            log.warning("kvlift dropped a save: %s", error)
-        self._counters.add(dropped_chunks=prefix.chunks * len(prefix.tracks))
-        return Saved()
+    def _start(
+        self, missing: Missing, chunks: int, patience: float, outcome: Callable[[set[bytes]], T], failed: T
+    ) -> Job[T]:
+        fence, deadline = self._mover.fence(), time.monotonic() + patience
+
+        def run(awaited: bool) -> T:
+            reason = "store_down"
+            try:
+                # A store that has only just died is noticed now, and its successor deserves a try.
+                for _ in range(2):
+                    with (
+                        self._one_at_a_time,
+                        suppress(StoreDown),
+                        self._link.use(deadline - time.monotonic()) as attached,
+                        Holding(attached.store) as holding,
+                    ):
+                        return self._save(holding, missing, outcome, fence, deadline, awaited)
+            except Exception as error:  # noqa: BLE001 - whatever failed, the caller must get its blocks back
+                reason = "error"
+                self._metrics.record("errors", 1)
+                log.warning("kvlift dropped a save: %s", error)
+            self._metrics.record("dropped_chunks", chunks, reason)
+            return failed
+
+        job = Job(run, failed)
+        self._worker.add(job)
+        return job
 
     def _save(
-        self, holding: Holding, prefix: Prefix, pages: Sequence[Pages], fence: object, deadline: float, awaited: bool
-    ) -> Saved:
-        stored = bytearray(prefix.chunks * len(pages))
-        saved = packed = dropped = 0
-        missing, last = _Ahead(self._missing(holding, prefix, pages, stored)), None
+        self,
+        holding: Holding,
+        find: Missing,
+        outcome: Callable[[set[bytes]], T],
+        fence: object,
+        deadline: float,
+        awaited: bool,
+    ) -> T:
+        stored: set[bytes] = set()
+        saved = packed = dropped = moved = 0
+        missing, last = _Ahead(find(holding, stored)), None
         try:
-            for own, positions, keys in missing:
+            for batch, keys in missing:
                 places: list[Place] = []
                 if not dropped:
-                    holding.expect(len(keys) * own.format.least_size[self._pack])
-                    batch = own.batch([at // len(pages) for at in positions])
+                    holding.expect(len(keys) * batch.format.least_size[self._pack])
                     outline, write = self._mover.stage(batch, keys, self._pack, fence, missing.fetch)
-                    if places := _reserve(holding, keys, outline, own.format.kv_bytes, deadline):
+                    if places := _reserve(holding, keys, outline, batch.format.kv_bytes, deadline):
                         last = write(places)
                         packed += sum(outline.packed[: len(places)])
-                for at in positions[: len(places)]:
-                    stored[at] = 1
+                stored.update(keys[: len(places)])
                 saved += len(places)
+                moved += len(places) * batch.format.kv_bytes
                 dropped += len(keys) - len(places)
-            result = Saved(prefix.hit(stored) * prefix.rules[0].chunk_tokens)
+            result = outcome(stored)
         finally:
             if last:
                 last.wait(spin=awaited)
         holding.commit()
-        self._counters.add(saved_chunks=saved, raw_chunks=saved - packed, dropped_chunks=dropped)
+        self._metrics.record("moved_bytes", moved, "save")
+        self._metrics.record("saved_chunks", packed, "packed")
+        self._metrics.record("saved_chunks", saved - packed, "raw")
+        self._metrics.record("dropped_chunks", dropped, "no_room")
         return result
 
-    def _missing(
-        self, holding: Holding, prefix: Prefix, pages: Sequence[Pages], stored: bytearray
-    ) -> Iterator[tuple[Pages, list[int], list[bytes]]]:
-        """Batches of what can be saved and isn't stored, head first. What is stored gets flagged in `stored`.
-
-        It is leased too, so that a prefix's head is never evicted to make room for its own tail.
-        """
-        groups = len(pages)
+    def _missing_of_prefix(
+        self, prefix: Prefix, pages: Sequence[Pages], holding: Holding, stored: set[bytes]
+    ) -> Iterator[Run]:
         limit = min(self._mover.batch_limit(own.batch(slice(0))) for own in pages)
         whole = [
             (own.blocks != NOT_HELD).all(1).tolist() if rule.reach else None
             for own, rule in zip(pages, prefix.rules, strict=True)
         ]
         for part in prefix.parts(HEAD_BYTES[self._pack], GROWTH, limit):
-            keys, first = prefix.keys(part.stop), part.start * groups
-            stored[first : len(keys)] = map(bool, holding.add(keys[first:]))
+            keys = prefix.keys(part.stop, part.start)
+            stored.update(compress(keys, holding.add(keys)))
             for number, (own, held) in enumerate(zip(pages, whole, strict=True)):
-                chunks = [chunk for chunk in part if not held or held[chunk]]
-                if positions := [at for chunk in chunks if not stored[at := chunk * groups + number]]:
-                    yield own, positions, [keys[at] for at in positions]
+                named = zip(part, keys[number :: len(pages)], strict=True)
+                if absent := {chunk: key for chunk, key in named if key not in stored and (not held or held[chunk])}:
+                    yield Run(own.batch([*absent]), [*absent.values()])
+
+    def _missing_of_runs(self, runs: Sequence[Run], holding: Holding, stored: set[bytes]) -> Iterator[Run]:
+        for run in runs:
+            stored.update(compress(run.keys, holding.add(run.keys)))
+            # Nobody waits for these, so large batches are better than an early start: they cost the engine less.
+            absent = run.select([n for n, key in enumerate(run.keys) if key not in stored])
+            yield from absent.pieces(MAX_CHUNK, 1, self._mover.batch_limit(run.batch))
 
 
 def _reserve(holding: Holding, keys: list[bytes], outline: Outline, kv_bytes: int, deadline: float) -> list[Place]:

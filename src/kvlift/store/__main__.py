@@ -1,5 +1,6 @@
-"""A private store, as `launch` starts it: python -m kvlift.store CAPACITY LISTENER_FD OWNER_FD."""
+"""A store as `launch` starts it: python -m kvlift.store CAPACITY DETACHED LISTENER_FD OWNER_FD."""
 
+import os
 import signal
 import socket
 import sys
@@ -8,13 +9,15 @@ from pathlib import Path
 from kvlift.store.server import Server
 
 
-def main(capacity: int, listener_fd: int, owner_fd: int) -> None:
+def main(capacity: int, detached: int, listener_fd: int, owner_fd: int) -> None:
+    if detached and os.fork():
+        return
     # Ctrl-C reaches the whole process group, and the owner may well survive it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     listener = socket.socket(fileno=listener_fd)
     try:
-        Server(capacity).serve(listener, socket.socket(fileno=owner_fd))
+        Server(capacity).serve(listener, socket.socket(fileno=owner_fd), outlive_owner=bool(detached))
     finally:
         Path(listener.getsockname()).unlink(missing_ok=True)
 

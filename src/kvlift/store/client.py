@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import select
 import socket
 import threading
 import weakref
@@ -70,6 +71,12 @@ class Connection:
         """Bytes of the arena that the system has not had to provide yet."""
         assert self._memory is not None
         return max(0, self.capacity - os.fstat(self._memory).st_blocks * 512)
+
+    @property
+    def hung_up(self) -> bool:
+        watch = select.poll()
+        watch.register(self._sock, select.POLLRDHUP)
+        return bool(watch.poll(0))
 
     def ask(self, request: protocol.Request, answer: type[T], meanwhile: Callable[[], object] | None = None) -> T:
         def exchange() -> T:

@@ -30,9 +30,11 @@ class Hold:
 
 
 class Index:
-    def __init__(self, capacity: int, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, capacity: int, clock: Callable[[], float], on_discard: Callable[[bytes], None] = lambda _: None
+    ) -> None:
         self._arena = Arena(capacity // PAGE)
-        self._clock = clock
+        self._clock, self._on_discard = clock, on_discard
         self._policy = LRU()
         self._entries: dict[bytes, bytes] = {}
         self._kv_bytes = 0
@@ -46,6 +48,9 @@ class Index:
 
     def probe(self, keys: Sequence[bytes]) -> bytes:
         return bytes(map(self._entries.__contains__, keys))
+
+    def touch(self, keys: Sequence[bytes]) -> None:
+        self._policy.touch([key for key in keys if key in self._entries])
 
     def promise(self, keys: Sequence[bytes]) -> None:
         self._expire_promises()
@@ -114,7 +119,7 @@ class Index:
                 if entry in self._orphans:
                     self._orphans.remove(entry)
                     self._arena.give(_runs(entry))
-        self._policy.touch([key for key in hold.keys if key in self._entries])
+        self.touch(hold.keys)
         # A load uses up one promise. Others may have been made the same, and a save was made none.
         for key in () if commit else named & self._promises.keys():
             self._promised_to[key] -= 1
@@ -128,6 +133,7 @@ class Index:
             self._unpromise(key)
         entry = self._entries.pop(key)
         self._policy.forget(key)
+        self._on_discard(key)
         self._kv_bytes -= _kv_bytes(entry)
         if entry in self._readers:
             self._orphans.add(entry)

@@ -1,4 +1,4 @@
-"""Starting a private store, and finding this user's other stores."""
+"""Starting a store, and finding this user's other stores."""
 
 import fcntl
 import os
@@ -8,8 +8,12 @@ import stat
 import subprocess
 import sys
 import tempfile
-from contextlib import closing
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from hashlib import sha256
 from pathlib import Path
+from typing import Protocol
 
 from kvlift import memory
 from kvlift.errors import ConfigError
@@ -33,6 +37,29 @@ def runtime_folder() -> Path:
     return folder
 
 
+class Launcher(Protocol):
+    path: Path
+
+    def start(self) -> Connection:
+        """Connect, to a new store if need be."""
+
+    def reap(self) -> None:
+        """Clean up after a connection that is now closed."""
+
+
+class NamedStore:
+    """Somebody else's store."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def start(self) -> Connection:
+        return Connection.to(self.path)
+
+    def reap(self) -> None:
+        """It is not ours to end."""
+
+
 class PrivateStore:
     """A store in a child process, which exits when the connection that `start` returns is closed."""
 
@@ -42,18 +69,12 @@ class PrivateStore:
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> Connection:
-        # One at a time, so that ranks which start together each count the others' memory.
-        folder = os.open(runtime_folder(), os.O_RDONLY)
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX)
+        with _one_at_a_time():
             self._host_size = memory.arena_size(self._host_size, _claimed_by_others(self.path.parent))
-            return Connection(self._spawn(self._host_size), START_SECONDS)
-        finally:
-            fcntl.flock(folder, fcntl.LOCK_UN)
-            os.close(folder)
+            self._process, sock = _spawn(self.path, self._host_size, detached=False)
+            return Connection(sock, START_SECONDS)
 
     def reap(self) -> None:
-        """Wait until the store has gone, once its connection is closed."""
         if self._process is None:
             return
         try:
@@ -64,26 +85,76 @@ class PrivateStore:
         self._process = None
         self.path.unlink(missing_ok=True)
 
-    def _spawn(self, capacity: int) -> socket.socket:
-        ours, theirs = socket.socketpair()
-        with theirs, socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(os.fspath(self.path))
-            self.path.chmod(0o600)
-            listener.listen()
-            descriptors = [listener.fileno(), theirs.fileno()]
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "kvlift.store", *map(str, [capacity, *descriptors])],
-                pass_fds=descriptors,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                # The child must import the very kvlift that we did, however we came by it.
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(_import_path())},
-            )
-        return ours
+
+class EngineStore:
+    """The store of all ranks that give the same name. The first starts it, and it exits with its last client.
+
+    It leaves its starter's process tree, since engines kill those, and since the other ranks may live on.
+    """
+
+    def __init__(self, name: str, host_size: int | None) -> None:
+        self.path = runtime_folder() / _socket_name(name)
+        self._host_size = host_size
+
+    def start(self) -> Connection:
+        with _one_at_a_time():
+            try:
+                connection = Connection.to(self.path)
+            except StoreDown as down:
+                # One that is frozen, or just leaving, still owns the path.
+                if not isinstance(down.__cause__, ConnectionRefusedError | FileNotFoundError):
+                    raise
+                size = memory.arena_size(self._host_size, _claimed_by_others(self.path.parent))
+                parent, sock = _spawn(self.path, size, detached=True)
+                connection = Connection(sock, START_SECONDS)
+                parent.wait()
+        self._host_size = connection.capacity
+        return connection
+
+    def reap(self) -> None:
+        """It is nobody's child."""
 
 
-def _socket_name() -> str:
-    return f"{secrets.token_hex(6)}.sock"
+@contextmanager
+def _one_at_a_time() -> Iterator[None]:
+    """So that ranks which start together find one store, and stores each count the others' memory."""
+    folder = os.open(runtime_folder(), os.O_RDONLY)
+    try:
+        deadline = time.monotonic() + 2 * START_SECONDS
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if time.monotonic() > deadline:
+                raise StoreDown("another process is stuck while starting a store")
+            time.sleep(0.01)
+        yield
+    finally:
+        fcntl.flock(folder, fcntl.LOCK_UN)
+        os.close(folder)
+
+
+def _spawn(path: Path, capacity: int, detached: bool) -> tuple["subprocess.Popen[bytes]", socket.socket]:
+    ours, theirs = socket.socketpair()
+    with theirs, socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(os.fspath(path))
+        path.chmod(0o600)
+        listener.listen()
+        descriptors = [listener.fileno(), theirs.fileno()]
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "kvlift.store", *map(str, [capacity, int(detached), *descriptors])],
+            pass_fds=descriptors,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            start_new_session=detached,
+            # The child must import the very kvlift that we did, however we came by it.
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(_import_path())},
+        )
+    return process, ours
+
+
+def _socket_name(name: str = "") -> str:
+    return f"{sha256(ascii(name).encode()).hexdigest()[:12] if name else secrets.token_hex(6)}.sock"
 
 
 def _import_path() -> list[str]:

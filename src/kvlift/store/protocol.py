@@ -11,7 +11,7 @@ import msgspec
 
 from kvlift.keys import KEY_BYTES
 
-VERSION = 1
+VERSION = 2
 PAGE = 4096
 MAX_RUNS = 4
 MAX_KEYS = 1 << 18
@@ -50,6 +50,12 @@ class Probe(_Request):
 
 class Promise(_Request):
     """Keep these chunks for a few seconds, as far as the budget for promises goes."""
+
+    keys: Keys
+
+
+class Touch(_Request):
+    """These chunks were used just now."""
 
     keys: Keys
 
@@ -111,9 +117,35 @@ class Report(_Request):
     """Answered with a map of the store's gauges."""
 
 
-Request = Probe | Promise | Lease | Reserve | Release | Commit | Discard | Expect | Report
+class Changes(_Request):
+    """Answered with `Changed`. With `evictions`, the store keeps a list of them for the next such request."""
+
+    evictions: bool
+
+
+class Changed(msgspec.Struct, array_like=True):
+    gauges: dict[str, int]
+    evicted: list[bytes] | None
+    """Since the last request. None if there was none, or if they were too many."""
+
+
+Request = Probe | Promise | Touch | Lease | Reserve | Release | Commit | Discard | Expect | Report | Changes
 
 
 def frame(message: Any) -> bytes:
     body = msgspec.msgpack.encode(message)
     return LENGTH.pack(len(body)) + body
+
+
+def next_frame(inbox: bytearray) -> bytearray | None:
+    """Take the first frame's body out of `inbox`, if all of it is there."""
+    if len(inbox) < LENGTH.size:
+        return None
+    (length,) = LENGTH.unpack_from(inbox)
+    if length > MAX_FRAME:
+        raise ConnectionError("the frame is too large")
+    if len(inbox) < (end := LENGTH.size + length):
+        return None
+    body = inbox[LENGTH.size : end]
+    del inbox[:end]
+    return body

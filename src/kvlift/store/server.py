@@ -11,7 +11,7 @@ import msgspec
 from kvlift.store import protocol
 from kvlift.store.index import Hold, Index
 from kvlift.store.protocol import (
-    LENGTH,
+    Changes,
     Commit,
     Discard,
     Expect,
@@ -22,6 +22,7 @@ from kvlift.store.protocol import (
     Report,
     Request,
     Reserve,
+    Touch,
 )
 
 # A job that takes a lease is back within moments, with the link waiting. Polling saves waking up for it.
@@ -48,17 +49,18 @@ class Server:
         # Anonymous, so the memory goes back to the system with its last user, however that one ends.
         self._memory = os.memfd_create("kvlift-arena")
         os.ftruncate(self._memory, capacity)
-        self._index = Index(capacity, time.monotonic)
+        self._index = Index(capacity, time.monotonic, self._note_eviction)
+        self._evicted: dict[_Client, list[bytes]] = {}
         self._lease_ids = count()
         self._alert_until = 0.0
         self._selector = selectors.DefaultSelector()
 
-    def serve(self, listener: socket.socket, owner: socket.socket) -> None:
-        """Answer `owner`, and whoever connects to `listener`, until `owner` disconnects."""
+    def serve(self, listener: socket.socket, owner: socket.socket, outlive_owner: bool = False) -> None:
+        """Answer `owner`, and whoever connects to `listener`, until `owner` disconnects or else the last of them."""
         listener.setblocking(False)
         self._selector.register(listener, selectors.EVENT_READ)
         self._admit(owner)
-        while owner.fileno() >= 0:
+        while len(self._selector.get_map()) > 1 if outlive_owner else owner.fileno() >= 0:
             if not (events := self._selector.select(0 if time.monotonic() < self._alert_until else None)):
                 os.sched_yield()
             # Commits first: by now their clients may have told others to look.
@@ -96,26 +98,14 @@ class Server:
                 client.inbox += data
             else:
                 raise ConnectionResetError
-            while not client.outbox and (request := self._next_request(client)) is not None:
-                if (answer := self._answer(client, request)) is not None:
+            while not client.outbox and (body := protocol.next_frame(client.inbox)) is not None:
+                if (answer := self._answer(client, _decode(body))) is not None:
                     client.outbox = memoryview(protocol.frame(answer))
                     self._flush(client)
         except (OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError, _Violation):
             self._drop(client)
         else:
             self._selector.modify(client.sock, selectors.EVENT_WRITE if client.outbox else selectors.EVENT_READ, client)
-
-    def _next_request(self, client: _Client) -> Request | None:
-        if len(client.inbox) < LENGTH.size:
-            return None
-        (length,) = LENGTH.unpack_from(client.inbox)
-        if length > protocol.MAX_FRAME:
-            raise _Violation
-        if len(client.inbox) < (end := LENGTH.size + length):
-            return None
-        request: Request = _decode(client.inbox[LENGTH.size : end])
-        del client.inbox[:end]
-        return request
 
     def _answer(self, client: _Client, request: Request) -> object:
         index = self._index
@@ -134,6 +124,13 @@ class Server:
                 return protocol.Reserved(places, busy=index.leases > 1)
             case Report():
                 return index.report()
+            case Changes(evictions):
+                evicted = self._evicted.pop(client, None)
+                if evictions:
+                    self._evicted[client] = []
+                return protocol.Changed(index.report(), evicted)
+            case Touch(keys):
+                index.touch(keys)
             case Promise(keys):
                 index.promise(keys)
             case Release(lease) if lease in client.holds:
@@ -148,6 +145,12 @@ class Server:
                 raise _Violation
         return None
 
+    def _note_eviction(self, key: bytes) -> None:
+        for client, keys in [*self._evicted.items()]:
+            keys.append(key)
+            if len(keys) > protocol.MAX_KEYS:
+                del self._evicted[client]
+
     def _flush(self, client: _Client) -> None:
         try:
             client.outbox = client.outbox[client.sock.send(client.outbox) :]
@@ -157,5 +160,6 @@ class Server:
     def _drop(self, client: _Client) -> None:
         for hold in client.holds.values():
             self._index.release(hold, commit=False)
+        self._evicted.pop(client, None)
         self._selector.unregister(client.sock)
         client.sock.close()

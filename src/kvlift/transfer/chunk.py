@@ -90,6 +90,7 @@ class ChunkFormat:
     """What all chunks of one group have in common."""
 
     def __init__(self, group: Group, chunk_tokens: int) -> None:
+        self.tokens = chunk_tokens
         self.segments = segments = self.segments_of(group, chunk_tokens)
         self.kv_bytes = sum(segment.raw_bytes for segment in segments)
         largest = max(segment.raw_bytes for segment in segments)

@@ -1,0 +1,281 @@
+"""kvlift in real vLLM, beside vLLM's own OffloadingConnector with the same host RAM, and beside no connector.
+
+All three engines stay up on one GPU and take turns, so they need about 90 GB of it. The model has Llama-3-8B's
+shape and random weights. Usage: python -m benchmarks.engine_vllm [--only PART ...] [--json FILE]
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import random
+import statistics
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from kvlift.engines.vllm import transfer_config
+from kvlift.units import GIB
+
+LLAMA_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "dtype": "bfloat16",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rope_theta": 500000.0,
+}
+HOST_BYTES, POOL_BYTES = 24 * GIB, 8 * GIB
+CONNECTORS = {
+    "none": None,
+    "vllm": {
+        "kv_connector": "OffloadingConnector",
+        "kv_role": "kv_both",
+        # By default it would not save answers, as kvlift does.
+        "kv_connector_extra_config": {"cpu_bytes_to_use": HOST_BYTES, "offload_prompt_only": False},
+    },
+    "kvlift": transfer_config(host_size=HOST_BYTES),
+}
+CONVERSATIONS = {
+    # The first prompt's tokens, the turns, and the tokens that each turn asks and answers.
+    "agent": (4096, 10, 128, 16),
+    "chat": (4096, 6, 128, 128),
+    "beyond RAM": (7168, 3, 128, 16),
+}
+SETTLE_SECONDS = 0.2
+
+
+class InWorker:
+    def randomise(self):
+        """With vLLM's dummy weights the KV would be nearly constant, and attention would not depend on it."""
+        import torch
+
+        generator = torch.Generator(self.device).manual_seed(0)
+        for weight in self.model_runner.get_model().parameters():
+            if weight.dim() > 1:
+                weight.data.normal_(std=weight.shape[-1] ** -0.5, generator=generator)
+            else:
+                weight.data.fill_(1)
+
+    def wipe(self):
+        import torch
+
+        for cache in self.model_runner.kv_caches:
+            cache.zero_()
+        torch.accelerator.synchronize()
+
+
+def text(length, seed):
+    return random.Random(repr(seed)).choices(range(10, 1000), k=length)
+
+
+class Engine:
+    def __init__(self, model, connector, options):
+        import vllm
+
+        self.llm = vllm.LLM(
+            model,
+            **{
+                "load_format": "dummy",
+                "skip_tokenizer_init": True,
+                "max_model_len": 32768 + 256,
+                "max_num_seqs": 64,
+                "kv_cache_memory_bytes": POOL_BYTES,
+                "gpu_memory_utilization": 0.05,
+                "disable_log_stats": False,
+                "worker_extension_cls": "benchmarks.engine_vllm.InWorker",
+                "kv_transfer_config": connector,
+            }
+            | options,
+        )
+        self.llm.collective_rpc("randomise")
+
+    def first_token(self, length, seed):
+        """Seconds to it: cold, from the GPU's cache, and from the host."""
+        prompt, found = text(length, seed), {}
+        for case in ("cold", "gpu", "host"):
+            if case == "host":
+                self._forget()
+            before, start = self._metrics(), time.perf_counter()
+            self._generate([prompt], 1)
+            found[case] = time.perf_counter() - start
+            time.sleep(SETTLE_SECONDS)
+        from_host = (self._metrics() - before)["prompt_tokens_cached_by_source host"]
+        assert length - 128 <= from_host < length, from_host
+        return found
+
+    def hit_is_exact(self, seed):
+        def answer():
+            (output,) = self._generate([text(8193, seed)], 16, logprobs=0)
+            time.sleep(SETTLE_SECONDS)
+            return [[(token, own.logprob) for token, own in step.items()] for step in output.outputs[0].logprobs]
+
+        _, from_gpu = answer(), answer()
+        self._forget()
+        return answer() == from_gpu
+
+    def unique_prompts(self, count, seed):
+        """Tokens a second, with no hit at all."""
+        prompts = [text(256 + n % 512, (seed, n)) for n in range(count)]
+        start = time.perf_counter()
+        self._generate(prompts, 32)
+        return sum(len(prompt) + 32 for prompt in prompts) / (time.perf_counter() - start)
+
+    def converse(self, opening, turns, asked, answered, seed):
+        """32 users, each of whom asks again as soon as the answer is complete."""
+        from vllm.sampling_params import RequestOutputKind
+
+        engine, params = self.llm.llm_engine, self._sampling(answered, output_kind=RequestOutputKind.DELTA)
+        histories = [text(opening, (seed, user)) for user in range(32)]
+        asked_at, waits, before = {}, [], self._metrics()
+
+        def ask(user, turn):
+            histories[user] += text(asked, (seed, user, turn))
+            asked_at[user] = time.perf_counter()
+            engine.add_request(f"{user} {turn}", {"prompt_token_ids": histories[user][:]}, params)
+
+        start = time.perf_counter()
+        for user in range(32):
+            ask(user, 0)
+        while engine.has_unfinished_requests():
+            for output in engine.step():
+                user, turn = map(int, output.request_id.split())
+                if user in asked_at:
+                    waits.append(time.perf_counter() - asked_at.pop(user))
+                histories[user] += output.outputs[0].token_ids
+                if output.finished and turn + 1 < turns:
+                    ask(user, turn + 1)
+        seconds, now = time.perf_counter() - start, self._metrics()
+        gained = now - before
+        return {
+            "seconds": seconds,
+            "first_token_median": statistics.median(waits),
+            "first_token_p99": statistics.quantiles(waits, n=100)[-1],
+            "from_host": gained["prompt_tokens_cached_by_source host"] / gained["prompt_tokens"],
+            "packing": now["kvlift_kv_bytes"] / (now["kvlift_stored_bytes"] or 1),
+        }
+
+    def own_metrics(self):
+        return {name: value for name, value in self._metrics().items() if name.startswith("kvlift")}
+
+    def _sampling(self, tokens, **options):
+        from vllm import SamplingParams
+
+        return SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, detokenize=False, **options)
+
+    def _generate(self, prompts, tokens, **options):
+        prompts = [{"prompt_token_ids": prompt} for prompt in prompts]
+        return self.llm.generate(prompts, self._sampling(tokens, **options), use_tqdm=False)
+
+    def _forget(self):
+        """Zeroed too, or stale pages could pass for restored ones."""
+        assert self.llm.reset_prefix_cache()
+        self.llm.collective_rpc("wipe")
+
+    def _metrics(self):
+        found = Counter()
+        for metric in self.llm.get_metrics():
+            labels = [value for label, value in metric.labels.items() if label not in ("model_name", "engine")]
+            found[" ".join([metric.name.removeprefix("vllm:"), *labels])] += getattr(metric, "value", 0)
+        return found
+
+
+def _serve(pipe, *arguments):
+    engine = Engine(*arguments)
+    for method, *args in iter(pipe.recv, None):
+        pipe.send(getattr(engine, method)(*args))
+    engine.llm.llm_engine.engine_core.shutdown()
+
+
+class Remote:
+    """An `Engine` in a process of its own."""
+
+    def __init__(self, *arguments):
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, *arguments))
+        self._process.start()
+        theirs.close()
+
+    def __call__(self, *call):
+        self._pipe.send(call)
+        return self._pipe.recv()
+
+    def close(self):
+        if self._process.is_alive():
+            self._pipe.send(None)
+        self._process.join()
+
+
+def first_tokens(engines, lengths=(8192, 32768), repeats=7):
+    report = {name: {"exact": engines[name]("hit_is_exact", "exact")} for name in ("vllm", "kvlift")}
+    for length in lengths:
+        rounds = [
+            {name: engines[name]("first_token", length, (length, n)) for name in report} for n in range(1 + repeats)
+        ]
+        for name, own in report.items():
+            times = {case: [1000 * found[name][case] for found in rounds[1:]] for case in ("cold", "gpu", "host")}
+            own[length] = {case: [statistics.median(ms), min(ms), max(ms)] for case, ms in times.items()}
+    return report
+
+
+def conversations(engines):
+    return {
+        title: {name: engines[name]("converse", *shape, title) for name in ("vllm", "kvlift")}
+        for title, shape in CONVERSATIONS.items()
+    }
+
+
+def no_hits(engines, count=1000):
+    report = {"none": [], "kvlift": []}
+    for name in report:
+        engines[name]("unique_prompts", 100, "warm-up")
+    for turn, name in enumerate(["none", "kvlift", "kvlift", "none"]):
+        report[name].append(engines[name]("unique_prompts", count, turn))
+    return report | {"ratio": sum(report["kvlift"]) / sum(report["none"])}
+
+
+PARTS = {"first-token": first_tokens, "conversations": conversations, "no-hits": no_hits}
+
+
+def start(folder, config=LLAMA_8B, **options):
+    os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1")
+    Path(folder, "config.json").write_text(json.dumps(config))
+    return {name: Remote(folder, connector, options) for name, connector in CONNECTORS.items()}
+
+
+def measure(engines, parts):
+    # Nothing is timed until every engine has started.
+    for engine in engines.values():
+        engine("own_metrics")
+    report = {}
+    for part in parts:
+        report[part] = PARTS[part](engines)
+        print(part, json.dumps(report[part]), flush=True)
+    return report | {"metrics": engines["kvlift"]("own_metrics")}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=[*PARTS])
+    parser.add_argument("--json", type=Path)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        engines = start(folder)
+        try:
+            report = measure(engines, args.only)
+        finally:
+            for engine in engines.values():
+                engine.close()
+    if args.json:
+        args.json.write_text(json.dumps(report, indent=1))
+
+
+if __name__ == "__main__":
+    main()

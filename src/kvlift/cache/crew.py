@@ -1,0 +1,63 @@
+"""All that moves one device's KV, started and ended together: a mover, a link to a store, a loader and a saver."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from kvlift.cache.link import Link
+from kvlift.cache.loading import Loader
+from kvlift.cache.saving import Saver
+from kvlift.config import Settings
+from kvlift.errors import ConfigError
+from kvlift.layout import Group
+from kvlift.metrics import Recorder
+from kvlift.store.launch import Launcher
+from kvlift.store.protocol import PAGE
+from kvlift.transfer import mover_for, selfcheck
+from kvlift.transfer.chunk import ChunkFormat, round_up
+from kvlift.units import format_size
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Crew:
+    def __init__(
+        self,
+        device: "torch.device",
+        groups: Sequence[tuple[Group, ChunkFormat]],
+        settings: Settings,
+        launcher: Launcher,
+    ) -> None:
+        self.packs = settings.packing == "on" or (settings.packing == "auto" and device.type == "cuda")
+        self.chunk_bytes = sum(room_for(format) for _, format in groups)
+        self.metrics = Recorder()
+        with ExitStack() as parts:
+            self.mover = mover_for(device, settings.pin_memory)
+            parts.callback(self.mover.close)
+            for group, format in groups:
+                selfcheck.run(self.mover, group, format.tokens, self.packs)
+                self.mover.prepare(group, format)
+            self.link = Link(launcher, self.mover, self.metrics)
+            parts.callback(self.link.close)
+            self.loader = Loader(self.link, self.mover, self.metrics)
+            parts.callback(self.loader.close)
+            self.saver = Saver(self.link, self.mover, self.metrics, self.packs)
+            parts.callback(self.saver.close)
+            self.close = parts.pop_all().close
+
+
+def room_for(format: ChunkFormat) -> int:
+    """The most that a chunk takes in the store."""
+    return round_up(format.raw_size, PAGE)
+
+
+def holds(capacity: int, chunk_bytes: int, chunk_tokens: int, packs: bool) -> str:
+    """For the start-up line. A store that holds nothing is refused."""
+    if chunk_bytes > capacity:
+        raise ConfigError(
+            f"host_size is {format_size(capacity)}, but one chunk of {chunk_tokens} tokens takes "
+            f"{format_size(chunk_bytes)}: raise host_size or lower chunk_tokens"
+        )
+    tokens = capacity // chunk_bytes * chunk_tokens
+    return f"{format_size(capacity)} of host memory holds {tokens:,} tokens{' before packing' * packs}"

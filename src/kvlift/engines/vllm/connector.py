@@ -1,0 +1,181 @@
+"""The class that vLLM loads. It makes one in the scheduler and one in each worker, and this routes their hooks."""
+
+import logging
+from contextlib import suppress
+from typing import Any
+
+from vllm.config import get_current_vllm_config_or_none
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+from kvlift.config import load_settings
+from kvlift.engines.vllm import launch, releases
+from kvlift.engines.vllm.checks import refuse_unservable
+from kvlift.engines.vllm.groups import lanes_of
+from kvlift.engines.vllm.messages import Handshake, Reports, Step
+from kvlift.engines.vllm.scheduler import Scheduler
+from kvlift.engines.vllm.stats import Prometheus, Stats
+from kvlift.engines.vllm.worker import Worker
+
+log = logging.getLogger("kvlift")
+
+
+class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
+    _cache_hit_source = CacheHitSource.HOST
+    # A save that is lost is only a later miss.
+    requires_kv_delivery = False
+    supports_transfer_polling = True
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        # So that our lines have vLLM's level, format and destination.
+        log.parent = logging.getLogger("vllm")
+        refuse_unservable(vllm_config)
+        self._settings = load_settings(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        self._lanes = lanes_of(vllm_config, kv_cache_config, self._settings.chunk_tokens)
+        self._worker = Worker(vllm_config, kv_cache_config, self._lanes, self._settings)
+        self._started: Scheduler | None = None
+        if role == KVConnectorRole.WORKER and vllm_config.parallel_config.rank == 0:
+            _warn_of_doubts(vllm_config)
+
+    @classmethod
+    def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
+        return True
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: Any = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
+    ) -> Prometheus:
+        return Prometheus(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        rank = self._worker.rank
+        readings = self._started.take_readings() if self._started else rank and rank.metrics.take()
+        return Stats(readings) if readings else None
+
+    def shutdown(self) -> None:
+        if self._started:
+            self._started.close()
+        rank, self._worker.rank = self._worker.rank, None
+        if rank:
+            rank.close()
+
+    # In a worker, in the order of their calls. Warm-up steps come before the handshake, and so before there is a rank.
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        self._worker.caches = kv_caches
+
+    def get_handshake_metadata(self) -> Handshake:
+        return self._worker.handshake()
+
+    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self._worker.begin_step(connector_metadata.orders)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        self._worker.start_loads()
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """Jobs take all layers at once, which is what lets them work under full CUDA graphs."""
+
+    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
+        """See `wait_for_layer_load`."""
+
+    def wait_for_save(self) -> None:
+        self._worker.start_save()
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        arrived, failed = self._worker.rank.progress() if self._worker.rank else (set(), set())
+        # A failed request starts over, which is the only way to fail that hybrid models survive.
+        return KVConnectorTransferResults(finished_recving=arrived, failed_recving=failed)
+
+    def build_connector_worker_meta(self) -> Reports | None:
+        ended = self._worker.rank and self._worker.rank.take_ended()
+        return Reports([*ended.items()]) if ended else None
+
+    def unregister_kv_caches(self) -> None:
+        # The KV's addresses are the same after waking, so all that sleep needs is that no copy is under way.
+        if self._worker.rank:
+            self._worker.rank.drain()
+
+    # In the scheduler.
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Handshake]) -> None:
+        # vLLM repeats the handshake on waking.
+        self._started = self._started or Scheduler(
+            self._vllm_config, self._lanes, self._settings, self._kv_cache_manager, metadata.values()
+        )
+
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.arrive(request)
+
+    def may_load_async(self, request: Any) -> bool:
+        return True
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        tokens = self._scheduler.lookup(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        return tuple(self._lanes)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        if num_external_tokens:
+            self._scheduler.admit(request, blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Step:
+        return Step(self._scheduler.step(scheduler_output))
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if reports := connector_output.kv_connector_worker_meta:
+            self._scheduler.report(reports.ended)
+
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+        self._scheduler.finish(request)
+        # The blocks that a save needs are held by reference, so vLLM need not keep the request for them.
+        return False, None
+
+    request_finished = request_finished_all_groups
+
+    def has_pending_push_work(self) -> bool:
+        return self._scheduler.busy
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler.will_free_blocks()
+
+    def take_events(self) -> list[Any]:
+        return self._scheduler.take_events()
+
+    def reset_cache(self) -> bool:
+        self._scheduler.reset()
+        return True
+
+    @property
+    def _scheduler(self) -> Scheduler:
+        assert self._started, "vLLM did not pass on the workers' handshake"
+        return self._started
+
+
+def _warn_of_doubts(config: Any) -> None:
+    if warning := releases.untested():
+        log.warning(warning)
+    # Within a MultiConnector our own config is a child's, and only the parent's policy counts.
+    if (get_current_vllm_config_or_none() or config).kv_transfer_config.kv_load_failure_policy != "recompute":
+        log.warning(
+            'a load that fails will fail its request: add "kv_load_failure_policy": "recompute" to %s', launch.FLAG
+        )
+
+
+# A MultiConnector finds its children's stats classes by name alone.
+with suppress(ValueError):
+    KVConnectorFactory.register_connector(launch.NAME, launch.MODULE, launch.NAME)

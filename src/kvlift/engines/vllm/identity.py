@@ -1,0 +1,131 @@
+"""What decides a request's KV besides its tokens: the model with its settings, and the request's adapter."""
+
+import json
+import logging
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+
+from kvlift.engines import weights
+from kvlift.engines.vllm.releases import installed
+
+# Releases differ in which of these they have.
+_MODEL = ("dtype", "quantization", "quantization_config", "disable_sliding_window", "model_impl", "code_revision")
+_CACHE = ("cache_dtype", "kv_cache_dtype_skip_layers", "mamba_cache_dtype", "mamba_ssm_cache_dtype")
+_MEDIA = (
+    "mm_processor_kwargs",
+    "media_io_kwargs",
+    "mm_encoder_attn_dtype",
+    "video_pruning_rate",
+    "video_pruning_method",
+)
+_NOT_OF_THE_MODEL = ("_name_or_path", "transformers_version")
+
+log = logging.getLogger("kvlift")
+
+
+def engine_name(config: Any) -> str:
+    """The same for all of an engine's data-parallel ranks."""
+    return re.sub(r"(_dp\d+)+$", "", config.kv_transfer_config.engine_id)
+
+
+def this_run(config: Any) -> str:
+    """Never the same after a restart, even if the user has fixed the engine's id."""
+    return f"{engine_name(config)} {config.instance_id.partition('_dp')[0]}"
+
+
+def model_name(config: Any) -> str:
+    speculative = config.speculative_config
+    draft = speculative and speculative.draft_model_config
+    description = [
+        # A release may change what the same pages mean.
+        installed(),
+        _describe(config, config.model_config),
+        _pick(config.cache_config, (*_CACHE, "kv_sharing_fast_prefill")),
+        speculative and speculative.method,
+        draft and _describe(config, draft),
+        # Scales that are measured on the first batch are this run's alone.
+        getattr(config.cache_config, "calculate_kv_scales", False) and this_run(config),
+    ]
+    return _text(description)
+
+
+class Adapters:
+    """Names LoRA adapters by their files. vLLM's own keys have only the name and the path."""
+
+    def __init__(self, config: Any) -> None:
+        self._run = this_run(config)
+        self._known: dict[tuple[str, str], tuple[list[weights.File], str]] = {}
+        self._changed: set[tuple[str, str]] = set()
+        self._ever_changed: set[tuple[str, str]] = set()
+
+    def name(self, lora: Any) -> str | None:
+        """None if there is no telling which weights the workers hold."""
+        adapter, folder = (lora.lora_name, lora.lora_path), Path(lora.lora_path).expanduser()
+        files = weights.listing(_snapshot(lora.lora_path, "adapter_config.json") or folder, "adapter_config.json")
+        if files and adapter not in self._known:
+            with suppress(OSError):
+                # We never see a reload, so what follows a change is not offered to other engines or runs.
+                self._known[adapter] = files, weights.fingerprint(files) + self._run * (adapter in self._ever_changed)
+        if adapter in self._known and self._known[adapter][0] != files and adapter not in self._changed:
+            self._changed.add(adapter)
+            log.warning(
+                "kvlift skips the adapter %r, whose files have changed, until the prefix cache is reset", adapter[0]
+            )
+        return self._known[adapter][1] if adapter in self._known and adapter not in self._changed else None
+
+    def reset(self) -> None:
+        """The GPU's cache is empty, so it no longer holds the old weights' KV under an adapter's name."""
+        for adapter in self._changed:
+            del self._known[adapter]
+        self._ever_changed |= self._changed
+        self._changed.clear()
+
+
+def _describe(config: Any, model: Any) -> list[object]:
+    settings = {key: value for key, value in model.hf_config.to_dict().items() if key not in _NOT_OF_THE_MODEL}
+    # These kinds of RoPE choose their frequencies by the longest context.
+    by_length = re.search(r'"(longrope|su|dynamic)"', _text(settings)) and model.max_model_len
+    media = _pick(model.multimodal_config, _MEDIA)
+    return [_weights(config, model), settings, by_length, _pick(model, _MODEL), media]
+
+
+def _weights(config: Any, model: Any) -> str:
+    if config.load_config.load_format != "dummy" and not model.model_weights:
+        if snapshot := _snapshot(model.model, "config.json", model.revision):
+            return f"{model.model}@{snapshot.name}"
+        files = weights.listing(Path(model.model))
+        # The id is the time at which vLLM read its arguments. Files that changed since may not be what it loaded.
+        started = int(re.sub(r"\D.*", "", config.instance_id) or 0)
+        if files and all(file.changed < started for file in files):
+            with suppress(OSError):
+                return weights.fingerprint(files)
+    log.info("kvlift can't tell these weights from others, so their KV is this engine's alone: %r", model.model)
+    return this_run(config)
+
+
+def _snapshot(name: str, file: str, revision: str | None = None) -> Path | None:
+    """The hub cache's folder for a model, which is named after its commit."""
+    with suppress(ValueError, OSError):
+        if not Path(name).exists() and isinstance(found := try_to_load_from_cache(name, file, revision=revision), str):
+            return Path(found).parent
+    return None
+
+
+def _pick(source: object, names: tuple[str, ...]) -> list[object]:
+    return [getattr(source, name, None) for name in names]
+
+
+def _text(value: object) -> str:
+    return json.dumps(_plain(value), sort_keys=True)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, dict):
+        return {str(key): _plain(own) for key, own in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(_plain, value)]
+    return value if isinstance(value, str | int | float | None) else str(value)

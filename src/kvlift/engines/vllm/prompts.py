@@ -1,0 +1,80 @@
+"""One of vLLM's requests, as the planner sees it."""
+
+import logging
+from array import array
+from collections.abc import Iterator, Sequence
+from hashlib import sha256
+from itertools import count
+from typing import Any
+
+from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys
+
+from kvlift.engines.vllm.events import Announcer
+from kvlift.keys import KEY_BYTES
+
+log = logging.getLogger("kvlift")
+
+
+class Prompt:
+    def __init__(
+        self,
+        request: Any,
+        adapter: str | None,
+        chunk_tokens: int,
+        lookahead: int,
+        prompt_only: bool,
+        announcer: Announcer | None,
+    ) -> None:
+        """`adapter` is None for one that can't be named. A drafter's KV depends on `lookahead` later tokens."""
+        self._request, self._adapter, self._announcer = request, adapter, announcer
+        self._chunk, self._lookahead = chunk_tokens, lookahead
+        self.length: int = request.num_prompt_tokens
+        # A streaming session takes back tokens that it has already computed.
+        keyed = adapter is not None and not request.resumable
+        # Prompt logprobs, for one, need every token computed.
+        skips = getattr(request, "skip_reading_prefix_cache", False) or getattr(
+            request, "skip_reading_external_kv", False
+        )
+        self.loads = keyed and not skips
+        most = self.length + (0 if prompt_only else request.max_tokens)
+        self.save_limit = min(most, _max_offload_tokens(request, most)) if keyed else 0
+        self.unproven = False
+        """Another connector may yet report that it failed to load KV on which this request's is built."""
+
+    @property
+    def hit_limit(self) -> int:
+        """A token is left to compute, or there would be nothing to sample from."""
+        return int(self._request.num_tokens - max(1, self._lookahead))
+
+    def final(self, computed: int) -> int:
+        """Of `computed` tokens, those whose KV won't change: no unverified draft, and no KV that depends on one."""
+        return int(min(computed, self._request.num_tokens - self._lookahead))
+
+    def hashes(self, epoch: str) -> Iterator[bytes]:
+        # vLLM's own hashes change with PYTHONHASHSEED, and before 0.35 leave the lookahead out. So we hash the
+        # tokens, and take from vLLM all else that it keys a block by: salt, adapter, media and embeddings.
+        request, running, media = self._request, sha256(ascii(("vllm", epoch, self._adapter)).encode()), 0
+        tokens, start = request._all_token_ids, 0
+        for end in count(self._chunk + self._lookahead, self._chunk):
+            extras, media = generate_block_hash_extra_keys(request, start, end, media)
+            span = slice(start, start := end)
+            running.update(array.__getitem__(tokens, span) if isinstance(tokens, array) else array("i", tokens[span]))
+            running.update(ascii(extras).encode())
+            yield running.digest()[: KEY_BYTES // 2]
+
+    def saved(self, lane: int, chunks: Sequence[int], digests: Sequence[bytes]) -> None:
+        if self._announcer:
+            self._announcer.stored(self._request, lane, chunks, digests)
+
+    def closed(self) -> None:
+        log.debug("kvlift is done with the request %r", self._request.request_id)
+
+
+def _max_offload_tokens(request: Any, default: int) -> int:
+    params = request.kv_transfer_params
+    value = params.get("max_offload_tokens") if isinstance(params, dict) else None
+    if type(value) is int and value >= 0:
+        return value
+    if value is not None:
+        log.warning("kvlift ignores max_offload_tokens=%.40r: it must be a whole number from 0", value)
+    return default

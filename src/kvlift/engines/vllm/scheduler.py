@@ -1,0 +1,161 @@
+"""The connector's half in the scheduler: vLLM's hooks, put in the planner's words."""
+
+import logging
+import time
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from vllm.v1.request import RequestStatus
+
+from kvlift.cache.crew import holds
+from kvlift.config import Settings
+from kvlift.engines.vllm.checks import spans_hosts
+from kvlift.engines.vllm.events import Announcer
+from kvlift.engines.vllm.identity import Adapters, this_run
+from kvlift.engines.vllm.messages import Handshake
+from kvlift.engines.vllm.pool import HeldBlocks
+from kvlift.engines.vllm.prompts import Prompt
+from kvlift.metrics import METRICS, Readings
+from kvlift.planner import NOT_HELD, Lane, Orders, Planner, State
+from kvlift.store.directory import StoreDirectory
+from kvlift.units import format_size
+
+CHANGES_SECONDS = 1.0
+
+log = logging.getLogger("kvlift")
+
+
+class Scheduler:
+    def __init__(
+        self, config: Any, lanes: Mapping[int, Lane], settings: Settings, manager: Any, workers: Collection[Handshake]
+    ) -> None:
+        if len({(worker.boot, worker.rank.store) for worker in workers}) > 1:
+            raise spans_hosts()
+        self._config, self._settings, self._manager, self._group_ids = config, settings, manager, [*lanes]
+        self._chunk = next(iter(lanes.values())).rule.chunk_tokens
+        rank = next(iter(workers)).rank
+        shares = {space: share for worker in workers for space, share in worker.rank.spaces.items()}
+        spaces = [[space for space, (lane, _) in shares.items() if lane == number] for number in range(len(lanes))]
+        what = holds(rank.capacity, sum(room for _, room in shares.values()), self._chunk, rank.packs)
+        log.info("kvlift: %s. That is for the whole host, %s.", what, _each_rank(rank.capacity, len(workers)))
+
+        self._adapters = Adapters(config)
+        self._blocks = HeldBlocks(manager, self._adapters.reset)
+        self._directory = StoreDirectory(rank.store)
+        caching = config.cache_config.enable_prefix_caching
+        self.planner = Planner(
+            [*lanes.values()], spaces, len(workers), self._directory, self._blocks, shares_blocks=caching
+        )
+        events = config.kv_events_config
+        self._announcer: Announcer | None = None
+        if events and events.enable_kv_cache_events:
+            self._announcer = Announcer(lanes, spaces, manager.block_pool, self.planner.saving)
+        cacheable = manager.kv_cache_config.prefix_cacheable_group_ids
+        self._left_alone = [number for number in cacheable if number not in lanes]
+        self._requests: dict[str, tuple[Any, Prompt]] = {}
+        self._resets = 0
+        self._ask_changes()
+
+    @property
+    def busy(self) -> bool:
+        return self.planner.busy or self._directory.waiting
+
+    def arrive(self, request: Any) -> None:
+        adapter = self._adapters.name(request.lora_request) if request.lora_request else ""
+        lookahead, prompt_only = self._config.num_prefill_lookahead_tokens, self._settings.offload_prompt_only
+        prompt = Prompt(request, adapter, self._chunk, lookahead, prompt_only, self._announcer)
+        self._requests[request.request_id] = request, prompt
+        self.planner.arrive(request.request_id, prompt, prompt.hit_limit)
+
+    def lookup(self, request: Any, local: int) -> int | None:
+        limit = self._requests[request.request_id][1].hit_limit
+        if self._left_alone:
+            # A hit claims every group, so it can't be longer than what those that we don't restore have.
+            _, hits = self._manager.coordinator.find_longest_cache_hit_per_group(request.block_hashes, limit)
+            limit = min(hits[number] for number in self._left_alone)
+        return self.planner.lookup(request.request_id, local, limit)
+
+    def admit(self, request: Any, blocks: Any, tokens: int) -> None:
+        self.planner.admit(request.request_id, tokens, self._tables(blocks.get_block_ids()))
+
+    def step(self, output: Any) -> Orders:
+        self._directory.poll()
+        scheduled, block_state = output.num_scheduled_tokens, output.kv_connector_block_state
+        # We never load within a step, so this is another connector, which will say only afterwards if it failed.
+        for new in output.scheduled_new_reqs if output.has_sync_kv_loads else ():
+            self._requests[new.req_id][1].unproven = True
+        for name in {**scheduled, **block_state.boundary_state_offloads}:
+            request, prompt = self._requests.get(name, (None, None))
+            if request and prompt and request.status == RequestStatus.RUNNING:
+                start = request.num_computed_tokens
+                final = 0 if prompt.unproven else prompt.final(start + scheduled.get(name, 0))
+                states = [
+                    State(self._group_ids.index(group), block, tokens)
+                    for group, block, tokens in block_state.boundary_state_offloads.get(name, ())
+                    if group in self._group_ids
+                ]
+                self.planner.advance(name, start, final, partial(self._tables_of, name), states)
+        if time.monotonic() > self._asked_changes + CHANGES_SECONDS and scheduled:
+            self._ask_changes()
+        return self.planner.orders(computing=bool(scheduled))
+
+    def finish(self, request: Any) -> None:
+        name = request.request_id
+        if name in self._requests:
+            _, prompt = self._requests.pop(name)
+            processed = min(request.num_computed_tokens - request.num_in_flight_tokens, prompt.hit_limit)
+            # Until one of its own steps has come back, what another connector loaded may be nothing.
+            final = 0 if prompt.unproven and not request.num_output_tokens else max(0, processed)
+            self.planner.finish(name, final, partial(self._tables_of, name))
+
+    def report(self, ended: Sequence[tuple[int, bool]]) -> None:
+        for job, ok in ended:
+            self.planner.report(job, ok)
+        self._ask_changes()
+
+    def will_free_blocks(self) -> bool:
+        return self._blocks.would_free_any and self.planner.hurry()
+
+    def reset(self) -> None:
+        self._resets += 1
+        # Data-parallel ranks are reset together, so counting keeps them on the same keys.
+        self.planner.reset(f"{this_run(self._config)} {self._resets}")
+        if self._announcer:
+            self._announcer.clear()
+
+    def take_readings(self) -> Readings:
+        self._take_changes()
+        self.planner.note_gauges()
+        return self.planner.metrics.take()
+
+    def take_events(self) -> list[Any]:
+        self._take_changes()
+        return self._announcer.take() if self._announcer else []
+
+    def close(self) -> None:
+        self._directory.close()
+
+    def _ask_changes(self) -> None:
+        self._asked_changes = time.monotonic()
+        self._directory.ask_changes(evictions=bool(self._announcer))
+
+    def _take_changes(self) -> None:
+        for changed in self._directory.take_changes():
+            for name in changed.gauges.keys() & METRICS.keys():
+                self.planner.metrics.record(name, changed.gauges[name])
+            if self._announcer and changed.evicted is None:
+                self._announcer.clear()
+            elif self._announcer:
+                self._announcer.evicted(changed.evicted or ())
+
+    def _tables_of(self, name: str) -> list[list[int]]:
+        return self._tables(self._manager.get_block_ids(name))
+
+    def _tables(self, block_ids: Sequence[list[int]]) -> list[list[int]]:
+        null = self._manager.block_pool.null_block.block_id
+        return [[NOT_HELD if block == null else block for block in block_ids[number]] for number in self._group_ids]
+
+
+def _each_rank(capacity: int, ranks: int) -> str:
+    return "which has one rank" if ranks == 1 else f"or {format_size(capacity // ranks)} for each of {ranks} ranks"

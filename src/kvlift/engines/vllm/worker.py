@@ -1,0 +1,51 @@
+"""The connector's half in a worker."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from vllm.distributed import get_tensor_model_parallel_rank
+
+from kvlift.cache.rank import Rank
+from kvlift.config import Settings
+from kvlift.engines.vllm.identity import engine_name, model_name
+from kvlift.engines.vllm.messages import Handshake
+from kvlift.engines.vllm.pages import shares_of
+from kvlift.planner import Lane, Orders
+
+
+class Worker:
+    def __init__(self, config: Any, kv_cache_config: Any, lanes: Mapping[int, Lane], settings: Settings) -> None:
+        self._config, self._kv_cache_config, self._lanes, self._settings = config, kv_cache_config, lanes, settings
+        self.caches: Mapping[str, Any] = {}
+        self.rank: Rank | None = None
+        self._orders = Orders([], None)
+        self._fence: object = None
+
+    def handshake(self) -> Handshake:
+        """Also where the rank starts. Earlier, its buffers would be in the pool that sleep mode throws away."""
+        if self.rank is None:
+            config, tp_rank = self._config, get_tensor_model_parallel_rank()
+            shares = shares_of(config, self._kv_cache_config, self._lanes, self.caches, model_name(config), tp_rank)
+            self.rank = Rank(shares, self._settings, engine_name(config))
+        return Handshake(self.rank.introduce(), Path("/proc/sys/kernel/random/boot_id").read_text())
+
+    def begin_step(self, orders: Orders) -> None:
+        self._orders = orders
+        # Loads are enqueued after the forward pass, which can't wait, but they need not run after it.
+        if self.rank and orders.loads:
+            self._fence = self.rank.fence()
+
+    def start_loads(self) -> None:
+        loads, self._orders = self._orders.loads, self._orders._replace(loads=[])
+        for load in loads:
+            assert self.rank
+            # Data-parallel ranks that share experts step together, so none of them is ever idle.
+            alone = self._config.parallel_config.data_parallel_size == 1
+            self.rank.load(load._replace(eager=load.eager and alone), self._fence)
+
+    def start_save(self) -> None:
+        save, self._orders = self._orders.save, self._orders._replace(save=None)
+        if save:
+            assert self.rank
+            self.rank.save(save)

@@ -1,0 +1,136 @@
+"""Every metric, declared once. Recording, merging, the log line, Prometheus and the manual all follow from that."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+Kind = Literal["counter", "gauge", "histogram"]
+Readings = dict[str, dict[str, Any]]
+"""By name, then by label values joined with commas: a number, or a histogram's samples. Plain msgpack."""
+
+_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0)
+
+
+class Metric(NamedTuple):
+    kind: Kind
+    help: str
+    labels: tuple[str, ...] = ()
+    buckets: tuple[float, ...] = ()
+
+
+METRICS: Mapping[str, Metric] = {
+    "loaded_tokens": Metric("counter", "Prompt tokens restored, by the tier that served them.", ("tier",)),
+    "engine_tokens": Metric("counter", "Prompt tokens that the engine's own cache, or another connector, had."),
+    "missed_tokens": Metric("counter", "Prompt tokens that were computed, by the reason.", ("reason",)),
+    "resumed_tokens": Metric("counter", "Tokens restored for requests that had been preempted.", ("tier",)),
+    "lookups": Metric("counter", "Questions put to the store."),
+    "failed_loads": Metric("counter", "Loads that ended in a recompute."),
+    "saved_chunks": Metric("counter", "Chunks written to the store, raw or packed.", ("form",)),
+    "dropped_chunks": Metric("counter", "Chunks that were not saved, by the reason.", ("reason",)),
+    "moved_bytes": Metric("counter", "KV loaded or saved, at its size on the device.", ("direction",)),
+    "transfer_seconds": Metric("histogram", "From a rank's start of a job to its end.", ("direction",), _SECONDS),
+    "errors": Metric("counter", "Faults at run time. Each cost a miss or a save."),
+    "reconnects": Metric("counter", "Times that a rank got a store again after losing one."),
+    "capacity_bytes": Metric("gauge", "The size of the store's host memory."),
+    "stored_bytes": Metric("gauge", "The part of it that is in use."),
+    "kv_bytes": Metric("gauge", "The size of the stored KV on the device."),
+    "chunks": Metric("gauge", "Chunks in the store."),
+    "leases": Metric("gauge", "Jobs that hold chunks in the store."),
+    "open_requests": Metric("gauge", "Requests that have not finished, or whose transfers have not."),
+    "held_blocks": Metric("gauge", "Device blocks kept from reuse for a transfer."),
+}
+
+
+class Recorder:
+    """Gathers readings from any thread."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._readings: Readings = {}
+        self._gauges: dict[tuple[str, ...], float] = {}
+
+    def record(self, name: str, value: float, *labels: str) -> None:
+        """Add to a counter, set a gauge or give a histogram a sample. What changes nothing is left out."""
+        kind = _declared(name, labels).kind
+        with self._lock:
+            if kind == "gauge":
+                if self._gauges.get((name, *labels)) == value:
+                    return
+                self._gauges[name, *labels] = value
+            if value or kind != "counter":
+                merge(self._readings, {name: {",".join(labels): [value] if kind == "histogram" else value}})
+
+    def take(self) -> Readings:
+        with self._lock:
+            taken, self._readings = self._readings, {}
+        return taken
+
+    def total(self, name: str, *labels: str) -> int:
+        """What a counter has gained since the last `take`. Without labels, under all of them."""
+        with self._lock:
+            found = self._readings.get(name, {})
+            return int(found.get(",".join(labels), 0) if labels else sum(found.values()))
+
+
+def merge(into: Readings, later: Readings) -> None:
+    """Counters add up, samples are joined, and a gauge takes the later value."""
+    for name, series in later.items():
+        own = into.setdefault(name, {})
+        for labels, value in series.items():
+            match _declared(name, _split(labels)).kind:
+                case "counter":
+                    own[labels] = own.get(labels, 0) + value
+                case "histogram":
+                    own.setdefault(labels, []).extend(value)
+                case "gauge":
+                    own[labels] = value
+
+
+def summary(readings: Readings) -> dict[str, float]:
+    """For a log line, in the order of the declarations. A histogram shows its mean."""
+    return {
+        f"{name}[{labels}]" if labels else name: round(sum(value) / len(value), 4) if metric.buckets else value
+        for name, metric in METRICS.items()
+        for labels, value in sorted(readings.get(name, {}).items())
+    }
+
+
+class Exporter:
+    """Feeds readings to Prometheus. `classes` are prometheus_client's, or an engine's stand-ins for them."""
+
+    def __init__(self, prefix: str, classes: Mapping[Kind, Callable[..., Any]], labels: Sequence[str] = ()) -> None:
+        self._families = {}
+        for name, (kind, help, own_labels, buckets) in METRICS.items():
+            options = {"counter": {}, "gauge": {"multiprocess_mode": "mostrecent"}, "histogram": {"buckets": buckets}}
+            self._families[name] = classes[kind](
+                name=prefix + name, documentation=help, labelnames=[*labels, *own_labels], **options[kind]
+            )
+
+    def observe(self, readings: Readings, *label_values: object) -> None:
+        for name, series in readings.items():
+            for labels, value in series.items():
+                kind, values = _declared(name, _split(labels)).kind, [*label_values, *_split(labels)]
+                child = self._families[name].labels(*values) if values else self._families[name]
+                for number in value if kind == "histogram" else [value]:
+                    getattr(child, {"counter": "inc", "gauge": "set", "histogram": "observe"}[kind])(number)
+
+
+def reference() -> str:
+    """The table in `docs/metrics.md`."""
+    rows = [
+        f"| `{name}` | {kind} | {', '.join(f'`{label}`' for label in labels)} | {help} |"
+        for name, (kind, help, labels, _) in METRICS.items()
+    ]
+    return "\n".join(["| metric | type | labels | meaning |", "|---|---|---|---|", *rows])
+
+
+def _split(labels: str) -> list[str]:
+    return labels.split(",") if labels else []
+
+
+def _declared(name: str, labels: Sequence[str]) -> Metric:
+    if name not in METRICS:
+        raise KeyError(f"the metric {name!r} is not declared")
+    if len(labels) != len(METRICS[name].labels):
+        raise ValueError(f"the metric {name!r} has the labels {METRICS[name].labels}, but got {tuple(labels)}")
+    return METRICS[name]

@@ -1,0 +1,48 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+
+pytest.register_assert_rewrite("tests.real_vllm.engine")
+
+ON_GPU = shutil.which("nvidia-smi") is not None and os.environ.get("VLLM_TARGET_DEVICE") != "cpu"
+
+os.environ.update(
+    VLLM_NO_USAGE_STATS="1",
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    VLLM_ENABLE_V1_MULTIPROCESSING="0",
+    OMP_NUM_THREADS="1",
+)
+if not ON_GPU:
+    # Asking for logprobs would otherwise start a C++ compiler.
+    os.environ.update(VLLM_CPU_OMP_THREADS_BIND="nobind", TORCHDYNAMO_DISABLE="1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cpu" if ON_GPU else "gpu"):
+        pytest.skip("is for the other backend")
+
+
+@pytest.fixture(autouse=True)
+def _own_stores(monkeypatch):
+    """Each test's stores listen in a folder of its own, and none may outlive its clients."""
+    from tests.real_vllm.engine import eventually, stores
+
+    with tempfile.TemporaryDirectory() as folder:
+        for name in [name for name in os.environ if name.startswith("KVLIFT_")]:
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("TMPDIR", folder)
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        yield
+        eventually(lambda: not stores())
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    from tests.real_vllm.models import Models
+
+    return Models(tmp_path_factory.mktemp("models"))

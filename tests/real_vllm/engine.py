@@ -1,0 +1,217 @@
+"""A real vLLM engine with kvlift attached, and the means to tell what served a request."""
+
+import functools
+import io
+import logging
+import os
+import pickle
+import random
+import time
+import traceback
+from collections import Counter
+
+import psutil
+import pytest
+import vllm.v1.engine.llm_engine  # Imported once, before the forks: it takes longer than starting an engine.
+from vllm import SamplingParams
+
+from kvlift.engines.vllm import transfer_config
+
+VOCABULARY = 1024
+C = 64
+"""The tokens in a chunk and in a block, unless the model needs more."""
+
+
+def in_child(function):
+    """Run in a fork, since a process can hold only one engine in its life."""
+
+    @functools.wraps(function)
+    def run(*args, **kwargs):
+        read, write = os.pipe()
+        if not (pid := os.fork()):
+            try:
+                outcome = function(*args, **kwargs), None
+            except BaseException:  # noqa: BLE001 - it is raised again in the parent
+                outcome = None, traceback.format_exc()
+            with os.fdopen(write, "wb") as pipe:
+                pickle.dump(outcome, pipe)
+            for child in psutil.Process().children(recursive=True):
+                child.kill()
+            os._exit(0)
+        os.close(write)
+        try:
+            with os.fdopen(read, "rb") as pipe:
+                result, failure = pickle.load(pipe)
+        finally:
+            os.kill(pid, 9)
+            os.waitpid(pid, 0)
+        if failure:
+            pytest.fail(failure, pytrace=False)
+        return result
+
+    return run
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+
+
+def stores():
+    """The store processes that this test's engines have started."""
+    return [
+        process
+        for process in psutil.process_iter(["cmdline", "environ"])
+        if "kvlift.store" in (process.info["cmdline"] or ())
+        and (process.info["environ"] or {}).get("TMPDIR") == os.environ["TMPDIR"]
+    ]
+
+
+def tokens(count, seed=0):
+    return random.Random(seed).choices(range(3, VOCABULARY), k=count)
+
+
+def sampling(max_tokens=4, **options):
+    return SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True, logprobs=0, **options)
+
+
+def scored(output):
+    (completion,) = output.outputs
+    return [(token, step[token].logprob) for token, step in zip(completion.token_ids, completion.logprobs, strict=True)]
+
+
+class Engine:
+    def __init__(self, model, settings=(), **options):
+        defaults = {
+            "kv_transfer_config": transfer_config(**{"host_size": "128MB", **dict(settings)}),
+            "worker_extension_cls": "tests.real_vllm.inside.Inside",
+            "skip_tokenizer_init": True,
+            "enforce_eager": True,
+            "enable_prefix_caching": True,
+            "disable_log_stats": False,
+            "block_size": C,
+            "max_model_len": 1536,
+            "max_num_seqs": 8,
+            "max_num_batched_tokens": 1536,
+            "kv_cache_memory_bytes": 32 << 20,
+            "gpu_memory_utilization": 0.02,
+        }
+        self._log = io.StringIO()
+        logging.getLogger("kvlift").addHandler(logging.StreamHandler(self._log))
+        self.llm = vllm.LLM(model, **defaults | options)
+        self.frontend = self.llm.llm_engine
+        self.scheduler = self.frontend.engine_core.engine_core.scheduler
+        connector = self.scheduler.connector
+        self.half = getattr(connector, "_connectors", [connector])[-1]._scheduler
+        self._seen = Counter()
+
+    @property
+    def chunk(self):
+        return self.half._chunk
+
+    @property
+    def log(self):
+        return self._log.getvalue()
+
+    def workers(self, method, *args):
+        return self.llm.collective_rpc(method, args=args)
+
+    def answers(self, prompts, params=None, **options):
+        """Each prompt's greedy tokens with their logprobs."""
+        prompts = [{"prompt_token_ids": own} if isinstance(own, list) else own for own in prompts]
+        outputs = self.llm.generate(prompts, params or sampling(), use_tqdm=False, **options)
+        self.settle()
+        return [*map(scored, outputs)]
+
+    def answer(self, prompt, params=None, **options):
+        return self.answers([prompt], params, **options)[0]
+
+    def replay(self, prompt, params=None, **options):
+        """The answer with nothing left on the device, and the counters that it moved."""
+        self.forget()
+        self.counted()
+        return self.answer(prompt, params, **options), self.counted()
+
+    def hit(self, prompt, params=None, **options):
+        return self.replay(prompt, params, **options)[1]["loaded_tokens[host]"]
+
+    def forget(self):
+        assert self.llm.reset_prefix_cache()
+        self.workers("wipe_device")
+
+    def abort(self, name):
+        self.frontend.abort_request([name])
+
+    def add(self, name, prompt, params=None):
+        return self.frontend.add_request(name, {"prompt_token_ids": prompt}, params or sampling())
+
+    def step_until(self, condition):
+        """Returns the answers that were completed on the way."""
+        finished = {}
+
+        def step():
+            if not (done := condition()):
+                finished.update({own.request_id: scored(own) for own in self.frontend.step() if own.finished})
+            return done
+
+        deadline = time.monotonic() + 300
+        while not step():
+            assert time.monotonic() < deadline, "the engine never got there"
+        return finished
+
+    def settle(self):
+        """An engine in this process steps only when told to."""
+        core = self.frontend.engine_core.engine_core
+        return self.step_until(lambda: not self.scheduler.has_requests() and not core.batch_queue)
+
+    def metrics(self):
+        found = Counter()
+        for metric in self.llm.get_metrics():
+            if hasattr(metric, "value"):
+                own = [value for label, value in metric.labels.items() if label not in ("model_name", "engine")]
+                found[metric.name.removeprefix("vllm:").removeprefix("kvlift_") + "".join(f"[{v}]" for v in own)] += (
+                    metric.value
+                )
+        return found
+
+    def counted(self):
+        """What the metrics have gained since the last call."""
+        before, self._seen = self._seen, self.metrics()
+        return self._seen - before
+
+    def assert_clean(self):
+        self.settle()
+        metrics, pool = self.metrics(), self.scheduler.kv_cache_manager.block_pool
+        assert metrics["capacity_bytes"]
+        assert (metrics["open_requests"], metrics["held_blocks"], metrics["leases"]) == (0, 0, 0)
+        assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
+        assert not self.scheduler.requests
+        assert not self.half._requests
+
+    def assert_exact_hit(self, prompt, hit, params=None, **options):
+        """A hit from the host tier answers exactly as one from the device. Returns that answer."""
+        self.answer(prompt, params, **options)
+        self.counted()
+        reference = self.answer(prompt, params, **options)
+        assert self.counted()["engine_tokens"] == hit
+        answer, counted = self.replay(prompt, params, **options)
+        assert counted["loaded_tokens[host]"] == counted["prompt_tokens_cached_by_source[host]"] == hit
+        assert answer == reference
+        self.assert_clean()
+        return reference
+
+    def assert_zeros_show(self, prompt, reference, params=None, lane=None, **options):
+        """The control: the same hit answers differently once the stored KV is zeroed."""
+        self.workers("zero_store", lane)
+        answer, counted = self.replay(prompt, params, **options)
+        assert counted["loaded_tokens[host]"]
+        assert answer != reference
+
+
+def assert_close(answers, references):
+    """For float32 answers that were computed in other batches or steps, and so rounded differently."""
+    for answer, reference in zip(answers, references, strict=True):
+        assert [token for token, _ in answer] == [token for token, _ in reference]
+        assert max(abs(a - b) for (_, a), (_, b) in zip(answer, reference, strict=True)) < 1e-3

@@ -1,0 +1,104 @@
+"""What the tests do inside each of vLLM's workers, as its `worker_extension_cls`."""
+
+import hashlib
+import time
+from itertools import count
+
+import numpy as np
+import torch
+from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorMetadata, SupportsHMA
+
+from benchmarks.engine_vllm import InWorker
+from kvlift.store.protocol import PAGE
+from kvlift.transfer.chunk import FRONT, MAGIC, ChunkFormat
+
+
+def worker_half():
+    connector = get_kv_transfer_group()
+    return getattr(connector, "_connectors", [connector])[-1]._worker
+
+
+def stored_chunks():
+    """Each chunk in the arena by its key, as long as the arena has evicted none."""
+    arena = np.frombuffer(worker_half().rank._crew.link._attached.arena, np.uint8)
+    fronts = arena.reshape(-1, PAGE)[:, : len(MAGIC)]
+    starts = PAGE * np.flatnonzero((fronts == list(MAGIC)).all(1))
+    headers = {int(start): FRONT.unpack_from(arena, start) for start in starts}
+    return {key: arena[start : start + size] for start, (*_, size, key) in headers.items()}
+
+
+class Bystander(KVConnectorBase_V1, SupportsHMA):
+    """Another connector, which has nothing to offer."""
+
+    finished = 0
+
+    def get_num_new_matched_tokens(self, request, num_computed_tokens):
+        return 0, False
+
+    def build_connector_meta(self, scheduler_output):
+        return KVConnectorMetadata()
+
+    def request_finished_all_groups(self, request, block_ids):
+        self.finished += 1
+        return False, None
+
+    def pass_by(self, *args, **kwargs):
+        pass
+
+    update_state_after_alloc = start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = pass_by
+
+
+class Inside(InWorker):
+    def wipe_device(self):
+        for cache in worker_half().caches.values():
+            cache.zero_()
+
+    def warm_up(self):
+        """An eager CPU engine skips this, and its later pipeline stages then lack their buffers."""
+        self.model_runner._dummy_run(1)
+
+    def pages(self):
+        """A digest of each page that isn't empty."""
+        caches = [cache.contiguous().view(torch.uint8).cpu().numpy() for cache in worker_half().caches.values()]
+        return [hashlib.md5(page).hexdigest() for cache in caches for page in cache if page.any()]
+
+    def placeholder_is_empty(self):
+        return not any(cache[0].any() for cache in worker_half().caches.values())
+
+    def zero_store(self, lane=None):
+        """Zero the KV of all stored chunks, or of one lane's, and leave their headers good."""
+        shares = {share.space: share for share in worker_half().rank._shares if lane in (None, share.lane)}
+        for key, chunk in stored_chunks().items():
+            if share := shares.get(key[:16]):
+                chunk[share.format.header_bytes :] = 0
+
+    def damage(self, number):
+        """Spoil the header of the chunk that was saved as the `number`th, so that its load fails."""
+        [*stored_chunks().values()][number][0] ^= 1
+
+    def refuse_chunks(self, rank):
+        """Make one rank find every chunk damaged."""
+        if self.rank == rank:
+            ChunkFormat.inspect = lambda *_: None
+
+    def fail_every(self, method, period):
+        mover, calls = worker_half().rank._crew.mover, count(1)
+
+        def failing(*args):
+            if next(calls) % period == 0:
+                raise OSError("an injected fault")
+            return getattr(type(mover), method)(mover, *args)
+
+        setattr(mover, method, failing)
+
+    def mend(self):
+        for method in ("stage", "_load"):
+            vars(worker_half().rank._crew.mover).pop(method, None)
+
+    def slow_down(self, method, seconds, rank=None):
+        """Delay a mover's saves ("stage") or the copies of its loads ("_load")."""
+        mover = worker_half().rank._crew.mover
+        if rank in (None, self.rank):
+            real = getattr(type(mover), method)
+            setattr(mover, method, lambda *args: (time.sleep(seconds), real(mover, *args))[1])

@@ -1,0 +1,138 @@
+"""Start-up, refusals, other connectors and KV events."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm.distributed.kv_events import BlockRemoved, BlockStored
+
+from kvlift import ConfigError, LayoutError
+from kvlift.engines.vllm import releases, transfer_config
+from kvlift.engines.vllm.checks import refuse_unservable
+from kvlift.engines.vllm.groups import lanes_of
+from kvlift.engines.vllm.launch import attach
+from kvlift.engines.vllm.pages import shares_of
+from kvlift.transfer import cpu
+from tests.real_vllm.engine import C, Engine, in_child, sampling, tokens
+
+pytestmark = pytest.mark.cpu
+
+
+@in_child
+def test_doubts_are_voiced_at_start(models):
+    releases.NEWEST = (0, 1)
+    engine = Engine(models["llama"], kv_transfer_config=transfer_config() | {"kv_load_failure_policy": "fail"})
+    assert engine.log.count('add "kv_load_failure_policy": "recompute"') == 1
+    assert engine.log.count("It goes on if its self-check passes") == 1
+
+
+@in_child
+def test_a_release_that_breaks_the_copies_fails_the_self_check(models):
+    """Case 38."""
+    cpu._scatter = lambda *_: None
+    with pytest.raises(LayoutError, match="self-check failed"):
+        Engine(models["llama"])
+
+
+@in_child
+def test_a_misspelt_setting(models):
+    config = transfer_config() | {"kv_connector_extra_config": {"host_szie": "1GB"}}
+    with pytest.raises(ConfigError, match="did you mean host_size"):
+        Engine(models["llama"], kv_transfer_config=config)
+
+
+@in_child
+def test_mamba_without_prefix_caching_is_refused(models):
+    """Case 14's other cache mode."""
+    with pytest.raises(ConfigError, match="add --enable-prefix-caching"):
+        Engine(models["mamba"], enable_prefix_caching=False)
+
+
+@pytest.mark.each_release
+@in_child
+def test_what_no_machine_here_can_start_is_refused_from_its_config(models):
+    engine = Engine(models["llama"])
+    config, groups = engine.frontend.vllm_config, engine.scheduler.kv_cache_config
+    for name, reason in {
+        "decode_context_parallel_size": "context parallelism",
+        "prefill_context_parallel_size": "context parallelism",
+        "nnodes": "span hosts",
+    }.items():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(config.parallel_config, name, 2)
+            with pytest.raises(ConfigError, match=f"^[^\n]*{reason}[^\n]*$"):
+                refuse_unservable(config)
+
+    lanes = lanes_of(config, groups, C)
+    caches = dict.fromkeys(groups.kv_cache_groups[0].layer_names, torch.zeros(2, groups.num_blocks, C, 2, 64))
+    with pytest.raises(LayoutError, match=r"is not \[block, head, token, content\]"):
+        shares_of(config, groups, lanes, caches, "model", 0)
+
+    strange = type("Strange", (), {"block_size": C})
+    groups.kv_cache_groups[0] = SimpleNamespace(kv_cache_spec=strange(), host_resident=False)
+    with pytest.raises(LayoutError, match="Strange layers"):
+        lanes_of(config, groups, C)
+
+
+@pytest.mark.each_release
+@in_child
+def test_beside_another_connector(models):
+    theirs = {"kv_connector": "Bystander", "kv_connector_module_path": "tests.real_vllm.inside", "kv_role": "kv_both"}
+    *_, joined = attach(["--kv-transfer-config", json.dumps(theirs)], {"host_size": "64MB"})
+    engine, prompt = Engine(models["window"], kv_transfer_config=json.loads(joined)), tokens(2 * C + 1)
+    reference = engine.assert_exact_hit(prompt, 2 * C)
+    assert engine.scheduler.connector._connectors[0].finished == 3
+    assert 'kv_load_failure_policy": ' not in engine.log
+    engine.assert_zeros_show(prompt, reference)
+
+
+@in_child
+def test_beside_a_connector_that_loads(models, tmp_path):
+    theirs = {
+        "kv_connector": "ExampleConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"shared_storage_path": str(tmp_path)},
+    }
+    *_, joined = attach(["--kv-transfer-config", json.dumps(theirs)], {"host_size": "64MB"})
+    engine, prompt = Engine(models["llama"], kv_transfer_config=json.loads(joined)), tokens(2 * C + 5)
+    engine.answer(prompt)
+    _, counted = engine.replay(prompt)
+    assert (counted["engine_tokens"], counted["loaded_tokens[host]"]) == (2 * C, 0)
+    # It knows whole prompts only.
+    assert engine.hit(prompt + tokens(C)) == 2 * C
+    engine.assert_clean()
+
+
+@pytest.mark.each_release
+@in_child
+def test_events_tell_a_router_what_the_store_holds(models):
+    options = {"block_size": 32, "kv_events_config": {"enable_kv_cache_events": True, "publisher": "null"}}
+    engine, events = Engine(models["llama"], {"host_size": "1MB"}, **options), []
+    engine.scheduler.kv_event_publisher.publish = lambda batch: events.extend(batch.events)
+
+    def held(medium):
+        found = {}
+        for event in events:
+            if isinstance(event, BlockStored) and event.medium == medium:
+                parents = [event.parent_block_hash, *event.block_hashes]
+                for n, block in enumerate(event.block_hashes):
+                    found[block] = parents[n], event.token_ids[32 * n : 32 * n + 32], event.extra_keys[n]
+            elif isinstance(event, BlockRemoved) and event.medium == medium:
+                for block in event.block_hashes:
+                    del found[block]
+        return found
+
+    engine.answer({"prompt_token_ids": tokens(4 * C + 1), "cache_salt": "salt"}, sampling(1))
+    first = held("CPU")
+    assert first == held("GPU")
+    assert len(first) == 8
+
+    for seed in range(1, 6):
+        engine.answer(tokens(4 * C + 1, seed), sampling(1))
+    assert len(held("CPU")) == 2 * engine.metrics()["chunks"] < 6 * 8
+    assert not held("CPU").keys() & first
+
+    assert engine.llm.reset_prefix_cache(reset_connector=True)
+    engine.answer([5], sampling(1))
+    assert not held("CPU")

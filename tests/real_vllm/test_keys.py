@@ -1,0 +1,168 @@
+"""What must not share KV doesn't, and what may does. Engines meet in a store that outlives them."""
+
+import json
+import os
+import shutil
+from itertools import islice
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.v1.request import Request
+
+from kvlift.engines.vllm.prompts import Prompt
+from kvlift.store.launch import PrivateStore
+from tests.real_vllm.engine import C, Engine, assert_close, in_child, sampling, tokens
+from tests.real_vllm.models import write_adapter
+
+pytestmark = pytest.mark.cpu
+PROMPT = tokens(4 * C + 1)
+
+
+@pytest.fixture
+def shared():
+    store = PrivateStore(128 << 20)
+    connection = store.start()
+    yield {"store": store.path}
+    connection.close()
+    store.reap()
+
+
+@in_child
+def visit(model, settings, **options):
+    """A new engine's hit on the prompt, and its answer."""
+    engine = Engine(str(model), settings, **options)
+    answer, counted = engine.replay(PROMPT)
+    return counted["loaded_tokens[host]"], answer
+
+
+def test_other_weights_or_rope_at_the_same_path(models, shared, tmp_path):
+    """Cases 5 and 19."""
+    path = shutil.copytree(models["llama"], tmp_path / "model")
+    assert visit(path, shared)[0] == 0
+    assert visit(models["llama"], shared)[0] == 4 * C
+
+    config = json.loads((path / "config.json").read_text())
+    assert (
+        visit(path, shared, hf_overrides={"rope_parameters": config["rope_parameters"] | {"rope_theta": 5e5}})[0] == 0
+    )
+
+    file = path / "model.safetensors"
+    times, tensors = file.stat(), load_file(file)
+    tensors["model.layers.0.self_attn.k_proj.weight"][3, 5] += 1
+    save_file(tensors, file, {"format": "pt"})
+    os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert visit(path, shared)[0] == 0
+
+
+def test_another_split_or_block_size_misses_or_is_right(models, shared):
+    """Case 6."""
+    _, reference = visit(models["llama"], shared, dtype="float32")
+    for options in ({"tensor_parallel_size": 2}, {"block_size": 32}):
+        hit, answer = visit(models["llama"], shared, dtype="float32", **options)
+        # A CPU's page has its own order inside, so nothing can be shared here.
+        assert hit == 0
+        assert_close([answer], [reference])
+    assert visit(models["llama"], shared)[0] == 0
+
+
+def test_what_follows_a_reset_stays_with_that_engine(models, shared):
+    """Case 7."""
+
+    @in_child
+    def after_a_reset():
+        engine = Engine(models["llama"], shared)
+        assert engine.llm.reset_prefix_cache(reset_connector=True)
+        assert engine.hit(PROMPT) == 0
+        assert engine.hit(PROMPT) == 4 * C
+
+    after_a_reset()
+    after_a_reset()
+    assert visit(models["llama"], shared)[0] == 0
+
+
+def test_adapters(models, shared, tmp_path):
+    """Cases 1, 2 and 4."""
+    for seed, name in enumerate(["a", "b", "c", "bc"]):
+        write_adapter(tmp_path / name, seed)
+
+    def start(*order):
+        engine = Engine(models["llama"], shared, enable_lora=True, max_lora_rank=8)
+        adapters = {name: LoRARequest(name, number, str(tmp_path / name)) for number, name in enumerate(order, 1)}
+        for adapter in adapters.values():
+            engine.frontend.add_lora(adapter)
+        return engine, adapters
+
+    @in_child
+    def first():
+        engine, adapters = start("a", "b", "c", "bc")
+        reference = engine.assert_exact_hit(PROMPT, 4 * C, lora_request=adapters["a"])
+        assert engine.hit(PROMPT, lora_request=adapters["b"]) == engine.hit(PROMPT) == 0
+        for salt, name in (("ab", "c"), ("a", "bc")):
+            assert engine.hit({"prompt_token_ids": PROMPT, "cache_salt": salt}, lora_request=adapters[name]) == 0
+        return reference
+
+    @in_child
+    def second(reference):
+        engine, adapters = start("b", "a")
+        answer, counted = engine.replay(PROMPT, lora_request=adapters["a"])
+        assert (answer, counted["loaded_tokens[host]"]) == (reference, 4 * C)
+
+        write_adapter(tmp_path / "a", 9)
+        engine.frontend.add_lora(LoRARequest("a", 2, str(tmp_path / "a"), load_inplace=True))
+        hits = [engine.replay(PROMPT, lora_request=adapters["a"]) for _ in range(3)]
+        assert [counted["loaded_tokens[host]"] for _, counted in hits] == [0, 0, 4 * C]
+        assert hits[2][0] != reference
+        engine.assert_zeros_show(PROMPT, hits[2][0], lora_request=adapters["a"])
+
+    @in_child
+    def third():
+        engine, adapters = start("a")
+        assert engine.hit(PROMPT, lora_request=adapters["a"]) == 0
+
+    second(first())
+    third()
+
+
+@in_child
+def test_salts_and_embeddings(models):
+    """Case 4."""
+    engine = Engine(models["llama"], enable_prompt_embeds=True)
+    embeddings = [torch.randn(4 * C + 1, 256, generator=torch.manual_seed(seed)).bfloat16() for seed in range(2)]
+    prompts = [{"prompt_token_ids": PROMPT, "cache_salt": salt} for salt in ("a", "b", "../a/b", "ä")]
+    prompts += [PROMPT, *({"prompt_embeds": own} for own in embeddings)]
+    assert [engine.hit(prompt) for prompt in prompts] == [0] * len(prompts)
+    assert [engine.hit(prompt) for prompt in prompts] == [4 * C] * len(prompts)
+
+
+def digests(ids, lookahead=0, **options):
+    request = Request("name", ids, sampling(), None, **options)
+    prompt = Prompt(request, "", C, lookahead, False, None)
+    return [*islice(prompt.hashes(""), prompt.final(len(ids)) // C)]
+
+
+@pytest.mark.each_release
+def test_images():
+    """Case 3, on vLLM's own requests."""
+
+    def with_image(identifier):
+        image = MultiModalFeatureSpec(None, "image", identifier, PlaceholderRange(offset=C + 8, length=C))
+        return digests(PROMPT, mm_features=[image])
+
+    names = [f"{n % 10}{n // 100:062x}{n // 10 % 10}" for n in range(100_000)]
+    found = [*map(with_image, names)]
+    assert {own[0] for own in found} == {digests(PROMPT)[0]}
+    assert len({digest for own in found for digest in own[1:]}) == 3 * len(names)
+    assert with_image(names[0]) == found[0]
+
+
+@pytest.mark.each_release
+def test_hashes_are_fixed_and_cover_what_a_drafter_reads_ahead():
+    """Case 19: the hashes depend on no seed, release or process."""
+    assert digests([*range(2 * C)], cache_salt="salt")[1].hex() == "5bcf36c20c1d6dcb457761643ee102b3"
+    one, other = ([*range(2 * C), last] for last in (1, 2))
+    assert digests(one) == digests(other)
+    assert [a == b for a, b in zip(digests(one, 1), digests(other, 1), strict=True)] == [True, False]
+    assert len(digests(one[:-1], 1)) == 1
