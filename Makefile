@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format test-gpu memcheck gpu-wheels
+.PHONY: demo test lint format test-vllm test-gpu test-vllm-gpu memcheck gpu-wheels
 
 demo: .venv/.demo
 	$(BIN)/kvlift demo
@@ -18,6 +18,24 @@ lint: .venv/.dev
 format: .venv/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+# The whole suite on the oldest vLLM, then its core on each of VLLM_RELEASES, which need Triton's interpreter.
+VLLM_RELEASES ?= 0.35.0
+VLLM_PYTEST = -m pytest -q -c tests/real_vllm/pytest.ini tests/real_vllm $(PYTEST_ARGS)
+unexport PYTHONDONTWRITEBYTECODE
+test-vllm: export VLLM_TARGET_DEVICE := cpu
+test-vllm: export CUDA_VISIBLE_DEVICES :=
+test-vllm: $(VLLM_RELEASES:%=.venv-vllm/.%)
+	.venv-vllm/bin/pip install -q .
+	.venv-vllm/bin/python $(VLLM_PYTEST) -n 2
+	for release in $(VLLM_RELEASES); do \
+		PYTHONPATH=$(CURDIR)/.venv-vllm/releases/$$release TRITON_INTERPRET=1 PYTHONHASHSEED=1 \
+			.venv-vllm/bin/python $(VLLM_PYTEST) -n 2 -m each_release || exit; \
+	done
+
+# Uses $(PYTHON)'s own vLLM, and needs 24 GB of GPU memory.
+test-vllm-gpu:
+	PYTHONPATH=$(CURDIR)/src:$(PYTHONPATH) $(PYTHON) $(VLLM_PYTEST)
 
 # Downloads nothing: it uses $(PYTHON)'s own CUDA build of torch, plus any wheels in .wheels/.
 test-gpu: export PYTHONPATH := src:build/gpu-site:$(PYTHONPATH)
@@ -41,6 +59,16 @@ gpu-wheels:
 .venv/.torch:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q torch==2.13.0
+	touch $@
+
+.venv-vllm/.oldest: tests/real_vllm/install.py
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/pip install -q torch==2.13.0 pytest pytest-timeout pytest-xdist
+	.venv-vllm/bin/python $<
+	touch $@
+
+.venv-vllm/.0.%: .venv-vllm/.oldest
+	.venv-vllm/bin/python tests/real_vllm/install.py 0.$*
 	touch $@
 
 .venv/.demo: pyproject.toml | .venv/.torch

@@ -1,6 +1,6 @@
 """kvlift in real vLLM, beside vLLM's own OffloadingConnector with the same host RAM, and beside no connector.
 
-All three engines stay up on one GPU and take turns, so they need about 90 GB of it. The model has Llama-3-8B's
+All three engines stay up on one GPU and take turns, so they need about 100 GB of it. The model has Llama-3-8B's
 shape and random weights. Usage: python -m benchmarks.engine_vllm [--only PART ...] [--json FILE]
 """
 
@@ -13,6 +13,7 @@ import statistics
 import tempfile
 import time
 from collections import Counter
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from kvlift.engines.vllm import transfer_config
@@ -31,7 +32,7 @@ LLAMA_8B = {
     "max_position_embeddings": 131072,
     "rope_theta": 500000.0,
 }
-HOST_BYTES, POOL_BYTES = 24 * GIB, 8 * GIB
+HOST_BYTES, POOL_BYTES = 32 * GIB, 16 * GIB
 CONNECTORS = {
     "none": None,
     "vllm": {
@@ -44,9 +45,9 @@ CONNECTORS = {
 }
 CONVERSATIONS = {
     # The first prompt's tokens, the turns, and the tokens that each turn asks and answers.
-    "agent": (4096, 10, 128, 16),
-    "chat": (4096, 6, 128, 128),
-    "beyond RAM": (7168, 3, 128, 16),
+    "short answers": (6144, 16, 64, 8),
+    "long answers": (6144, 4, 128, 128),
+    "beyond RAM": (10240, 3, 128, 32),
 }
 SETTLE_SECONDS = 0.2
 
@@ -95,11 +96,12 @@ class Engine:
             | options,
         )
         self.llm.collective_rpc("randomise")
+        self._connected = bool(connector)
 
     def first_token(self, length, seed):
         """Seconds to it: cold, from the GPU's cache, and from the host."""
         prompt, found = text(length, seed), {}
-        for case in ("cold", "gpu", "host"):
+        for case in ("cold", "gpu", "host") if self._connected else ("cold", "gpu"):
             if case == "host":
                 self._forget()
             before, start = self._metrics(), time.perf_counter()
@@ -107,7 +109,7 @@ class Engine:
             found[case] = time.perf_counter() - start
             time.sleep(SETTLE_SECONDS)
         from_host = (self._metrics() - before)["prompt_tokens_cached_by_source host"]
-        assert length - 128 <= from_host < length, from_host
+        assert length - 128 <= from_host <= length or not self._connected, from_host
         return found
 
     def hit_is_exact(self, seed):
@@ -187,10 +189,12 @@ class Engine:
 
 
 def _serve(pipe, *arguments):
-    engine = Engine(*arguments)
-    for method, *args in iter(pipe.recv, None):
-        pipe.send(getattr(engine, method)(*args))
-    engine.llm.llm_engine.engine_core.shutdown()
+    # The pipe is closed first, or a failure here would leave the caller waiting while Python waits for vLLM.
+    with ExitStack() as stack, pipe:
+        engine = Engine(*arguments)
+        stack.callback(engine.llm.llm_engine.engine_core.shutdown)
+        for method, *args in iter(pipe.recv, None):
+            pipe.send(getattr(engine, method)(*args))
 
 
 class Remote:
@@ -208,19 +212,19 @@ class Remote:
         return self._pipe.recv()
 
     def close(self):
-        if self._process.is_alive():
+        with suppress(OSError):
             self._pipe.send(None)
         self._process.join()
 
 
-def first_tokens(engines, lengths=(8192, 32768), repeats=7):
-    report = {name: {"exact": engines[name]("hit_is_exact", "exact")} for name in ("vllm", "kvlift")}
+def first_tokens(engines, lengths=(8192, 32768), repeats=5):
+    report = {name: {"exact": engines[name]("hit_is_exact", "exact")} for name in ("vllm", "kvlift")} | {"none": {}}
     for length in lengths:
         rounds = [
             {name: engines[name]("first_token", length, (length, n)) for name in report} for n in range(1 + repeats)
         ]
         for name, own in report.items():
-            times = {case: [1000 * found[name][case] for found in rounds[1:]] for case in ("cold", "gpu", "host")}
+            times = {case: [1000 * found[name][case] for found in rounds[1:]] for case in rounds[0][name]}
             own[length] = {case: [statistics.median(ms), min(ms), max(ms)] for case, ms in times.items()}
     return report
 

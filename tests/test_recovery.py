@@ -173,6 +173,8 @@ def test_a_failed_copy_costs_its_job_and_a_counter(monkeypatch, method):
 
 
 def test_ctrl_c_at_any_moment_loses_nothing_and_blocks_nothing():
+    # A shell starts its background jobs with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     pool, chance = Pool(), random.Random(0)
     with pool.cache(packing="on") as cache:
         cache.save(TOKENS, range(16)).result()

@@ -101,9 +101,9 @@ class Exporter:
     def __init__(self, prefix: str, classes: Mapping[Kind, Callable[..., Any]], labels: Sequence[str] = ()) -> None:
         self._families = {}
         for name, (kind, help, own_labels, buckets) in METRICS.items():
-            options = {"counter": {}, "gauge": {"multiprocess_mode": "mostrecent"}, "histogram": {"buckets": buckets}}
+            options: dict[Kind, Any] = {"gauge": {"multiprocess_mode": "mostrecent"}, "histogram": {"buckets": buckets}}
             self._families[name] = classes[kind](
-                name=prefix + name, documentation=help, labelnames=[*labels, *own_labels], **options[kind]
+                name=prefix + name, documentation=help, labelnames=[*labels, *own_labels], **options.get(kind, {})
             )
 
     def observe(self, readings: Readings, *label_values: object) -> None:

@@ -1,4 +1,4 @@
-"""What only a GPU has: CUDA graphs, asynchronous scheduling, layouts, drafts and sleep."""
+"""What only a GPU has: CUDA graphs, asynchronous scheduling, layouts and sleep."""
 
 import json
 import os
@@ -61,27 +61,6 @@ def test_each_layout(models, layout):
     engine, prompt = Engine(models["llama"], block_size=16), tokens(4 * C + 1)
     assert engine.scheduler.kv_cache_config.kv_cache_layout == layout
     engine.assert_zeros_show(prompt, engine.assert_exact_hit(prompt, 4 * C))
-
-
-@in_child
-def test_drafts_are_accepted_as_often_after_a_host_hit(models):
-    """Case 16. The model is its own drafter, so drafts are accepted exactly as long as the drafter's KV is right."""
-    draft = {"method": "draft_model", "model": models["llama"], "num_speculative_tokens": 3}
-    engine, params = Engine(models["llama"], speculative_config=draft), sampling(24)
-    prompts = [tokens(4 * C + 9, seed) for seed in range(20)]
-
-    def accepted():
-        engine.counted()
-        answers = [engine.answer(prompt, params) for prompt in prompts]
-        counted = engine.counted()
-        return answers, counted["spec_decode_num_accepted_tokens"], counted["loaded_tokens[host]"]
-
-    accepted()
-    reference, from_gpu, _ = accepted()
-    engine.forget()
-    assert accepted() == (reference, from_gpu, 20 * 4 * C)
-    assert from_gpu > 20 * 12
-    engine.assert_zeros_show(prompts[0], reference[0], params)
 
 
 @in_child

@@ -17,7 +17,6 @@ from kvlift.store.launch import PrivateStore
 from tests.real_vllm.engine import C, Engine, assert_close, in_child, sampling, tokens
 from tests.real_vllm.models import write_adapter
 
-pytestmark = pytest.mark.cpu
 PROMPT = tokens(4 * C + 1)
 
 
@@ -38,6 +37,7 @@ def visit(model, settings, **options):
     return counted["loaded_tokens[host]"], answer
 
 
+@pytest.mark.cpu
 def test_other_weights_or_rope_at_the_same_path(models, shared, tmp_path):
     """Cases 5 and 19."""
     path = shutil.copytree(models["llama"], tmp_path / "model")
@@ -57,6 +57,7 @@ def test_other_weights_or_rope_at_the_same_path(models, shared, tmp_path):
     assert visit(path, shared)[0] == 0
 
 
+@pytest.mark.cpu
 def test_another_split_or_block_size_misses_or_is_right(models, shared):
     """Case 6."""
     _, reference = visit(models["llama"], shared, dtype="float32")
@@ -68,6 +69,7 @@ def test_another_split_or_block_size_misses_or_is_right(models, shared):
     assert visit(models["llama"], shared)[0] == 0
 
 
+@pytest.mark.cpu
 def test_what_follows_a_reset_stays_with_that_engine(models, shared):
     """Case 7."""
 
@@ -83,6 +85,7 @@ def test_what_follows_a_reset_stays_with_that_engine(models, shared):
     assert visit(models["llama"], shared)[0] == 0
 
 
+@pytest.mark.cpu
 def test_adapters(models, shared, tmp_path):
     """Cases 1, 2 and 4."""
     for seed, name in enumerate(["a", "b", "c", "bc"]):
@@ -126,6 +129,7 @@ def test_adapters(models, shared, tmp_path):
     third()
 
 
+@pytest.mark.cpu
 @in_child
 def test_salts_and_embeddings(models):
     """Case 4."""

@@ -1,5 +1,7 @@
 """Each kind of model and of parallelism: a hit is exact, and a zeroed one is not."""
 
+import os
+
 import pytest
 
 from tests.real_vllm.conftest import ON_GPU
@@ -99,6 +101,29 @@ def test_latent_kv_is_stored_once_and_restored_on_every_rank(models, ranks):
     for before, after in zip(computed, engine.workers("pages"), strict=True):
         assert len(set(before) & set(after)) >= pages
     engine.assert_zeros_show(prompt, answer, params)
+
+
+@pytest.mark.each_release
+@pytest.mark.skipif(not ON_GPU and "TRITON_INTERPRET" not in os.environ, reason="drafting needs Triton")
+@in_child
+def test_drafts_are_accepted_as_often_after_a_host_hit(models):
+    """Case 16. The model is its own drafter, so drafts are accepted exactly as long as the drafter's KV is right."""
+    draft = {"method": "draft_model", "model": models["llama"], "num_speculative_tokens": 3}
+    engine, params = Engine(models["llama"], speculative_config=draft), sampling(24)
+    prompts = [tokens(4 * C + 9, seed) for seed in range(20 if ON_GPU else 2)]
+
+    def accepted():
+        engine.counted()
+        answers = [engine.answer(prompt, params) for prompt in prompts]
+        counted = engine.counted()
+        return answers, counted["spec_decode_num_accepted_tokens"], counted["loaded_tokens[host]"]
+
+    accepted()
+    reference, from_gpu, _ = accepted()
+    engine.forget()
+    assert accepted() == (reference, from_gpu, len(prompts) * 4 * C)
+    assert from_gpu > len(prompts) * 12
+    engine.assert_zeros_show(prompts[0], reference[0], params)
 
 
 @pytest.mark.gpu

@@ -51,7 +51,7 @@ def _samples(file: BinaryIO, size: int) -> bytes:
     try:
         tensors = json.loads(file.read(length) if length <= MAX_HEADER else "")
         spans = [entry["data_offsets"] for name, entry in tensors.items() if name != "__metadata__"]
-        offsets += [8 + length + max(start, (start + end - SAMPLE_BYTES) // 2) for start, end in spans]
+        offsets += [8 + length + int(max(start, (start + end - SAMPLE_BYTES) // 2)) for start, end in spans]
     except (ValueError, LookupError, TypeError, AttributeError):
         pass  # It is not a safetensors file.
-    return b"".join(os.pread(file.fileno(), SAMPLE_BYTES, offset) for offset in sorted(offsets))
+    return b"".join(os.pread(file.fileno(), SAMPLE_BYTES, offset) for offset in sorted(offsets) if 0 <= offset < size)

@@ -32,7 +32,8 @@ class Announcer:
         self._events: list[Any] = []
 
     def stored(self, request: Any, lane: int, chunks: Sequence[int], digests: Sequence[bytes]) -> None:
-        own, blocks = self._lanes[lane], []
+        own = self._lanes[lane]
+        blocks: list[int] = []
         for chunk, digest in zip(chunks, digests, strict=True):
             end = (chunk + 1) * own.each
             new = (lane, digest) not in self._announced and (lane, digest) not in self._gone_early
