@@ -281,6 +281,12 @@ def test_each_prompt_token_is_counted_once(model):
     assert readings["resumed_tokens"] == {"host": 12}
 
 
+def test_a_prefix_is_cut_where_the_store_would_refuse_its_keys(monkeypatch):
+    monkeypatch.setattr("kvlift.planner.planner.MAX_KEYS", 9)
+    engine = Engine(MODELS["window"], ranks=2)
+    assert [engine.serve(PROMPT), engine.serve(PROMPT), len(engine.store.chunks)] == [0, 8, 8]
+
+
 def test_the_store_hears_last_of_what_the_longest_hit_needs():
     engine = Engine(MODELS["window"])
     engine.serve(PROMPT)

@@ -18,6 +18,7 @@ from kvlift.planner import Planner
 from kvlift.store import directory as directories
 from kvlift.store.directory import StoreDirectory
 from kvlift.store.launch import EngineStore
+from kvlift.store.protocol import MAX_KEYS
 from kvlift.units import MIB
 from tests.simulated import lane
 from tests.support import bits, eventually, gaussian
@@ -195,6 +196,15 @@ def test_a_frozen_store_is_asked_later_and_then_not_at_all(stack, monkeypatch):
     store.resume()
     eventually(lambda: directory.answer(questions[-1]) == bytes(10_000))
     assert host.load([*range(8)]) == 256
+
+
+def test_the_largest_lookup_needs_few_steps(stack, monkeypatch):
+    directory = plain_host(stack).directory
+    monkeypatch.setattr(directories, "SPIN_SECONDS", 0.5)
+    monkeypatch.setattr(directories, "SILENCE_SECONDS", 10)
+    question = directory.ask([bytes(32)] * MAX_KEYS)
+    assert not directory._outbox
+    eventually(lambda: directory.answer(question) == bytes(MAX_KEYS))
 
 
 def test_evictions_are_told_to_whoever_asked_for_them(stack):

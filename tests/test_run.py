@@ -38,10 +38,10 @@ def kvlift(*arguments, **options):
 
 
 def test_print_gives_the_plain_flags():
-    printed = kvlift("run", "--host-size", "8GB", "--offload-prompt-only=no", "--print", "--", *SERVE, "--help").stdout
+    printed = kvlift("run", "--host-size", "8GB", "--offload-prompt-only", "--print", "--", *SERVE, "--help").stdout
     *kept, config = shlex.split(printed)
     assert kept == [*SERVE, "--help", FLAG]
-    assert json.loads(config) == transfer_config(host_size="8GB", offload_prompt_only="no")
+    assert json.loads(config) == transfer_config(host_size="8GB", offload_prompt_only=True)
     assert json.loads(config)["kv_load_failure_policy"] == "recompute"
 
 
@@ -60,6 +60,10 @@ def test_print_gives_the_plain_flags():
 )
 def test_the_users_connector_is_joined_however_it_was_given(arguments):
     assert attached(*arguments, "--kv-cache-dtype", "fp8") == (["--kv-cache-dtype", "fp8"], JOINED)
+
+
+def test_the_flag_stays_an_option():
+    assert attach(["vllm", "serve", "--", "model"], {})[2::2] == [FLAG, "--"]
 
 
 def test_the_engines_id_moves_to_the_parent():
@@ -83,12 +87,13 @@ def test_a_connector_in_vllms_own_file_is_joined(tmp_path, text):
     [
         (["--"], "give vLLM's command"),
         (["--", "python", "app.py"], "give vLLM's command"),
-        (["--host-size", "0", "--", *SERVE], "host_size .* always needs host memory"),
+        (["--host-size", "0", "--", *SERVE], "host_size from a flag .* always needs host memory"),
         (["--host-szie", "1GB", "--", *SERVE], "--host-size"),
         (["--", *SERVE, FLAG], "needs a value"),
         (["--", *SERVE, FLAG, "{'single': 1}"], "not valid JSON"),
         (["--", *SERVE, FLAG, json.dumps(transfer_config())], "already names KVLiftConnector"),
-        (["--", *SERVE, "--kv-offloading-size", "4"], "vLLM's own offloader"),
+        (["--", *SERVE, "--kv-offloading-s", "4"], "vLLM's own offloader"),
+        (["--", *SERVE, FLAG, "{}", f"{FLAG}.kv_role", "kv_both"], "use one form"),
         (["--", *SERVE, "--config", "/no/such\x1b.yaml"], "No such file"),
         (["--", "/no/such/vllm", "serve"], "can't run '/no/such/vllm'"),
     ],
@@ -103,7 +108,7 @@ def test_bad_input_gets_one_line(arguments, message):
 @given(st.lists(st.sampled_from([FLAG, f"{FLAG}.a", f"{FLAG}.a.b+", "--config", "{}", "[]", "1"]) | st.text()))
 def test_any_arguments_are_attached_or_refused(arguments):
     with suppress(ConfigError):
-        assert "KVLiftConnector" in json.dumps(attached(*arguments)[1])
+        assert "KVLiftConnector" in " ".join(attach(arguments, {}))
 
 
 def test_signals_and_the_exit_code_are_the_engines(tmp_path):

@@ -81,6 +81,10 @@ class Setting(NamedTuple):
     parse: Callable[[object], object]  # raises a ValueError that says what to write instead
     help: str
 
+    @property
+    def is_switch(self) -> bool:
+        return self.parse is _boolean
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -130,9 +134,11 @@ class _Entry(NamedTuple):
     source: str
 
 
-def load_settings(keywords: Mapping[str, object], environ: Mapping[str, str] = os.environ) -> Settings:
+def load_settings(
+    keywords: Mapping[str, object], environ: Mapping[str, str] = os.environ, source: str = "a keyword"
+) -> Settings:
     """Merge the three sources. A keyword of None is not given; a bad value fails even if overridden."""
-    named = (_Entry(key, value, "a keyword") for key, value in keywords.items())
+    named = (_Entry(key, value, source) for key, value in keywords.items())
     given = _parse(_variables(environ), SETTINGS_WITH_CONFIG) | _parse(named, SETTINGS_WITH_CONFIG)
     if config := given.pop("config", None):
         given = _parse(_file(config.value, config.source), SETTINGS) | given

@@ -29,9 +29,15 @@ def stored_chunks():
 
 
 class Bystander(KVConnectorBase_V1, SupportsHMA):
-    """Another connector, which has nothing to offer."""
+    """Another connector, which has a handshake, as NIXL does, and no KV."""
 
     finished = 0
+
+    def get_handshake_metadata(self):
+        return "its own"
+
+    def set_xfer_handshake_metadata(self, metadata):
+        self.handshake = metadata
 
     def get_num_new_matched_tokens(self, request, num_computed_tokens):
         return 0, False

@@ -71,6 +71,10 @@ def test_what_no_machine_here_can_start_is_refused_from_its_config(models):
             with pytest.raises(ConfigError, match=f"^[^\n]*{reason}[^\n]*$"):
                 refuse_unservable(config)
 
+    config.parallel_config.distributed_executor_backend, config.parallel_config.world_size = "external_launcher", 2
+    with pytest.raises(ConfigError, match="each run a scheduler"):
+        refuse_unservable(config)
+
     lanes = lanes_of(config, groups, C)
     caches = dict.fromkeys(groups.kv_cache_groups[0].layer_names, torch.zeros(2, groups.num_blocks, C, 2, 64))
     with pytest.raises(LayoutError, match=r"is not \[block, head, token, content\]"):
@@ -89,7 +93,8 @@ def test_beside_another_connector(models):
     *_, joined = attach(["--kv-transfer-config", json.dumps(theirs)], {"host_size": "64MB"})
     engine, prompt = Engine(models["window"], kv_transfer_config=json.loads(joined)), tokens(2 * C + 1)
     reference = engine.assert_exact_hit(prompt, 2 * C)
-    assert engine.scheduler.connector._connectors[0].finished == 3
+    theirs = engine.scheduler.connector._connectors[0]
+    assert (theirs.finished, theirs.handshake) == (3, {0: "its own"})
     assert 'kv_load_failure_policy": ' not in engine.log
     engine.assert_zeros_show(prompt, reference)
 

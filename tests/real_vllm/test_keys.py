@@ -113,12 +113,19 @@ def test_adapters(models, shared, tmp_path):
         answer, counted = engine.replay(PROMPT, lora_request=adapters["a"])
         assert (answer, counted["loaded_tokens[host]"]) == (reference, 4 * C)
 
+        # New files, then a request that the workers serve with the old weights, then the reload.
         write_adapter(tmp_path / "a", 9)
+        assert [engine.hit(PROMPT, lora_request=adapters["a"]) for _ in range(2)] == [0, 0]
         engine.frontend.add_lora(LoRARequest("a", 2, str(tmp_path / "a"), load_inplace=True))
-        hits = [engine.replay(PROMPT, lora_request=adapters["a"]) for _ in range(3)]
-        assert [counted["loaded_tokens[host]"] for _, counted in hits] == [0, 0, 4 * C]
-        assert hits[2][0] != reference
-        engine.assert_zeros_show(PROMPT, hits[2][0], lora_request=adapters["a"])
+        assert engine.hit(PROMPT, lora_request=adapters["a"]) == 0
+        new = engine.answer(PROMPT, lora_request=adapters["a"])
+        assert new != reference
+
+        # Evicted from the device, rather than reset.
+        engine.llm.reset_prefix_cache = engine.scheduler.kv_cache_manager.block_pool.reset_prefix_cache
+        answer, counted = engine.replay(PROMPT, lora_request=adapters["a"])
+        assert (answer, counted["loaded_tokens[host]"]) == (new, 4 * C)
+        engine.assert_zeros_show(PROMPT, new, lora_request=adapters["a"])
 
     @in_child
     def third():

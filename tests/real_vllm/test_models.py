@@ -86,6 +86,22 @@ def test_recurrent_state_is_resumed_at_a_chunk_and_bounds_the_hit(models):
     engine.assert_zeros_show(prompt, reference, lane=[lane.state for lane in engine.half.planner._lanes].index(True))
 
 
+@pytest.mark.cpu
+@pytest.mark.each_release
+@in_child
+def test_a_chat_with_recurrent_state_hits_as_far_as_on_the_device(models):
+    engine = Engine(models["mamba"])
+    prompt = tokens(2 * engine.chunk - 4)
+    prompt += [token for token, _ in engine.answer(prompt, sampling(8))]
+    engine.counted()
+    # It saves nothing itself, so the replay finds only what the first turn left.
+    params = sampling(2, extra_args={"kv_transfer_params": {"max_offload_tokens": 0}})
+    reference, on_device = engine.answer(prompt, params), engine.counted()["engine_tokens"]
+    answer, counted = engine.replay(prompt, params)
+    assert (answer, counted["loaded_tokens[host]"]) == (reference, on_device)
+    engine.assert_zeros_show(prompt, reference, params, lane=0)
+
+
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.cpu)])
 @in_child
 def test_latent_kv_is_stored_once_and_restored_on_every_rank(models, ranks):

@@ -28,7 +28,9 @@ class Crew:
         groups: Sequence[tuple[Group, ChunkFormat]],
         settings: Settings,
         launcher: Launcher,
+        deadline: float | None = None,
     ) -> None:
+        """`deadline` is for each call to the store, if the usual one is too long."""
         self.packs = settings.packing == "on" or (settings.packing == "auto" and device.type == "cuda")
         self.chunk_bytes = sum(room_for(format) for _, format in groups)
         self.metrics = Recorder()
@@ -38,7 +40,7 @@ class Crew:
             for group, format in groups:
                 selfcheck.run(self.mover, group, format.tokens, self.packs)
                 self.mover.prepare(group, format)
-            self.link = Link(launcher, self.mover, self.metrics)
+            self.link = Link(launcher, self.mover, self.metrics, deadline)
             parts.callback(self.link.close)
             self.loader = Loader(self.link, self.mover, self.metrics)
             parts.callback(self.loader.close)

@@ -26,8 +26,8 @@ class Attachment:
 
 
 class Link:
-    def __init__(self, launcher: Launcher, mover: Mover, metrics: Recorder) -> None:
-        self._launcher, self._mover, self._metrics = launcher, mover, metrics
+    def __init__(self, launcher: Launcher, mover: Mover, metrics: Recorder, deadline: float | None) -> None:
+        self._launcher, self._mover, self._metrics, self._deadline = launcher, mover, metrics, deadline
         self.path = launcher.path
         self._changed = threading.Condition()
         self._users = 0
@@ -80,6 +80,8 @@ class Link:
         store = None
         try:
             store = self._launcher.start()
+            if self._deadline:
+                store.set_deadline(self._deadline)
             arena = store.map()
             self._mover.attach(arena)
         except BaseException:

@@ -21,6 +21,9 @@ from kvlift.store.launch import EngineStore, NamedStore
 from kvlift.transfer.chunk import VERSION, ChunkFormat
 from kvlift.transfer.mover import Batch, DeviceError
 
+# A load is leased on the thread that runs the model.
+DEADLINE_SECONDS = 1.0
+
 
 class Share:
     """Layers of one lane that this rank holds, and that are stored as one chunk.
@@ -71,7 +74,9 @@ class Rank:
         """All ranks that give the same `engine` share a store."""
         device = shares[0].group._tensors[0][0].device
         launcher = NamedStore(settings.store) if settings.store else EngineStore(engine, settings.host_size)
-        self._crew = Crew(device, [(share.group, share.format) for share in shares], settings, launcher)
+        self._crew = Crew(
+            device, [(share.group, share.format) for share in shares], settings, launcher, DEADLINE_SECONDS
+        )
         self._shares = shares
         self._has_streams = device.type == "cuda"
         self._jobs: dict[int, Future[Any]] = {}

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kvlift.config import SETTINGS_WITH_CONFIG
+from kvlift.config import SETTINGS_WITH_CONFIG, Setting, load_settings
 from kvlift.engines.vllm.launch import attach
 from kvlift.engines.vllm.releases import check_release
 from kvlift.errors import UsageError
@@ -20,11 +20,12 @@ EXAMPLE = "kvlift run --host-size 8GB -- vllm serve MODEL"
 def run(
     command: Annotated[list[str] | None, typer.Argument(help=f"The engine's usual command: {EXAMPLE}")] = None,
     show: Annotated[bool, typer.Option("--print", help="Print the command with its plain flags, and stop.")] = False,
-    **settings: str | None,
+    **settings: object,
 ) -> None:
     """Start vLLM with kvlift attached."""
     if not command or not any(Path(word).name.partition(".")[0] == "vllm" for word in command):
         raise UsageError(f"give vLLM's command after --, as in: {EXAMPLE}")
+    load_settings(settings, source="a flag")
     check_release()
     command = attach(command, settings)
     if show:
@@ -40,13 +41,15 @@ def run(
         raise UsageError(f"can't run {command[0]!r}: {error.strerror}") from None
 
 
-def _option(name: str, help: str) -> inspect.Parameter:
-    annotation: Any = Annotated[str | None, typer.Option(help=help, metavar="VALUE")]
+def _option(name: str, setting: Setting) -> inspect.Parameter:
+    annotation: Any = Annotated[str | None, typer.Option(help=setting.help, metavar="VALUE")]
+    if setting.is_switch:
+        annotation = Annotated[bool | None, typer.Option(help=setting.help, show_default=False)]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
 # Typer reads the signature, so each setting gets its flag there.
 *_fixed, _ = inspect.signature(run).parameters.values()
-_flags = [_option(name, setting.help) for name, setting in SETTINGS_WITH_CONFIG.items()]
+_flags = [_option(name, setting) for name, setting in SETTINGS_WITH_CONFIG.items()]
 run.__signature__ = inspect.Signature([*_fixed, *_flags])  # type: ignore[attr-defined]
 run.__annotations__ |= {flag.name: flag.annotation for flag in _flags}

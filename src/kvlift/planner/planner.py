@@ -1,6 +1,6 @@
 """The request lifecycle, as a state machine that an engine's scheduler drives.
 
-    arrive ─▶ WAITING ── admit ─▶ LOADING ── advance ─▶ RUNNING ── finish ─▶ FINISHED ─▶ closed
+    arrive ─▶ WAITING ── admit ─▶ LOADING ── advance ─▶ RUNNING ── finish ─▶ draining ─▶ closed
                  ▲ └───────────────── │ ───── advance ────▶ │       (from any phase)
                  └────── lookup ──────┴─────────────────────┘
 
@@ -18,6 +18,7 @@ from kvlift.planner.ledger import Entry, Ledger
 from kvlift.planner.lookups import Lookups
 from kvlift.planner.ports import Directory, Pool, Prompt
 from kvlift.planner.request import Phase, Request, State
+from kvlift.store.protocol import MAX_KEYS
 
 MAX_FAILURES = 2
 """After one failed load, a second takes what is left of the hit."""
@@ -44,6 +45,7 @@ class Planner:
         self._has_state = any(lane.state for lane in lanes)
         self.metrics = Recorder()
         self._lookups = Lookups(lanes, spaces, directory, self.metrics, clock)
+        self._most_tokens = MAX_KEYS // sum(map(len, spaces)) * self._chunk
         self._ledger = Ledger(ranks, pool, clock)
         self._requests: dict[str, Request] = {}
         self._draining: set[Request] = set()
@@ -64,7 +66,7 @@ class Planner:
         request = self._requests[name] = Request(name, prompt)
         request.enter(self._epoch, len(self._lanes))
         if prompt.loads and limit >= self._chunk:
-            self._lookups.start(request, limit // self._chunk)
+            self._lookups.start(request, min(limit, self._most_tokens) // self._chunk)
 
     def lookup(self, name: str, local: int, limit: int) -> int | None:
         """The tokens that can be loaded beyond the `local` ones that the engine has. None means ask again later."""
@@ -75,7 +77,7 @@ class Planner:
                 self.metrics.record("failed_loads", 1)
             request.phase, request.lookup, request.loaded, request.outdated = Phase.WAITING, None, 0, False
         request.local = local
-        first, chunks = local // self._chunk, limit // self._chunk
+        first, chunks = local // self._chunk, min(limit, self._most_tokens) // self._chunk
         if not request.prompt.loads or request.failures >= MAX_FAILURES or first >= chunks:
             request.why_missed = "load_failed" if request.failures else "skipped"
             return 0
@@ -112,12 +114,11 @@ class Planner:
                 # Or a prompt that takes many steps would lose its head to make room for its tail.
                 self._lookups.touch(request, request.offered)
 
-    def finish(self, name: str, final: int, tables: Callable[[], Tables]) -> None:
+    def finish(self, name: str, final: int, tables: Callable[[], Tables], states: Sequence[State] = ()) -> None:
         """The engine is done with the request, and may free its blocks as soon as this returns."""
         request = self._requests.pop(name)
-        if request.phase is Phase.RUNNING and (ends := self._ends(request, final, ())):
-            self._offer(request, ends, tables(), (), self._refusal())
-        request.phase = Phase.FINISHED
+        if request.phase is Phase.RUNNING and (ends := self._ends(request, final, states)):
+            self._offer(request, ends, tables(), states, self._refusal())
         self._draining.add(request)
         self._close_if_drained(request)
 
@@ -159,7 +160,7 @@ class Planner:
 
     def _ends(self, request: Request, final: int, states: Sequence[State]) -> Sequence[int]:
         """The lengths, in chunks, at which a later hit on this request's KV could end."""
-        most = 0 if request.outdated else min(final, request.prompt.save_limit) // self._chunk
+        most = 0 if request.outdated else min(final, request.prompt.save_limit, self._most_tokens) // self._chunk
         if not self._has_state:
             return range(1, most + 1)
         ends = {state.tokens // self._chunk for state in states if state.tokens % self._chunk == 0}

@@ -21,7 +21,6 @@ class Phase(Enum):
     WAITING = auto()
     LOADING = auto()
     RUNNING = auto()
-    FINISHED = auto()
 
 
 @dataclass(eq=False)

@@ -62,6 +62,9 @@ class Connection:
             raise StoreDown(error.strerror or error) from error
         return cls(sock, within)
 
+    def set_deadline(self, seconds: float) -> None:
+        self._sock.settimeout(seconds)
+
     def map(self) -> memoryview:
         assert self._memory is not None
         return self._guarded(partial(map_shared, self._memory, self.capacity))

@@ -39,6 +39,7 @@ class StoreDirectory:
         self._inbox, self._outbox = bytearray(), bytearray()
         self._due: deque[tuple[type, Callable[[Any], None]]] = deque()
         self._changes: list[Changed] = []
+        self._was_full = False
         self._heard = self._tried = -float("inf")
         self.poll()
 
@@ -121,12 +122,19 @@ class StoreDirectory:
             self._due.append((kind, deliver))
         self._outbox += protocol.frame(request)
         self.poll()
+        # A long prompt's keys are more than the socket takes, and the next chance may be a slow step away.
+        while self._outbox and time.monotonic() < self._heard + SPIN_SECONDS:
+            os.sched_yield()
+            self.poll()
 
     def _exchange(self, sock: socket.socket) -> bool:
         """Send and receive what can be without waiting. True if something came."""
         if self._outbox:
             with suppress(BlockingIOError):
                 del self._outbox[: sock.send(self._outbox, socket.MSG_NOSIGNAL)]
+                # Only a store that reads makes room in a socket that was full.
+                self._heard = time.monotonic() if self._was_full else self._heard
+            self._was_full = bool(self._outbox)
         try:
             data = sock.recv(1 << 16)
         except BlockingIOError:

@@ -15,6 +15,8 @@ def refuse_unservable(config: Any) -> None:
     # Data-parallel engines may well be on several hosts, since each has a scheduler of its own.
     if parallel.nnodes_within_dp > 1:
         raise spans_hosts()
+    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+        raise ConfigError("kvlift can't serve ranks that each run a scheduler: use another executor than torchrun's")
     # Such models attend to later tokens too, so a prefix's KV depends on what follows it.
     if getattr(model, "is_diffusion", False) or (
         model.runner_type != "generate" and not config.cache_config.enable_prefix_caching

@@ -1,11 +1,9 @@
 """The class that vLLM loads. It makes one in the scheduler and one in each worker, and this routes their hooks."""
 
 import logging
-from contextlib import suppress
 from typing import Any
 
 from vllm.config import get_current_vllm_config_or_none
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
@@ -15,7 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvlift.config import load_settings
-from kvlift.engines.vllm import launch, releases
+from kvlift.engines.vllm import launch, multi, releases
 from kvlift.engines.vllm.checks import refuse_unservable
 from kvlift.engines.vllm.groups import lanes_of
 from kvlift.engines.vllm.messages import Handshake, Reports, Step
@@ -37,7 +35,9 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
         # So that our lines have vLLM's level, format and destination.
         log.parent = logging.getLogger("vllm")
         refuse_unservable(vllm_config)
-        self._settings = load_settings(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        self._settings = load_settings(
+            vllm_config.kv_transfer_config.kv_connector_extra_config, source="vLLM's connector config"
+        )
         self._lanes = lanes_of(vllm_config, kv_cache_config, self._settings.chunk_tokens)
         self._worker = Worker(vllm_config, kv_cache_config, self._lanes, self._settings)
         self._started: Scheduler | None = None
@@ -176,6 +176,4 @@ def _warn_of_doubts(config: Any) -> None:
         )
 
 
-# A MultiConnector finds its children's stats classes by name alone.
-with suppress(ValueError):
-    KVConnectorFactory.register_connector(launch.NAME, launch.MODULE, launch.NAME)
+multi.prepare()

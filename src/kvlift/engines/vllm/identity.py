@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ _MEDIA = (
     "video_pruning_rate",
     "video_pruning_method",
 )
+_ADAPTER_CONFIG = "adapter_config.json"
 _NOT_OF_THE_MODEL = ("_name_or_path", "transformers_version")
 
 log = logging.getLogger("kvlift")
@@ -47,41 +49,46 @@ def model_name(config: Any) -> str:
         _pick(config.cache_config, (*_CACHE, "kv_sharing_fast_prefill")),
         speculative and speculative.method,
         draft and _describe(config, draft),
-        # Scales that are measured on the first batch are this run's alone.
-        getattr(config.cache_config, "calculate_kv_scales", False) and this_run(config),
     ]
     return _text(description)
 
 
 class Adapters:
-    """Names LoRA adapters by their files. vLLM's own keys have only the name and the path."""
+    """Names LoRA adapters by their files. vLLM's own keys have only the name and the path.
+
+    We never see the workers load one. Unless its files are as they were when the engine started, we therefore
+    trust its name no further than vLLM does: within this run, and until the prefix cache is reset.
+    """
 
     def __init__(self, config: Any) -> None:
-        self._run = this_run(config)
+        self._config = config
+        self._resets = 0
         self._known: dict[tuple[str, str], tuple[list[weights.File], str]] = {}
         self._changed: set[tuple[str, str]] = set()
-        self._ever_changed: set[tuple[str, str]] = set()
+        self._doubtful: set[tuple[str, str]] = set()
 
     def name(self, lora: Any) -> str | None:
         """None if there is no telling which weights the workers hold."""
-        adapter, folder = (lora.lora_name, lora.lora_path), Path(lora.lora_path).expanduser()
-        files = weights.listing(_snapshot(lora.lora_path, "adapter_config.json") or folder, "adapter_config.json")
+        adapter, snapshot = (lora.lora_name, lora.lora_path), _snapshot(lora.lora_path, _ADAPTER_CONFIG)
+        files = weights.listing(snapshot or Path(os.path.expanduser(lora.lora_path)), _ADAPTER_CONFIG)
         if files and adapter not in self._known:
             with suppress(OSError):
-                # We never see a reload, so what follows a change is not offered to other engines or runs.
-                self._known[adapter] = files, weights.fingerprint(files) + self._run * (adapter in self._ever_changed)
-        if adapter in self._known and self._known[adapter][0] != files and adapter not in self._changed:
+                self._known[adapter] = files, weights.fingerprint(files)
+            if not _older_than_engine(files, self._config):
+                self._doubtful.add(adapter)
+        if adapter not in self._known or adapter in self._changed:
+            return None
+        if self._known[adapter][0] != files:
             self._changed.add(adapter)
-            log.warning(
-                "kvlift skips the adapter %r, whose files have changed, until the prefix cache is reset", adapter[0]
-            )
-        return self._known[adapter][1] if adapter in self._known and adapter not in self._changed else None
+            log.warning("kvlift skips the changed adapter %r until the prefix cache is reset", lora.lora_name)
+            return None
+        return self._known[adapter][1] + f" {this_run(self._config)} {self._resets}" * (adapter in self._doubtful)
 
     def reset(self) -> None:
-        """The GPU's cache is empty, so it no longer holds the old weights' KV under an adapter's name."""
+        self._resets += 1
         for adapter in self._changed:
             del self._known[adapter]
-        self._ever_changed |= self._changed
+        self._doubtful |= self._changed
         self._changed.clear()
 
 
@@ -98,13 +105,17 @@ def _weights(config: Any, model: Any) -> str:
         if snapshot := _snapshot(model.model, "config.json", model.revision):
             return f"{model.model}@{snapshot.name}"
         files = weights.listing(Path(model.model))
-        # The id is the time at which vLLM read its arguments. Files that changed since may not be what it loaded.
-        started = int(re.sub(r"\D.*", "", config.instance_id) or 0)
-        if files and all(file.changed < started for file in files):
+        if files and _older_than_engine(files, config):
             with suppress(OSError):
                 return weights.fingerprint(files)
     log.info("kvlift can't tell these weights from others, so their KV is this engine's alone: %r", model.model)
     return this_run(config)
+
+
+def _older_than_engine(files: list[weights.File], config: Any) -> bool:
+    """If not, they may not be what it loaded. The id is the time at which vLLM read its arguments."""
+    started = int(re.sub(r"\D.*", "", config.instance_id) or 0)
+    return all(file.changed < started for file in files)
 
 
 def _snapshot(name: str, file: str, revision: str | None = None) -> Path | None:

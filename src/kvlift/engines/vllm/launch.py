@@ -40,7 +40,7 @@ def attach(command: Sequence[str], settings: Mapping[str, object]) -> list[str]:
         option, equals, value = word.partition("=")
         flag, *path = option.split(".")
         flag = flag.replace("_", "-")
-        if flag == "--kv-offloading-size":
+        if flag.startswith("--kv-offloading-s") and "--kv-offloading-size".startswith(flag):
             raise _offloading(flag)
         if flag != "--config" and not (len(flag) >= _SHORTEST and FLAG.startswith(flag)):
             kept.append(word)
@@ -56,9 +56,12 @@ def attach(command: Sequence[str], settings: Mapping[str, object]) -> list[str]:
             whole = value
     if from_file.get("kv-offloading-size") is not None:
         raise _offloading("kv-offloading-size in --config")
-    # vLLM's own order of precedence.
+    if dotted and whole:
+        raise ConfigError(f"{FLAG} is given both whole and by dotted keys, and vLLM would drop one: use one form")
     theirs = _as_object(dotted or whole or from_file.get(FLAG[2:]) or {})
-    return [*kept, FLAG, json.dumps(_join(theirs, transfer_config(**settings)))]
+    # After a `--` it would be no option.
+    end = len(kept) - 2 if kept[-2:-1] == ["--"] else len(kept)
+    return [*kept[:end], FLAG, json.dumps(_join(theirs, transfer_config(**settings))), *kept[end:]]
 
 
 def _join(theirs: dict[str, Any], ours: dict[str, Any]) -> dict[str, Any]:

@@ -38,17 +38,21 @@ class Prompt:
         self.loads = keyed and not skips
         most = self.length + (0 if prompt_only else request.max_tokens)
         self.save_limit = min(most, _max_offload_tokens(request, most)) if keyed else 0
-        self.unproven = False
-        """Another connector may yet report that it failed to load KV on which this request's is built."""
+        self._doubted_at = -1
 
     @property
     def hit_limit(self) -> int:
         """A token is left to compute, or there would be nothing to sample from."""
         return int(self._request.num_tokens - max(1, self._lookahead))
 
+    def doubt(self) -> None:
+        """Another connector is loading its KV, and may report a failure until a step of its own has come back."""
+        self._doubted_at = self._request.num_output_tokens
+
     def final(self, computed: int) -> int:
         """Of `computed` tokens, those whose KV won't change: no unverified draft, and no KV that depends on one."""
-        return int(min(computed, self._request.num_tokens - self._lookahead))
+        proven = self._request.num_output_tokens > self._doubted_at
+        return max(0, min(computed, self._request.num_tokens - self._lookahead)) if proven else 0
 
     def hashes(self, epoch: str) -> Iterator[bytes]:
         # vLLM's own hashes change with PYTHONHASHSEED, and before 0.35 leave the lookahead out. So we hash the

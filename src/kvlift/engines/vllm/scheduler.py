@@ -84,16 +84,16 @@ class Scheduler:
         scheduled, block_state = output.num_scheduled_tokens, output.kv_connector_block_state
         # We never load within a step, so this is another connector, which will say only afterwards if it failed.
         for new in output.scheduled_new_reqs if output.has_sync_kv_loads else ():
-            self._requests[new.req_id][1].unproven = True
+            self._requests[new.req_id][1].doubt()
         for name in {**scheduled, **block_state.boundary_state_offloads}:
             request, prompt = self._requests.get(name, (None, None))
             if request and prompt and request.status == RequestStatus.RUNNING:
                 start = request.num_computed_tokens
-                final = 0 if prompt.unproven else prompt.final(start + scheduled.get(name, 0))
+                final = prompt.final(start + scheduled.get(name, 0))
                 states = [
                     State(self._group_ids.index(group), block, tokens)
                     for group, block, tokens in block_state.boundary_state_offloads.get(name, ())
-                    if group in self._group_ids
+                    if group in self._group_ids and self._still_holds(block, request, tokens)
                 ]
                 self.planner.advance(name, start, final, partial(self._tables_of, name), states)
         if time.monotonic() > self._asked_changes + CHANGES_SECONDS and scheduled:
@@ -105,9 +105,9 @@ class Scheduler:
         if name in self._requests:
             _, prompt = self._requests.pop(name)
             processed = min(request.num_computed_tokens - request.num_in_flight_tokens, prompt.hit_limit)
-            # Until one of its own steps has come back, what another connector loaded may be nothing.
-            final = 0 if prompt.unproven and not request.num_output_tokens else max(0, processed)
-            self.planner.finish(name, final, partial(self._tables_of, name))
+            self.planner.finish(
+                name, prompt.final(processed), partial(self._tables_of, name), self._last_states(request)
+            )
 
     def report(self, ended: Sequence[tuple[int, bool]]) -> None:
         for job, ok in ended:
@@ -148,6 +148,25 @@ class Scheduler:
                 self._announcer.clear()
             elif self._announcer:
                 self._announcer.evicted(changed.evicted or ())
+
+    def _still_holds(self, block: int, request: Any, tokens: int) -> bool:
+        """A state that was offered after its step may have been freed, and its block taken, since."""
+        pool = self._manager.block_pool
+        label = pool.blocks[block].block_hash
+        return bool(label and label.startswith(request.block_hashes[tokens // pool.hash_block_size - 1]))
+
+    def _last_states(self, request: Any) -> list[State]:
+        """From 0.35, vLLM keeps the last state of an answer for its own cache, but offers it to no connector."""
+        states, name = [], request.request_id
+        for lane, number in enumerate(self._group_ids):
+            own = self._manager.coordinator.single_type_managers[number]
+            if getattr(own, "keep_decode_resume_state", False) and hasattr(own, "_decode_resume_block_idx"):
+                processed = max(0, request.num_computed_tokens - request.num_in_flight_tokens)
+                index = own._decode_resume_block_idx(name, processed, request.num_prompt_tokens)
+                blocks = self._tables_of(name)[lane]
+                if index is not None and index < len(blocks) and blocks[index] != NOT_HELD:
+                    states.append(State(lane, blocks[index], (index + 1) * own.block_size))
+        return states
 
     def _tables_of(self, name: str) -> list[list[int]]:
         return self._tables(self._manager.get_block_ids(name))
