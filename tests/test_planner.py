@@ -44,14 +44,14 @@ class Lifecycle(RuleBasedStateMachine):
         step = max(own.rule.block_size for own in engine.lanes)
         if engine.schedule(request, min(local, (len(request.tokens) - 1) // step) * step) == 0:
             engine.compute(request, 4)
-        engine.step(computing=True)
+        engine.step(tokens=1)
 
     @having("running")
     @rule(number=picks, tokens=st.sampled_from([4, 1, 3, 8]), steps=st.integers(1, 4))
     def compute(self, number, tokens, steps):
         for _ in range(steps):
             self.engine.compute(self.pick(number, "running"), tokens)
-            self.engine.step(computing=True)
+            self.engine.step(tokens=1)
 
     @having("running")
     @rule(number=picks)
@@ -248,13 +248,30 @@ def test_a_lookup_is_asked_once_unless_it_gets_old():
     assert engine.planner.metrics.total("lookups") == 3
 
 
-def test_decoded_chunks_are_gathered_and_late_saves_refused():
+@pytest.mark.parametrize("cause", ["a long step", "idleness", "age", "the request's end", "a want of blocks"])
+def test_a_save_waits_out_short_steps_until(cause):
     engine = Engine(MODELS["full"])
-    request = engine.arrive([0])
+    request = engine.arrive(range(128))
     engine.schedule(request)
-    saves = [(engine.compute(request, 1), engine.step(computing=True).save)[1] for _ in range(2 * ledger.GATHER_STEPS)]
-    (save,) = filter(None, saves)
-    assert len(save.stretches) > 1
+    for tokens in (128, 1, 1, 1, 1):
+        engine.compute(request, tokens)
+        assert not engine.step(tokens=1).save
+    engine.now += 2 * ledger.GATHER_SECONDS * (cause == "age")
+    if cause == "the request's end":
+        engine.finish(request)
+    if cause == "a want of blocks":
+        engine.planner.hurry()
+    save = engine.step({"a long step": 20, "idleness": 0}.get(cause, 1)).save
+    assert [len(stretch.digests) for stretch in save.stretches] == [32, 1]
+
+
+def test_saves_are_refused_while_earlier_ones_are_late():
+    engine = Engine(MODELS["full"])
+    request = engine.arrive(range(8))
+    engine.schedule(request)
+    engine.compute(request, 8)
+    for _ in range(1 + ledger.LATE_STEPS):
+        engine.step()
     assert engine.planner.hurry()
     engine.now += 2 * ledger.LATE_SECONDS
     assert not engine.planner.hurry()

@@ -176,7 +176,7 @@ def test_saves_that_fail_or_lag_keep_no_blocks(models):
     engine.assert_clean()
 
     engine.workers("slow_down", "stage", 1)
-    until, answered = time.monotonic() + 2, 0
+    until, answered = time.monotonic() + 3, 0
     while time.monotonic() < until:
         answered += len(engine.llm.generate({"prompt_token_ids": tokens(16 * C, 500 + answered)}, sampling(8)))
     # The answers didn't wait for the saves.

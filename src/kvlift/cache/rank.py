@@ -105,11 +105,11 @@ class Rank:
                 return
         self._awaited[load.request] = loading
 
-    def save(self, save: Save) -> None:
-        """Start a save, which reads only after all that this thread has queued on the device."""
+    def save(self, save: Save, fence: object) -> None:
+        """Start a save, which reads only after `fence`."""
         runs = [run for share in self._shares if share.saves and (run := share.run(save.stretches)).keys]
         if runs:
-            self._follow(save.id, self._crew.saver.start_runs(runs), "save", time.monotonic(), 0)
+            self._follow(save.id, self._crew.saver.start_runs(runs, fence), "save", time.monotonic(), 0)
         else:
             self._ended[save.id] = True
 

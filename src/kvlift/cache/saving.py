@@ -81,12 +81,14 @@ class Saver:
             return Saved(prefix.hit(flags) * prefix.rules[0].chunk_tokens)
 
         missing = partial(self._missing_of_prefix, prefix, pages)
-        return self._start(missing, prefix.chunks * len(pages), DEADLINE_SECONDS, outcome, Saved())
+        return self._start(missing, prefix.chunks * len(pages), self._mover.fence(), DEADLINE_SECONDS, outcome, Saved())
 
-    def start_runs(self, runs: Sequence[Run]) -> Job[bool]:
+    def start_runs(self, runs: Sequence[Run], fence: object) -> Job[bool]:
         """Save chunks that were planned elsewhere, or drop them at once. The result says whether all are stored."""
         keys = [key for run in runs for key in run.keys]
-        return self._start(partial(self._missing_of_runs, runs), len(keys), 0, lambda got: got.issuperset(keys), False)
+        return self._start(
+            partial(self._missing_of_runs, runs), len(keys), fence, 0, lambda got: got.issuperset(keys), False
+        )
 
     def flush(self) -> None:
         self._worker.flush()
@@ -95,9 +97,15 @@ class Saver:
         self._worker.close()
 
     def _start(
-        self, missing: Missing, chunks: int, patience: float, outcome: Callable[[set[bytes]], T], failed: T
+        self,
+        missing: Missing,
+        chunks: int,
+        fence: object,
+        patience: float,
+        outcome: Callable[[set[bytes]], T],
+        failed: T,
     ) -> Job[T]:
-        fence, deadline = self._mover.fence(), time.monotonic() + patience
+        deadline = time.monotonic() + patience
 
         def run(awaited: bool) -> T:
             reason = "store_down"
@@ -108,7 +116,7 @@ class Saver:
                         self._one_at_a_time,
                         suppress(StoreDown),
                         self._link.use(deadline - time.monotonic()) as attached,
-                        Holding(attached.store) as holding,
+                        Holding(attached.store, spin=patience > 0) as holding,
                     ):
                         return self._save(holding, missing, outcome, fence, deadline, awaited)
             except Exception as error:  # noqa: BLE001 - whatever failed, the caller must get its blocks back

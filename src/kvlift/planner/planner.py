@@ -46,7 +46,7 @@ class Planner:
         self.metrics = Recorder()
         self._lookups = Lookups(lanes, spaces, directory, self.metrics, clock)
         self._most_tokens = MAX_KEYS // sum(map(len, spaces)) * self._chunk
-        self._ledger = Ledger(ranks, pool, clock)
+        self._ledger = Ledger(ranks, self._chunk, pool, clock)
         self._requests: dict[str, Request] = {}
         self._draining: set[Request] = set()
         self._epoch = ""
@@ -101,8 +101,11 @@ class Planner:
 
     def advance(
         self, name: str, start: int, final: int, tables: Callable[[], Tables], states: Sequence[State] = ()
-    ) -> None:
-        """A step takes the request on from token `start`. Once it has run, the KV of `final` tokens is for good."""
+    ) -> int:
+        """A step takes the request on from token `start`. Once it has run, the KV of `final` tokens is for good.
+
+        Returns the `final` below which further calls can be spared, until there are states or another lookup.
+        """
         request = self._requests[name]
         if request.phase is not Phase.RUNNING:
             self._count(request, start)
@@ -113,18 +116,21 @@ class Planner:
             if start < request.prompt.length:
                 # Or a prompt that takes many steps would lose its head to make room for its tail.
                 self._lookups.touch(request, request.offered)
+        return (request.offered + 1) * self._chunk
 
     def finish(self, name: str, final: int, tables: Callable[[], Tables], states: Sequence[State] = ()) -> None:
         """The engine is done with the request, and may free its blocks as soon as this returns."""
         request = self._requests.pop(name)
-        if request.phase is Phase.RUNNING and (ends := self._ends(request, final, states)):
+        ends = self._ends(request, final, states) if request.phase is Phase.RUNNING else ()
+        if ends and (states or ends[-1] > request.offered or request.has_gaps):
             self._offer(request, ends, tables(), states, self._refusal())
+        request.finished = True
         self._draining.add(request)
         self._close_if_drained(request)
 
-    def orders(self, computing: bool) -> Orders:
-        """The jobs to send with a step, which is `computing` unless it has no tokens."""
-        return self._ledger.orders(computing)
+    def orders(self, tokens: int) -> Orders:
+        """The jobs for a step of `tokens` tokens. They run beside it, so take them before its calls of `advance`."""
+        return self._ledger.orders(tokens)
 
     def report(self, job: int, ok: bool) -> None:
         """One rank has ended its part of a job."""
@@ -135,6 +141,7 @@ class Planner:
                 request.prompt.saved(stretch.lane, chunks, stretch.digests)
             else:
                 # They are offered again with the next chunk, from whatever blocks the request has by then.
+                request.has_gaps = True
                 for chunk in chunks:
                     request.sent[stretch.lane][chunk] = 0
         for entry in ended.entries:

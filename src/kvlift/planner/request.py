@@ -40,6 +40,7 @@ class Request:
     id: str
     prompt: Prompt
     phase: Phase = Phase.WAITING
+    finished: bool = False
     jobs: int = 0
     local: int = 0
     """The tokens that the engine had at the last lookup."""
@@ -54,6 +55,7 @@ class Request:
     lookup: Lookup | None = None
     sent: list[bytearray] = field(default_factory=list)
     """For each lane, a flag for each chunk that is stored or on its way there."""
+    has_gaps: bool = False
     offered: int = 0
     """The longest hit, in chunks, that saves have been ordered for."""
     _digests: list[bytes] = field(default_factory=list)

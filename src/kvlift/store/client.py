@@ -81,12 +81,18 @@ class Connection:
         watch.register(self._sock, select.POLLRDHUP)
         return bool(watch.poll(0))
 
-    def ask(self, request: protocol.Request, answer: type[T], meanwhile: Callable[[], object] | None = None) -> T:
+    def ask(
+        self,
+        request: protocol.Request,
+        answer: type[T],
+        meanwhile: Callable[[], object] | None = None,
+        spin: bool = True,
+    ) -> T:
         def exchange() -> T:
             spinning.send(self._sock, protocol.frame(request))
             if meanwhile:
                 meanwhile()
-            return self._receive(b"", answer)
+            return self._receive(b"", answer, spin)
 
         return self._guarded(exchange)
 
@@ -130,11 +136,13 @@ class Connection:
             raise StoreDown(f"it speaks protocol {welcome.version}, and this kvlift {protocol.VERSION}")
         return welcome.capacity
 
-    def _receive(self, start: bytes, kind: type[T]) -> T:
+    def _receive(self, start: bytes, kind: type[T], spin: bool = True) -> T:
         """The next frame, of which `start` has been read. Only one answer is ever due, so it can't overshoot."""
         data = bytearray(start)
         while len(data) < LENGTH.size or len(data) < LENGTH.size + LENGTH.unpack_from(data)[0]:
-            if not (more := spinning.receive(self._sock, self._buffer)):
+            if not (
+                more := spinning.receive(self._sock, self._buffer) if spin else self._sock.recv(spinning.READ_BYTES)
+            ):
                 raise StoreDown("it closed the connection")
             data += more
             if len(data) > protocol.MAX_FRAME:
@@ -145,15 +153,16 @@ class Connection:
 class Holding:
     """One lease, which grows with a job. Leaving the context releases it, unless it was committed."""
 
-    def __init__(self, store: Connection) -> None:
-        self._store = store
+    def __init__(self, store: Connection, spin: bool = True) -> None:
+        """Spinning keeps the GIL, which is good for this job and bad for every other thread."""
+        self._store, self._spin = store, spin
         self._lease: int | None = None
 
     def add(self, keys: list[bytes]) -> list[Place | None]:
         """Hold those of these chunks that are stored, and return their places."""
         if not keys:
             return []
-        leased = self._store.ask(protocol.Lease(keys, self._lease), protocol.Leased)
+        leased = self._store.ask(protocol.Lease(keys, self._lease), protocol.Leased, spin=self._spin)
         self._lease = leased.lease
         return [place if place[1] else None for place in PLACE.iter_unpack(leased.places)]
 
@@ -165,7 +174,9 @@ class Holding:
     ) -> tuple[list[Place], bool]:
         """Room for some leading chunks among those added, and whether asking again may find more."""
         assert self._lease is not None
-        reserved = self._store.ask(protocol.Reserve(self._lease, keys, sizes, kv_bytes), protocol.Reserved, meanwhile)
+        reserved = self._store.ask(
+            protocol.Reserve(self._lease, keys, sizes, kv_bytes), protocol.Reserved, meanwhile, self._spin
+        )
         return [*PLACE.iter_unpack(reserved.places)], reserved.busy
 
     def commit(self) -> None:

@@ -49,8 +49,8 @@ class StoreDirectory:
 
     @property
     def waiting(self) -> bool:
-        """Whether an answer is on its way."""
-        return bool(self._due) and self.up
+        """Whether an answer is on its way, or something is yet to be sent."""
+        return self.up and bool(self._due or (self._outbox and not self._was_full))
 
     def ask(self, keys: list[bytes]) -> Question:
         question = Question()
@@ -81,6 +81,9 @@ class StoreDirectory:
         return taken
 
     def poll(self) -> None:
+        """Call at every step. Promises and touches wait for it, so that many share one system call."""
+        if self._sock is not None and not (self._due or self._outbox):
+            return
         try:
             if self._sock is None and time.monotonic() > self._tried + RETRY_SECONDS:
                 self._connect()
@@ -111,16 +114,18 @@ class StoreDirectory:
             raise ConnectionError
 
     def _send(self, request: protocol.Request, kind: type | None = None, deliver: Any = None) -> None:
-        self.poll()
+        if not self.up:
+            self.poll()
         if not self.up or len(self._outbox) > MAX_BACKLOG:
             if kind is bytes:
                 deliver(b"")
             return
+        self._outbox += protocol.frame(request)
+        if not kind:
+            return
         if not self._due:
             self._heard = time.monotonic()
-        if kind:
-            self._due.append((kind, deliver))
-        self._outbox += protocol.frame(request)
+        self._due.append((kind, deliver))
         self.poll()
         # A long prompt's keys are more than the socket takes, and the next chance may be a slow step away.
         while self._outbox and time.monotonic() < self._heard + SPIN_SECONDS:
@@ -135,6 +140,8 @@ class StoreDirectory:
                 # Only a store that reads makes room in a socket that was full.
                 self._heard = time.monotonic() if self._was_full else self._heard
             self._was_full = bool(self._outbox)
+        if not self._due:
+            return False
         try:
             data = sock.recv(1 << 16)
         except BlockingIOError:

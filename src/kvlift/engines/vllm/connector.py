@@ -83,7 +83,7 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker.begin_step(connector_metadata.orders)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        self._worker.start_loads()
+        self._worker.start_jobs()
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """Jobs take all layers at once, which is what lets them work under full CUDA graphs."""
@@ -92,7 +92,7 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
         """See `wait_for_layer_load`."""
 
     def wait_for_save(self) -> None:
-        self._worker.start_save()
+        """A step's KV is saved by a job of a later step."""
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         arrived, failed = self._worker.rank.progress() if self._worker.rank else (set(), set())

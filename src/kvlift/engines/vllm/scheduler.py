@@ -69,7 +69,8 @@ class Scheduler:
         self.planner.arrive(request.request_id, prompt, prompt.hit_limit)
 
     def lookup(self, request: Any, local: int) -> int | None:
-        limit = self._requests[request.request_id][1].hit_limit
+        _, prompt = self._requests[request.request_id]
+        prompt.due, limit = 0, prompt.hit_limit
         if self._left_alone:
             # A hit claims every group, so it can't be longer than what those that we don't restore have.
             _, hits = self._manager.coordinator.find_longest_cache_hit_per_group(request.block_hashes, limit)
@@ -80,25 +81,21 @@ class Scheduler:
         self.planner.admit(request.request_id, tokens, self._tables(blocks.get_block_ids()))
 
     def step(self, output: Any) -> Orders:
-        self._directory.poll()
+        orders = self.planner.orders(output.total_num_scheduled_tokens)
         scheduled, block_state = output.num_scheduled_tokens, output.kv_connector_block_state
         # We never load within a step, so this is another connector, which will say only afterwards if it failed.
         for new in output.scheduled_new_reqs if output.has_sync_kv_loads else ():
             self._requests[new.req_id][1].doubt()
-        for name in {**scheduled, **block_state.boundary_state_offloads}:
-            request, prompt = self._requests.get(name, (None, None))
-            if request and prompt and request.status == RequestStatus.RUNNING:
-                start = request.num_computed_tokens
-                final = prompt.final(start + scheduled.get(name, 0))
-                states = [
-                    State(self._group_ids.index(group), block, tokens)
-                    for group, block, tokens in block_state.boundary_state_offloads.get(name, ())
-                    if group in self._group_ids and self._still_holds(block, request, tokens)
-                ]
-                self.planner.advance(name, start, final, partial(self._tables_of, name), states)
+        states = {name: own for name, own in block_state.boundary_state_offloads.items() if name in self._requests}
+        for name, tokens in (dict.fromkeys(states, 0) | scheduled if states else scheduled).items():
+            request, prompt = self._requests[name]
+            # This loop runs for every request at every step, and for most of them ends here.
+            if request.num_computed_tokens + tokens >= prompt.due or name in states:
+                self._advance(request, prompt, tokens, states.get(name, ()))
         if time.monotonic() > self._asked_changes + CHANGES_SECONDS and scheduled:
             self._ask_changes()
-        return self.planner.orders(computing=bool(scheduled))
+        self._directory.poll()
+        return orders
 
     def finish(self, request: Any) -> None:
         name = request.request_id
@@ -135,6 +132,17 @@ class Scheduler:
 
     def close(self) -> None:
         self._directory.close()
+
+    def _advance(self, request: Any, prompt: Prompt, tokens: int, offered: Sequence[tuple[int, int, int]]) -> None:
+        if request.status == RequestStatus.RUNNING:
+            name, start = request.request_id, request.num_computed_tokens
+            states = [
+                State(self._group_ids.index(group), block, end)
+                for group, block, end in offered
+                if group in self._group_ids and self._still_holds(block, request, end)
+            ]
+            final = prompt.final(start + tokens)
+            prompt.due = self.planner.advance(name, start, final, partial(self._tables_of, name), states)
 
     def _ask_changes(self) -> None:
         self._asked_changes = time.monotonic()

@@ -32,20 +32,17 @@ class Worker:
 
     def begin_step(self, orders: Orders) -> None:
         self._orders = orders
-        # Loads are enqueued after the forward pass, which can't wait, but they need not run after it.
-        if self.rank and orders.loads:
+        # Jobs are enqueued after the forward pass, which can't wait, but they run beside it.
+        if self.rank and any(orders):
             self._fence = self.rank.fence()
 
-    def start_loads(self) -> None:
-        loads, self._orders = self._orders.loads, self._orders._replace(loads=[])
+    def start_jobs(self) -> None:
+        (loads, save), self._orders = self._orders, Orders([], None)
+        if not self.rank:
+            return
+        # vLLM leaves this above 1 only for ranks that share experts. They step together, so none is ever idle.
+        alone = self._config.parallel_config.data_parallel_size == 1
         for load in loads:
-            assert self.rank
-            # Data-parallel ranks that share experts step together, so none of them is ever idle.
-            alone = self._config.parallel_config.data_parallel_size == 1
             self.rank.load(load._replace(eager=load.eager and alone), self._fence)
-
-    def start_save(self) -> None:
-        save, self._orders = self._orders.save, self._orders._replace(save=None)
         if save:
-            assert self.rank
-            self.rank.save(save)
+            self.rank.save(save, self._fence)
