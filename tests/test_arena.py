@@ -3,9 +3,9 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvlift.store.arena import Arena
 from kvlift.store.index import Hold, Index
 from kvlift.store.protocol import MAX_RUNS, PAGE, PLACE
+from kvlift.tiers.arena import Arena
 
 
 def pages_of(runs):

@@ -21,6 +21,7 @@ def test_json_is_one_object_with_a_row_for_each_path(where):
     for path in ("link", "raw", "packed"):
         assert report[path].keys() == {"load_gbps", "save_gbps", "load_to_link", "save_to_link"}
         assert min(report[path].values()) > 0
+    assert min(report["disk"][f"{way}_to_disk"] for way in ("read", "write")) > 0
 
 
 @pytest.mark.parametrize("argument", ["--size=lots", "--size=4", "--size=1TB", "--sise=1GB"])

@@ -38,7 +38,7 @@ class Prompt:
 class Host:
     def __init__(self, stack, shares_by_rank, name="engine"):
         settings = Settings(host_size=16 * MIB)
-        self.ranks = [stack.enter_context(closing(Rank(shares, settings, name))) for shares in shares_by_rank]
+        self.ranks = [stack.enter_context(closing(Rank(shares, settings, name, "model"))) for shares in shares_by_rank]
         introductions = [rank.introduce() for rank in self.ranks]
         (self.path,) = {own.store for own in introductions}
         self.directory = stack.enter_context(closing(StoreDirectory(self.path)))
@@ -156,7 +156,7 @@ def test_engines_of_one_name_share_a_store_that_leaves_with_the_last():
 
 
 def test_ranks_that_start_together_start_one_store():
-    script = "from kvlift.store.launch import *; store = EngineStore('race', 1 << 20).start()"
+    script = "from kvlift.store.launch import *; store = EngineStore('race', Settings(1 << 20)).start()"
     script += "; print(os.fstat(store._memory).st_ino); input()"
     with ExitStack() as stack:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -165,7 +165,7 @@ def test_ranks_that_start_together_start_one_store():
         assert int(arena)
         for rank in ranks:
             rank.kill()
-    eventually(lambda: not EngineStore("race", None).path.exists())
+    eventually(lambda: not EngineStore("race", Settings()).path.exists())
 
 
 def test_a_killed_store_is_replaced_while_the_engine_idles(stack):

@@ -6,18 +6,20 @@ so no two sources can disagree about what "false" means.
 
 import logging
 import os
+import re
 import stat
 import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_type_hints
 
 from kvlift.errors import ConfigError
 from kvlift.units import KIB, MIB, format_size, parse_size
 
 MAX_FILE_SIZE = 64 * KIB
+MAX_FOLDERS, LEAST_DISK = 16, 8 * MIB
 
 _PREFIX = "KVLIFT_"
 _NEAR_MISS = 0.8  # difflib's ratio: HOST_SZIE is above it, and Kubernetes' STORE_PORT below
@@ -25,6 +27,10 @@ _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
 }
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+Writes = Literal["all", "hit", "evicted"]
 
 _log = logging.getLogger("kvlift")
 
@@ -77,6 +83,35 @@ def _path(value: object) -> Path:
     return Path(os.path.expanduser(text.strip()))
 
 
+def _folders(value: object) -> tuple[Path, ...]:
+    given = value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
+    folders = tuple(_path(own).absolute() for own in given)
+    if not 0 < len({os.path.realpath(folder) for folder in folders}) == len(folders) <= MAX_FOLDERS:
+        raise ValueError(f"write 1 to {MAX_FOLDERS} different folders")
+    return folders
+
+
+def _disk_size(value: object) -> int | None:
+    if _word(value) == "auto":
+        return None
+    if (size := parse_size(value)) < LEAST_DISK:
+        raise ValueError('write at least "8MB", with its unit; for no disk, leave disk_path out')
+    return size
+
+
+def _writes(value: object) -> str:
+    if _word(value) not in get_args(Writes):
+        raise ValueError('write "all", "hit" or "evicted"')
+    return _word(value)
+
+
+def _duration(value: object) -> float:
+    match = re.fullmatch(r"(\d{1,10}(?:\.\d+)?)\s*([smhd]?)", _word(value))
+    if not match or (seconds := float(match[1]) * _SECONDS[match[2]]) < 1:
+        raise ValueError('write a second or more, as in "90s", "30m", "12h" or "7d"')
+    return seconds
+
+
 class Setting(NamedTuple):
     parse: Callable[[object], object]  # raises a ValueError that says what to write instead
     help: str
@@ -110,6 +145,22 @@ class Settings:
         Path | None,
         Setting(_path, "Socket of a running store to share. Without it, a cache starts a private store."),
     ] = None
+    disk_path: Annotated[
+        tuple[Path, ...] | None,
+        Setting(_folders, "A folder for the disk tier. For several drives, a list, or paths joined with commas."),
+    ] = None
+    disk_size: Annotated[
+        int | None,
+        Setting(_disk_size, "The quota of all those folders together; auto is half of each drive's free space."),
+    ] = None
+    disk_writes: Annotated[
+        Writes,
+        Setting(_writes, "What goes to disk: all; only what has been hit; or evicted, which adds what is about to be."),
+    ] = "all"
+    max_age: Annotated[
+        float | None,
+        Setting(_duration, "How long KV may stay in any tier after it was saved, such as 90s, 30m, 12h or 7d."),
+    ] = None
     offload_prompt_only: Annotated[
         bool,
         Setting(_boolean, "In an engine, save no generated tokens. A chat's next turn then computes them again."),
@@ -142,10 +193,15 @@ def load_settings(
     given = _parse(_variables(environ), SETTINGS_WITH_CONFIG) | _parse(named, SETTINGS_WITH_CONFIG)
     if config := given.pop("config", None):
         given = _parse(_file(config.value, config.source), SETTINGS) | given
-    return Settings(
+    settings = Settings(
         **{name: entry.value for name, entry in given.items()},
         sources={name: entry.source for name, entry in given.items()},
     )
+    if settings.disk_size and not settings.disk_path:
+        raise ConfigError(f"disk_size from {settings.sources['disk_size']} needs a disk_path: name a folder")
+    if settings.disk_size and settings.disk_size < LEAST_DISK * len(settings.disk_path or ()):
+        raise ConfigError(f"disk_size from {settings.sources['disk_size']} must be at least 8MB for each folder")
+    return settings
 
 
 def _parse(entries: Iterable[_Entry], known: Mapping[str, Setting]) -> dict[str, _Entry]:

@@ -1,7 +1,7 @@
 """Every metric, declared once. Recording, merging, the log line, Prometheus and the manual all follow from that."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 Kind = Literal["counter", "gauge", "histogram"]
@@ -34,8 +34,17 @@ METRICS: Mapping[str, Metric] = {
     "capacity_bytes": Metric("gauge", "The size of the store's host memory."),
     "stored_bytes": Metric("gauge", "The part of it that is in use."),
     "kv_bytes": Metric("gauge", "The size of the stored KV on the device."),
-    "chunks": Metric("gauge", "Chunks in the store."),
+    "chunks": Metric("gauge", "Chunks in host memory."),
     "leases": Metric("gauge", "Jobs that hold chunks in the store."),
+    "disk_capacity_bytes": Metric("gauge", "The room for chunks on disk. It is 0 while no folder can be used."),
+    "disk_stored_bytes": Metric("gauge", "The part of it that is in use."),
+    "disk_chunks": Metric("gauge", "Chunks on disk."),
+    "disk_read_bytes": Metric("counter", "Bytes that the store has read from disk."),
+    "disk_written_bytes": Metric("counter", "Bytes that the store has written to disk."),
+    "disk_skipped_chunks": Metric("counter", "Times that a chunk wasn't written, as the disk was behind or failing."),
+    "disk_damaged_chunks": Metric("counter", "Chunks that failed their checksum, and were dropped."),
+    "disk_errors": Metric("counter", "Disk operations that failed or missed their deadline."),
+    "prefetching_bytes": Metric("gauge", "Chunks on their way from disk to host memory."),
     "open_requests": Metric("gauge", "Requests that have not finished, or whose transfers have not."),
     "held_blocks": Metric("gauge", "Device blocks kept from reuse for a transfer."),
 }
@@ -47,6 +56,7 @@ class Recorder:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._readings: Readings = {}
+        self._totals: dict[str, int] = {}
         self._gauges: dict[tuple[str, ...], float] = {}
 
     def record(self, name: str, value: float, *labels: str) -> None:
@@ -59,6 +69,13 @@ class Recorder:
                 self._gauges[name, *labels] = value
             if value or kind != "counter":
                 merge(self._readings, {name: {",".join(labels): [value] if kind == "histogram" else value}})
+
+    def follow(self, report: Mapping[str, int]) -> None:
+        """Record a store's report, in which counters are totals since it started."""
+        for name, value in report.items():
+            if name in METRICS:
+                before, self._totals[name] = self._totals.get(name, 0), value
+                self.record(name, value - before if METRICS[name].kind == "counter" and value >= before else value)
 
     def take(self) -> Readings:
         with self._lock:
@@ -98,9 +115,16 @@ def summary(readings: Readings) -> dict[str, float]:
 class Exporter:
     """Feeds readings to Prometheus. `classes` are prometheus_client's, or an engine's stand-ins for them."""
 
-    def __init__(self, prefix: str, classes: Mapping[Kind, Callable[..., Any]], labels: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        prefix: str,
+        classes: Mapping[str, Callable[..., Any]],
+        labels: Sequence[str] = (),
+        names: Container[str] = METRICS,
+    ) -> None:
         self._families = {}
-        for name, (kind, help, own_labels, buckets) in METRICS.items():
+        for name in filter(names.__contains__, METRICS):
+            kind, help, own_labels, buckets = METRICS[name]
             options: dict[Kind, Any] = {"gauge": {"multiprocess_mode": "mostrecent"}, "histogram": {"buckets": buckets}}
             self._families[name] = classes[kind](
                 name=prefix + name, documentation=help, labelnames=[*labels, *own_labels], **options.get(kind, {})

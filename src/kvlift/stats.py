@@ -26,3 +26,13 @@ class Stats:
     """The room that it takes in the store."""
     promised_bytes: int = 0
     leases: int = 0
+
+    disk_capacity_bytes: int = 0
+    disk_stored_bytes: int = 0
+    disk_chunks: int = 0
+    disk_read_bytes: int = 0
+    disk_written_bytes: int = 0
+    disk_skipped_chunks: int = 0
+    disk_damaged_chunks: int = 0
+    disk_errors: int = 0
+    prefetching_bytes: int = 0

@@ -12,6 +12,7 @@ from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request
 
+from kvlift.config import Settings
 from kvlift.engines.vllm.prompts import Prompt
 from kvlift.store.launch import PrivateStore
 from tests.real_vllm.engine import C, Engine, assert_close, in_child, sampling, tokens
@@ -22,7 +23,7 @@ PROMPT = tokens(4 * C + 1)
 
 @pytest.fixture
 def shared():
-    store = PrivateStore(128 << 20)
+    store = PrivateStore(Settings(128 << 20))
     connection = store.start()
     yield {"store": store.path}
     connection.close()

@@ -23,7 +23,7 @@ from kvlift.layout import PagedKV
 from kvlift.stats import Stats
 from kvlift.store.client import StoreDown
 from kvlift.store.launch import NamedStore, PrivateStore
-from kvlift.store.protocol import Probe, Promise, Report
+from kvlift.store.protocol import Name, Probe, Promise, Report
 from kvlift.transfer.codec import Array
 
 if TYPE_CHECKING:
@@ -48,8 +48,11 @@ class Cache:
         config = load_settings(settings)
         self._geometry = geometry = Geometry(kv, model, config.chunk_tokens)
         self._jobs = Jobs()
-        launcher = NamedStore(config.store) if config.store else PrivateStore(config.host_size)
-        crew = Crew(kv.device, [(kv.groups[track.name], track.format) for track in geometry.tracks], config, launcher)
+        launcher = NamedStore(config.store) if config.store else PrivateStore(config)
+        name = Name([track.space for track in geometry.tracks], model.encode(errors="replace").decode())
+        crew = Crew(
+            kv.device, [(kv.groups[track.name], track.format) for track in geometry.tracks], config, launcher, name
+        )
         self._metrics, self._link, self._loader, self._saver = crew.metrics, crew.link, crew.loader, crew.saver
         try:
             _announce(holds(crew.link.capacity, crew.chunk_bytes, self.chunk_tokens, crew.packs))
@@ -72,7 +75,7 @@ class Cache:
         return self._link.path
 
     def lookup(self, tokens: "Integers | Hashes", salt: str | None = None) -> int:
-        """How many leading tokens can be restored. They are kept from eviction for a few seconds."""
+        """How many leading tokens can be restored. They are kept for a few seconds, or start to come from disk."""
         with guard, self._jobs:
             prefix = self._geometry.prefix(tokens, salt, self._geometry.kv)
             self._metrics.record("lookups", 1)
@@ -122,9 +125,10 @@ class Cache:
             return self._jobs.follow(self._saver.start(prefix, pages))
 
     def flush(self) -> None:
-        """Wait for all saves started so far."""
+        """Wait for all saves started so far, and until the lower tiers have them."""
         with guard, self._jobs:
             self._saver.flush()
+            self._link.flush()
 
     def stats(self) -> Stats:
         """Still answers after `close`, with the counters alone."""

@@ -11,14 +11,16 @@ from kvlift.config import Settings
 from kvlift.errors import ConfigError
 from kvlift.layout import Group
 from kvlift.metrics import Recorder
-from kvlift.store.launch import Launcher
-from kvlift.store.protocol import PAGE
+from kvlift.store.launch import Launcher, PrivateStore
+from kvlift.store.protocol import PAGE, Name
 from kvlift.transfer import mover_for, selfcheck
 from kvlift.transfer.chunk import ChunkFormat, round_up
 from kvlift.units import format_size
 
 if TYPE_CHECKING:
     import torch
+
+ENGINE_FLUSH_SECONDS = 3.0
 
 
 class Crew:
@@ -28,9 +30,9 @@ class Crew:
         groups: Sequence[tuple[Group, ChunkFormat]],
         settings: Settings,
         launcher: Launcher,
-        deadline: float | None = None,
+        name: Name,
+        for_engine: bool = False,
     ) -> None:
-        """`deadline` is for each call to the store, if the usual one is too long."""
         self.packs = settings.packing == "on" or (settings.packing == "auto" and device.type == "cuda")
         self.chunk_bytes = sum(room_for(format) for _, format in groups)
         self.metrics = Recorder()
@@ -40,8 +42,11 @@ class Crew:
             for group, format in groups:
                 selfcheck.run(self.mover, group, format.tokens, self.packs)
                 self.mover.prepare(group, format)
-            self.link = Link(launcher, self.mover, self.metrics, deadline)
+            self.link = Link(launcher, self.mover, self.metrics, name, for_engine)
             parts.callback(self.link.close)
+            # An engine that is told to stop is soon killed, and its store finishes the writes by itself.
+            within = ENGINE_FLUSH_SECONDS if for_engine else float("inf")
+            parts.callback(self.link.flush, isinstance(launcher, PrivateStore), within)
             self.loader = Loader(self.link, self.mover, self.metrics)
             parts.callback(self.loader.close)
             self.saver = Saver(self.link, self.mover, self.metrics, self.packs)

@@ -10,11 +10,13 @@ from kvlift.errors import ConfigError
 from kvlift.metrics import Recorder
 from kvlift.store.client import Connection, StoreDown
 from kvlift.store.launch import Launcher, NamedStore
-from kvlift.store.protocol import Expect
+from kvlift.store.protocol import Expect, Name
 from kvlift.transfer.mover import DeviceError, Mover
 
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.1, 5.0
 WATCH_SECONDS = 0.25
+# A load is leased on the thread that runs the model.
+ENGINE_DEADLINE_SECONDS = 1.0
 
 log = logging.getLogger("kvlift")
 
@@ -26,22 +28,27 @@ class Attachment:
 
 
 class Link:
-    def __init__(self, launcher: Launcher, mover: Mover, metrics: Recorder, deadline: float | None) -> None:
-        self._launcher, self._mover, self._metrics, self._deadline = launcher, mover, metrics, deadline
+    def __init__(self, launcher: Launcher, mover: Mover, metrics: Recorder, name: Name, for_engine: bool) -> None:
+        """An engine has a shorter deadline, and starts without a named store if it has to."""
+        self._launcher, self._mover, self._metrics = launcher, mover, metrics
+        self._name, self._for_engine = name, for_engine
         self.path = launcher.path
         self._changed = threading.Condition()
         self._users = 0
-        self._closed = threading.Event()
+        self._closed, self._alarm = threading.Event(), threading.Event()
+        self._attached: Attachment | None = None
         try:
-            first = self._attach()
+            self._attached = self._attach()
         except (StoreDown, OSError) as problem:
             if not isinstance(launcher, NamedStore):
                 raise ConfigError(f"kvlift's store could not start: {problem}") from None
-            raise ConfigError(f"store: can't use {str(self.path)!r}: {problem}. Unset it for a private store") from None
-        self._attached: Attachment | None = first
-        self.capacity = first.store.capacity
-        self._alarm = threading.Event()
-        self._keeper = threading.Thread(target=self._keep, args=(first.store,), name="kvlift-link", daemon=True)
+            why = f"can't use {str(self.path)!r}: {problem}"
+            if not for_engine:
+                raise ConfigError(f"store: {why}. Unset it for a private store") from None
+            log.warning("kvlift starts uncached, and keeps trying, since it %s", why)
+        first = self._attached and self._attached.store
+        self.capacity = first.capacity if first else 0
+        self._keeper = threading.Thread(target=self._keep, args=(first,), name="kvlift-link", daemon=True)
         self._keeper.start()
 
     @contextmanager
@@ -67,6 +74,12 @@ class Link:
             with suppress(StoreDown):
                 attached.store.tell(Expect())
 
+    def flush(self, leaving: bool = False, within: float = float("inf")) -> None:
+        """Wait for the lower tiers. One that fails is counted in the store's stats."""
+        with suppress(StoreDown), self.use() as attached:
+            if attached.store.welcome.layered:
+                attached.store.flush(leaving, within)
+
     def close(self) -> None:
         """Nobody may be using the link."""
         self._closed.set()
@@ -80,8 +93,11 @@ class Link:
         store = None
         try:
             store = self._launcher.start()
-            if self._deadline:
-                store.set_deadline(self._deadline)
+            if self._for_engine:
+                store.set_deadline(ENGINE_DEADLINE_SECONDS)
+            for problem in store.welcome.problems:
+                log.warning("%s", problem)
+            store.tell(self._name)
             arena = store.map()
             self._mover.attach(arena)
         except BaseException:
@@ -109,6 +125,7 @@ class Link:
 
     def _keep(self, store: Connection | None) -> None:
         """Watch the store even while idle: a dead one's arena stays in memory until all have let go of it."""
+        store = store or self._recover(None)
         while store and not (self._closed.is_set() and self._attached):
             if self._attached is None:
                 store = self._recover(store)
@@ -117,7 +134,7 @@ class Link:
             elif self._alarm.wait(WATCH_SECONDS):
                 self._alarm.clear()
 
-    def _recover(self, lost: Connection) -> Connection | None:
+    def _recover(self, lost: Connection | None) -> Connection | None:
         with self._changed:
             # Copies under way finish from the old arena, which their leases still protect.
             self._changed.wait_for(lambda: not self._users)
@@ -127,12 +144,13 @@ class Link:
             try:
                 attached = self._attach()
             except (StoreDown, ConfigError, OSError) as problem:
-                level = logging.WARNING if pause == FIRST_RETRY_SECONDS else logging.DEBUG
+                level = logging.WARNING if lost and pause == FIRST_RETRY_SECONDS else logging.DEBUG
                 log.log(level, "kvlift has no store yet: %s", problem)
                 self._closed.wait(pause)
                 pause = min(2 * pause, LAST_RETRY_SECONDS)
             else:
                 self._metrics.record("reconnects", 1)
+                log.info("kvlift has a store at %r", str(self.path))
                 with self._changed:
                     self._attached = attached
                     self._changed.notify_all()

@@ -12,10 +12,11 @@ from kvlift.cache.link import Attachment, Link
 from kvlift.cache.prefix import Pages, Prefix
 from kvlift.cache.runs import Run
 from kvlift.cache.signals import guard
+from kvlift.cache.streaming import Stream
 from kvlift.errors import UsageError
 from kvlift.metrics import Recorder
 from kvlift.store.client import Holding, StoreDown
-from kvlift.store.protocol import Discard, Place, Probe
+from kvlift.store.protocol import BELOW, Discard, Place, Probe
 from kvlift.transfer.chunk import ChunkFormat, Stored
 from kvlift.transfer.mover import DeviceError, Mover, Read, Transfer
 from kvlift.units import MIB
@@ -35,7 +36,7 @@ class Loaded:
 
 
 class Loading(Job[Loaded]):
-    """A load under way, of `tokens` tokens. Its result is final: only a failing device makes that fewer."""
+    """A load under way, of `tokens` tokens. Its result is final: a failing device or disk makes that fewer."""
 
     def __init__(
         self, finish: Callable[[bool], Loaded], tokens: int, transfers: Sequence[Transfer], layers: range | None
@@ -48,6 +49,9 @@ class Loading(Job[Loaded]):
         """Make the current CUDA stream wait until this layer has arrived. For CPU KV, block until then."""
         if self._layers and layer not in self._layers:
             raise UsageError(f"layer {layer!r} is not among those loaded, {self._layers}")
+        # What comes from below comes by the chunk, so no layer is whole before the end.
+        if not self._transfers:
+            self.result()
         # A failure is for the result to report.
         with guard, suppress(DeviceError):
             for transfer in self._transfers:
@@ -66,17 +70,59 @@ class Loader:
     def __init__(self, link: Link, mover: Mover, metrics: Recorder) -> None:
         self._link, self._mover, self._metrics = link, mover, metrics
         self._finisher = Worker("kvlift-load")
+        # One at a time, since each fills the disk's queue by itself.
+        self._streamer = Worker("kvlift-stream")
 
     def start(self, prefix: Prefix, pages: Sequence[Pages], layers: range | None) -> Loading:
         """Load the longest hit that there is."""
+        if tokens := self._hit_from_below(prefix, pages):
+            fence = self._mover.fence()
+            return self._stream(partial(self._stream_hit, prefix, pages), tokens, layers, fence)
         return self._start(partial(self._enqueue_hit, prefix, pages, layers), pages, layers)
 
-    def start_runs(self, runs: Sequence[Run], tokens: int, fence: object) -> Loading:
+    def start_runs(self, runs: Sequence[Run], tokens: int, fence: object, streamed: bool) -> Loading:
         """Load a hit of `tokens` that was planned elsewhere. If one chunk is missing, it has none."""
+        if streamed:
+            return self._stream(lambda stream: {"below": tokens} if stream.whole(runs) else {}, tokens, None, fence)
         return self._start(partial(self._enqueue_runs, runs, tokens, fence), (), None)
 
     def close(self) -> None:
         self._finisher.close()
+        self._streamer.close()
+
+    def _hit_from_below(self, prefix: Prefix, pages: Sequence[Pages]) -> int:
+        """The tokens of the longest hit, unless host memory has all of it."""
+        with suppress(StoreDown), self._link.use() as attached:
+            if attached.store.welcome.layered:
+                flags = attached.store.ask(Probe(prefix.keys(prefix.chunks)), bytes)
+                hit = prefix.hit(flags, [own.held for own in pages])
+                if any(BELOW in flags[ats.start : ats.stop : ats.step] for ats in prefix.needed(hit)):
+                    return hit * prefix.rules[0].chunk_tokens
+        return 0
+
+    def _stream(
+        self, load: Callable[[Stream], dict[str, int]], tokens: int, layers: range | None, fence: object
+    ) -> Loading:
+        def run(awaited: bool) -> Loaded:
+            try:
+                with self._link.use() as attached:
+                    by_tier = load(Stream(attached, self._mover, partial(self._inspect, attached), layers, fence))
+                return Loaded(sum(by_tier.values()), by_tier)
+            except StoreDown:
+                pass
+            except Exception as error:  # noqa: BLE001 - whatever failed, the caller must get its miss
+                self._fault(error)
+            return Loaded()
+
+        loading = Loading(run, tokens, [], layers)
+        self._streamer.add(loading)
+        return loading
+
+    def _stream_hit(self, prefix: Prefix, pages: Sequence[Pages], stream: Stream) -> dict[str, int]:
+        by_tier = stream.hit(prefix, pages)
+        for tier, tokens in by_tier.items():
+            self._metrics.record("loaded_tokens", tokens, tier)
+        return by_tier
 
     def _start(self, enqueue: Enqueue, pages: Sequence[Pages], layers: range | None) -> Loading:
         try:

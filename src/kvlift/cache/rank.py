@@ -18,11 +18,9 @@ from kvlift.config import Settings
 from kvlift.layout import Group
 from kvlift.planner import NOT_HELD, Lane, Load, Save, Stretch
 from kvlift.store.launch import EngineStore, NamedStore
+from kvlift.store.protocol import Name
 from kvlift.transfer.chunk import VERSION, ChunkFormat
 from kvlift.transfer.mover import Batch, DeviceError
-
-# A load is leased on the thread that runs the model.
-DEADLINE_SECONDS = 1.0
 
 
 class Share:
@@ -55,6 +53,7 @@ class Introduction:
 
     store: Path
     capacity: int
+    """0 if the store is not there yet."""
     packs: bool
     spaces: dict[bytes, tuple[int, int]]
     """For each share: its lane, and the room that a chunk takes."""
@@ -70,12 +69,13 @@ class Progress(NamedTuple):
 class Rank:
     """For the engine's own thread. No method waits for a copy but `drain` and `close`."""
 
-    def __init__(self, shares: Sequence[Share], settings: Settings, engine: str) -> None:
-        """All ranks that give the same `engine` share a store."""
+    def __init__(self, shares: Sequence[Share], settings: Settings, engine: str, model: str) -> None:
+        """All ranks that give the same `engine` share a store. `model` is the name that its operator sees."""
         device = shares[0].group._tensors[0][0].device
-        launcher = NamedStore(settings.store) if settings.store else EngineStore(engine, settings.host_size)
+        launcher = NamedStore(settings.store) if settings.store else EngineStore(engine, settings)
+        name = Name([share.space for share in shares], model)
         self._crew = Crew(
-            device, [(share.group, share.format) for share in shares], settings, launcher, DEADLINE_SECONDS
+            device, [(share.group, share.format) for share in shares], settings, launcher, name, for_engine=True
         )
         self._shares = shares
         self._has_streams = device.type == "cuda"
@@ -94,7 +94,7 @@ class Rank:
         """Start a load, which writes only after `fence`."""
         started = time.monotonic()
         runs = [share.run(load.stretches) for share in self._shares]
-        loading = self._crew.loader.start_runs(runs, load.tokens, fence)
+        loading = self._crew.loader.start_runs(runs, load.tokens, fence, load.streamed)
         size = sum(len(run.keys) * run.batch.format.kv_bytes for run in runs)
         self._follow(load.id, loading, "load", started, size)
         if load.eager and loading.tokens and self._has_streams:

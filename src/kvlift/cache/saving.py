@@ -31,6 +31,7 @@ from kvlift.units import MIB
 # Packed, it crosses sooner and the next takes longer.
 HEAD_BYTES, GROWTH = {False: 40 * MIB, True: 48 * MIB}, 1.4
 BUSY_POLL_SECONDS = 0.005
+SPILL_SECONDS = 0.025
 
 T = TypeVar("T")
 
@@ -118,7 +119,7 @@ class Saver:
                         self._link.use(deadline - time.monotonic()) as attached,
                         Holding(attached.store, spin=patience > 0) as holding,
                     ):
-                        return self._save(holding, missing, outcome, fence, deadline, awaited)
+                        return self._save(holding, missing, outcome, fence, patience, deadline, awaited)
             except Exception as error:  # noqa: BLE001 - whatever failed, the caller must get its blocks back
                 reason = "error"
                 self._metrics.record("errors", 1)
@@ -136,30 +137,43 @@ class Saver:
         find: Missing,
         outcome: Callable[[set[bytes]], T],
         fence: object,
+        patience: float,
         deadline: float,
         awaited: bool,
     ) -> T:
         stored: set[bytes] = set()
         saved = packed = dropped = moved = 0
-        missing, last = _Ahead(find(holding, stored)), None
+        missing, last, holds_any = _Ahead(find(holding, stored)), None, True
+        spilled = time.monotonic()
         try:
-            for batch, keys in missing:
-                places: list[Place] = []
-                if not dropped:
+            for run in missing:
+                while run.keys and not dropped:
+                    batch, keys = run
                     holding.expect(len(keys) * batch.format.least_size[self._pack])
                     outline, write = self._mover.stage(batch, keys, self._pack, fence, missing.fetch)
-                    if places := _reserve(holding, keys, outline, batch.format.kv_bytes, deadline):
-                        last = write(places)
+                    places, spills = _reserve(holding, keys, outline, batch.format.kv_bytes, deadline, holds_any)
+                    if places:
+                        last, holds_any = write(places), True
                         packed += sum(outline.packed[: len(places)])
-                stored.update(keys[: len(places)])
-                saved += len(places)
-                moved += len(places) * batch.format.kv_bytes
-                dropped += len(keys) - len(places)
+                    stored.update(keys[: len(places)])
+                    saved += len(places)
+                    moved += len(places) * batch.format.kv_bytes
+                    run = run.select(slice(len(places), None))
+                    # What is committed starts for the disk, and then makes room: the prefix may exceed the arena.
+                    if spills and patience and holds_any and (run.keys or time.monotonic() > spilled + SPILL_SECONDS):
+                        if last:
+                            last.wait(spin=awaited)
+                        holding.commit(patient=True, goes_on=True)
+                        holds_any, spilled = False, time.monotonic()
+                        deadline = spilled + patience
+                    elif run.keys:
+                        break
+                dropped += len(run.keys)
             result = outcome(stored)
         finally:
             if last:
                 last.wait(spin=awaited)
-        holding.commit()
+        holding.commit(patient=patience > 0)
         self._metrics.record("moved_bytes", moved, "save")
         self._metrics.record("saved_chunks", packed, "packed")
         self._metrics.record("saved_chunks", saved - packed, "raw")
@@ -190,12 +204,18 @@ class Saver:
             yield from absent.pieces(MAX_CHUNK, 1, self._mover.batch_limit(run.batch))
 
 
-def _reserve(holding: Holding, keys: list[bytes], outline: Outline, kv_bytes: int, deadline: float) -> list[Place]:
-    """Room for as many of the chunks as there is, or will be once other copies have ended."""
+def _reserve(
+    holding: Holding, keys: list[bytes], outline: Outline, kv_bytes: int, deadline: float, holds_any: bool
+) -> tuple[list[Place], bool]:
+    """Room for as many of the chunks as there is, or will be once other copies have ended.
+
+    Also whether the store spills, in which case giving up what the lease holds is the way to more.
+    """
     places: list[Place] = []
     while True:
-        more, busy = holding.reserve(keys[len(places) :], outline.sizes[len(places) :], kv_bytes, outline.details)
+        more, reserved = holding.reserve(keys[len(places) :], outline.sizes[len(places) :], kv_bytes, outline.details)
         places += more
-        if len(places) == len(keys) or not busy or time.monotonic() > deadline:
-            return places
+        done = len(places) == len(keys) or (reserved.spills and (holds_any or places))
+        if done or not reserved.busy or time.monotonic() > deadline:
+            return places, reserved.spills
         time.sleep(BUSY_POLL_SECONDS)

@@ -2,12 +2,14 @@
 
 import json
 import logging
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.table import Table
 
+from kvlift.cli.terminal import one_line
 from kvlift.errors import UsageError
 from kvlift.units import GIB, MIB, format_size, parse_size
 
@@ -16,19 +18,28 @@ LEAST, MOST = 8 * MIB, 16 * GIB
 
 def bench(
     size: Annotated[str | None, typer.Option(help="KV to move: by default 1GB on a GPU, else 64MB.")] = None,
+    disk_path: Annotated[
+        Path, typer.Option(metavar="FOLDER", help="Measure this folder's drive, with files that are then removed.")
+    ] = Path(),
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Time loads and saves of Gaussian KV in Llama-3-8B's shape, beside a plain copy."""
+    """Time loads and saves of Gaussian KV in Llama-3-8B's shape, beside a plain copy and the plain disk."""
     wanted = None if size is None else _checked(size)
 
     import torch
 
     from kvlift.bench import survey
+    from kvlift.bench_disk import survey_disk
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     logging.getLogger("kvlift").setLevel(logging.WARNING)
     with Console(stderr=True).status("Measuring"):
         report = survey(wanted or (GIB if device.type == "cuda" else 64 * MIB), device)
+        size_used = wanted or GIB // 2
+        try:
+            report["disk"] = survey_disk(size_used, device, disk_path.expanduser())
+        except OSError as error:
+            report["disk"] = {"problem": f"can't measure {str(disk_path)!r}: {error.strerror}"}
     if as_json:
         print(json.dumps(report))
         return
@@ -44,6 +55,17 @@ def bench(
     for key, name in names.items():
         table.add_row(name, *(f"{figure:.2f}" for figure in report[key].values()))
     Console().print(table)
+    print(_disk_line(report["disk"]))
+
+
+def _disk_line(disk: dict[str, Any]) -> str:
+    if "problem" in disk:
+        return f"Disk: {one_line(disk['problem'])}"
+    ways = (
+        f"{way}s {disk[f'{way}_gbps']:.2f} GB/s, {disk[f'{way}_to_disk']:.2f}x plain direct I/O"
+        for way in ("read", "write")
+    )
+    return f"Disk: kvlift {'; '.join(ways)}."
 
 
 def _checked(size: str) -> int:

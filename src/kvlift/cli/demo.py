@@ -23,6 +23,7 @@ def demo(
     model: Annotated[
         str, typer.Option(metavar="NAME", help="A causal language model: a Hugging Face name, or a folder.")
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    disk: Annotated[bool, typer.Option("--disk", help="Restore from a temporary folder, in a new process.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, not a table.")] = False,
 ) -> None:
     """Answer a question about a long text cold, and then again from restored KV."""
@@ -33,7 +34,7 @@ def demo(
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     from kvlift.engines.transformers.demo import run
 
-    report = run(model, progress=lambda step: print(f"{one_line(step)} ...", file=sys.stderr))
+    report = run(model, progress=_say, disk=disk)
     if as_json:
         print(json.dumps(asdict(report)))
     else:
@@ -42,6 +43,10 @@ def demo(
         raise KVLiftError("nothing was restored: the second answer was computed cold too")
     if not report.identical:
         raise KVLiftError("the answer from restored KV differs from the run that kept its KV in place")
+
+
+def _say(step: str) -> None:
+    print(f"{one_line(step)} ...", file=sys.stderr)
 
 
 def _table(report: "Report") -> Table:

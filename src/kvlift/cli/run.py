@@ -1,15 +1,15 @@
 """`kvlift run`: start an engine with kvlift attached."""
 
-import inspect
 import os
 import shlex
 import signal
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from kvlift.config import SETTINGS_WITH_CONFIG, Setting, load_settings
+from kvlift.cli.flags import takes_settings
+from kvlift.config import SETTINGS, load_settings
 from kvlift.engines.vllm.launch import attach
 from kvlift.engines.vllm.releases import check_release
 from kvlift.errors import UsageError
@@ -17,6 +17,7 @@ from kvlift.errors import UsageError
 EXAMPLE = "kvlift run --host-size 8GB -- vllm serve MODEL"
 
 
+@takes_settings(*SETTINGS)
 def run(
     command: Annotated[list[str] | None, typer.Argument(help=f"The engine's usual command: {EXAMPLE}")] = None,
     show: Annotated[bool, typer.Option("--print", help="Print the command with its plain flags, and stop.")] = False,
@@ -39,17 +40,3 @@ def run(
         os.execvp(command[0], command)
     except OSError as error:
         raise UsageError(f"can't run {command[0]!r}: {error.strerror}") from None
-
-
-def _option(name: str, setting: Setting) -> inspect.Parameter:
-    annotation: Any = Annotated[str | None, typer.Option(help=setting.help, metavar="VALUE")]
-    if setting.is_switch:
-        annotation = Annotated[bool | None, typer.Option(help=setting.help, show_default=False)]
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-
-
-# Typer reads the signature, so each setting gets its flag there.
-*_fixed, _ = inspect.signature(run).parameters.values()
-_flags = [_option(name, setting) for name, setting in SETTINGS_WITH_CONFIG.items()]
-run.__signature__ = inspect.Signature([*_fixed, *_flags])  # type: ignore[attr-defined]
-run.__annotations__ |= {flag.name: flag.annotation for flag in _flags}

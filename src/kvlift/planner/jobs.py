@@ -20,6 +20,8 @@ class Load(NamedTuple):
     tokens: int
     stretches: list[Stretch]
     """None at all if the load can't be done, which makes it fail."""
+    streamed: bool
+    """Some of it is below host memory."""
     eager: bool
     """The engine has nothing else to do, so its next step may as well wait for the load on the device."""
 

@@ -68,12 +68,12 @@ class Ledger:
             for entry in job.entries
         )
 
-    def load(self, request: Request, tokens: int, entries: list[Entry], eager: bool) -> None:
+    def load(self, request: Request, tokens: int, entries: list[Entry], streamed: bool, eager: bool) -> None:
         number, job = next(self._ids), Job(saves=False)
         self._jobs[number] = job
         for entry in entries:
             self._add(job, entry)
-        self._loads.append(Load(number, request.id, tokens, [entry.stretch for entry in entries], eager))
+        self._loads.append(Load(number, request.id, tokens, [entry.stretch for entry in entries], streamed, eager))
 
     def save(self, entry: Entry) -> None:
         self._gathering = self._gathering or Job(saves=True, time=self._clock())

@@ -10,8 +10,10 @@ from kvlift.planner.hits import longest_hit
 from kvlift.planner.lanes import Lane
 from kvlift.planner.ports import Directory
 from kvlift.planner.request import Lookup, Request
+from kvlift.store.protocol import BELOW
 
 FRESH_SECONDS = 1.0
+_ANYWHERE, _BELOW = bytes(map(bool, range(256))), bytes(flag == BELOW for flag in range(256))
 
 
 class Lookups:
@@ -65,17 +67,30 @@ class Lookups:
         ):
             return
         step, lookup.asked = len(self._all_spaces), min(lookup.asked, self._clock())
-        shards = [int.from_bytes(flags[n::step]) for n in range(step)]
-        lookup.present = reduce(or_, shards).to_bytes(len(flags) // step)
-        each = iter(shards)
-        lookup.stored = [reduce(and_, [next(each) for _ in own]).to_bytes(lookup.chunks) for own in self._spaces]
+        lookup.stored = self._by_lane(flags.translate(_ANYWHERE), and_, lookup.chunks)
+        lookup.below = self._by_lane(flags.translate(_BELOW), or_, lookup.chunks)
+        lookup.present = reduce(or_, (int.from_bytes(flags[n::step]) for n in range(step))).to_bytes(len(flags) // step)
         for sent, stored in zip(request.sent, lookup.stored, strict=True):
             sent[: lookup.chunks] = stored
+
+    def by_tier(self, request: Request, end: int) -> dict[str, int]:
+        """Who will serve the tokens up to `end`. A chunk counts for the disk if any part of it is there alone."""
+        size, below = self._rules[0].chunk_tokens, set()
+        for rule, flags in zip(self._rules, request.lookup.below if request.lookup else (), strict=False):
+            if 1 in flags:
+                below |= {n for n in rule.needed(-(-end // size)) if flags[n] and (n + 1) * size > request.local}
+        disk = sum(min(end, (n + 1) * size) - max(request.local, n * size) for n in below)
+        return {tier: n for tier, n in (("host", end - request.local - disk), ("disk", disk)) if n}
 
     def touch(self, request: Request, hit: int) -> None:
         """Tell the store of one use of what a hit needs. It then evicts the tail first, and the rest before that."""
         if hit:
             self._directory.touch(self._keys(request, 0, hit))
+
+    def _by_lane(self, flags: bytes, join: Callable[[int, int], int], chunks: int) -> list[bytes]:
+        step = len(self._all_spaces)
+        shards = (int.from_bytes(flags[n::step]) for n in range(step))
+        return [reduce(join, [next(shards) for _ in own]).to_bytes(chunks) for own in self._spaces]
 
     def _keys(self, request: Request, first: int, hit: int) -> list[bytes]:
         starts = [rule.needed(hit).start for rule, own in zip(self._rules, self._spaces, strict=True) for _ in own]

@@ -75,7 +75,7 @@ class Planner:
             if request.phase is Phase.LOADING:
                 request.failures += 1
                 self.metrics.record("failed_loads", 1)
-            request.phase, request.lookup, request.loaded, request.outdated = Phase.WAITING, None, 0, False
+            request.phase, request.lookup, request.loaded, request.outdated = Phase.WAITING, None, {}, False
         request.local = local
         first, chunks = local // self._chunk, min(limit, self._most_tokens) // self._chunk
         if not request.prompt.loads or request.failures >= MAX_FAILURES or first >= chunks:
@@ -88,16 +88,18 @@ class Planner:
             return None
         return hit * self._chunk - local
 
-    def admit(self, name: str, tokens: int, tables: Tables) -> None:
-        """The engine has blocks for `tokens` of what `lookup` offered, and waits for them to be loaded."""
+    def admit(self, name: str, tokens: int, tables: Tables) -> dict[str, int]:
+        """The engine has blocks for `tokens` of what `lookup` offered, and waits for them. Returns them by tier."""
         request = self._requests[name]
-        request.phase, request.loaded = Phase.LOADING, tokens
         end, entries = request.local + tokens, []
+        request.phase, request.loaded = Phase.LOADING, self._lookups.by_tier(request, end)
         plans = [lane.to_load(table, request.local, end) for lane, table in zip(self._lanes, tables, strict=True)]
         for lane, (chunks, blocks) in enumerate(filter(None, plans) if all(plans) else []):
             digests = request.digests(chunks.stop)[chunks.start : chunks.stop]
             entries.append(Entry(request, chunks, Stretch(lane, digests, blocks)))
-        self._ledger.load(request, tokens, entries, eager=len(self._requests) == 1)
+        streamed = bool(entries) and "disk" in request.loaded
+        self._ledger.load(request, tokens, entries, streamed, eager=len(self._requests) == 1 and not streamed)
+        return request.loaded
 
     def advance(
         self, name: str, start: int, final: int, tables: Callable[[], Tables], states: Sequence[State] = ()
@@ -198,13 +200,13 @@ class Planner:
 
     def _count(self, request: Request, start: int) -> None:
         """Called as a request starts to compute, so that only loads that worked are counted."""
+        for tier, tokens in request.loaded.items():
+            self.metrics.record("resumed_tokens" if request.counted else "loaded_tokens", tokens, tier)
         if request.counted:
-            self.metrics.record("resumed_tokens", request.loaded, "host")
             return
         request.counted = True
-        prompt, loaded = request.prompt.length, min(request.loaded, start)
+        prompt, loaded = request.prompt.length, min(sum(request.loaded.values()), start)
         tail = prompt - max(start, (prompt - 1) // self._chunk * self._chunk)
-        self.metrics.record("loaded_tokens", loaded, "host")
         self.metrics.record("engine_tokens", start - loaded)
         self.metrics.record("missed_tokens", tail, "tail")
         self.metrics.record("missed_tokens", prompt - start - tail, request.why_missed)

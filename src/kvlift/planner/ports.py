@@ -14,7 +14,7 @@ class Directory(Protocol):
         """Start a lookup, and return what `answer` takes."""
 
     def answer(self, question: Any) -> bytes | None:
-        """A flag for each key; None if it isn't there yet; empty if it won't come."""
+        """For each key 0, `IN_HOST` or `BELOW`; None if it isn't there yet; empty if it won't come."""
 
     def promise(self, keys: list[bytes]) -> None:
         """Keep these for a load that is about to start."""

@@ -30,6 +30,8 @@ class Lookup:
     asked: float
     stored: list[bytes] | None = None
     """For each lane, a flag for each chunk that all its shards have."""
+    below: list[bytes] = field(default_factory=list)
+    """Likewise, for each chunk of which a shard is below host memory."""
     present: bytes = b""
     """A flag for each chunk that any lane or shard has."""
     promised: bool = False
@@ -44,7 +46,8 @@ class Request:
     jobs: int = 0
     local: int = 0
     """The tokens that the engine had at the last lookup."""
-    loaded: int = 0
+    loaded: dict[str, int] = field(default_factory=dict)
+    """Tokens by tier."""
     failures: int = 0
     why_missed: str = "absent"
     counted: bool = False

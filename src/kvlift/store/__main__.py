@@ -1,4 +1,4 @@
-"""A store as `launch` starts it: python -m kvlift.store CAPACITY DETACHED LISTENER_FD OWNER_FD."""
+"""A store as `launch` starts it: python -m kvlift.store BLUEPRINT DETACHED LISTENER_FD OWNER_FD."""
 
 import os
 import signal
@@ -6,21 +6,29 @@ import socket
 import sys
 from pathlib import Path
 
+import msgspec
+
+from kvlift.errors import ConfigError
+from kvlift.store import protocol
+from kvlift.store.blueprint import Blueprint
 from kvlift.store.server import Server
 
 
-def main(capacity: int, detached: int, listener_fd: int, owner_fd: int) -> None:
+def main(blueprint: Blueprint, detached: int, listener_fd: int, owner_fd: int) -> None:
     if detached and os.fork():
         return
     # Ctrl-C reaches the whole process group, and the owner may well survive it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    listener = socket.socket(fileno=listener_fd)
+    listener, owner = socket.socket(fileno=listener_fd), socket.socket(fileno=owner_fd)
     try:
-        Server(capacity).serve(listener, socket.socket(fileno=owner_fd), outlive_owner=bool(detached))
-    finally:
+        server = Server(blueprint, blueprint.open_tiers())
+    except ConfigError as error:
         Path(listener.getsockname()).unlink(missing_ok=True)
+        owner.sendall(protocol.frame(protocol.Welcome(protocol.VERSION, refusal=str(error))))
+        return
+    signal.signal(signal.SIGTERM, lambda *_: server.stop())
+    server.serve(listener, owner, outlive_owner=bool(detached))
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(msgspec.json.decode(sys.argv[1], type=Blueprint), *map(int, sys.argv[2:]))

@@ -5,6 +5,7 @@ import os
 import select
 import socket
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,11 +15,13 @@ from typing import Self, TypeVar
 
 import msgspec
 
+from kvlift.errors import ConfigError
 from kvlift.store import protocol, spinning
 from kvlift.store.mapping import map_shared
 from kvlift.store.protocol import LENGTH, PLACE, Place
 
 DEADLINE_SECONDS = 5.0
+POLL_SECONDS = 0.002
 
 T = TypeVar("T")
 
@@ -45,9 +48,10 @@ class Connection:
         _connections.add(self)
         try:
             sock.settimeout(welcome_within)
-            self.capacity = self._guarded(self._greet)
+            self.welcome = self._guarded(self._greet)
+            self.capacity = self.welcome.capacity
             sock.settimeout(DEADLINE_SECONDS)
-        except StoreDown:
+        except (StoreDown, ConfigError):
             self.close()
             raise
 
@@ -99,6 +103,13 @@ class Connection:
     def tell(self, request: protocol.Request) -> None:
         self._guarded(lambda: spinning.send(self._sock, protocol.frame(request)))
 
+    def flush(self, leaving: bool = False, within: float = float("inf")) -> bool:
+        """Wait until the lower tiers have all that was committed. They have deadlines, so this ends."""
+        deadline, ticket = time.monotonic() + within, self.ask(protocol.Flush(leaving), int)
+        while not (worked := self.ask(protocol.Flushed(ticket), list[bool])) and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+        return worked == [True]
+
     def close(self) -> None:
         with suppress(OSError):
             self._sock.shutdown(socket.SHUT_RDWR)
@@ -125,16 +136,21 @@ class Connection:
             self._failure = None
             return result
 
-    def _greet(self) -> int:
+    def _greet(self) -> protocol.Welcome:
         length, descriptors, _, _ = socket.recv_fds(self._sock, LENGTH.size, 1)
-        if len(length) < LENGTH.size or not descriptors:
+        if len(length) < LENGTH.size:
             raise StoreDown("it is not a kvlift store, has too many clients, or has exited")
-        self._memory = descriptors[0]
-        os.set_inheritable(self._memory, False)
+        if descriptors:
+            self._memory = descriptors[0]
+            os.set_inheritable(self._memory, False)
         welcome = self._receive(length, protocol.Welcome)
         if welcome.version != protocol.VERSION:
             raise StoreDown(f"it speaks protocol {welcome.version}, and this kvlift {protocol.VERSION}")
-        return welcome.capacity
+        if welcome.refusal:
+            raise ConfigError(welcome.refusal)
+        if not descriptors:
+            raise StoreDown("it is not a kvlift store")
+        return welcome
 
     def _receive(self, start: bytes, kind: type[T], spin: bool = True) -> T:
         """The next frame, of which `start` has been read. Only one answer is ever due, so it can't overshoot."""
@@ -166,23 +182,29 @@ class Holding:
         self._lease = leased.lease
         return [place if place[1] else None for place in PLACE.iter_unpack(leased.places)]
 
+    def fetch(self, keys: list[bytes]) -> tuple[list[Place], list[str], bool]:
+        """Hold the leading chunks that have come up to host memory. For a new holding only."""
+        fetched = self._store.ask(protocol.Fetch(keys), protocol.Fetched, spin=self._spin)
+        self._lease = fetched.lease
+        return [*PLACE.iter_unpack(fetched.places)], fetched.tiers, fetched.gone
+
     def expect(self, room: int) -> None:
         self._store.tell(protocol.Expect(room))
 
     def reserve(
         self, keys: list[bytes], sizes: list[int], kv_bytes: int, meanwhile: Callable[[], object]
-    ) -> tuple[list[Place], bool]:
-        """Room for some leading chunks among those added, and whether asking again may find more."""
+    ) -> tuple[list[Place], protocol.Reserved]:
+        """Room for some leading chunks among those added."""
         assert self._lease is not None
         reserved = self._store.ask(
             protocol.Reserve(self._lease, keys, sizes, kv_bytes), protocol.Reserved, meanwhile, self._spin
         )
-        return [*PLACE.iter_unpack(reserved.places)], reserved.busy
+        return [*PLACE.iter_unpack(reserved.places)], reserved
 
-    def commit(self) -> None:
+    def commit(self, patient: bool = False, goes_on: bool = False) -> None:
         if (lease := self._lease) is not None:
-            self._lease = None
-            self._store.tell(protocol.Commit(lease))
+            self._lease = lease if goes_on else None
+            self._store.tell(protocol.Commit(lease, patient, goes_on))
 
     def __enter__(self) -> Self:
         return self

@@ -1,23 +1,26 @@
 """What the arena holds, and who is relying on it. A state machine: no I/O, and time is an argument.
 
-Three things keep pages from reuse. A *promise* follows a lookup, and lapses. A *lease* lasts while a
+Four things keep pages from reuse. A *promise* follows a lookup, and lapses. A *lease* lasts while a
 client copies, and ends only when the client says so or disconnects. A *reservation* is room in a lease
-for a chunk that is being written; nobody else can see it before it is committed.
+for a chunk that is being written; nobody else can see it before it is committed. A *pin*
+lasts while a lower tier reads or writes the pages.
 """
 
 import struct
+import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from kvlift.store.arena import Arena, Run
-from kvlift.store.eviction import LRU
 from kvlift.store.protocol import NOWHERE, PAGE, PLACE
+from kvlift.tiers.arena import Arena, Run
+from kvlift.tiers.eviction import LRU
+from kvlift.tiers.tier import Chunk, Tally
 
 PROMISE_SECONDS = 5.0
 
-# An entry is plain bytes, which the garbage collector doesn't track: the place, then pages and KV bytes.
-_RUN, _TOTALS = struct.Struct("<II"), struct.Struct("<IQ")
+# An entry is plain bytes, which the garbage collector doesn't track: the place, then a `Chunk`.
+_RUN, _TOTALS = struct.Struct("<II"), struct.Struct("<IQd")
 
 
 @dataclass(eq=False)
@@ -29,6 +32,15 @@ class Hold:
     reserved: list[tuple[bytes, bytes]] = field(default_factory=list)
 
 
+@dataclass(eq=False)
+class Pin:
+    key: bytes
+    entry: bytes
+
+    def __post_init__(self) -> None:
+        self.chunk, self.runs = _chunk(self.entry), _runs(self.entry)
+
+
 class Index:
     def __init__(
         self, capacity: int, clock: Callable[[], float], on_discard: Callable[[bytes], None] = lambda _: None
@@ -37,6 +49,9 @@ class Index:
         self._clock, self._on_discard = clock, on_discard
         self._policy = LRU()
         self._entries: dict[bytes, bytes] = {}
+        self.pages = self._arena.pages
+        self.tally = Tally()
+        self.pins = 0
         self._kv_bytes = 0
         self._holds: set[Hold] = set()
         # By entry and not by key, because a discarded chunk's pages stay leased while its key is saved anew.
@@ -45,6 +60,23 @@ class Index:
         self._promises: OrderedDict[bytes, float] = OrderedDict()
         self._promised_to: Counter[bytes] = Counter()
         self._promised_pages = 0
+
+    @property
+    def keys(self) -> Collection[bytes]:
+        return self._entries
+
+    @property
+    def free_pages(self) -> int:
+        return self._arena.free
+
+    def describe(self, key: bytes) -> Chunk:
+        return _chunk(self._entries[key])
+
+    def older_than(self, time: float) -> list[bytes]:
+        return [key for key, entry in self._entries.items() if _chunk(entry).born < time]
+
+    def victims(self) -> Iterator[bytes]:
+        return self._policy.victims()
 
     def probe(self, keys: Sequence[bytes]) -> bytes:
         return bytes(map(self._entries.__contains__, keys))
@@ -88,37 +120,54 @@ class Index:
         self._evict(sum(needs) - arena.free)
         places: list[bytes] = []
         for key, pages in zip(keys, needs, strict=True):
-            more = 1
-            while (runs := arena.take(pages)) is None:
-                if not self._evict(more):
-                    return b"".join(places)
-                # Each try walks past all that is held, so where the holes stay small the tries must be few.
-                more = max(2 * more, pages // 8)
-            places.append(b"".join([_RUN.pack(*run) for run in runs]).ljust(PLACE.size, b"\0"))
-            hold.reserved.append((key, places[-1] + _TOTALS.pack(pages, kv_bytes)))
+            if not (entry := self._allocate(Chunk(pages, kv_bytes, time.time()))):
+                break
+            places.append(entry[: PLACE.size])
+            hold.reserved.append((key, entry))
         return b"".join(places)
+
+    def pin(self, key: bytes) -> Pin:
+        return self._pin(key, self._entries[key])
+
+    def make_way(self, key: bytes, chunk: Chunk) -> Pin | None:
+        """Room for a chunk from below. It is freed with the pin, unless the chunk has been admitted."""
+        self._expire_promises()
+        if chunk.pages > self.pages or not (entry := self._allocate(chunk)):
+            return None
+        self._orphans.add(entry)
+        return self._pin(key, entry)
+
+    def admit(self, pin: Pin) -> bool:
+        """False if it was saved anew meanwhile. It is promised, so that it stays until its load gets to it."""
+        if pin.key in self._entries:
+            return False
+        self._orphans.remove(pin.entry)
+        self._insert(pin.key, pin.entry)
+        self.promise([pin.key])
+        return True
+
+    def unpin(self, pin: Pin) -> None:
+        self.pins -= 1
+        self._unread(pin.entry)
 
     def make_room(self, size: int) -> None:
         self._expire_promises()
         self._evict(size // PAGE - self._arena.free)
 
-    def release(self, hold: Hold, commit: bool) -> None:
-        self._holds.remove(hold)
+    def release(self, hold: Hold, commit: bool, goes_on: bool = False) -> None:
         named = set(hold.keys)
         for key, entry in hold.reserved:
             # Of two clients that wrote one chunk, the first to finish wins.
             if commit and key in named and key not in self._entries:
-                self._entries[key] = entry
-                self._kv_bytes += _kv_bytes(entry)
+                self._insert(key, entry)
             else:
                 self._arena.give(_runs(entry))
         for entry in hold.entries:
-            self._readers[entry] -= 1
-            if not self._readers[entry]:
-                del self._readers[entry]
-                if entry in self._orphans:
-                    self._orphans.remove(entry)
-                    self._arena.give(_runs(entry))
+            self._unread(entry)
+        if goes_on:
+            hold.reserved, hold.entries = [], []
+        else:
+            self._holds.remove(hold)
         self.touch(hold.keys)
         # A load uses up one promise. Others may have been made the same, and a save was made none.
         for key in () if commit else named & self._promises.keys():
@@ -134,7 +183,8 @@ class Index:
         entry = self._entries.pop(key)
         self._policy.forget(key)
         self._on_discard(key)
-        self._kv_bytes -= _kv_bytes(entry)
+        self._kv_bytes -= _chunk(entry).kv_bytes
+        self.tally.add(key, -_pages(entry))
         if entry in self._readers:
             self._orphans.add(entry)
         else:
@@ -154,6 +204,34 @@ class Index:
             "promised_bytes": self._promised_pages * PAGE,
             "leases": self.leases,
         }
+
+    def _allocate(self, chunk: Chunk) -> bytes | None:
+        more = max(1, chunk.pages - self._arena.free)
+        while (runs := self._arena.take(chunk.pages)) is None:
+            if not self._evict(more):
+                return None
+            # Each try walks past all that is held, so where the holes stay small the tries must be few.
+            more = max(2 * more, chunk.pages // 8)
+        return b"".join([_RUN.pack(*run) for run in runs]).ljust(PLACE.size, b"\0") + _TOTALS.pack(*chunk)
+
+    def _insert(self, key: bytes, entry: bytes) -> None:
+        self._entries[key] = entry
+        pages, kv_bytes, _ = _TOTALS.unpack_from(entry, PLACE.size)
+        self._kv_bytes += kv_bytes
+        self.tally.add(key, pages)
+
+    def _pin(self, key: bytes, entry: bytes) -> Pin:
+        self.pins += 1
+        self._readers[entry] += 1
+        return Pin(key, entry)
+
+    def _unread(self, entry: bytes) -> None:
+        self._readers[entry] -= 1
+        if not self._readers[entry]:
+            del self._readers[entry]
+            if entry in self._orphans:
+                self._orphans.remove(entry)
+                self._arena.give(_runs(entry))
 
     def _evict(self, pages: int) -> bool:
         """Free `pages` more pages, or as many as nobody relies on. False if nothing was evicted."""
@@ -187,5 +265,5 @@ def _pages(entry: bytes) -> int:
     return int(_TOTALS.unpack_from(entry, PLACE.size)[0])
 
 
-def _kv_bytes(entry: bytes) -> int:
-    return int(_TOTALS.unpack_from(entry, PLACE.size)[1])
+def _chunk(entry: bytes) -> Chunk:
+    return Chunk(*_TOTALS.unpack_from(entry, PLACE.size))

@@ -15,11 +15,16 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Protocol
 
+import msgspec
+
 from kvlift import memory
+from kvlift.config import Settings
 from kvlift.errors import ConfigError
+from kvlift.store.blueprint import Blueprint
 from kvlift.store.client import Connection, StoreDown
 
-START_SECONDS = 60.0
+# It reads its disk's index first, at some seconds for each million chunks.
+START_SECONDS = 120.0
 EXIT_SECONDS = 2.0
 _SOCKET_PATH_LIMIT = 107
 
@@ -35,6 +40,10 @@ def runtime_folder() -> Path:
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
         raise ConfigError(f"{str(folder)!r} must be your own folder, with mode 0700: fix it, or set TMPDIR")
     return folder
+
+
+def arena_size(host_size: int | None) -> int:
+    return memory.arena_size(host_size, _claimed_by_others(runtime_folder()))
 
 
 class Launcher(Protocol):
@@ -63,15 +72,15 @@ class NamedStore:
 class PrivateStore:
     """A store in a child process, which exits when the connection that `start` returns is closed."""
 
-    def __init__(self, host_size: int | None) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.path = runtime_folder() / _socket_name()
-        self._host_size = host_size
+        self._settings, self._host_size = settings, settings.host_size
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> Connection:
         with _one_at_a_time():
-            self._host_size = memory.arena_size(self._host_size, _claimed_by_others(self.path.parent))
-            self._process, sock = _spawn(self.path, self._host_size, detached=False)
+            self._host_size = arena_size(self._host_size)
+            self._process, sock = _spawn(self.path, Blueprint.of(self._settings, self._host_size), detached=False)
             return Connection(sock, START_SECONDS)
 
     def reap(self) -> None:
@@ -92,9 +101,9 @@ class EngineStore:
     It leaves its starter's process tree, since engines kill those, and since the other ranks may live on.
     """
 
-    def __init__(self, name: str, host_size: int | None) -> None:
+    def __init__(self, name: str, settings: Settings) -> None:
         self.path = runtime_folder() / _socket_name(name)
-        self._host_size = host_size
+        self._settings, self._host_size = settings, settings.host_size
 
     def start(self) -> Connection:
         with _one_at_a_time():
@@ -104,8 +113,8 @@ class EngineStore:
                 # One that is frozen, or just leaving, still owns the path.
                 if not isinstance(down.__cause__, ConnectionRefusedError | FileNotFoundError):
                     raise
-                size = memory.arena_size(self._host_size, _claimed_by_others(self.path.parent))
-                parent, sock = _spawn(self.path, size, detached=True)
+                blueprint = Blueprint.of(self._settings, arena_size(self._host_size))
+                parent, sock = _spawn(self.path, blueprint, detached=True)
                 connection = Connection(sock, START_SECONDS)
                 parent.wait()
         self._host_size = connection.capacity
@@ -134,15 +143,16 @@ def _one_at_a_time() -> Iterator[None]:
         os.close(folder)
 
 
-def _spawn(path: Path, capacity: int, detached: bool) -> tuple["subprocess.Popen[bytes]", socket.socket]:
+def _spawn(path: Path, blueprint: Blueprint, detached: bool) -> tuple["subprocess.Popen[bytes]", socket.socket]:
     ours, theirs = socket.socketpair()
     with theirs, socket.socket(socket.AF_UNIX) as listener:
         listener.bind(os.fspath(path))
         path.chmod(0o600)
         listener.listen()
         descriptors = [listener.fileno(), theirs.fileno()]
+        arguments = [msgspec.json.encode(blueprint).decode(), *map(str, [int(detached), *descriptors])]
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "kvlift.store", *map(str, [capacity, int(detached), *descriptors])],
+            [sys.executable, "-P", "-m", "kvlift.store", *arguments],
             pass_fds=descriptors,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,

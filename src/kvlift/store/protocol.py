@@ -10,10 +10,10 @@ from typing import Annotated, Any
 import msgspec
 
 from kvlift.keys import KEY_BYTES
+from kvlift.tiers.arena import MAX_RUNS as MAX_RUNS
+from kvlift.tiers.arena import PAGE as PAGE
 
 VERSION = 2
-PAGE = 4096
-MAX_RUNS = 4
 MAX_KEYS = 1 << 18
 MAX_FRAME = 32 << 20
 MAX_CLIENTS = 256
@@ -24,6 +24,8 @@ Place = tuple[int, ...]
 """Where a chunk lies: (first page, pages) for each run, padded with zeros. Its bytes fill the runs in order."""
 NOWHERE = bytes(PLACE.size)
 LENGTH = struct.Struct("<I")
+IN_HOST, BELOW = 1, 2
+"""Where a chunk is. One that was promoted counts as below until it has been loaded."""
 
 Key = Annotated[bytes, msgspec.Meta(min_length=KEY_BYTES, max_length=KEY_BYTES)]
 Keys = Annotated[list[Key], msgspec.Meta(max_length=MAX_KEYS)]
@@ -36,6 +38,11 @@ class Welcome(msgspec.Struct):
 
     version: int
     capacity: int = 0
+    layered: bool = False
+    """Whether there are tiers below host memory."""
+    problems: list[str] = msgspec.field(default_factory=list)
+    refusal: str | None = None
+    """Why the store can't start with its settings."""
 
 
 class _Request(msgspec.Struct, array_like=True, tag=True):
@@ -43,13 +50,13 @@ class _Request(msgspec.Struct, array_like=True, tag=True):
 
 
 class Probe(_Request):
-    """Which of these keys are stored? Answered with a byte for each."""
+    """Which of these keys are stored? Answered with a byte for each: 0, `IN_HOST` or `BELOW`."""
 
     keys: Keys
 
 
 class Promise(_Request):
-    """Keep these chunks for a few seconds, as far as the budget for promises goes."""
+    """Keep these chunks for a few seconds, as far as the budget goes, and start to promote those below."""
 
     keys: Keys
 
@@ -73,6 +80,21 @@ class Leased(msgspec.Struct, array_like=True):
     places: bytes
 
 
+class Fetch(_Request):
+    """A new lease on the leading chunks that are in host memory, and promotion of the next. Answered with `Fetched`."""
+
+    keys: Keys
+
+
+class Fetched(msgspec.Struct, array_like=True):
+    lease: int
+    places: bytes
+    tiers: list[str]
+    """Where each of those came from."""
+    gone: bool
+    """The first chunk is nowhere, so there is no use in asking again."""
+
+
 class Reserve(_Request):
     """Add room for new chunks to a lease. Answered with `Reserved`."""
 
@@ -86,7 +108,9 @@ class Reserved(msgspec.Struct, array_like=True):
     places: bytes
     """For as many of the leading chunks as found room."""
     busy: bool
-    """Other leases hold memory, so asking again may find more."""
+    """Other leases or writes hold memory, so asking again may find more."""
+    spills: bool
+    """What is committed goes down to a lower tier, and then makes room."""
 
 
 class Release(_Request):
@@ -99,6 +123,10 @@ class Commit(_Request):
     """End a lease whose reserved chunks are written, which makes them visible."""
 
     lease: int
+    patient: bool = False
+    """The saver would rather wait for room than have a lower tier skip them."""
+    goes_on: bool = False
+    """Keep the lease, holding nothing, for more of the same prefix."""
 
 
 class Discard(_Request):
@@ -129,7 +157,44 @@ class Changed(msgspec.Struct, array_like=True):
     """Since the last request. None if there was none, or if they were too many."""
 
 
-Request = Probe | Promise | Touch | Lease | Reserve | Release | Commit | Discard | Expect | Report | Changes
+class Name(_Request):
+    """The keys in these spaces are this model's."""
+
+    spaces: Annotated[list[Annotated[bytes, msgspec.Meta(max_length=KEY_BYTES // 2)]], msgspec.Meta(max_length=1024)]
+    model: str
+
+
+class Flush(_Request):
+    """Make all that was committed durable in the lower tiers. Answered with a ticket for `Flushed`."""
+
+    leaving: bool = False
+
+
+class Flushed(_Request):
+    """Answered with a list: empty while that flush is under way, and then of whether it worked."""
+
+    ticket: int
+
+
+class Clear(_Request):
+    """Erase one model's chunks, or all. Answered with their number. It is for good after a flush."""
+
+    model: str | None
+
+
+class Survey(_Request):
+    """Answered with `Surveyed`."""
+
+
+class Surveyed(msgspec.Struct):
+    gauges: dict[str, int]
+    models: dict[str, dict[str, tuple[int, int]]]
+    """By model and tier: chunks and bytes."""
+    problems: list[str]
+
+
+_OfJobs = Probe | Promise | Touch | Lease | Fetch | Reserve | Release | Commit | Discard | Expect
+Request = _OfJobs | Report | Changes | Name | Flush | Flushed | Clear | Survey
 
 
 def frame(message: Any) -> bytes:

@@ -4,31 +4,25 @@ import os
 import selectors
 import socket
 import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import count
+from pathlib import Path
 
 import msgspec
 
 from kvlift.store import protocol
-from kvlift.store.index import Hold, Index
-from kvlift.store.protocol import (
-    Changes,
-    Commit,
-    Discard,
-    Expect,
-    Lease,
-    Probe,
-    Promise,
-    Release,
-    Report,
-    Request,
-    Reserve,
-    Touch,
-)
+from kvlift.store.blueprint import Blueprint
+from kvlift.store.index import Hold
+from kvlift.store.levels import Levels
+from kvlift.store.mapping import map_shared
+from kvlift.tiers.tier import Tier
 
 # A job that takes a lease is back within moments, with the link waiting. Polling saves waking up for it.
 ALERT_SECONDS = 0.001
 
-_decode = msgspec.msgpack.Decoder(Request).decode
+_decode = msgspec.msgpack.Decoder(protocol.Request).decode
 
 
 class _Violation(Exception):
@@ -44,31 +38,64 @@ class _Client:
 
 
 class Server:
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+    def __init__(self, blueprint: Blueprint, tiers: Sequence[Tier]) -> None:
+        self._capacity = blueprint.capacity
         # Anonymous, so the memory goes back to the system with its last user, however that one ends.
         self._memory = os.memfd_create("kvlift-arena")
-        os.ftruncate(self._memory, capacity)
-        self._index = Index(capacity, time.monotonic, self._note_eviction)
+        os.ftruncate(self._memory, self._capacity)
+        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._wake = partial(os.eventfd_write, self._bell, 1)
+        arena = map_shared(self._memory, self._capacity)
+        self._levels = Levels(arena, tiers, blueprint.writes, blueprint.max_age, self._wake, self._note_eviction)
+        self._clients: set[_Client] = set()
         self._evicted: dict[_Client, list[bytes]] = {}
         self._lease_ids = count()
         self._alert_until = 0.0
+        self._stopping = False
         self._selector = selectors.DefaultSelector()
+        self._selector.register(self._bell, selectors.EVENT_READ)
 
-    def serve(self, listener: socket.socket, owner: socket.socket, outlive_owner: bool = False) -> None:
-        """Answer `owner`, and whoever connects to `listener`, until `owner` disconnects or else the last of them."""
+    def serve(self, listener: socket.socket, owner: socket.socket | None = None, outlive_owner: bool = False) -> None:
+        """Answer until `stop`, or until an `owner` disconnects, or else the last client. Then flush and return."""
         listener.setblocking(False)
         self._selector.register(listener, selectors.EVENT_READ)
-        self._admit(owner)
-        while len(self._selector.get_map()) > 1 if outlive_owner else owner.fileno() >= 0:
-            if not (events := self._selector.select(0 if time.monotonic() < self._alert_until else None)):
-                os.sched_yield()
-            # Commits first: by now their clients may have told others to look.
-            for ready, _ in sorted(events, key=lambda event: not (event[0].data and event[0].data.holds)):
-                if ready.data is None:
-                    self._accept(listener)
-                else:
-                    self._attend(ready.data)
+        if owner:
+            self._admit(owner)
+        try:
+            while not self._stopping and (not owner or (self._clients if outlive_owner else owner.fileno() >= 0)):
+                self._turn(listener)
+        finally:
+            Path(listener.getsockname()).unlink(missing_ok=True)
+        self._selector.unregister(listener)
+        listener.close()
+        for client in [*self._clients]:
+            # Their leases stay, since their copies may go on.
+            self._selector.unregister(client.sock)
+            client.sock.close()
+        ticket = self._levels.flush(leaving=True)
+        self._wake()
+        while self._levels.flushed(ticket) is None:
+            self._turn(listener)
+
+    def stop(self) -> None:
+        """For a signal's handler, or another thread."""
+        self._stopping = True
+        self._wake()
+
+    def _turn(self, listener: socket.socket) -> None:
+        if not (events := self._selector.select(0 if time.monotonic() < self._alert_until else self._levels.tick)):
+            os.sched_yield()
+        # Commits first: by now their clients may have told others to look.
+        for ready, _ in sorted(events, key=lambda event: not (event[0].data and event[0].data.holds)):
+            if ready.data:
+                self._attend(ready.data)
+            elif ready.fileobj is listener:
+                self._accept(listener)
+            else:
+                with suppress(BlockingIOError):
+                    os.eventfd_read(self._bell)
+        if self._levels.tick:
+            self._levels.pump()
 
     def _accept(self, listener: socket.socket) -> None:
         try:
@@ -80,14 +107,15 @@ class Server:
     def _admit(self, sock: socket.socket) -> None:
         sock.setblocking(False)
         try:
-            if len(self._selector.get_map()) > protocol.MAX_CLIENTS:
+            if len(self._clients) >= protocol.MAX_CLIENTS:
                 raise _Violation
-            welcome = protocol.frame(protocol.Welcome(protocol.VERSION, self._capacity))
-            socket.send_fds(sock, [welcome], [self._memory])
+            welcome = protocol.Welcome(protocol.VERSION, self._capacity, self._levels.layered, self._levels.problems)
+            socket.send_fds(sock, [protocol.frame(welcome)], [self._memory])
         except (OSError, _Violation):
             sock.close()
         else:
-            self._selector.register(sock, selectors.EVENT_READ, _Client(sock))
+            self._clients.add(client := _Client(sock))
+            self._selector.register(sock, selectors.EVENT_READ, client)
 
     def _attend(self, client: _Client) -> None:
         # A client that owes us a read is not listened to, so its backlog is one answer at most.
@@ -107,40 +135,53 @@ class Server:
         else:
             self._selector.modify(client.sock, selectors.EVENT_WRITE if client.outbox else selectors.EVENT_READ, client)
 
-    def _answer(self, client: _Client, request: Request) -> object:
-        index = self._index
-        if isinstance(request, Expect | Lease):
+    def _answer(self, client: _Client, request: protocol.Request) -> object:
+        levels, index, holds = self._levels, self._levels.index, client.holds
+        if isinstance(request, protocol.Expect | protocol.Lease):
             self._alert_until = time.monotonic() + ALERT_SECONDS
         match request:
-            case Probe(keys):
-                return index.probe(keys)
-            case Lease(keys, None) if len(client.holds) < protocol.MAX_LEASES:
+            case protocol.Probe(keys):
+                return levels.probe(keys)
+            case protocol.Lease(keys, None) if len(holds) < protocol.MAX_LEASES:
                 lease = next(self._lease_ids)
-                return protocol.Leased(lease, index.lease(client.holds.setdefault(lease, Hold()), keys))
-            case Lease(keys, int(lease)) if lease in client.holds:
-                return protocol.Leased(lease, index.lease(client.holds[lease], keys))
-            case Reserve(lease, keys, sizes, kv_bytes) if lease in client.holds and len(keys) == len(sizes):
-                places = index.reserve(client.holds[lease], keys, sizes, kv_bytes)
-                return protocol.Reserved(places, busy=index.leases > 1)
-            case Report():
-                return index.report()
-            case Changes(evictions):
+                return protocol.Leased(lease, index.lease(holds.setdefault(lease, Hold()), keys))
+            case protocol.Lease(keys, int(lease)) if lease in holds:
+                return protocol.Leased(lease, index.lease(holds[lease], keys))
+            case protocol.Reserve(lease, keys, sizes, kv_bytes) if lease in holds and len(keys) == len(sizes):
+                places = index.reserve(holds[lease], keys, sizes, kv_bytes)
+                return protocol.Reserved(places, index.leases > 1 or index.pins > 0, levels.spills)
+            case protocol.Fetch(keys) if len(holds) < protocol.MAX_LEASES:
+                lease = next(self._lease_ids)
+                return protocol.Fetched(lease, *levels.fetch(holds.setdefault(lease, Hold()), keys))
+            case protocol.Release(lease) if lease in holds:
+                levels.end_load(holds.pop(lease))
+            case protocol.Commit(lease, patient, goes_on) if lease in holds:
+                levels.commit(holds[lease] if goes_on else holds.pop(lease), patient, goes_on)
+            case protocol.Expect(room):
+                index.make_room(room)
+            case protocol.Touch(keys):
+                levels.touch(keys)
+            case protocol.Promise(keys):
+                levels.promise(keys)
+            case protocol.Discard(key):
+                levels.discard(key)
+            case protocol.Report():
+                return levels.report()
+            case protocol.Changes(evictions):
                 evicted = self._evicted.pop(client, None)
                 if evictions:
                     self._evicted[client] = []
-                return protocol.Changed(index.report(), evicted)
-            case Touch(keys):
-                index.touch(keys)
-            case Promise(keys):
-                index.promise(keys)
-            case Release(lease) if lease in client.holds:
-                index.release(client.holds.pop(lease), commit=False)
-            case Commit(lease) if lease in client.holds:
-                index.release(client.holds.pop(lease), commit=True)
-            case Discard(key):
-                index.discard(key)
-            case Expect(room):
-                index.make_room(room)
+                return protocol.Changed(levels.report(), evicted)
+            case protocol.Name(spaces, model):
+                levels.name(spaces, model)
+            case protocol.Flush(leaving):
+                return levels.flush(leaving)
+            case protocol.Flushed(ticket):
+                return [] if (worked := levels.flushed(ticket)) is None else [worked]
+            case protocol.Clear(model):
+                return levels.clear(model)
+            case protocol.Survey():
+                return levels.survey()
             case _:
                 raise _Violation
         return None
@@ -159,7 +200,8 @@ class Server:
 
     def _drop(self, client: _Client) -> None:
         for hold in client.holds.values():
-            self._index.release(hold, commit=False)
+            self._levels.index.release(hold, commit=False)
+        self._clients.remove(client)
         self._evicted.pop(client, None)
         self._selector.unregister(client.sock)
         client.sock.close()

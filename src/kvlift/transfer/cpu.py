@@ -1,8 +1,9 @@
 """The mover for KV in host memory, and the reference that the GPU's kernels are held to."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,6 +19,8 @@ from kvlift.units import MIB
 
 # Large enough to spread the cost of a numpy call, small enough for one layer of it to stay in the CPU's cache.
 BATCH_BYTES = 16 * MIB
+IN_PLACE_BYTES = 4 * MIB
+"""Raw chunks this large are worth calls of their own, straight between their pages and the arena."""
 
 
 class CpuMover:
@@ -48,6 +51,9 @@ class CpuMover:
         meanwhile: Callable[[], object] | None = None,
     ) -> Staged:
         assert self._arena is not None
+        if not pack and batch.format.kv_bytes >= IN_PLACE_BYTES:
+            outline = Outline(batch.format, keys)
+            return Staged(outline, partial(_write_in_place, self._arena, batch, outline))
         outline, stored = _encode(batch, keys, pack)
         return Staged(outline, partial(_write, self._arena, outline.sizes, stored))
 
@@ -61,8 +67,8 @@ class CpuMover:
         for batch, chunks, layer_ids in reads:
             group, format, blocks = batch
             wanted = [n for n, layer_id in enumerate(layer_ids) if layers is None or layer_id in layers]
-            step = self.batch_limit(batch)
             for packed in (False, True):
+                step = 1 if not packed and format.kv_bytes >= IN_PLACE_BYTES else self.batch_limit(batch)
                 alike = [n for n, chunk in enumerate(chunks) if chunk.packed == packed]
                 for some in (alike[at : at + step] for at in range(0, len(alike), step)):
                     with self._fetching:
@@ -75,6 +81,8 @@ class CpuMover:
     def _fetch(self, chunks: Sequence[Stored]) -> Array:
         assert self._arena is not None
         size = max(chunk.size for chunk in chunks)
+        if len(chunks) == 1 and len(found := stretches(chunks[0].place, 0, size)) == 1:
+            return self._arena[None, found[0][0] : found[0][0] + size]
         if len(self._fetched) < len(chunks) * size:
             self._fetched = np.empty(len(chunks) * size, np.uint8)
         stored = self._fetched[: len(chunks) * size].reshape(-1, size)
@@ -104,6 +112,21 @@ def _write(arena: Array, sizes: list[int], stored: Array, places: Sequence[Place
     for place, size, rest in zip(places, sizes, stored, strict=False):
         for start, length in stretches(place, 0, size):
             arena[start : start + length], rest = rest[:length], rest[length:]
+    return _Transfer()
+
+
+def _write_in_place(arena: Array, batch: Batch, outline: Outline, places: Sequence[Place]) -> _Transfer:
+    size = batch.format.raw_size
+    for place, header, blocks in zip(places, outline.details()[0], batch.blocks, strict=False):
+        (start, length), *_ = stretches(place, 0, size)
+        stored = arena[start : start + size] if length == size else np.empty(size, np.uint8)
+        stored[: len(header)] = np.frombuffer(header, np.uint8)
+        edges = pairwise([*batch.format.offsets(header), size])
+        for layer, segment, (at, end) in zip(batch.group._layers, batch.format.segments, edges, strict=True):
+            _gather(layer, blocks[None], stored[at : at + segment.raw_bytes])
+            stored[at + segment.raw_bytes : end] = 0
+        if length < size:
+            _write(arena, [size], stored[None], [place])
     return _Transfer()
 
 
@@ -154,11 +177,12 @@ def _decode(segment: Segment, stored: Array, offsets: Array, packed: bool) -> Ar
     return values.reshape(count, segment.rows, segment.heads, segment.width).swapaxes(1, 2)
 
 
-def _gather(layer: Layer, blocks: Array) -> Array:
+def _gather(layer: Layer, blocks: Array, into: Array | None = None) -> Array:
     chunks, pages = blocks.shape
-    values = np.empty((chunks, layer.heads, pages, layer.rows, layer.width), f"u{layer.itemsize}")
+    shape, kind = (chunks, layer.heads, pages, layer.rows, layer.width), f"u{layer.itemsize}"
+    values = np.empty(shape, kind) if into is None else into.view(kind).reshape(shape)
     for columns, plane in _planes(layer):
-        values[..., columns] = plane[blocks].swapaxes(1, 2)
+        values[..., columns].view(plane.dtype)[...] = plane[blocks].swapaxes(1, 2)
     return values.reshape(chunks, layer.heads, pages * layer.rows, layer.width)
 
 
@@ -167,20 +191,28 @@ def _scatter(layer: Layer, blocks: Array, values: Array) -> None:
     paged = values.reshape(chunks, layer.heads, pages, layer.rows, layer.width).swapaxes(1, 2)
     if blocks.min() < 0:
         paged, blocks = paged[blocks >= 0], blocks[blocks >= 0]
+    if paged.strides[-1] != layer.itemsize:
+        paged = np.ascontiguousarray(paged)
     for columns, plane in _planes(layer):
-        plane[blocks] = paged[..., columns]
+        plane[blocks] = paged[..., columns].view(plane.dtype)
 
 
-def _planes(layer: Layer) -> Iterator[tuple[slice, Array]]:
-    """Each plane's columns of a row, and its memory as `[block, head, row, column]`."""
-    first = 0
+@lru_cache(maxsize=4096)
+def _planes(layer: Layer) -> list[tuple[slice, Array]]:
+    """Each plane's columns of a row, and its memory as `[block, head, row, column]`.
+
+    Where a row has no gaps it is one column, since numpy copies a wide item faster than many narrow ones.
+    """
+    planes, first = [], 0
     for address, width, *strides in layer.planes:
+        joined = strides[-1] == layer.itemsize
         interface = {
             "version": 3,
             "data": (address, False),
-            "shape": (layer.blocks, layer.heads, layer.rows, width),
+            "shape": (layer.blocks, layer.heads, layer.rows, 1 if joined else width),
             "strides": tuple(strides),
-            "typestr": f"<u{layer.itemsize}",
+            "typestr": f"|V{width * layer.itemsize}" if joined else f"<u{layer.itemsize}",
         }
-        yield slice(first, first + width), np.asarray(SimpleNamespace(__array_interface__=interface))
+        planes.append((slice(first, first + width), np.asarray(SimpleNamespace(__array_interface__=interface))))
         first += width
+    return planes

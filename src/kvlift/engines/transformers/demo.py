@@ -1,9 +1,13 @@
 """The work of `kvlift demo`: one question about a long text, answered cold and then from restored KV."""
 
+import json
 import logging
+import subprocess
+import sys
+import tempfile
 import textwrap
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import product
 from typing import Any
 
@@ -18,7 +22,7 @@ from kvlift.engines.transformers.checks import check_model
 from kvlift.engines.transformers.model_kv import Recorder
 from kvlift.engines.transformers.prefix_cache import PrefixCache
 from kvlift.engines.transformers.trial import kept_in_place, prefill, repeatable, reply
-from kvlift.errors import UsageError
+from kvlift.errors import KVLiftError, UsageError
 
 _QUESTION = "What is the name of the lighthouse keeper?"
 _MIN_PROMPT_TOKENS = 2048
@@ -41,44 +45,88 @@ class Report:
     identical: bool
 
 
+Progress = Callable[[str], None]
+
+
+def run(name: str, progress: Progress, disk: bool = False) -> Report:
+    """With `disk`, the second answer is another process's."""
+    if not disk:
+        return _answer_twice(name, progress)
+    with tempfile.TemporaryDirectory(prefix="kvlift-demo-") as folder:
+        cold = _answer_cold(name, progress, folder)
+        progress("Starting a new process, which has only the disk")
+        child = subprocess.run([sys.executable, "-m", __name__, name, folder, str(cold)], stdout=subprocess.PIPE)
+    if child.returncode:
+        raise KVLiftError(f"the demo's second process failed with status {child.returncode}")
+    return Report(**json.loads(child.stdout.splitlines()[-1]))
+
+
+class _Stage:
+    def __init__(self, name: str, progress: Progress) -> None:
+        progress(f"Loading {name}")
+        self.name = name
+        self.tokenizer, self.model = tokenizer, model = _load(name)
+        check_model(model)
+        token_bytes = sum(span.keys.nbytes + span.values.nbytes for span in Recorder.probe(model).values())
+        self.prompt = _prompt(tokenizer).to(model.device)
+        length = self.prompt.shape[1]
+        limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        if limit and limit < length + _NEW_TOKENS:
+            raise UsageError(f"the demo needs a context of {length + _NEW_TOKENS:,} tokens; {name} has {limit:,}")
+        # The default size, a share of all memory, would take a large machine long to pin.
+        self.host_size = max(2 * length * token_bytes, 64 << 20)
+        progress("Warming up, with the run that the answer will be checked against")
+        self.reference = prefill(model, self.prompt)
+
+    def answer_cold(self, cache: PrefixCache, progress: Progress) -> float:
+        reply(cache.generate, self.prompt[:, -128:], 2)
+        progress(f"Answering cold, from {self.prompt.shape[1]:,} tokens")
+        return reply(cache.generate, self.prompt, _NEW_TOKENS).ttft_s
+
+
 @repeatable()
-def run(name: str, progress: Callable[[str], None]) -> Report:
-    progress(f"Loading {name}")
-    tokenizer, model = _load(name)
-    check_model(model)
-    token_bytes = sum(span.keys.nbytes + span.values.nbytes for span in Recorder.probe(model).values())
-    prompt = _prompt(tokenizer).to(model.device)
-    length = prompt.shape[1]
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if limit and limit < length + _NEW_TOKENS:
-        raise UsageError(f"the demo needs a context of {length + _NEW_TOKENS:,} tokens; {name} has {limit:,}")
-
-    progress("Warming up, with the run that the answer will be checked against")
-    reference = prefill(model, prompt)
-    # The default size, a share of all memory, would take a large machine long to pin.
-    with PrefixCache(model, host_size=max(2 * length * token_bytes, 64 << 20)) as cache:
-        reply(cache.generate, prompt[:, -128:], 2)
-        progress(f"Answering cold, from {length:,} tokens")
-        cold = reply(cache.generate, prompt, _NEW_TOKENS)
+def _answer_twice(name: str, progress: Progress) -> Report:
+    stage = _Stage(name, progress)
+    with PrefixCache(stage.model, host_size=stage.host_size) as cache:
+        cold = stage.answer_cold(cache, progress)
         progress("Dropping the model's KV, and answering again from kvlift")
-        reply(cache.generate, prompt, 1)  # The warm-up for this run's shapes.
-        restored = reply(cache.generate, prompt, _NEW_TOKENS)
-        loaded = cache.last
+        reply(cache.generate, stage.prompt, 1)  # The warm-up for this run's shapes.
+        return _answer_again(stage, cache, cold, progress)
 
+
+@repeatable()
+def _answer_cold(name: str, progress: Progress, folder: str) -> float:
+    stage = _Stage(name, progress)
+    with PrefixCache(stage.model, host_size=stage.host_size, disk_path=[folder]) as cache:
+        return stage.answer_cold(cache, progress)
+
+
+@repeatable()
+def _answer_from_disk(name: str, progress: Progress, folder: str, cold: float) -> Report:
+    stage = _Stage(name, progress)
+    with PrefixCache(stage.model, host_size=stage.host_size, disk_path=[folder]) as cache:
+        reply(cache.generate, stage.prompt[:, -32:], 2)
+        return _answer_again(stage, cache, cold, progress)
+
+
+def _answer_again(stage: _Stage, cache: PrefixCache, cold: float, progress: Progress) -> Report:
+    name, tokenizer, model, prompt = stage.name, stage.tokenizer, stage.model, stage.prompt
+    restored = reply(cache.generate, prompt, _NEW_TOKENS)
+    loaded = cache.last
     progress("Checking against a run that kept the KV in place")
-    kept = reply(kept_in_place(model, reference, loaded.tokens), prompt, _NEW_TOKENS)
+    kept = reply(kept_in_place(model, stage.reference, loaded.tokens), prompt, _NEW_TOKENS)
     return Report(
         model=name,
         device=torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else "cpu",
         dtype=str(model.dtype).removeprefix("torch."),
         question=_QUESTION,
         answer=tokenizer.decode(restored.tokens, skip_special_tokens=True).strip(),
-        prompt_tokens=length,
+        prompt_tokens=prompt.shape[1],
         restored_tokens=loaded.tokens,
         restored_by_tier=dict(loaded.by_tier),
-        ttft_cold_s=cold.ttft_s,
+        ttft_cold_s=cold,
         ttft_restored_s=restored.ttft_s,
-        speedup=cold.ttft_s / restored.ttft_s,
+        speedup=cold / restored.ttft_s,
         identical=restored.equals(kept),
     )
 
@@ -113,3 +161,7 @@ def _prompt(tokenizer: Any) -> Tensor:
     else:
         ids = tokenizer(f"{text}\nAnswer:").input_ids
     return torch.tensor([ids])
+
+
+if __name__ == "__main__":
+    print(json.dumps(asdict(_answer_from_disk(sys.argv[1], lambda _: None, sys.argv[2], float(sys.argv[3])))))

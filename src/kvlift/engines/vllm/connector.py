@@ -25,7 +25,6 @@ log = logging.getLogger("kvlift")
 
 
 class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
-    _cache_hit_source = CacheHitSource.HOST
     # A save that is lost is only a later miss.
     requires_kv_delivery = False
     supports_transfer_polling = True
@@ -132,6 +131,9 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if num_external_tokens:
             self._scheduler.admit(request, blocks, num_external_tokens)
+
+    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
+        return {CacheHitSource(tier): tokens for tier, tokens in self._scheduler.by_tier(request).items()}
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
         return Step(self._scheduler.step(scheduler_output))

@@ -38,6 +38,7 @@ class Prompt:
         self.loads = keyed and not skips
         most = self.length + (0 if prompt_only else request.max_tokens)
         self.save_limit = min(most, _max_offload_tokens(request, most)) if keyed else 0
+        self.by_tier: dict[str, int] = {}
         self.due = 0
         """The computed tokens at which the planner next wants to hear of it."""
         self._doubted_at = -1

@@ -16,7 +16,7 @@ from kvlift.engines.vllm.identity import Adapters, this_run
 from kvlift.engines.vllm.messages import Handshake
 from kvlift.engines.vllm.pool import HeldBlocks
 from kvlift.engines.vllm.prompts import Prompt
-from kvlift.metrics import METRICS, Readings
+from kvlift.metrics import Readings
 from kvlift.planner import NOT_HELD, Lane, Orders, Planner, State
 from kvlift.store.directory import StoreDirectory
 from kvlift.units import format_size
@@ -37,8 +37,9 @@ class Scheduler:
         rank = next(iter(workers)).rank
         shares = {space: share for worker in workers for space, share in worker.rank.spaces.items()}
         spaces = [[space for space, (lane, _) in shares.items() if lane == number] for number in range(len(lanes))]
-        what = holds(rank.capacity, sum(room for _, room in shares.values()), self._chunk, rank.packs)
-        log.info("kvlift: %s. That is for the whole host, %s.", what, _each_rank(rank.capacity, len(workers)))
+        if rank.capacity:
+            what = holds(rank.capacity, sum(room for _, room in shares.values()), self._chunk, rank.packs)
+            log.info("kvlift: %s. That is for the whole host, %s.", what, _each_rank(rank.capacity, len(workers)))
 
         self._adapters = Adapters(config)
         self._blocks = HeldBlocks(manager, self._adapters.reset)
@@ -78,7 +79,11 @@ class Scheduler:
         return self.planner.lookup(request.request_id, local, limit)
 
     def admit(self, request: Any, blocks: Any, tokens: int) -> None:
-        self.planner.admit(request.request_id, tokens, self._tables(blocks.get_block_ids()))
+        _, prompt = self._requests[request.request_id]
+        prompt.by_tier = self.planner.admit(request.request_id, tokens, self._tables(blocks.get_block_ids()))
+
+    def by_tier(self, request: Any) -> dict[str, int]:
+        return self._requests[request.request_id][1].by_tier
 
     def step(self, output: Any) -> Orders:
         orders = self.planner.orders(output.total_num_scheduled_tokens)
@@ -150,8 +155,7 @@ class Scheduler:
 
     def _take_changes(self) -> None:
         for changed in self._directory.take_changes():
-            for name in changed.gauges.keys() & METRICS.keys():
-                self.planner.metrics.record(name, changed.gauges[name])
+            self.planner.metrics.follow(changed.gauges)
             if self._announcer and changed.evicted is None:
                 self._announcer.clear()
             elif self._announcer:

@@ -27,7 +27,7 @@ class Worker:
         if self.rank is None:
             config, tp_rank = self._config, get_tensor_model_parallel_rank()
             shares = shares_of(config, self._kv_cache_config, self._lanes, self.caches, model_name(config), tp_rank)
-            self.rank = Rank(shares, self._settings, engine_name(config))
+            self.rank = Rank(shares, self._settings, engine_name(config), config.model_config.model)
         return Handshake(self.rank.introduce(), Path("/proc/sys/kernel/random/boot_id").read_text())
 
     def begin_step(self, orders: Orders) -> None:

@@ -1,4 +1,4 @@
-"""The allocator of the host arena, in pages.
+"""The allocator of the host arena and of a disk's file, in pages.
 
 Each run of pages costs a DMA, unless it follows the previous chunk's. So a chunk starts where the last
 one ended if it can, and otherwise in the smallest hole that fits. Where none does it gets a few runs, so
@@ -6,22 +6,29 @@ that making room evicts about the chunk's own size, unless far smaller chunks ha
 """
 
 from bisect import bisect_left, insort
+from collections.abc import Iterable
 
-from kvlift.store.protocol import MAX_RUNS
+PAGE = 4096
+MAX_RUNS = 4
 
 Run = tuple[int, int]
 """(first page, pages)"""
 
 
 class Arena:
-    def __init__(self, pages: int) -> None:
+    def __init__(self, pages: int, used: Iterable[Run] = ()) -> None:
+        """`used` runs are given in order."""
         self.pages = pages
         self.free = 0
         self._last_end = 0
         self._by_size: list[tuple[int, int]] = []
         self._size_at: dict[int, int] = {}
         self._start_before: dict[int, int] = {}
-        self.give([(0, pages)])
+        end = 0
+        for start, size in (*used, (pages, 0)):
+            if start > end:
+                self._open(end, start - end)
+            end = start + size
 
     def take(self, pages: int) -> list[Run] | None:
         """Runs that add up to `pages`, or None if `MAX_RUNS` holes don't."""

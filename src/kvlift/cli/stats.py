@@ -1,0 +1,52 @@
+"""`kvlift stats`: what a store holds, by tier and model."""
+
+import json
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from kvlift.cli.flags import AsJson
+from kvlift.cli.stores import connected, names_a_store
+from kvlift.cli.terminal import one_line
+from kvlift.store.protocol import Survey, Surveyed
+from kvlift.units import format_size
+
+
+@names_a_store
+def stats(as_json: AsJson = False, **settings: object) -> None:
+    """Show what a store holds, by tier and model."""
+    with connected(settings) as store:
+        found = store.ask(Survey(), Surveyed)
+    tiers: dict[str, dict[str, int]] = {"host": {}}
+    for name, value in found.gauges.items():
+        tier, own = ("disk", name.removeprefix("disk_")) if name.startswith("disk_") else ("host", name)
+        tiers.setdefault(tier, {})[own] = value
+    models = {
+        model or "(unnamed)": {tier: {"chunks": chunks, "stored_bytes": size} for tier, (chunks, size) in own.items()}
+        for model, own in sorted(found.models.items())
+    }
+    if as_json:
+        print(json.dumps({"tiers": tiers, "models": models, "problems": found.problems}))
+        return
+
+    table = Table()
+    table.add_column("model", overflow="fold")
+    for tier in tiers:
+        table.add_column(f"{tier} chunks", justify="right")
+        table.add_column(f"{tier} size", justify="right")
+    for model, held in [*models.items(), ("all", tiers)]:
+        cells = [held.get(tier, {"chunks": 0, "stored_bytes": 0}) for tier in tiers]
+        table.add_row(
+            Text(one_line(model)), *(t for c in cells for t in (f"{c['chunks']:,}", format_size(c["stored_bytes"])))
+        )
+    table.add_section()
+    table.add_row("capacity", *(text for own in tiers.values() for text in ("", format_size(own["capacity_bytes"]))))
+    Console().print(table)
+    if disk := tiers.get("disk"):
+        print(
+            f"disk: {format_size(disk['read_bytes'])} read, {format_size(disk['written_bytes'])} written, "
+            f"{disk['skipped_chunks']} skipped, {disk['damaged_chunks']} damaged, {disk['errors']} errors"
+        )
+    for problem in found.problems:
+        print(one_line(problem))

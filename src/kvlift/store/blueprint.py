@@ -1,0 +1,28 @@
+"""The settings that shape a store, in the form in which they reach its process."""
+
+import os
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from kvlift.config import Settings, Writes
+from kvlift.tiers.disk import DiskTier
+from kvlift.tiers.tier import Tier
+
+
+class Blueprint(msgspec.Struct, frozen=True):
+    capacity: int
+    folders: tuple[bytes, ...] = ()
+    disk_size: int | None = None
+    writes: Writes = "all"
+    max_age: float | None = None
+
+    @classmethod
+    def of(cls, settings: Settings, capacity: int) -> Self:
+        folders = tuple(map(os.fsencode, settings.disk_path or ()))
+        return cls(capacity, folders, settings.disk_size, settings.disk_writes, settings.max_age)
+
+    def open_tiers(self) -> list[Tier]:
+        quota = self.disk_size and self.disk_size // len(self.folders)
+        return [DiskTier(Path(os.fsdecode(folder)), quota) for folder in self.folders]

@@ -1,0 +1,254 @@
+"""Host memory and the tiers below it, as one store: what is where, and what moves when."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import count, islice
+
+from kvlift.config import Writes
+from kvlift.keys import KEY_BYTES
+from kvlift.store import protocol
+from kvlift.store.cascade import Cascade
+from kvlift.store.index import Hold, Index, Pin
+from kvlift.store.promotion import Promotion
+from kvlift.store.protocol import BELOW, IN_HOST, PAGE
+from kvlift.tiers.guard import Guard
+from kvlift.tiers.tier import Tally, Tier, Views
+
+TICK_SECONDS = 0.25
+MAX_MODELS, MAX_NAME_BYTES = 1024, 200
+"""Of the spaces that are known by name, once those without chunks are forgotten."""
+MAX_TICKETS = 1024
+EVICTION_LOOKAHEAD = 4096
+
+log = logging.getLogger("kvlift")
+
+
+class Levels:
+    def __init__(
+        self,
+        arena: memoryview,
+        tiers: Sequence[Tier],
+        writes: Writes,
+        max_age: float | None,
+        wake: Callable[[], object],
+        on_eviction: Callable[[bytes], None],
+    ) -> None:
+        self._arena, self._writes, self._max_age, self._on_eviction = arena, writes, max_age, on_eviction
+        self.index = Index(len(arena), time.monotonic, self._evicted)
+        self._guards = [Guard(tier, wake) for tier in tiers]
+        self._cascades = {
+            name: Cascade([guard for guard in self._guards if guard.tier.name == name], self.index, self._views)
+            for name in dict.fromkeys(tier.name for tier in tiers)
+        }
+        self._promotion = Promotion(self._guards, self.index, self._views)
+        self._models: dict[bytes, str] = {}
+        self._problems = self.problems
+        self._tickets = count(1)
+        self._flushes: dict[int, list[bool | None]] = {}
+        self._expired = 0.0
+        self._expire()
+
+    @property
+    def layered(self) -> bool:
+        return bool(self._guards)
+
+    @property
+    def tick(self) -> float | None:
+        """The longest that `pump` may be left uncalled."""
+        return min(TICK_SECONDS, (self._max_age or TICK_SECONDS * 16) / 16) if self._guards or self._max_age else None
+
+    @property
+    def problems(self) -> list[str]:
+        return [guard.tier.problem for guard in self._guards if guard.tier.problem]
+
+    @property
+    def spills(self) -> bool:
+        """Whether a chunk that leaves host memory is still to be had."""
+        return self._writes == "all" and any(cascade.writable for cascade in self._cascades.values())
+
+    def probe(self, keys: Sequence[bytes]) -> bytes:
+        if not self._guards:
+            return self.index.probe(keys)
+        host, fresh = self.index.keys, self._promotion.fresh
+        flags = bytearray([(BELOW if key in fresh else IN_HOST) if key in host else 0 for key in keys])
+        for below in (guard.tier.keys for guard in self._guards if guard.readable):
+            flags[:] = [flag or BELOW * (key in below) for key, flag in zip(keys, flags, strict=True)]
+        return bytes(flags)
+
+    def promise(self, keys: Sequence[bytes]) -> None:
+        self.index.promise(keys)
+        if self._guards:
+            self._touch_below(keys)
+            self._promotion.prefetch(keys, awaited=False)
+
+    def touch(self, keys: Sequence[bytes]) -> None:
+        self.index.touch(keys)
+        self._touch_below(keys)
+        if self._writes == "all":
+            self._offer(keys, patient=False)
+
+    def fetch(self, hold: Hold, keys: Sequence[bytes]) -> tuple[bytes, list[str], bool]:
+        """Lease the leading chunks that are in host memory, and read ahead. See `protocol.Fetched`."""
+        ready = pages = 0
+        # A part at a time, so that the window keeps filling while it is copied.
+        while ready < len(keys) and keys[ready] in self.index.keys and pages <= self._promotion.window // 2:
+            pages += self.index.describe(keys[ready]).pages
+            ready += 1
+        places = self.index.lease(hold, keys[:ready])
+        tiers = [self._promotion.fresh.pop(key, "host") for key in keys[:ready]]
+        self._promotion.prefetch(keys[ready:], awaited=True)
+        return places, tiers, not ready and not (keys and self._promotion.source(keys[0]))
+
+    def end_load(self, hold: Hold) -> None:
+        self.index.release(hold, commit=False)
+        if self._guards and not hold.reserved:
+            self._touch_below(hold.keys)
+            self._offer(hold.keys, patient=False)
+
+    def commit(self, hold: Hold, patient: bool, goes_on: bool) -> None:
+        self.index.release(hold, commit=True, goes_on=goes_on)
+        self._touch_below(hold.keys)
+        if self._writes == "all":
+            self._offer(hold.keys[:], patient)
+        elif self._writes == "evicted":
+            self._offer([*self._next_victims()][::-1], patient)
+
+    def discard(self, key: bytes) -> None:
+        self._erase([key])
+
+    def name(self, spaces: Sequence[bytes], model: str) -> None:
+        models = self.models | dict.fromkeys(spaces, _short(model))
+        if len(models) > MAX_MODELS:
+            used = {*spaces}.union(*(tally.chunks for _, tally in self._tallies()))
+            models = dict(islice(((space, name) for space, name in models.items() if space in used), MAX_MODELS))
+        self._models = models
+        for guard in self._guards:
+            guard.tier.name_models(models)
+
+    @property
+    def models(self) -> dict[bytes, str]:
+        return {space: name for guard in self._guards for space, name in guard.tier.models.items()} | self._models
+
+    def flush(self, leaving: bool = False) -> int:
+        """Returns a ticket for `flushed`. When the store is `leaving`, all in RAM is about to be evicted."""
+        ticket, outcomes = next(self._tickets), list[bool | None]([None] * len(self._guards))
+        self._flushes[ticket] = outcomes
+        self._flushes.pop(ticket - MAX_TICKETS, None)
+        for cascade in self._cascades.values():
+            if (cascade.behind and self._writes == "all") or (leaving and self._writes == "evicted"):
+                cascade.behind = False
+                cascade.offer([*self.index.victims()][::-1], patient=True)
+            cascade.after_all(partial(self._sync, cascade, outcomes))
+        return ticket
+
+    def flushed(self, ticket: int) -> bool | None:
+        """Whether every tier has made it durable; None until they have all tried."""
+        outcomes = self._flushes.get(ticket, [False])
+        return None if None in outcomes else all(outcomes)
+
+    def clear(self, model: str | None) -> int:
+        """Erase all chunks, or one model's. Returns their number. It is for good after a flush."""
+        spaces = {space for space, name in self.models.items() if name == _short(model or "")}
+
+        def doomed(key: bytes) -> bool:
+            return model is None or key[: KEY_BYTES // 2] in spaces
+
+        everywhere = self.index.keys, *(guard.tier.keys for guard in self._guards)
+        keys = {key for own in everywhere for key in own if doomed(key)}
+        self._erase([*keys], doomed)
+        return len(keys)
+
+    def pump(self) -> None:
+        for guard in self._guards:
+            guard.poll()
+        for cascade in self._cascades.values():
+            cascade.pump()
+        for guard in self._guards:
+            guard.poll()
+        if (problems := self.problems) != self._problems:
+            for line in {*problems}.difference(self._problems) or ["kvlift has its disk again"]:
+                log.warning("%s", line)
+            self._problems, self._expired = problems, 0
+        self._expire()
+
+    def report(self) -> dict[str, int]:
+        report = self.index.report()
+        for name, cascade in self._cascades.items():
+            tiers = [guard.tier for guard in cascade.guards]
+            report |= {
+                f"{name}_capacity_bytes": PAGE * sum(tier.pages for tier in tiers),
+                f"{name}_stored_bytes": PAGE * sum(tier.tally.pages.total() for tier in tiers),
+                f"{name}_chunks": sum(len(tier.keys) for tier in tiers),
+                f"{name}_read_bytes": self._promotion.read_bytes[name],
+                f"{name}_written_bytes": cascade.written_bytes,
+                f"{name}_skipped_chunks": cascade.skipped_chunks,
+                f"{name}_damaged_chunks": self._promotion.damaged_chunks[name],
+                f"{name}_errors": sum(guard.errors for guard in cascade.guards),
+            }
+        return report | ({"prefetching_bytes": PAGE * self._promotion.reading_pages} if self._guards else {})
+
+    def survey(self) -> protocol.Surveyed:
+        models: dict[str, dict[str, tuple[int, int]]] = defaultdict(dict)
+        names = self.models
+        for tier, tally in self._tallies():
+            for space, chunks in tally.chunks.items():
+                own = models[names.get(space, "")]
+                before = own.get(tier, (0, 0))
+                own[tier] = before[0] + chunks, before[1] + PAGE * tally.pages[space]
+        return protocol.Surveyed(self.report(), models, self.problems)
+
+    def _tallies(self) -> list[tuple[str, Tally]]:
+        return [("host", self.index.tally), *((guard.tier.name, guard.tier.tally) for guard in self._guards)]
+
+    def _views(self, pin: Pin) -> Views:
+        return [self._arena[PAGE * start : PAGE * (start + pages)] for start, pages in pin.runs]
+
+    def _evicted(self, key: bytes) -> None:
+        self._promotion.fresh.pop(key, None)
+        self._on_eviction(key)
+
+    def _touch_below(self, keys: Sequence[bytes]) -> None:
+        for guard in self._guards:
+            guard.tier.touch(keys)
+
+    def _offer(self, keys: Sequence[bytes], patient: bool) -> None:
+        for cascade in self._cascades.values():
+            cascade.offer(keys, patient)
+
+    def _next_victims(self) -> Iterator[bytes]:
+        """Those that must go before a quarter of the arena is free."""
+        missing = self.index.pages // 4 - self.index.free_pages
+        for key in islice(self.index.victims(), EVICTION_LOOKAHEAD):
+            if missing <= 0:
+                return
+            missing -= self.index.describe(key).pages
+            yield key
+
+    def _sync(self, cascade: Cascade, outcomes: list[bool | None]) -> None:
+        for guard in cascade.guards:
+            guard.sync(partial(outcomes.__setitem__, self._guards.index(guard)))
+
+    def _erase(self, keys: list[bytes], doomed: Callable[[bytes], bool] | None = None) -> None:
+        for key in keys:
+            self.index.discard(key)
+        for guard in self._guards:
+            guard.tier.erase(keys)
+        doomed = doomed or set(keys).__contains__
+        self._promotion.cancel(doomed)
+        for cascade in self._cascades.values():
+            cascade.cancel(doomed)
+
+    def _expire(self) -> None:
+        # A scan every sixteenth of the age, which takes all that would be too old by the next.
+        if not self._max_age or (now := time.time()) < self._expired + self._max_age / 16:
+            return
+        self._expired, oldest = now, now - self._max_age * 14 / 16
+        below = [key for guard in self._guards for key in guard.tier.older_than(oldest)]
+        self._erase(self.index.older_than(oldest) + below)
+
+
+def _short(model: str) -> str:
+    return model.encode(errors="replace")[:MAX_NAME_BYTES].decode(errors="ignore")

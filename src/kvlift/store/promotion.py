@@ -1,0 +1,82 @@
+"""Reading chunks from lower tiers into host memory, a window ahead of whoever will load them.
+
+No state is kept for a reader. Each of its requests says what comes next, so one that goes away leaves
+only reads that end by themselves, and chunks that are evicted like any other.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from kvlift.store.index import Index, Pin
+from kvlift.tiers import checksum
+from kvlift.tiers.arena import PAGE
+from kvlift.tiers.guard import Cancelled, Guard
+from kvlift.tiers.tier import Damaged, Operation, Views
+from kvlift.units import MIB
+
+MAX_WINDOW = 512 * MIB
+
+
+class Promotion:
+    def __init__(self, guards: Sequence[Guard], index: Index, views: Callable[[Pin], Views]) -> None:
+        self._guards, self._index, self._views = guards, index, views
+        self.window = min(MAX_WINDOW // PAGE, index.pages // 4)
+        self._reading: dict[bytes, Pin] = {}
+        self.reading_pages = 0
+        self.fresh: dict[bytes, str] = {}
+        """The tier of each chunk that was promoted and has not been loaded since."""
+        self.read_bytes: Counter[str] = Counter()
+        self.damaged_chunks: Counter[str] = Counter()
+
+    def source(self, key: bytes) -> Guard | None:
+        return next((guard for guard in self._guards if key in guard.tier.keys and guard.readable), None)
+
+    def prefetch(self, keys: Iterable[bytes], awaited: bool) -> None:
+        """Start to read the first window of these. A load that is `awaited` isn't kept waiting by lookups."""
+        ahead, most = 0, self.window * (2 if awaited else 1)
+        for key in keys:
+            if key in self._index.keys:
+                ahead += self._index.describe(key).pages if key in self.fresh else 0
+                continue
+            if not (guard := self.source(key)):
+                return
+            chunk = guard.tier.describe(key)
+            if key not in self._reading:
+                fits = ahead + chunk.pages <= self.window and self.reading_pages + chunk.pages <= most
+                if not (fits or (awaited and not ahead)) or not guard.reads.has_room:
+                    return
+                if not (pin := self._index.make_way(key, chunk)):
+                    return
+                self._read(guard, pin)
+            ahead += chunk.pages
+
+    def cancel(self, doomed: Callable[[bytes], bool]) -> None:
+        self._reading = {key: pin for key, pin in self._reading.items() if not doomed(key)}
+
+    def _read(self, guard: Guard, pin: Pin) -> None:
+        views = self._views(pin)
+        operation = guard.tier.read(pin.key, views)
+        self._reading[pin.key] = pin
+        self.reading_pages += pin.chunk.pages
+        checked = Operation(partial(_then_verify, operation.run, views, pin.key), operation.end)
+        guard.reads.submit(checked, partial(self._answer, guard, pin), partial(self._index.unpin, pin))
+
+    def _answer(self, guard: Guard, pin: Pin, error: Exception | None) -> None:
+        self.reading_pages -= pin.chunk.pages
+        if self._reading.get(pin.key) is not pin:
+            return
+        del self._reading[pin.key]
+        if not error:
+            self.read_bytes[guard.tier.name] += PAGE * pin.chunk.pages
+            if self._index.admit(pin):
+                self.fresh[pin.key] = guard.tier.name
+        elif not isinstance(error, Cancelled | TimeoutError) and pin.key in guard.tier.keys:
+            # One try is all it gets. The next save of its prefix brings a new copy.
+            self.damaged_chunks[guard.tier.name] += isinstance(error, Damaged)
+            guard.tier.erase([pin.key])
+
+
+def _then_verify(run: Callable[[], object], views: Views, key: bytes) -> None:
+    run()
+    checksum.verify(views, key)

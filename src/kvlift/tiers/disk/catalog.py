@@ -1,0 +1,122 @@
+"""Which chunks one folder holds, and where. A state machine: it reads and yields records, but does no I/O.
+
+A chunk's record is written after its bytes, and cleared some time after it is evicted. So a record may outlive
+its bytes, which the chunk's checksum shows, but a chunk that was synced is never lost to a crash.
+"""
+
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+
+from kvlift.tiers.arena import MAX_RUNS, Arena, Run
+from kvlift.tiers.eviction import LRU
+from kvlift.tiers.tier import Chunk, Tally
+
+RECORD = struct.Struct(f"<32s{12 + 8 * MAX_RUNS}sI")
+"""The key; then the birth, the KV's bytes and the runs; then a CRC of those."""
+EMPTY = bytes(RECORD.size)
+
+# An entry is plain bytes, which are small and which the garbage collector doesn't track: the slot of its
+# record, then the record's middle without its unused runs.
+_FRONT, _RUN = struct.Struct("<IdI"), struct.Struct("<II")
+
+
+class Catalog:
+    def __init__(self, pages: int, records: bytes, written_pages: int) -> None:
+        """Records that are damaged, overlap or lie beyond the `written_pages` are left out."""
+        self.tally = Tally()
+        self.changes: dict[int, bytes] = {}
+        """By slot, the records that differ from those on disk."""
+        self.doomed: list[Run] = []
+        """Erased pages, which must be destroyed before they are used again."""
+        self._policy = LRU()
+        self._slots = len(records) // RECORD.size
+        self._free_slots: list[int] = []
+        self.entries = dict(self._parse(records))
+        self.arena = Arena(pages, self._claim_runs(written_pages))
+        # The order of use is not kept on disk. Age will do, with the later chunks of one minute, which are
+        # likely a prefix's tail, going first.
+        births = {key: _FRONT.unpack_from(entry)[1] for key, entry in self.entries.items()}
+        self._policy.touch(sorted(births, key=lambda key: (-(births[key] // 60), births[key])))
+
+    def describe(self, key: bytes) -> Chunk:
+        _, born, kv_bytes = _FRONT.unpack_from(entry := self.entries[key])
+        return Chunk(sum(pages for _, pages in _runs(entry)), kv_bytes, born)
+
+    def older_than(self, time: float) -> list[bytes]:
+        return [key for key, entry in self.entries.items() if _FRONT.unpack_from(entry)[1] < time]
+
+    def runs(self, key: bytes) -> list[Run]:
+        return _runs(self.entries[key])
+
+    def touch(self, keys: Sequence[bytes]) -> None:
+        self._policy.touch([*filter(self.entries.__contains__, keys)])
+
+    def take(self, pages: int) -> list[Run] | None:
+        """Room for a chunk, by eviction if need be."""
+        while (runs := self.arena.take(pages)) is None:
+            if (victim := next(self._policy.victims(), None)) is None or pages > self.arena.pages:
+                return None
+            self.arena.give(self._remove(victim))
+        return runs
+
+    def add(self, key: bytes, chunk: Chunk, runs: list[Run]) -> None:
+        self.erase([key])
+        if not self._free_slots:
+            self._free_slots.append(self._slots)
+            self._slots += 1
+        slot = self._free_slots.pop()
+        entry = self.entries[key] = _FRONT.pack(slot, chunk.born, chunk.kv_bytes) + b"".join(
+            _RUN.pack(*r) for r in runs
+        )
+        front = RECORD.pack(key, entry[4:], 0)[:-4]
+        self.changes[slot] = front + zlib.crc32(front).to_bytes(4, "little")
+        self._policy.touch([key])
+        self.tally.add(key, chunk.pages)
+
+    def erase(self, keys: Sequence[bytes]) -> None:
+        for key in keys:
+            if key in self.entries:
+                self.doomed += self._remove(key)
+
+    def _remove(self, key: bytes) -> list[Run]:
+        runs = _runs(entry := self.entries.pop(key))
+        self._policy.forget(key)
+        self.tally.add(key, -sum(pages for _, pages in runs))
+        self._clear(_FRONT.unpack_from(entry)[0])
+        return runs
+
+    def _clear(self, slot: int) -> None:
+        self.changes[slot] = EMPTY
+        self._free_slots.append(slot)
+
+    def _parse(self, records: bytes) -> Iterator[tuple[bytes, bytes]]:
+        view, seen = memoryview(records)[: self._slots * RECORD.size], set()
+        for slot, (key, middle, crc) in enumerate(RECORD.iter_unpack(view)):
+            if crc == zlib.crc32(middle, zlib.crc32(key)) and key not in seen:
+                seen.add(key)
+                used = -(-len(middle[12:].rstrip(b"\0")) // _RUN.size)
+                yield key, slot.to_bytes(4, "little") + middle[: 12 + _RUN.size * used]
+            elif crc or any(key):
+                self._clear(slot)
+            else:
+                self._free_slots.append(slot)
+
+    def _claim_runs(self, written_pages: int) -> list[Run]:
+        """The runs in use, in order."""
+        runs = sorted((start, pages, key) for key, entry in self.entries.items() for start, pages in _runs(entry))
+        bad, end = {key for key, entry in self.entries.items() if len(entry) == _FRONT.size}, 0
+        for start, pages, key in runs:
+            if start < end or not start < start + pages <= written_pages:
+                bad.add(key)
+            else:
+                end = start + pages
+        for key in bad:
+            self._clear(_FRONT.unpack_from(self.entries.pop(key))[0])
+        for key in self.entries:
+            self.tally.add(key, self.describe(key).pages)
+        return [(start, pages) for start, pages, key in runs if key not in bad]
+
+
+def _runs(entry: bytes) -> list[Run]:
+    return [*_RUN.iter_unpack(entry[_FRONT.size :])]

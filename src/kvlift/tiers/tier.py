@@ -1,0 +1,93 @@
+"""What the store needs of a tier below host memory.
+
+A tier's methods are called by the store's one thread, and must not wait. Whatever may wait, it returns as an
+`Operation`. Threads, deadlines and the handling of faults are `Guard`'s, for all tiers.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from kvlift.keys import KEY_BYTES
+
+Views = Sequence[memoryview]
+"""A chunk's pages in the arena, in order."""
+
+
+class Chunk(NamedTuple):
+    pages: int
+    kv_bytes: int
+    born: float
+    """When its KV was saved, in seconds since 1970."""
+
+
+class Operation(NamedTuple):
+    run: Callable[[], object]
+    """Called on another thread. It may wait, and fails by raising."""
+    end: Callable[[bool], object] = lambda _: None
+    """Called on the store's thread, once `run` has returned or will never be called: did it succeed?"""
+
+
+class Damaged(Exception):
+    """The tier works, but this chunk is not what was written."""
+
+
+class Tally:
+    """Chunks and their pages, by the space that their keys are in."""
+
+    def __init__(self) -> None:
+        self.chunks: Counter[bytes] = Counter()
+        self.pages: Counter[bytes] = Counter()
+
+    def add(self, key: bytes, pages: int) -> None:
+        """Negative `pages` take a chunk away."""
+        space = key[: KEY_BYTES // 2]
+        self.chunks[space] += 1 if pages > 0 else -1
+        self.pages[space] += pages
+        if not self.chunks[space]:
+            del self.chunks[space], self.pages[space]
+
+
+class Tier(Protocol):
+    """Keys are given in the order of their prefix, head first."""
+
+    name: str
+    """Tiers of one name, such as several drives, share the chunks between them."""
+
+    @property
+    def pages(self) -> int:
+        """Its capacity; 0 while it can't be used."""
+
+    @property
+    def problem(self) -> str | None:
+        """Why it can't be used, as a sentence for the operator."""
+
+    @property
+    def keys(self) -> Collection[bytes]: ...
+
+    @property
+    def tally(self) -> Tally: ...
+
+    @property
+    def models(self) -> Mapping[bytes, str]:
+        """What it has kept of `name_models`."""
+
+    def name_models(self, models: Mapping[bytes, str]) -> None:
+        """Keep the name of each space's model."""
+
+    def describe(self, key: bytes) -> Chunk: ...
+
+    def older_than(self, time: float) -> list[bytes]: ...
+
+    def touch(self, keys: Sequence[bytes]) -> None: ...
+
+    def read(self, key: bytes, into: Views) -> Operation: ...
+
+    def write(self, key: bytes, chunk: Chunk, views: Views) -> Operation | None:
+        """None if it has no room before other writes have ended. The key is among `keys` once this succeeds."""
+
+    def erase(self, keys: Sequence[bytes]) -> None:
+        """Forget these at once, and destroy their bytes by the next upkeep."""
+
+    def upkeep(self, durable: bool) -> Operation | None:
+        """Work of its own, if any is due. With `durable`, it ends with all earlier writes and erasures safe."""
