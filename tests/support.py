@@ -45,14 +45,14 @@ class Pool:
     def __getitem__(self, blocks):
         return bits(self.tensor)[:, :, list(blocks)].cpu()
 
-    def assert_restores(self, cache, tokens, expected, salt=None):
-        """A load into the last blocks gives `expected`, from the host tier, and touches nothing else."""
+    def assert_restores(self, cache, tokens, expected, salt=None, tier="host"):
+        """A load into the last blocks gives `expected`, from that tier, and touches nothing else."""
         count, total = expected.shape[2], self.tensor.shape[2]
         target = range(total - 1, total - 1 - len(tokens) // 16, -1)
         self.tensor[:, :, list(target)] = 0
         whole = self[range(total)]
         loaded = cache.load(tokens, target, salt).result()
-        assert (loaded.tokens, loaded.by_tier) == (16 * count, {"host": 16 * count} if count else {})
+        assert (loaded.tokens, loaded.by_tier) == (16 * count, {tier: 16 * count} if count else {})
         assert expected.any() or not count
         whole[:, :, list(target[:count])] = expected
         assert torch.equal(self[range(total)], whole)

@@ -1,0 +1,54 @@
+"""A tier whose faults a test chooses, in a store that runs on a thread of the test's own process."""
+
+import socket
+import tempfile
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from kvlift.store.blueprint import Blueprint
+from kvlift.store.server import Server
+from kvlift.tiers.disk import DiskTier
+from kvlift.units import MIB
+
+
+class FaultyTier(DiskTier):
+    """A real disk. Each of `faults` is called before an operation of its kind, and may raise or wait."""
+
+    def __init__(self, folder, quota=64 * MIB):
+        self.faults = {}
+        super().__init__(folder, quota)
+
+    def read(self, key, into):
+        return self._after_fault("read", super().read(key, into))
+
+    def write(self, key, chunk, views):
+        return self._after_fault("write", super().write(key, chunk, views))
+
+    def _after_fault(self, kind, operation):
+        fault = self.faults.get(kind, lambda: None)
+        return operation and operation._replace(run=lambda: (fault(), operation.run()))
+
+
+def failing():
+    raise OSError("an injected fault")
+
+
+def slow(seconds):
+    return lambda: time.sleep(seconds)
+
+
+@contextmanager
+def serving(tier, capacity):
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(path := Path(folder, "s")))
+        listener.listen()
+        server = Server(Blueprint(capacity), [tier])
+        thread = threading.Thread(target=server.serve, args=(listener,), daemon=True)
+        thread.start()
+        try:
+            yield path
+        finally:
+            server.stop()
+            thread.join()

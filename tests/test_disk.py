@@ -1,0 +1,338 @@
+"""The disk tier through a `Cache`, with real files and a real store."""
+
+import os
+import random
+import shutil
+import stat
+import subprocess
+import time
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+
+import kvlift
+from kvlift.tiers.disk.files import DATA, HEADER, INDEX, MAGIC, MODELS
+from kvlift.units import KIB, MIB
+from tests.support import AXES, Pool, bits, eventually, gaussian, store_process
+
+TOKENS, BLOCKS = range(384), range(24)
+CHUNK = 68 * KIB
+FIXTURE = Path(__file__).with_name("stored") / "format-1"
+
+
+def used(folder):
+    return sum(max(own.st_size, 512 * own.st_blocks) for own in map(Path.stat, folder.iterdir()))
+
+
+def stored_before(pool, folder, **settings):
+    with pool.cache(disk_path=folder, **settings) as cache:
+        cache.save(TOKENS, BLOCKS)
+    return lambda: pool.cache(disk_path=folder, **settings)
+
+
+@pytest.mark.parametrize("packing", ["off", "on"])
+def test_a_prefix_is_there_after_a_restart_and_is_then_promoted(pool, tmp_path, packing):
+    folder = tmp_path / "new" / "földer, with a comma"
+    with stored_before(pool, [folder], packing=packing)() as cache:
+        assert cache.lookup(TOKENS) == 384
+        pool.assert_restores(cache, TOKENS, pool[BLOCKS], tier="disk")
+        pool.assert_restores(cache, TOKENS, pool[BLOCKS], tier="host")
+        assert cache.lookup(TOKENS, "another salt") == 0
+        stats = cache.stats()
+        assert stats.disk_read_bytes == stats.disk_stored_bytes == stats.stored_bytes
+        assert (stats.disk_written_bytes, stats.kv_bytes, stats.loaded_tokens) == (0, 6 * 64 * KIB, 768)
+    modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())}
+    assert modes == {folder.name: 0o700, DATA: 0o600, INDEX: 0o600, MODELS: 0o600}
+    with pool.cache("another model", disk_path=[folder]) as cache:
+        assert cache.lookup(TOKENS) == 0
+
+
+def test_a_load_says_how_much_each_tier_served(pool, tmp_path):
+    with stored_before(pool, tmp_path)() as cache:
+        cache.load(TOKENS[:128], range(32, 40)).result()
+        loading = cache.load(TOKENS, range(32, 56), layers=range(2))
+        loading.wait_layer(0)
+        assert torch.equal(pool[range(32, 56)], pool[BLOCKS])
+        assert (loading.tokens, loading.result().by_tier) == (384, {"host": 128, "disk": 256})
+
+
+@pytest.mark.parametrize(("heads", "host_size"), [(2, "1MB"), (128, "9MB")])
+def test_a_prefix_far_larger_than_host_memory_is_saved_and_loaded_whole(device, tmp_path, heads, host_size):
+    blocks = 400 if heads == 2 else 32
+    pool, tokens = Pool(device, blocks=2 * blocks, heads=heads), range(16 * blocks)
+    with pool.cache(disk_path=tmp_path, host_size=host_size) as cache:
+        assert cache.save(tokens, range(blocks)).result().tokens == len(tokens)
+        for _ in range(2):
+            pool.tensor[:, :, blocks:] = 0
+            loaded = cache.load(tokens, range(blocks, 2 * blocks)).result()
+            assert loaded.tokens == len(tokens) < 2 * loaded.by_tier["disk"]
+            assert torch.equal(pool[range(blocks, 2 * blocks)], pool[range(blocks)])
+        assert (cache.stats().dropped_chunks, cache.stats().leases) == (0, 0)
+
+
+def test_loads_and_saves_at_once_through_a_tiny_arena(tmp_path):
+    pool = Pool(blocks=500)
+    with pool.cache(disk_path=tmp_path, host_size="1MB") as cache:
+
+        def user(number):
+            for turn in range(3):
+                salt, target = f"{number} {turn}", range(100 * number, 100 * number + 100)
+                assert cache.save(range(1600), range(100), salt).result().tokens == 1600
+                pool.tensor[:, :, target.start : target.stop] = 0
+                assert cache.load(range(1600), target, salt).result().tokens == 1600
+                assert torch.equal(pool[target], pool[range(100)])
+
+        with ThreadPoolExecutor(4) as users:
+            list(users.map(user, range(1, 5)))
+
+
+def test_a_hybrid_falls_back_to_an_earlier_window_when_a_chunk_is_bad(device, tmp_path):
+    """Case 28's second half, and 25."""
+    tensors = {name: gaussian((1, 2, 48, 16, 2, 64), device=device, seed=n) for n, name in enumerate(["all", "near"])}
+    groups = {name: kvlift.Group(own, AXES, window=64 if name == "near" else None) for name, own in tensors.items()}
+    kv = kvlift.PagedKV(groups)
+    with kvlift.Cache(kv, "m", host_size="1MB", disk_path=tmp_path) as cache:
+        cache.save(TOKENS, dict.fromkeys(groups, BLOCKS))
+        bad = cache._geometry.prefix(TOKENS, None, kv).keys(6)[-1]
+    flip(tmp_path / DATA, (tmp_path / DATA).read_bytes().index(bad) + 5000)
+    with kvlift.Cache(kv, "m", host_size="1MB", disk_path=tmp_path) as cache:
+        assert cache.load(TOKENS, dict.fromkeys(groups, range(24, 48))).result().by_tier == {"disk": 320}
+    for own, first in zip(map(bits, tensors.values()), (0, 16), strict=True):
+        assert torch.equal(own[:, :, first:20], own[:, :, 24 + first : 44])
+
+
+def flip(path, offset):
+    with path.open("r+b") as file:
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 4]), offset)
+
+
+DAMAGE = {
+    "a bit of KV": (lambda folder: flip(folder / DATA, 2 * CHUNK + 9000), 128),
+    "a bit of a key": (lambda folder: flip(folder / DATA, 2 * CHUNK + 40), 128),
+    "a bit of a size": (lambda folder: flip(folder / DATA, 2 * CHUNK + 15), 128),
+    "truncated chunks": (lambda folder: os.truncate(folder / DATA, 3 * CHUNK - 1), 128),
+    "no chunks": (lambda folder: (folder / DATA).unlink(), 0),
+    "no index": (lambda folder: (folder / INDEX).unlink(), 0),
+    "no folder": (shutil.rmtree, 0),
+    "a bit of the version": (lambda folder: flip(folder / INDEX, 8), 384),
+    "a random index": (lambda folder: (folder / INDEX).write_bytes(random.Random(0).randbytes(9999)), 0),
+    "random names": (lambda folder: (folder / MODELS).write_bytes(b"\xc1\xff"), 384),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damage_gives_exact_bytes_or_a_miss_and_heals(tmp_path, damage):
+    """Cases 10 and 25."""
+    pool, (spoil, left) = Pool(), DAMAGE[damage]
+    start = stored_before(pool, folder := tmp_path / "disk")
+    spoil(folder)
+    with start() as cache:
+        pool.assert_restores(cache, TOKENS, pool[range(left // 16)], tier="disk")
+        assert cache.lookup(TOKENS) == left
+        assert cache.stats().disk_damaged_chunks == (damage.startswith("a bit") and left < 384)
+        cache.save(TOKENS, BLOCKS)
+    with start() as cache:
+        pool.assert_restores(cache, TOKENS, pool[BLOCKS], tier="disk")
+
+
+def test_a_folder_that_vanishes_while_in_use_is_filled_again(tmp_path):
+    pool, folder = Pool(), tmp_path / "disk"
+    with pool.cache(disk_path=folder) as cache:
+        cache.save(TOKENS, BLOCKS)
+        cache.flush()
+        shutil.rmtree(folder)
+        eventually((folder / MODELS).exists)
+        pool.assert_restores(cache, TOKENS, pool[BLOCKS])
+    with pool.cache(disk_path=folder) as cache:
+        pool.assert_restores(cache, TOKENS, pool[BLOCKS], tier="disk")
+
+
+@contextmanager
+def small_file_system(folder, options):
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", options, "none", folder], capture_output=True).returncode:
+        pytest.skip("needs the right to mount")
+    try:
+        yield
+    finally:
+        subprocess.run(["umount", "-l", folder], check=True)
+
+
+@pytest.mark.parametrize("options", ["size=1m", "ro"])
+def test_a_full_or_read_only_disk_costs_only_hits(tmp_path, caplog, options):
+    pool = Pool()
+    with small_file_system(tmp_path, options), pool.cache(disk_path=tmp_path, disk_size="64MB") as cache:
+        for salt in "abcdef":
+            assert cache.save(TOKENS, BLOCKS, salt).result().tokens == 384
+            cache.flush()
+            pool.assert_restores(cache, TOKENS, pool[BLOCKS], salt)
+        assert cache.stats().disk_skipped_chunks
+        assert cache.stats().disk_chunks == (0 if options == "ro" else 14)
+    assert ("Read-only file system" in caplog.text) == (options == "ro")
+
+
+def test_the_quota_is_used_and_kept_over_restarts_and_spares_other_files(tmp_path):
+    pool = Pool(blocks=32, heads=128)
+    (tmp_path / "notes.txt").write_text("mine")
+    for run, quota in enumerate((128, 128, 64)):
+        with pool.cache(disk_path=tmp_path, disk_size=quota * MIB, host_size="32MB") as cache:
+            for number in range(10):
+                cache.save(range(256), range(16), f"{run} {number}").result()
+            cache.flush()
+            assert 0.9 * quota * MIB < cache.stats().disk_stored_bytes < used(tmp_path) <= quota * MIB
+    with pool.cache(disk_path=tmp_path, host_size="32MB") as cache:
+        pool.assert_restores(cache, range(256), pool[range(16)], "2 9", tier="disk")
+        # Of the prefix that was being evicted, the head is left.
+        assert [cache.lookup(range(256), f"2 {number}") for number in range(5, 9)] == [0, 192, 256, 256]
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_of_a_prefix_larger_than_the_quota_the_head_is_kept(tmp_path):
+    pool = Pool(blocks=800)
+    with pool.cache(disk_path=tmp_path, disk_size="8MB", host_size="2MB") as cache:
+        cache.save(range(12800), range(800))
+    with pool.cache(disk_path=tmp_path) as cache:
+        assert cache.lookup(range(12800)) // 64 * CHUNK > 7 * MIB
+
+
+def test_several_drives_share_the_chunks_in_whatever_order_they_are_named(tmp_path):
+    pool, folders = Pool(), [tmp_path / "a", tmp_path / "b"]
+    stored_before(pool, ",".join(map(str, folders)), disk_size="16MB")
+    with pool.cache(disk_path=folders[::-1]) as cache:
+        pool.assert_restores(cache, TOKENS, pool[BLOCKS], tier="disk")
+    with pool.cache(disk_path=folders[0]) as cache:
+        assert cache.stats().disk_chunks == 3
+
+
+def test_a_second_store_says_who_has_the_folder_and_takes_over_when_it_is_free(tmp_path, caplog):
+    pool = Pool()
+    first = pool.cache(disk_path=tmp_path)
+    first.save(TOKENS, BLOCKS, "first")
+    with pool.cache(disk_path=tmp_path) as second:
+        assert f"process {store_process(first).pid} on" in caplog.text
+        second.save(TOKENS, BLOCKS, "second")
+        second.flush()
+        pool.assert_restores(second, TOKENS, pool[BLOCKS], "second")
+        assert second.lookup(TOKENS, "first") == 0
+        first.close()
+        eventually(lambda: second.lookup(TOKENS, "first"))
+    with pool.cache(disk_path=tmp_path) as third:
+        for salt in ("first", "second"):
+            pool.assert_restores(third, TOKENS, pool[BLOCKS], salt, tier="disk")
+
+
+@pytest.mark.parametrize(
+    ("writes", "counts"), [("all", (6, 6, 24, 24)), ("hit", (0, 6, 6, 6)), ("evicted", (0, 6, 11, 21))]
+)
+def test_what_each_policy_writes(tmp_path, writes, counts):
+    pool, found = Pool(), []
+
+    def count(cache):
+        cache.flush()
+        found.append(cache.stats().disk_chunks)
+
+    with pool.cache(disk_path=tmp_path, disk_writes=writes, host_size="1MB") as cache:
+        cache.save(TOKENS, BLOCKS)
+        count(cache)
+        cache.load(TOKENS, range(32, 56)).result()
+        count(cache)
+        for salt in "abc":
+            cache.save(TOKENS, BLOCKS, salt)
+            cache.flush()
+        count(cache)
+    with pool.cache(disk_path=tmp_path) as cache:
+        count(cache)
+    assert found == [*counts]
+
+
+def test_old_kv_leaves_ram_and_disk_even_if_it_is_used_or_the_store_was_down(tmp_path):
+    pool, marker = Pool(), bytes(range(100))
+    pool.tensor.view(torch.uint8)[0, 0, 0, 0, 0, :100] = torch.tensor([*marker])
+    stored_before(pool, tmp_path)
+    assert marker in (tmp_path / DATA).read_bytes()
+    time.sleep(1)
+    with pool.cache(disk_path=tmp_path, max_age="1s") as cache:
+        assert cache.lookup(TOKENS) == 0
+        assert cache.save(TOKENS, BLOCKS).result().tokens == 384
+        eventually(lambda: not cache.load(TOKENS, range(32, 56)).result().tokens)
+        cache.flush()
+        assert (cache.stats().chunks, cache.stats().disk_chunks) == (0, 0)
+    assert marker not in (tmp_path / DATA).read_bytes()
+
+
+def test_a_store_killed_at_any_moment_keeps_what_was_flushed(tmp_path, monkeypatch):
+    """Case 28, a hundred times. The quota holds 18 prefixes, and a round saves fewer than 8."""
+    pool, chance, quota = Pool(), random.Random(0), 8 * MIB
+    flushed, attempted, torn = [], [], set()
+
+    monkeypatch.setattr("kvlift.cache.saving.DEADLINE_SECONDS", 0.05)
+
+    def save(cache, name):
+        attempted.append(name)
+        return cache.save(TOKENS, range(name % 8, name % 8 + 24), str(name))
+
+    for round in range(0, 1000, 10):
+        with pool.cache(disk_path=tmp_path, disk_size=quota, host_size="1MB") as cache:
+            assert used(tmp_path) <= quota
+            for name in attempted[-8:]:
+                hit = cache.lookup(TOKENS, str(name))
+                assert hit == 384 or name not in flushed
+                target = range(40, 64)
+                pool.tensor[:, :, 40:] = 0
+                loaded = cache.load(TOKENS, target, str(name)).result().tokens // 16
+                assert loaded == 24 or name not in flushed
+                torn |= {name} if loaded < 24 else set()
+                assert torch.equal(pool[target[:loaded]], pool[range(name % 8, name % 8 + loaded)])
+            eventually(lambda: save(cache, round).result().tokens == 384)  # noqa: B023
+            cache.flush()
+            flushed.append(round)
+            store = store_process(cache)
+            # This cache gets no new store, so the next one finds the folder as the kill left it.
+            cache._link._launcher.start = Path("/gone").stat
+            for name in range(round + 1, round + 4):
+                save(cache, name)
+            time.sleep(chance.uniform(0, 0.008))
+            store.kill()
+    # The kills did land among the writes.
+    assert len(torn) > 10
+
+
+def test_a_stored_folder_of_each_format_still_opens(tmp_path):
+    folder = shutil.copytree(FIXTURE, tmp_path / "copy")
+    tensor = torch.zeros(2, 2, 8, 16, 1, 32, dtype=torch.bfloat16)
+    with kvlift.Cache(kvlift.PagedKV(tensor, AXES), "fixture", host_size="1MB", disk_path=folder) as cache:
+        for salt in ("raw", "packed"):
+            tensor.zero_()
+            assert cache.load(range(128), range(8), salt).result().by_tier == {"disk": 128}
+            assert torch.equal(tensor, (torch.arange(tensor.numel()) * 7 % 61 - 30).view(tensor.shape) / 16)
+
+
+def test_a_newer_format_is_refused_and_left_alone(tmp_path):
+    folder = shutil.copytree(FIXTURE, tmp_path / "copy")
+    front = HEADER.pack(MAGIC, 2)
+    with (folder / INDEX).open("r+b") as file:
+        file.write(front + zlib.crc32(front).to_bytes(4, "little"))
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    with pytest.raises(kvlift.ConfigError, match=r"disk_path: .* has format 2, and this kvlift knows 1"):
+        Pool().cache(disk_path=folder, disk_size="8MB")
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"disk_size": "1GB"}, "needs a disk_path"),
+        ({"disk_path": "x", "disk_size": 500}, "with its unit"),
+        ({"disk_path": "x,./x"}, "different folders"),
+        ({"disk_path": "x,y", "disk_size": "9MB"}, "for each folder"),
+        ({"disk_path": __file__}, "is not a folder"),
+        ({"disk_writes": "some"}, '"all", "hit" or "evicted"'),
+        ({"max_age": "soon"}, '"7d"'),
+    ],
+)
+def test_bad_settings(settings, message):
+    with pytest.raises(kvlift.ConfigError, match=message):
+        Pool().cache(**settings)

@@ -1,0 +1,172 @@
+"""`kvlift serve`, `stats` and `clear`, as processes."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import urllib.error
+import urllib.request
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+import pytest
+
+from kvlift.cache.rank import Rank, Share
+from kvlift.config import Settings
+from kvlift.store import protocol
+from kvlift.store.client import Connection, StoreDown
+from kvlift.tiers.disk.files import DATA
+from tests.simulated import lane
+from tests.support import Pool, eventually
+
+TOKENS, BLOCKS = range(256), range(16)
+KVLIFT = [sys.executable, "-m", "kvlift.cli"]
+
+
+@pytest.fixture
+def folder(monkeypatch):
+    """Short enough for a socket, and without the other tests' stores."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        monkeypatch.setenv("TMPDIR", name)
+        yield Path(name)
+
+
+@contextmanager
+def serving(*arguments):
+    command = [*KVLIFT, "serve", "--host-size", "8MB", *map(str, arguments)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            while "serving" not in (line := process.stderr.readline()):
+                assert line
+            process.path = Path(line.split("'")[1])
+            yield process
+        finally:
+            process.kill()
+
+
+def kvlift(*arguments):
+    return subprocess.run([*KVLIFT, *map(str, arguments)], capture_output=True, text=True, timeout=60)
+
+
+def report(*arguments):
+    return json.loads(kvlift(*arguments, "--json").stdout)
+
+
+def test_it_outlives_its_clients_flushes_on_sigterm_and_is_found_again(folder):
+    pool, arguments = Pool(), ("--disk-path", folder / "disk", "--disk-writes", "evicted")
+    with ExitStack() as stack:
+        with serving(*arguments) as store:
+            with pool.cache(store=store.path) as first:
+                first.save(TOKENS, BLOCKS)
+            second = stack.enter_context(pool.cache(store=store.path))
+            assert (second.lookup(TOKENS), second.stats().disk_chunks) == (256, 0)
+            store.send_signal(signal.SIGTERM)
+            assert store.wait(30) == 0
+        assert not store.path.exists()
+        assert second.lookup(TOKENS) == 0
+        # The second time, it finds the socket of a store that was killed.
+        for restarts in (1, 2):
+            with serving(*arguments):
+                eventually(lambda restarts=restarts: second.stats().reconnects == restarts and second.lookup(TOKENS))
+                pool.assert_restores(second, TOKENS, pool[BLOCKS], tier="disk")
+
+
+@pytest.mark.parametrize("why", ["No such file", "speaks protocol 2, and this kvlift 99"])
+def test_an_engine_starts_without_it_and_keeps_trying(folder, caplog, monkeypatch, why):
+    share = Share(0, lane(64, 16), Pool().kv.groups["kv"], "model", "", True)
+    with ExitStack() as stack:
+        if "protocol" in why:
+            stack.enter_context(serving("--store", folder / "s"))
+            monkeypatch.setattr(protocol, "VERSION", 99)
+        rank = stack.enter_context(closing(Rank([share], Settings(store=folder / "s"), "engine", "model")))
+        assert rank.introduce().capacity == 0
+        assert re.search(f"starts uncached.*{why}", caplog.text)
+        if "protocol" in why:
+            monkeypatch.setattr(protocol, "VERSION", 2)
+        else:
+            stack.enter_context(serving("--store", folder / "s"))
+        eventually(lambda: rank.metrics.total("reconnects"))
+
+
+def test_stats_and_clear_by_model_and_for_good(folder):
+    pool, disk, models = Pool(), folder / "disk", ["org/a", "[red]b\x1b"]
+    with serving("--disk-path", disk) as store:
+        for model in models:
+            with pool.cache(model, store=store.path) as cache:
+                cache.save(TOKENS, BLOCKS)
+        held = {"chunks": 4, "stored_bytes": 4 * 68 * 1024}
+        assert report("stats")["models"] == {model: {"host": held, "disk": held} for model in models}
+        assert r"[red]b\x1b" in kvlift("stats").stdout
+        assert "it has 'org/a'" in kvlift("clear", "--model", "org/c").stderr
+        assert "held by 'process" in kvlift("clear", "--disk-path", disk).stderr
+        assert report("clear", "--model", "org/a") == {"chunks": 4}
+        assert report("stats")["tiers"]["host"]["chunks"] == 4
+
+    assert report("stats", "--disk-path", disk)["models"] == {models[1]: {"disk": held}}
+    with pool.cache(models[1], disk_path=disk) as cache:
+        pool.assert_restores(cache, TOKENS, pool[BLOCKS], tier="disk")
+    assert kvlift("clear", "--disk-path", disk).stdout == "Erased 4 chunks.\n"
+    assert report("stats", "--disk-path", disk)["tiers"]["disk"]["chunks"] == 0
+    assert not (disk / DATA).read_bytes().strip(b"\0")
+
+
+def test_metrics_and_health(folder):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def get(route):
+        return opener.open(f"http://127.0.0.1:{port}{route}", timeout=10).read().decode()
+
+    with serving("--disk-path", folder / "disk", "--http", port) as store:
+        with Pool().cache(store=store.path) as cache:
+            cache.save(TOKENS, BLOCKS)
+        assert get("/health") == "ok\n"
+        assert {"kvlift_chunks 4.0", "kvlift_disk_written_bytes_total 278528.0"} <= {*get("/metrics").splitlines()}
+        store.path.unlink()
+        for route, status in (("/health", 503), ("/", 404)):
+            with pytest.raises(urllib.error.HTTPError, match=str(status)):
+                get(route)
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="needs the right to change its uid")
+@pytest.mark.parametrize(("groups", "status"), [([4242], 0), ([], 3)])
+def test_another_uid_can_use_it_if_it_is_in_the_group(folder, groups, status):
+    folder.chmod(0o711)
+    with serving("--store", folder / "run" / "s", "--group", 4242) as store:
+        if not (pid := os.fork()):
+            try:
+                os.setgroups(groups)
+                os.setgid(65534)
+                os.setuid(65534)
+                Connection.to(store.path).map()[0] = 1
+                os._exit(0)
+            except StoreDown:
+                os._exit(3)
+            finally:
+                os._exit(1)
+        assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == status
+
+
+def test_bad_input_gets_one_line(folder):
+    (folder / "file").write_text("mine")
+    assert "no store running" in kvlift("stats").stderr
+    with serving() as store, serving("--store", store.path.with_name("other.sock")):
+        for arguments, message in {
+            ("serve",): "another store is listening",
+            ("serve", "--store", folder / "file"): "can't listen",
+            ("serve", "--store", folder / "s", "--http", "port"): "write PORT or HOST:PORT",
+            ("serve", "--store", folder / "s", "--group", "no such group"): "no group",
+            ("serve", "--store", folder / "s", "--disk-size", "1GB"): "needs a disk_path",
+            ("stats",): "choose one of your stores",
+            ("clear", "--store", folder / "none"): "No such file",
+            ("clear", "--disk-path", folder / "none"): "there is no folder",
+        }.items():
+            result = kvlift(*arguments)
+            assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+            assert message in result.stderr
+    assert (folder / "file").read_text() == "mine"

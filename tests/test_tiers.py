@@ -1,0 +1,112 @@
+"""What any tier's faults may cost: hits and a counter, but no wrong byte and no long wait."""
+
+import threading
+from contextlib import ExitStack
+
+import pytest
+
+from kvlift.cache import streaming
+from kvlift.tiers import guard
+from kvlift.units import MIB
+from tests.faulty import FaultyTier, failing, serving, slow
+from tests.support import Pool, eventually
+
+TOKENS = range(256)
+
+
+@pytest.fixture
+def rig(tmp_path, monkeypatch):
+    """A cache whose RAM holds 15 chunks, with one prefix that is on disk alone."""
+    monkeypatch.setattr(guard, "DEADLINE_SECONDS", 1)
+    monkeypatch.setattr(guard, "OPEN_SECONDS", 0.5)
+    monkeypatch.setattr(streaming, "STALL_SECONDS", 3)
+    pool, tier = Pool(blocks=128), FaultyTier(tmp_path)
+    with ExitStack() as stack:
+        cache = stack.enter_context(pool.cache(store=stack.enter_context(serving(tier, MIB))))
+        cache.save(TOKENS, range(16)).result()
+        push_out(cache)
+        yield pool, cache, tier
+        tier.faults.clear()
+
+
+def push_out(cache, salt="filler"):
+    assert cache.save(range(960), range(60), salt).result().tokens == 960
+    cache.flush()
+
+
+def test_failing_writes_leave_ram_and_reads_working_and_are_made_up_for(rig):
+    pool, cache, tier = rig
+    tier.faults["write"] = failing
+    for salt in "abc":
+        cache.save(TOKENS, range(16), salt).result()
+        cache.flush()
+        pool.assert_restores(cache, TOKENS, pool[range(16)], salt)
+    # The breaker has spared it most of them.
+    assert guard.FAILURES_TO_OPEN <= cache.stats().disk_errors < 12 <= cache.stats().disk_skipped_chunks
+    pool.assert_restores(cache, TOKENS, pool[range(16)], tier="disk")
+
+    tier.faults.clear()
+    eventually(lambda: cache.flush() or cache.stats().disk_chunks > 19 + 4)
+    push_out(cache, "again")
+    pool.assert_restores(cache, TOKENS, pool[range(16)], "c", tier="disk")
+
+
+def test_a_read_that_fails_is_tried_once(rig):
+    pool, cache, tier = rig
+    tier.faults["read"] = failing
+    assert cache.load(TOKENS, range(16, 32)).result().tokens == 0
+    eventually(lambda: not cache.stats().prefetching_bytes)
+    errors = cache.stats().disk_errors
+    assert cache.lookup(TOKENS) == 0
+    assert cache.stats().disk_errors == errors > 0
+    cache.save(TOKENS, range(16)).result()
+    pool.assert_restores(cache, TOKENS, pool[range(16)])
+
+
+def test_memory_that_a_stuck_read_may_still_write_is_not_reused(rig):
+    pool, cache, tier = rig
+    tier.faults["read"] = (go_on := threading.Event()).wait
+    assert cache.load(TOKENS, range(16, 32)).result().tokens == 0
+    assert cache.lookup(TOKENS) == 0
+    tier.faults["write"] = failing
+    eventually(lambda: cache.save(TOKENS, range(16), "spoil").result() and cache.stats().disk_errors > 6)
+    saved = cache.save(range(640), range(20, 60), "new").result().tokens
+    go_on.set()
+    tier.faults.clear()
+    eventually(lambda: cache.lookup(TOKENS) == 256)
+    pool.assert_restores(cache, range(saved), pool[range(20, 60)], "new")
+
+
+def test_memory_that_a_write_still_reads_is_not_reused(rig):
+    pool, cache, tier = rig
+    tier.faults["write"] = slow(0.1)
+    for number in range(10):
+        cache.save(TOKENS, range(number, number + 16), str(number)).result()
+    tier.faults.clear()
+    push_out(cache, "again")
+    for number in range(10):
+        pool.assert_restores(cache, TOKENS, pool[range(number, number + 16)], str(number), tier="disk")
+
+
+def test_a_stuck_disk_holds_up_no_flush_for_long(rig):
+    pool, cache, tier = rig
+    tier.faults["write"] = (go_on := threading.Event()).wait
+    cache.save(TOKENS, range(16), "new").result()
+    cache.flush()
+    assert cache.stats().disk_errors == 4
+    pool.assert_restores(cache, TOKENS, pool[range(16)], "new")
+    go_on.set()
+
+
+def test_lookups_that_never_become_loads_use_nothing_up(rig):
+    """Case 23."""
+    pool, cache, tier = rig
+    for number in range(12):
+        cache.save(TOKENS, range(16), str(number)).result()
+    push_out(cache, "again")
+    tier.faults["read"] = slow(0.02)
+    for number in range(12):
+        assert cache.lookup(TOKENS, str(number)) == 256
+        eventually(lambda: not cache.stats().prefetching_bytes)
+    assert cache.stats().disk_read_bytes >= 10 * 3 * 68 * 1024
+    pool.assert_restores(cache, TOKENS, pool[range(16)], tier="disk")
