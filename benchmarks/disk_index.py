@@ -28,9 +28,7 @@ def main(parent):
     logging.getLogger("kvlift").setLevel(logging.WARNING)
     kv = kvlift.PagedKV(torch.randn(1, CHUNKS_EACH, 16, 8), "block token dim")
     tokens, saved = np.arange(16 * CHUNKS_EACH), 0
-    print(
-        "| chunks | restart, s | lookup of 1,000 chunks, ms | index, bytes a chunk | the store's RSS, MiB |\n|--:|--:|--:|--:|--:|"
-    )
+    print("| chunks | restart, s | lookup, ms | index, bytes a chunk | the store's RSS, MiB |")
     with tempfile.TemporaryDirectory(dir=parent) as folder:
 
         def start():
@@ -55,8 +53,9 @@ def main(parent):
             each = tracemalloc.get_traced_memory()[0] / len(tier.keys)
             tracemalloc.stop()
             del tier
+            lookup = 1000 * statistics.median(lookups)
             print(
-                f"| {chunks:,} | {restart:.2f} | {1000 * statistics.median(lookups):.2f} | {each:.0f} | {memory >> 20} |",
+                f"| {chunks:,} | {restart:.2f} | {lookup:.2f} | {each:.0f} | {memory >> 20} |",
                 flush=True,
             )
 

@@ -2,6 +2,8 @@
 
 import gc
 import os
+import random
+import time
 import tracemalloc
 
 from hypothesis import given
@@ -46,6 +48,27 @@ def test_records_give_the_catalog_back_and_a_crash_or_damage_leaves_it_sound(ste
     assert_sound(
         Catalog(PAGES, bytes(lossy[: data.draw(st.integers(0, len(lossy)))]), data.draw(st.integers(0, PAGES)))
     )
+
+
+def test_after_a_restart_a_chat_still_loses_its_tail_first(monkeypatch):
+    catalog = Catalog(10, b"", 0)
+    for turn in range(10):
+        monkeypatch.setattr(time, "time", lambda turn=turn: 120.0 * turn)
+        catalog.add(key(turn + 1), Chunk(1, 1, 120.0 * turn), catalog.take(1))
+        catalog.touch([key(n + 1) for n in range(turn + 1)])
+    again = Catalog(10, b"".join(catalog.changes[slot] for slot in range(10)), 10)
+    for _ in range(3):
+        again.take(1)
+    assert sorted(again.entries) == [key(n + 1) for n in range(7)]
+
+
+def test_a_large_chunk_among_shuffled_small_ones_evicts_little():
+    catalog = Catalog(pages := 32_000, b"", 0)
+    for number in range(pages // 17):
+        catalog.add(key(number), Chunk(17, 1, 0), catalog.take(17))
+    catalog.touch(random.Random(0).sample([*catalog.entries], len(catalog.entries)))
+    assert catalog.take(2048)
+    assert catalog.arena.free < 0.2 * pages
 
 
 def test_200_000_chunks_are_three_files_and_few_bytes_of_memory(tmp_path):

@@ -103,6 +103,8 @@ def test_stats_and_clear_by_model_and_for_good(folder):
         assert r"[red]b\x1b" in kvlift("stats").stdout
         assert "it has 'org/a'" in kvlift("clear", "--model", "org/c").stderr
         assert "held by 'process" in kvlift("clear", "--disk-path", disk).stderr
+        (folder / "other.toml").write_text(f"disk_path = '{folder}'")
+        assert "not a kvlift folder" in kvlift("clear", "--config", folder / "other.toml").stderr
         assert report("clear", "--model", "org/a") == {"chunks": 4}
         assert report("stats")["tiers"]["host"]["chunks"] == 4
 
@@ -112,6 +114,19 @@ def test_stats_and_clear_by_model_and_for_good(folder):
     assert kvlift("clear", "--disk-path", disk).stdout == "Erased 4 chunks.\n"
     assert report("stats", "--disk-path", disk)["tiers"]["disk"]["chunks"] == 0
     assert not (disk / DATA).read_bytes().strip(b"\0")
+
+
+def test_clear_also_destroys_what_the_index_has_lost(folder):
+    with Pool().cache(disk_path=folder) as cache:
+        cache.save(TOKENS, BLOCKS)
+    (folder / "kvlift.index").unlink()
+    assert report("clear", "--disk-path", folder) == {"chunks": 0}
+    assert not (folder / DATA).read_bytes().strip(b"\0")
+
+
+def test_settings_that_only_the_store_can_keep_are_not_ignored_silently(folder, caplog):
+    with serving() as store, Pool().cache(store=store.path, max_age="1h"):
+        assert "ignores max_age" in caplog.text
 
 
 def test_metrics_and_health(folder):
@@ -154,7 +169,7 @@ def test_another_uid_can_use_it_if_it_is_in_the_group(folder, groups, status):
 
 def test_bad_input_gets_one_line(folder):
     (folder / "file").write_text("mine")
-    assert "no store running" in kvlift("stats").stderr
+    assert "found no store" in kvlift("stats").stderr
     with serving() as store, serving("--store", store.path.with_name("other.sock")):
         for arguments, message in {
             ("serve",): "another store is listening",
@@ -164,7 +179,7 @@ def test_bad_input_gets_one_line(folder):
             ("serve", "--store", folder / "s", "--disk-size", "1GB"): "needs a disk_path",
             ("stats",): "choose one of your stores",
             ("clear", "--store", folder / "none"): "No such file",
-            ("clear", "--disk-path", folder / "none"): "there is no folder",
+            ("clear", "--disk-path", folder / "none"): "not a kvlift folder",
         }.items():
             result = kvlift(*arguments)
             assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)

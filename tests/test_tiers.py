@@ -46,7 +46,8 @@ def test_failing_writes_leave_ram_and_reads_working_and_are_made_up_for(rig):
     pool.assert_restores(cache, TOKENS, pool[range(16)], tier="disk")
 
     tier.faults.clear()
-    eventually(lambda: cache.flush() or cache.stats().disk_chunks > 19 + 4)
+    eventually(lambda: cache.stats().disk_chunks > 19 + 4)
+    cache.flush()
     push_out(cache, "again")
     pool.assert_restores(cache, TOKENS, pool[range(16)], "c", tier="disk")
 
@@ -96,6 +97,23 @@ def test_a_stuck_disk_holds_up_no_flush_for_long(rig):
     assert cache.stats().disk_errors == 4
     pool.assert_restores(cache, TOKENS, pool[range(16)], "new")
     go_on.set()
+
+
+def test_a_disk_whose_every_thread_is_stuck_stays_out_of_use(rig, monkeypatch):
+    _, cache, tier = rig
+    monkeypatch.setattr(guard, "OPEN_SECONDS", 0)
+    tier.faults["write"] = (go_on := threading.Event()).wait
+    try:
+        cache.save(range(512), range(32), "stuck").result()
+        cache.flush()
+        errors = cache.stats().disk_errors
+        cache.save(TOKENS, range(16), "later").result()
+        cache.flush()
+        assert cache.stats().disk_errors == errors == 8
+    finally:
+        tier.faults.clear()
+        go_on.set()
+    eventually(lambda: cache.stats().disk_chunks == 19 + 8 + 4)
 
 
 def test_lookups_that_never_become_loads_use_nothing_up(rig):

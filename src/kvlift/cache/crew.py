@@ -1,5 +1,6 @@
 """All that moves one device's KV, started and ended together: a mover, a link to a store, a loader and a saver."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 ENGINE_FLUSH_SECONDS = 3.0
 
+log = logging.getLogger("kvlift")
+
 
 class Crew:
     def __init__(
@@ -36,6 +39,8 @@ class Crew:
         self.packs = settings.packing == "on" or (settings.packing == "auto" and device.type == "cuda")
         self.chunk_bytes = sum(room_for(format) for _, format in groups)
         self.metrics = Recorder()
+        if settings.store and (ignored := [key for key in ("disk_path", "max_age") if getattr(settings, key)]):
+            log.warning("kvlift ignores %s beside `store`: give them to that store instead", " and ".join(ignored))
         with ExitStack() as parts:
             self.mover = mover_for(device, settings.pin_memory)
             parts.callback(self.mover.close)

@@ -96,7 +96,7 @@ class Link:
             if self._for_engine:
                 store.set_deadline(ENGINE_DEADLINE_SECONDS)
             for problem in store.welcome.problems:
-                log.warning("%s", problem)
+                log.warning("kvlift: %s", problem)
             store.tell(self._name)
             arena = store.map()
             self._mover.attach(arena)

@@ -41,7 +41,7 @@ log = logging.getLogger("kvlift")
 @dataclass(frozen=True)
 class Saved:
     tokens: int = 0
-    """What a lookup of the prefix would now find, including what was stored before."""
+    """What a lookup of the prefix would now find, including what was stored before, if the disk's quota allows."""
 
 
 class _Ahead(Generic[T]):

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from kvlift.cli.flags import AsJson
-from kvlift.cli.stores import connected, names_a_store
+from kvlift.cli.stores import UNNAMED, connected, names_a_store
 from kvlift.errors import KVLiftError, UsageError
 from kvlift.store.protocol import Clear, Survey, Surveyed
 
@@ -19,10 +19,12 @@ def clear(
 ) -> None:
     """Erase all of a store's KV, or one model's, from every tier."""
     with connected(settings) as store:
-        chunks = store.ask(Clear(model and model.encode(errors="replace").decode()), int)
+        name = "" if model == UNNAMED else model and model.encode(errors="replace").decode()
+        chunks = store.ask(Clear(name), int)
         durable, left = store.flush(), store.ask(Survey(), Surveyed)
     if not durable:
         raise KVLiftError(f"cleared host memory, but maybe not the disk: {'; '.join(left.problems) or 'it is failing'}")
     if model is not None and not chunks:
-        raise UsageError(f"the store has nothing of {model!r}; it has {', '.join(map(repr, left.models)) or 'no KV'}")
+        others = ", ".join(repr(own or UNNAMED) for own in left.models)
+        raise UsageError(f"the store has nothing of {model!r}; it has {others or 'no KV'}")
     print(json.dumps({"chunks": chunks}) if as_json else f"Erased {chunks:,} chunks.")

@@ -13,7 +13,7 @@ import typer
 
 from kvlift.cli.flags import takes_settings
 from kvlift.config import load_settings
-from kvlift.errors import ConfigError
+from kvlift.errors import ConfigError, KVLiftError
 from kvlift.store.blueprint import Blueprint
 from kvlift.store.launch import arena_size, runtime_folder
 from kvlift.store.monitor import monitor
@@ -56,9 +56,10 @@ def serve(
             signal.signal(number, lambda *_: server.stop())
         listener = stack.enter_context(_listen(path, gid))
         for tier in tiers:
-            log.info("%s", tier.problem or f"kvlift: the {tier.name} has {len(tier.keys):,} chunks")
+            log.info("kvlift: %s", tier.problem or f"the {tier.name} has {len(tier.keys):,} chunks")
         log.info("kvlift: serving %s of host memory at %r", format_size(blueprint.capacity), str(path))
-        server.serve(listener)
+        if not server.serve(listener):
+            raise KVLiftError("the disk could not be flushed, so what was only in RAM is lost")
 
 
 def _vacate(path: Path) -> None:
@@ -68,6 +69,8 @@ def _vacate(path: Path) -> None:
             with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
                 probe.connect(os.fspath(path))
             raise ConfigError(f"store: another store is listening at {str(path)!r}")
+        if path.exists():
+            raise ConfigError(f"store: can't listen at {str(path)!r}, which is not a socket")
     except ConnectionRefusedError:
         path.unlink(missing_ok=True)
     except OSError as error:

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kvlift.cli.flags import AsJson
-from kvlift.cli.stores import connected, names_a_store
+from kvlift.cli.stores import UNNAMED, connected, names_a_store
 from kvlift.cli.terminal import one_line
 from kvlift.store.protocol import Survey, Surveyed
 from kvlift.units import format_size
@@ -23,7 +23,7 @@ def stats(as_json: AsJson = False, **settings: object) -> None:
         tier, own = ("disk", name.removeprefix("disk_")) if name.startswith("disk_") else ("host", name)
         tiers.setdefault(tier, {})[own] = value
     models = {
-        model or "(unnamed)": {tier: {"chunks": chunks, "stored_bytes": size} for tier, (chunks, size) in own.items()}
+        model or UNNAMED: {tier: {"chunks": chunks, "stored_bytes": size} for tier, (chunks, size) in own.items()}
         for model, own in sorted(found.models.items())
     }
     if as_json:

@@ -10,7 +10,10 @@ from kvlift.config import Settings, load_settings
 from kvlift.errors import KVLiftError, UsageError
 from kvlift.store.client import Connection, StoreDown
 from kvlift.store.launch import START_SECONDS, Launcher, NamedStore, PrivateStore, runtime_folder
+from kvlift.tiers.disk.files import DATA, INDEX
 from kvlift.units import MIB
+
+UNNAMED = "(unnamed)"
 
 names_a_store = takes_settings(
     store="The store's socket. It can be left out if you run only one.",
@@ -26,7 +29,8 @@ def connected(flags: Mapping[str, object]) -> Iterator[Connection]:
             stack.callback(launcher.reap)
             store = stack.enter_context(closing(launcher.start()))
             if isinstance(launcher, PrivateStore) and store.welcome.problems:
-                raise UsageError(f"{store.welcome.problems[0]}. If a store runs there, name it with --store")
+                others = "".join(f" {path}" for path in _running() if path != launcher.path)
+                raise UsageError(f"{store.welcome.problems[0]}. If a store runs there, name it: --store{others}")
             # Clearing millions of chunks takes seconds.
             store.set_deadline(START_SECONDS)
             yield store
@@ -37,17 +41,21 @@ def connected(flags: Mapping[str, object]) -> Iterator[Connection]:
 def _choose(settings: Settings, flags: Mapping[str, object]) -> Launcher:
     if settings.store and (flags["store"] or not flags["disk_path"]):
         return NamedStore(settings.store)
-    running = [] if flags["disk_path"] else [*filter(_answers, sorted(runtime_folder().glob("*.sock")))]
-    if len(running) > 1:
-        raise UsageError(f"choose one of your stores with --store: {', '.join(map(str, running))}")
-    if running:
-        return NamedStore(running[0])
+    # Settings that name a folder are about that folder, whatever else is running.
     if not settings.disk_path:
-        raise UsageError("you have no store running: name one with --store, or its folder with --disk-path")
-    if missing := [folder for folder in settings.disk_path if not folder.is_dir()]:
-        raise UsageError(f"disk_path: there is no folder {str(missing[0])!r}")
+        if len(running := _running()) == 1:
+            return NamedStore(running[0])
+        if running:
+            raise UsageError(f"choose one of your stores with --store: {', '.join(map(str, running))}")
+        raise UsageError("found no store of yours: name its socket with --store, or its folder with --disk-path")
+    if missing := [folder for folder in settings.disk_path if not any((folder / n).exists() for n in (INDEX, DATA))]:
+        raise UsageError(f"disk_path: {str(missing[0])!r} is not a kvlift folder")
     # Without a quota or an age, so that merely looking drops nothing.
     return PrivateStore(replace(settings, host_size=MIB, disk_size=None, max_age=None))
+
+
+def _running() -> list[Path]:
+    return [*filter(_answers, sorted(runtime_folder().glob("*.sock")))]
 
 
 def _answers(path: Path) -> bool:

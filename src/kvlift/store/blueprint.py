@@ -25,4 +25,10 @@ class Blueprint(msgspec.Struct, frozen=True):
 
     def open_tiers(self) -> list[Tier]:
         quota = self.disk_size and self.disk_size // len(self.folders)
-        return [DiskTier(Path(os.fsdecode(folder)), quota) for folder in self.folders]
+        folders = [Path(os.fsdecode(folder)) for folder in self.folders]
+        drives = [None if quota else _drive(folder) for folder in folders]
+        return [DiskTier(folder, quota, drives.count(drive)) for folder, drive in zip(folders, drives, strict=True)]
+
+
+def _drive(folder: Path) -> int:
+    return next(os.stat(own).st_dev for own in (folder, *folder.parents) if os.path.exists(own))

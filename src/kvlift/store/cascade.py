@@ -1,5 +1,6 @@
 """Writing chunks from host memory down to a lower tier, in the order in which they were offered."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,8 @@ from kvlift.tiers import checksum
 from kvlift.tiers.arena import PAGE
 from kvlift.tiers.guard import Guard
 from kvlift.tiers.tier import Operation, Views
+
+CATCH_UP_SECONDS = 1.0
 
 
 @dataclass(eq=False)
@@ -29,8 +32,9 @@ class Cascade:
         self._pending: dict[bytes, Pin] = {}
         self._pending_pages = 0
         self.written_bytes = self.skipped_chunks = 0
-        self.behind = False
-        """Whether host memory may have chunks that should be here too."""
+        self.owed: dict[bytes, None] = {}
+        """Chunks in host memory that were offered but could not be written then."""
+        self._caught_up = 0.0
 
     @property
     def writable(self) -> bool:
@@ -58,19 +62,32 @@ class Cascade:
                 self._pending[key] = pin
                 self._pending_pages += pin.chunk.pages
         self.skipped_chunks += len(lacking)
-        self.behind |= bool(lacking) and (room >= 0 or not self.writable)
+        if room >= 0 or not self.writable:
+            self.owed |= dict.fromkeys(filter(lacking.__contains__, prefix))
         if batch.waiting:
             self._batches.append(batch)
+
+    def is_pending(self, key: bytes) -> bool:
+        return key in self._pending
+
+    def catch_up(self, patient: bool) -> None:
+        if self.owed and self.writable:
+            owed, self.owed, self._caught_up = [*self.owed], {}, time.monotonic()
+            skipped = self.skipped_chunks
+            self.offer(owed, patient)
+            self.skipped_chunks = skipped
 
     def after_all(self, then: Callable[[], object]) -> None:
         """Call `then` once all that has been offered so far is written or given up."""
         self._batches.append(_Batch((), then=then))
 
     def cancel(self, doomed: Callable[[bytes], bool]) -> None:
-        """These must not arrive. Those already under way are erased when they do."""
+        """These must not arrive. Those already under way count as failed when they end."""
         self._pending = {key: pin for key, pin in self._pending.items() if not doomed(key)}
 
     def pump(self) -> None:
+        if not self._batches and time.monotonic() > self._caught_up + CATCH_UP_SECONDS:
+            self.catch_up(patient=False)
         for batch in self._batches:
             while batch.waiting and self._start(batch):
                 batch.waiting.popleft()
@@ -94,22 +111,20 @@ class Cascade:
         for guard in takers:
             views = self._views(pin)
             if guard.writes.has_room and (operation := guard.tier.write(pin.key, pin.chunk, views)):
-                sealed = Operation(partial(_seal_then, views, operation.run), partial(self._end, guard, pin, operation))
+                sealed = Operation(partial(_seal_then, views, operation.run), partial(self._end, pin, operation))
                 guard.writes.submit(sealed, partial(self._answer, batch, pin), partial(self._release, pin))
                 batch.writing += 1
                 self.guards.rotate(-1)
                 return True
-        if any(own.writing for own in self._batches):
+        if any(own.writing for own in self._batches) or any(guard.tier.erasing for guard in takers):
             return False
-        # Writes that have timed out hold all of its room.
+        # It has nothing left to evict: the drive is full, or writes that timed out hold its room.
         self._give_up(pin)
         self._release(pin)
         return True
 
-    def _end(self, guard: Guard, pin: Pin, operation: Operation, ok: bool) -> None:
-        operation.end(ok)
-        if self._pending.get(pin.key) is not pin:
-            guard.tier.erase([pin.key])
+    def _end(self, pin: Pin, operation: Operation, ok: bool) -> None:
+        operation.end(ok and self._pending.get(pin.key) is pin)
 
     def _answer(self, batch: _Batch, pin: Pin, error: Exception | None) -> None:
         batch.writing -= 1
@@ -121,7 +136,7 @@ class Cascade:
     def _give_up(self, pin: Pin) -> None:
         if self._pending.get(pin.key) is pin:
             self.skipped_chunks += 1
-            self.behind = True
+            self.owed[pin.key] = None
 
     def _release(self, pin: Pin) -> None:
         if self._pending.get(pin.key) is pin:

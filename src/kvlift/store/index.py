@@ -52,6 +52,8 @@ class Index:
         self.pages = self._arena.pages
         self.tally = Tally()
         self.pins = 0
+        self.must_wait_for: Callable[[bytes], bool] | None = None
+        """Eviction stops at a chunk of which this is true, rather than take younger ones."""
         self._kv_bytes = 0
         self._holds: set[Hold] = set()
         # By entry and not by key, because a discarded chunk's pages stay leased while its key is saved anew.
@@ -237,7 +239,7 @@ class Index:
         """Free `pages` more pages, or as many as nobody relies on. False if nothing was evicted."""
         victims = []
         for key in self._policy.victims():
-            if pages <= 0:
+            if pages <= 0 or (self.must_wait_for and self.must_wait_for(key)):
                 break
             entry = self._entries[key]
             if key not in self._promises and entry not in self._readers:

@@ -44,6 +44,8 @@ class Levels:
             for name in dict.fromkeys(tier.name for tier in tiers)
         }
         self._promotion = Promotion(self._guards, self.index, self._views)
+        if writes == "evicted":
+            self.index.must_wait_for = lambda key: any(own.is_pending(key) for own in self._cascades.values())
         self._models: dict[bytes, str] = {}
         self._problems = self.problems
         self._tickets = count(1)
@@ -82,7 +84,7 @@ class Levels:
         self.index.promise(keys)
         if self._guards:
             self._touch_below(keys)
-            self._promotion.prefetch(keys, awaited=False)
+            self._prefetch(keys, awaited=False)
 
     def touch(self, keys: Sequence[bytes]) -> None:
         self.index.touch(keys)
@@ -99,7 +101,7 @@ class Levels:
             ready += 1
         places = self.index.lease(hold, keys[:ready])
         tiers = [self._promotion.fresh.pop(key, "host") for key in keys[:ready]]
-        self._promotion.prefetch(keys[ready:], awaited=True)
+        self._prefetch(keys[ready:], awaited=True)
         return places, tiers, not ready and not (keys and self._promotion.source(keys[0]))
 
     def end_load(self, hold: Hold) -> None:
@@ -113,8 +115,14 @@ class Levels:
         self._touch_below(hold.keys)
         if self._writes == "all":
             self._offer(hold.keys[:], patient)
-        elif self._writes == "evicted":
-            self._offer([*self._next_victims()][::-1], patient)
+        self.expect(0)
+        for key in hold.keys if self._promotion.fresh else ():
+            self._promotion.fresh.pop(key, None)
+
+    def expect(self, pages: int) -> None:
+        """Call before evicting for this many pages. Under that policy, it writes what will go next."""
+        if self._writes == "evicted":
+            self._offer([*self._next_victims(pages)][::-1], patient=True)
 
     def discard(self, key: bytes) -> None:
         self._erase([key])
@@ -138,10 +146,9 @@ class Levels:
         self._flushes[ticket] = outcomes
         self._flushes.pop(ticket - MAX_TICKETS, None)
         for cascade in self._cascades.values():
-            if (cascade.behind and self._writes == "all") or (leaving and self._writes == "evicted"):
-                cascade.behind = False
+            if leaving and self._writes == "evicted":
                 cascade.offer([*self.index.victims()][::-1], patient=True)
-            cascade.after_all(partial(self._sync, cascade, outcomes))
+            cascade.after_all(partial(self._catch_up, cascade, outcomes))
         return ticket
 
     def flushed(self, ticket: int) -> bool | None:
@@ -151,14 +158,16 @@ class Levels:
 
     def clear(self, model: str | None) -> int:
         """Erase all chunks, or one model's. Returns their number. It is for good after a flush."""
-        spaces = {space for space, name in self.models.items() if name == _short(model or "")}
+        names, wanted = self.models, _short(model or "")
 
         def doomed(key: bytes) -> bool:
-            return model is None or key[: KEY_BYTES // 2] in spaces
+            return model is None or names.get(key[: KEY_BYTES // 2], "") == wanted
 
         everywhere = self.index.keys, *(guard.tier.keys for guard in self._guards)
         keys = {key for own in everywhere for key in own if doomed(key)}
         self._erase([*keys], doomed)
+        for guard in self._guards:
+            guard.tier.scrub()
         return len(keys)
 
     def pump(self) -> None:
@@ -169,8 +178,12 @@ class Levels:
         for guard in self._guards:
             guard.poll()
         if (problems := self.problems) != self._problems:
-            for line in {*problems}.difference(self._problems) or ["kvlift has its disk again"]:
-                log.warning("%s", line)
+            for line in {*problems}.difference(self._problems) or ["the disk can be used again"]:
+                log.warning("kvlift: %s", line)
+            # It may have come back empty.
+            if self._writes == "all":
+                for cascade in self._cascades.values():
+                    cascade.owed |= dict.fromkeys([*self.index.victims()][::-1])
             self._problems, self._expired = problems, 0
         self._expire()
 
@@ -198,7 +211,9 @@ class Levels:
                 own = models[names.get(space, "")]
                 before = own.get(tier, (0, 0))
                 own[tier] = before[0] + chunks, before[1] + PAGE * tally.pages[space]
-        return protocol.Surveyed(self.report(), models, self.problems)
+        return protocol.Surveyed(
+            self.report(), models, self.problems + [line for g in self._guards for line in g.pauses]
+        )
 
     def _tallies(self) -> list[tuple[str, Tally]]:
         return [("host", self.index.tally), *((guard.tier.name, guard.tier.tally) for guard in self._guards)]
@@ -208,6 +223,8 @@ class Levels:
 
     def _evicted(self, key: bytes) -> None:
         self._promotion.fresh.pop(key, None)
+        for cascade in self._cascades.values():
+            cascade.owed.pop(key, None)
         self._on_eviction(key)
 
     def _touch_below(self, keys: Sequence[bytes]) -> None:
@@ -218,14 +235,22 @@ class Levels:
         for cascade in self._cascades.values():
             cascade.offer(keys, patient)
 
-    def _next_victims(self) -> Iterator[bytes]:
-        """Those that must go before a quarter of the arena is free."""
-        missing = self.index.pages // 4 - self.index.free_pages
+    def _next_victims(self, pages: int) -> Iterator[bytes]:
+        """Those that must go before `pages`, and a quarter of the arena besides, are free."""
+        missing = pages + self.index.pages // 4 - self.index.free_pages
         for key in islice(self.index.victims(), EVICTION_LOOKAHEAD):
             if missing <= 0:
                 return
             missing -= self.index.describe(key).pages
             yield key
+
+    def _prefetch(self, keys: Sequence[bytes], awaited: bool) -> None:
+        self.expect(self._promotion.window)
+        self._promotion.prefetch(keys, awaited)
+
+    def _catch_up(self, cascade: Cascade, outcomes: list[bool | None]) -> None:
+        cascade.catch_up(patient=True)
+        cascade.after_all(partial(self._sync, cascade, outcomes))
 
     def _sync(self, cascade: Cascade, outcomes: list[bool | None]) -> None:
         for guard in cascade.guards:
@@ -248,6 +273,8 @@ class Levels:
         self._expired, oldest = now, now - self._max_age * 14 / 16
         below = [key for guard in self._guards for key in guard.tier.older_than(oldest)]
         self._erase(self.index.older_than(oldest) + below)
+        for guard in self._guards:
+            guard.tier.scrub()
 
 
 def _short(model: str) -> str:

@@ -55,8 +55,8 @@ class Server:
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._bell, selectors.EVENT_READ)
 
-    def serve(self, listener: socket.socket, owner: socket.socket | None = None, outlive_owner: bool = False) -> None:
-        """Answer until `stop`, or until an `owner` disconnects, or else the last client. Then flush and return."""
+    def serve(self, listener: socket.socket, owner: socket.socket | None = None, outlive_owner: bool = False) -> bool:
+        """Answer until `stop`, or until an `owner` disconnects, or else the last client. Returns whether it flushed."""
         listener.setblocking(False)
         self._selector.register(listener, selectors.EVENT_READ)
         if owner:
@@ -74,8 +74,9 @@ class Server:
             client.sock.close()
         ticket = self._levels.flush(leaving=True)
         self._wake()
-        while self._levels.flushed(ticket) is None:
+        while (flushed := self._levels.flushed(ticket)) is None:
             self._turn(listener)
+        return flushed
 
     def stop(self) -> None:
         """For a signal's handler, or another thread."""
@@ -148,6 +149,7 @@ class Server:
             case protocol.Lease(keys, int(lease)) if lease in holds:
                 return protocol.Leased(lease, index.lease(holds[lease], keys))
             case protocol.Reserve(lease, keys, sizes, kv_bytes) if lease in holds and len(keys) == len(sizes):
+                levels.expect(sum(sizes) // protocol.PAGE + len(sizes))
                 places = index.reserve(holds[lease], keys, sizes, kv_bytes)
                 return protocol.Reserved(places, index.leases > 1 or index.pins > 0, levels.spills)
             case protocol.Fetch(keys) if len(holds) < protocol.MAX_LEASES:
@@ -158,6 +160,7 @@ class Server:
             case protocol.Commit(lease, patient, goes_on) if lease in holds:
                 levels.commit(holds[lease] if goes_on else holds.pop(lease), patient, goes_on)
             case protocol.Expect(room):
+                levels.expect(room // protocol.PAGE)
                 index.make_room(room)
             case protocol.Touch(keys):
                 levels.touch(keys)

@@ -49,6 +49,16 @@ class Arena:
             pages -= runs[-1][1]
         return runs
 
+    def take_all(self) -> list[Run]:
+        runs = [*self._size_at.items()]
+        self._by_size, self._size_at, self._start_before, self.free = [], {}, {}, 0
+        return runs
+
+    @property
+    def largest_hole(self) -> Run:
+        size, start = self._by_size[-1]
+        return start, size
+
     def give(self, runs: list[Run]) -> None:
         for start, size in runs:
             if start + size in self._size_at:

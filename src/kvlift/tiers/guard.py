@@ -41,7 +41,8 @@ class Lane:
         self._todo: SimpleQueue[_Task] = SimpleQueue()
         self._done: SimpleQueue[_Task] = SimpleQueue()
         self._tasks: set[_Task] = set()
-        self._failures = 0
+        self._threads, self._last_error = threads, ""
+        self._failures = self._abandoned = 0
         self._progressed = self._open_until = 0.0
         self.errors = 0
         for _ in range(threads):
@@ -57,8 +58,12 @@ class Lane:
 
     @property
     def stuck(self) -> bool:
-        """Whether it is full of operations that have been given up."""
-        return not self.has_room and not any(task.answer for task in self._tasks)
+        """Whether every thread is in an operation that has been given up."""
+        return self._abandoned >= self._threads
+
+    @property
+    def problem(self) -> str | None:
+        return f"{self._title} are paused: {self._last_error}" if self.stuck or not self.up else None
 
     def submit(
         self,
@@ -76,12 +81,15 @@ class Lane:
             task, self._progressed = self._done.get(), now
             if task.answer:
                 self._judge(task.error)
+            else:
+                self._abandoned -= 1
             self._end(task, task.error)
         for task in [task for task in self._tasks if task.answer]:
             if now > (task.started or max(task.queued, self._progressed)) + self._deadline:
                 self._failures = FAILURES_TO_OPEN
                 self._judge(late := TimeoutError(f"no answer in {self._deadline:g} seconds"))
                 if not task.claim.acquire(blocking=False):
+                    self._abandoned += 1
                     self._answer(task, late)
                 else:
                     self._end(task, Cancelled())
@@ -93,7 +101,7 @@ class Lane:
         if error is None or isinstance(error, Damaged):
             self._failures = 0
             return
-        self.errors += 1
+        self.errors, self._last_error = self.errors + 1, str(error)
         self._failures += 1
         if self._failures >= FAILURES_TO_OPEN:
             # Once for each outage, however long it lasts.
@@ -133,7 +141,7 @@ class Guard:
         self.tier = tier
         self.reads = Lane(f"{tier.name} reads", 8, 256, DEADLINE_SECONDS, wake)
         self.writes = Lane(f"{tier.name} writes", 8, 32, DEADLINE_SECONDS, wake)
-        self._upkeep = Lane(f"{tier.name} upkeep", 1, 1, UPKEEP_DEADLINE_SECONDS, wake)
+        self._upkeep = Lane(f"{tier.name} index writes", 1, 1, UPKEEP_DEADLINE_SECONDS, wake)
         self._syncs: list[Callable[[bool], object]] = []
 
     @property
@@ -147,6 +155,10 @@ class Guard:
     @property
     def errors(self) -> int:
         return self.reads.errors + self.writes.errors + self._upkeep.errors
+
+    @property
+    def pauses(self) -> list[str]:
+        return [lane.problem for lane in (self.reads, self.writes, self._upkeep) if lane.problem]
 
     def sync(self, then: Callable[[bool], object]) -> None:
         """Make all that has been written and erased durable. `then` is told whether that worked."""

@@ -84,10 +84,17 @@ class Tier(Protocol):
     def read(self, key: bytes, into: Views) -> Operation: ...
 
     def write(self, key: bytes, chunk: Chunk, views: Views) -> Operation | None:
-        """None if it has no room before other writes have ended. The key is among `keys` once this succeeds."""
+        """None if it has no room before writes or erasures have ended. The key is among `keys` once this succeeds."""
 
     def erase(self, keys: Sequence[bytes]) -> None:
         """Forget these at once, and destroy their bytes by the next upkeep."""
+
+    def scrub(self) -> None:
+        """Likewise destroy whatever is left of chunks that it no longer has."""
+
+    @property
+    def erasing(self) -> bool:
+        """Whether room is about to become free."""
 
     def upkeep(self, durable: bool) -> Operation | None:
         """Work of its own, if any is due. With `durable`, it ends with all earlier writes and erasures safe."""

@@ -5,6 +5,7 @@ its bytes, which the chunk's checksum shows, but a chunk that was synced is neve
 """
 
 import struct
+import time
 import zlib
 from collections.abc import Iterator, Sequence
 
@@ -12,13 +13,16 @@ from kvlift.tiers.arena import MAX_RUNS, Arena, Run
 from kvlift.tiers.eviction import LRU
 from kvlift.tiers.tier import Chunk, Tally
 
-RECORD = struct.Struct(f"<32s{12 + 8 * MAX_RUNS}sI")
-"""The key; then the birth, the KV's bytes and the runs; then a CRC of those."""
+RECORD = struct.Struct(f"<32s{12 + 8 * MAX_RUNS}sII")
+"""The key; the birth, the KV's bytes and the runs; a CRC of those; and the minute of the last use.
+
+The CRC leaves the last out, so that a crash halfway through updating it spoils nothing.
+"""
 EMPTY = bytes(RECORD.size)
 
 # An entry is plain bytes, which are small and which the garbage collector doesn't track: the slot of its
-# record, then the record's middle without its unused runs.
-_FRONT, _RUN = struct.Struct("<IdI"), struct.Struct("<II")
+# record, the last use, then the record's middle without its unused runs.
+_FRONT, _RUN = struct.Struct("<IIdI"), struct.Struct("<II")
 
 
 class Catalog:
@@ -29,35 +33,43 @@ class Catalog:
         """By slot, the records that differ from those on disk."""
         self.doomed: list[Run] = []
         """Erased pages, which must be destroyed before they are used again."""
+        self._littered = True
         self._policy = LRU()
         self._slots = len(records) // RECORD.size
         self._free_slots: list[int] = []
         self.entries = dict(self._parse(records))
         self.arena = Arena(pages, self._claim_runs(written_pages))
-        # The order of use is not kept on disk. Age will do, with the later chunks of one minute, which are
-        # likely a prefix's tail, going first.
-        births = {key: _FRONT.unpack_from(entry)[1] for key, entry in self.entries.items()}
-        self._policy.touch(sorted(births, key=lambda key: (-(births[key] // 60), births[key])))
+        # Of those last used in one minute, the younger go first: they are a prefix's tail.
+        fronts = {key: _FRONT.unpack_from(entry) for key, entry in self.entries.items()}
+        self._policy.touch(sorted(fronts, key=lambda key: (-fronts[key][1], fronts[key][2])))
 
     def describe(self, key: bytes) -> Chunk:
-        _, born, kv_bytes = _FRONT.unpack_from(entry := self.entries[key])
+        _, _, born, kv_bytes = _FRONT.unpack_from(entry := self.entries[key])
         return Chunk(sum(pages for _, pages in _runs(entry)), kv_bytes, born)
 
-    def older_than(self, time: float) -> list[bytes]:
-        return [key for key, entry in self.entries.items() if _FRONT.unpack_from(entry)[1] < time]
+    def older_than(self, moment: float) -> list[bytes]:
+        return [key for key, entry in self.entries.items() if _FRONT.unpack_from(entry)[2] < moment]
 
     def runs(self, key: bytes) -> list[Run]:
         return _runs(self.entries[key])
 
     def touch(self, keys: Sequence[bytes]) -> None:
-        self._policy.touch([*filter(self.entries.__contains__, keys)])
+        entries, minute = self.entries, _minute().to_bytes(4, "little")
+        self._policy.touch(stored := [*filter(entries.__contains__, keys)])
+        for key in stored:
+            if not (entry := entries[key]).startswith(minute, 4):
+                self._record(key, entry[:4] + minute + entry[8:])
 
-    def take(self, pages: int) -> list[Run] | None:
+    def take(self, pages: int, evict: bool = True) -> list[Run] | None:
         """Room for a chunk, by eviction if need be."""
         while (runs := self.arena.take(pages)) is None:
-            if (victim := next(self._policy.victims(), None)) is None or pages > self.arena.pages:
+            if not evict or (oldest := next(self._policy.victims(), None)) is None or pages > self.arena.pages:
                 return None
-            self.arena.give(self._remove(victim))
+            # Smaller chunks have left only small holes, and going on by age could empty most of the file.
+            shredded = self.arena.free >= max(2 * pages, self.arena.pages // 16)
+            for victim in (shredded and self._beside_largest_hole(pages)) or [oldest]:
+                self.arena.give(self._remove(victim))
+            self._littered = True
         return runs
 
     def add(self, key: bytes, chunk: Chunk, runs: list[Run]) -> None:
@@ -65,19 +77,33 @@ class Catalog:
         if not self._free_slots:
             self._free_slots.append(self._slots)
             self._slots += 1
-        slot = self._free_slots.pop()
-        entry = self.entries[key] = _FRONT.pack(slot, chunk.born, chunk.kv_bytes) + b"".join(
-            _RUN.pack(*r) for r in runs
-        )
-        front = RECORD.pack(key, entry[4:], 0)[:-4]
-        self.changes[slot] = front + zlib.crc32(front).to_bytes(4, "little")
+        front = _FRONT.pack(self._free_slots.pop(), _minute(), chunk.born, chunk.kv_bytes)
+        self._record(key, front + b"".join(_RUN.pack(*run) for run in runs))
         self._policy.touch([key])
         self.tally.add(key, chunk.pages)
+
+    def scrub(self) -> None:
+        """Free pages may still hold chunks that were evicted, or whose records were lost."""
+        if self._littered:
+            self.doomed += self.arena.take_all()
+            self._littered = False
 
     def erase(self, keys: Sequence[bytes]) -> None:
         for key in keys:
             if key in self.entries:
                 self.doomed += self._remove(key)
+
+    def _record(self, key: bytes, entry: bytes) -> None:
+        self.entries[key] = entry
+        slot, minute = _RUN.unpack_from(entry)
+        crc = zlib.crc32(RECORD.pack(key, entry[8:], 0, 0)[:-8])
+        self.changes[slot] = RECORD.pack(key, entry[8:], crc, minute)
+
+    def _beside_largest_hole(self, pages: int) -> list[bytes]:
+        # This reads every entry, so it makes room for several such chunks at once.
+        size = max(pages, min(8 * pages, self.arena.pages // 32))
+        first = min(self.arena.largest_hole[0], self.arena.pages - size)
+        return [key for key in self.entries if any(first - n < at < first + size for at, n in self.runs(key))]
 
     def _remove(self, key: bytes) -> list[Run]:
         runs = _runs(entry := self.entries.pop(key))
@@ -92,11 +118,11 @@ class Catalog:
 
     def _parse(self, records: bytes) -> Iterator[tuple[bytes, bytes]]:
         view, seen = memoryview(records)[: self._slots * RECORD.size], set()
-        for slot, (key, middle, crc) in enumerate(RECORD.iter_unpack(view)):
+        for slot, (key, middle, crc, minute) in enumerate(RECORD.iter_unpack(view)):
             if crc == zlib.crc32(middle, zlib.crc32(key)) and key not in seen:
                 seen.add(key)
                 used = -(-len(middle[12:].rstrip(b"\0")) // _RUN.size)
-                yield key, slot.to_bytes(4, "little") + middle[: 12 + _RUN.size * used]
+                yield key, _RUN.pack(slot, minute) + middle[: 12 + _RUN.size * used]
             elif crc or any(key):
                 self._clear(slot)
             else:
@@ -116,6 +142,10 @@ class Catalog:
         for key in self.entries:
             self.tally.add(key, self.describe(key).pages)
         return [(start, pages) for start, pages, key in runs if key not in bad]
+
+
+def _minute() -> int:
+    return int(time.time() // 60)
 
 
 def _runs(entry: bytes) -> list[Run]:

@@ -101,6 +101,8 @@ class Files:
         draft = self._folder / f"{MODELS}.new"
         with open(draft, "wb", opener=lambda path, flags: os.open(path, flags | os.O_NOFOLLOW, 0o600)) as file:
             file.write(msgspec.msgpack.encode(models))
+            file.flush()
+            os.fsync(file)
         draft.replace(self._folder / MODELS)
 
     def read(self, runs: Sequence[Run], into: Views) -> None:

@@ -1,13 +1,16 @@
 """One folder as a tier. It opens, and opens again after any trouble, as part of its upkeep."""
 
+import errno
+import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from kvlift.errors import ConfigError
 from kvlift.tiers.arena import PAGE, Run
-from kvlift.tiers.disk.catalog import RECORD, Catalog
+from kvlift.tiers.disk.catalog import EMPTY, RECORD, Catalog
 from kvlift.tiers.disk.files import Files, Held, Vanished
 from kvlift.tiers.tier import Chunk, Operation, Tally, Views
 from kvlift.units import KIB
@@ -15,24 +18,35 @@ from kvlift.units import KIB
 CHECK_SECONDS = 1.0
 WAIT_SECONDS = 3.0
 """For a store that is just leaving the folder."""
+OPEN_SECONDS = 60.0
+FULL_SECONDS = 60.0
+"""After the drive was full, for this long the file doesn't grow, and chunks take the place of others."""
 OTHER_FILES = 512 * KIB
 """The index's header and the models' names."""
 MAX_PAGES = (1 << 32) - 1
+
+_Opened = tuple[Files, Catalog, dict[bytes, str]] | Exception
 
 
 class DiskTier:
     name = "disk"
 
-    def __init__(self, folder: Path, quota: int | None) -> None:
-        """Waits until the folder is open, or is found to be unusable for now. A folder that never will be raises."""
-        self._folder, self._quota = folder, quota
+    def __init__(self, folder: Path, quota: int | None, sharers: int = 1) -> None:
+        """Waits until the folder is open, or is found to be unusable for now. A folder that never will be raises.
+
+        Without a `quota`, it takes its part of half the drive, which `sharers` folders are on.
+        """
+        self._folder, self._quota, self._sharers = folder, quota, sharers
+        self._destroying = False
+        self._withheld: list[Run] = []
+        self._full_until = 0.0
         self._files: Files | None = None
         self._catalog = Catalog(0, b"", 0)
         self.models: Mapping[bytes, str] = {}
         self.problem: str | None = None
         self._unsaved_models = False
         self._checked = time.monotonic()
-        while isinstance(opened := self._open(), Held) and time.monotonic() < self._checked + WAIT_SECONDS:
+        while isinstance(opened := self._open_in_time(), Held) and time.monotonic() < self._checked + WAIT_SECONDS:
             time.sleep(0.05)
         if isinstance(opened, ConfigError):
             raise opened
@@ -73,30 +87,56 @@ class DiskTier:
 
     def write(self, key: bytes, chunk: Chunk, views: Views) -> Operation | None:
         files, catalog = self._files, self._catalog
-        if not files or (runs := catalog.take(chunk.pages)) is None:
+        if not files or (runs := catalog.take(chunk.pages, evict=not self.erasing)) is None:
             return None
-        return Operation(
-            partial(files.write, runs, views),
-            lambda ok: catalog.add(key, chunk, runs) if ok else catalog.doomed.extend(runs),
-        )
+        errors: list[int | None] = []
+
+        def run() -> None:
+            try:
+                files.write(runs, views)
+            except OSError as error:
+                errors.append(error.errno)
+                raise
+
+        def end(ok: bool) -> None:
+            if ok:
+                catalog.add(key, chunk, runs)
+            elif errors in ([errno.ENOSPC], [errno.EDQUOT]) and catalog is self._catalog:
+                self._withheld += [*runs, *catalog.arena.take_all()]
+                self._full_until = time.monotonic() + FULL_SECONDS
+            else:
+                catalog.doomed += runs
+
+        return Operation(run, end)
 
     def erase(self, keys: Sequence[bytes]) -> None:
         self._catalog.erase(keys)
 
+    def scrub(self) -> None:
+        self._catalog.scrub()
+
+    @property
+    def erasing(self) -> bool:
+        return self._destroying or bool(self._catalog.doomed)
+
     def upkeep(self, durable: bool) -> Operation | None:
         catalog, due = self._catalog, time.monotonic() > self._checked + CHECK_SECONDS
-        if not (due or (self._files and (durable or catalog.changes or catalog.doomed or self._unsaved_models))):
+        if self._withheld and time.monotonic() > self._full_until:
+            catalog.doomed, self._withheld = catalog.doomed + self._withheld, []
+        if not (due or (self._files and (durable or catalog.changes or catalog.doomed))):
             return None
         self._checked = time.monotonic()
         if self._files:
             return self._save(self._files, catalog, durable)
-        opened: list[tuple[Files, Catalog, dict[bytes, str]] | Exception] = []
+        opened: list[_Opened] = []
         return Operation(lambda: opened.append(self._open()), lambda ok: self._install(opened.pop()) if ok else None)
 
     def _save(self, files: Files, catalog: Catalog, durable: bool) -> Operation:
         changes, doomed, models = catalog.changes, catalog.doomed, self.models if self._unsaved_models else None
         catalog.changes, catalog.doomed, self._unsaved_models = {}, [], False
+        self._destroying = bool(doomed)
         vanished: list[Vanished] = []
+        named: list[bool] = []
 
         def run() -> None:
             try:
@@ -104,14 +144,21 @@ class DiskTier:
             except Vanished as error:
                 vanished.append(error.with_traceback(None))
                 raise
-            if models is not None:
-                files.write_models(models)
-            files.write_records(changes)
+            # Erasures first, since they work on a full drive.
+            files.write_records({slot: record for slot, record in changes.items() if record == EMPTY})
             files.destroy(_joined(doomed))
+            files.write_records({slot: record for slot, record in changes.items() if record != EMPTY})
+            if models is not None:
+                # Only `stats` and `clear` need them, so they can wait for the next time.
+                with suppress(OSError):
+                    files.write_models(models)
+                    named.append(True)
             if durable:
                 files.sync()
 
         def end(ok: bool) -> None:
+            self._destroying = False
+            self._unsaved_models |= models is not None and not named
             if ok:
                 catalog.arena.give(doomed)
             elif vanished:
@@ -119,15 +166,20 @@ class DiskTier:
                 self._checked = 0
             else:
                 catalog.changes, catalog.doomed = changes | catalog.changes, doomed + catalog.doomed
-                self._unsaved_models |= models is not None
 
         return Operation(run, end)
 
-    def _open(self) -> tuple[Files, Catalog, dict[bytes, str]] | Exception:
+    def _open_in_time(self) -> _Opened:
+        opened: list[_Opened] = [TimeoutError("it doesn't answer")]
+        (thread := threading.Thread(target=lambda: opened.append(self._open()), daemon=True)).start()
+        thread.join(OPEN_SECONDS)
+        return opened.pop()
+
+    def _open(self) -> _Opened:
         try:
             files = Files(self._folder)
             # The index has room for as many records as there can be chunks, which are a page or more each.
-            pages = ((self._quota or files.automatic_quota()) - OTHER_FILES) // (PAGE + RECORD.size)
+            pages = ((self._quota or files.automatic_quota() // self._sharers) - OTHER_FILES) // (PAGE + RECORD.size)
             pages = min(max(pages, 1 if self._quota else max(1, files.size // PAGE)), MAX_PAGES)
             files.confine(PAGE * pages, RECORD.size * pages)
             return files, Catalog(pages, files.read_records(), files.size // PAGE), files.read_models()
@@ -136,10 +188,11 @@ class DiskTier:
             error.__context__ = None
             return error.with_traceback(None)
 
-    def _install(self, opened: tuple[Files, Catalog, dict[bytes, str]] | Exception) -> None:
+    def _install(self, opened: _Opened) -> None:
+        self._withheld = []
         if isinstance(opened, Exception):
             reason = getattr(opened, "strerror", None) or opened
-            self.problem = f"kvlift can't use {str(self._folder)!r} for now, and does without it: {reason}"
+            self.problem = f"the folder {str(self._folder)!r} can't be used for now: {reason}"
             self._files, self._catalog = None, Catalog(0, b"", 0)
         else:
             self._files, self._catalog, found = opened
