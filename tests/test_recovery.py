@@ -86,7 +86,7 @@ from kvlift.store.client import Holding
 cache = pool.cache(store=sys.argv[1])
 pool.assert_restores(cache, range(256), pool[range(16)])
 cache.save(range(256), range(16), "guest").result()
-Holding.commit = lambda holding: (print("stuck"), time.sleep(600))
+Holding.commit = lambda holding, **_options: (print("stuck"), time.sleep(600))
 cache.save(range(256), range(16), "torn")
 """
     pool = Pool()

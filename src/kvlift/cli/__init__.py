@@ -21,7 +21,7 @@ for _command in (serve.serve, stats.stats, clear.clear, bench.bench):
 
 @app.callback()
 def _root() -> None:
-    """Keep an LLM's KV cache in host RAM, and restore it instead of recomputing it."""
+    """Keep an LLM's KV cache in host RAM and on disk, and restore it instead of recomputing it."""
 
 
 def main() -> None:

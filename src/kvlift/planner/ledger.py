@@ -11,8 +11,8 @@ from kvlift.planner.request import Request
 
 # A decoding batch completes a chunk or two at most steps, which is too little for a job of its own.
 GATHER_CHUNKS, GATHER_SECONDS = 16, 0.5
-# Beside short steps a save delays the engine, whose own copies and Python then have no slack. So it waits for a
-# step that is long enough to hide it: saving a token is over this many times quicker than computing one.
+# A save needs the GIL, which the engine can least spare during short steps. So it waits for a step that
+# outlasts it: saving a token is over this many times quicker than computing one.
 HIDDEN_TOKENS = 8
 # Both, because an idle engine's steps take a millisecond and a busy one's can take seconds.
 LATE_SECONDS, LATE_STEPS = 0.5, 4
