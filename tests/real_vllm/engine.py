@@ -135,7 +135,14 @@ class Engine:
         return self.answer(prompt, params, **options), self.counted()
 
     def hit(self, prompt, params=None, **options):
-        return self.replay(prompt, params, **options)[1]["loaded_tokens[host]"]
+        """The tokens that a replay gets from the host tier. None of their pages may be left empty."""
+        _, counted = self.replay(prompt, params, **options)
+        self.assert_filled(counted["prompt_tokens"])
+        return counted["loaded_tokens[host]"]
+
+    def assert_filled(self, tokens):
+        block = self.half.planner._lanes[0].rule.block_size
+        assert min(self.workers("filled_pages")) >= -(-tokens // block)
 
     def forget(self):
         assert self.llm.reset_prefix_cache()

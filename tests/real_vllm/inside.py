@@ -69,6 +69,9 @@ class Inside(InWorker):
         caches = [cache.contiguous().view(torch.uint8).cpu().numpy() for cache in worker_half().caches.values()]
         return [hashlib.md5(page).hexdigest() for cache in caches for page in cache if page.any()]
 
+    def filled_pages(self):
+        return max(int(cache.flatten(1).any(1).sum()) for cache in worker_half().caches.values())
+
     def placeholder_is_empty(self):
         return not any(cache[0].any() for cache in worker_half().caches.values())
 

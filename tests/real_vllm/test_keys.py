@@ -35,6 +35,7 @@ def visit(model, settings, **options):
     """A new engine's hit on the prompt, and its answer."""
     engine = Engine(str(model), settings, **options)
     answer, counted = engine.replay(PROMPT)
+    engine.assert_filled(len(PROMPT))
     return counted["loaded_tokens[host]"], answer
 
 
