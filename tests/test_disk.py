@@ -218,7 +218,8 @@ def test_a_sparing_policy_keeps_up_with_prefixes_nearly_as_large_as_ram(tmp_path
                 cache.load(range(896), range(56, 112), salt).result()
                 cache.flush()
     with pool.cache(disk_path=tmp_path) as cache:
-        assert [cache.lookup(range(896), salt) for salt in "abc"] == [896] * 3
+        for salt in "abc":
+            pool.assert_restores(cache, range(896), pool[range(56)], salt, tier="disk")
 
 
 def test_the_quota_is_used_and_kept_over_restarts_and_spares_other_files(tmp_path):
@@ -238,11 +239,13 @@ def test_the_quota_is_used_and_kept_over_restarts_and_spares_other_files(tmp_pat
 
 
 def test_of_a_prefix_larger_than_the_quota_the_head_is_kept(tmp_path):
-    pool = Pool(blocks=800)
+    pool = Pool(blocks=1280)
     with pool.cache(disk_path=tmp_path, disk_size="8MB", host_size="2MB") as cache:
         cache.save(range(12800), range(800))
     with pool.cache(disk_path=tmp_path) as cache:
-        assert cache.lookup(range(12800)) // 64 * CHUNK > 7 * MIB
+        hit = cache.lookup(range(12800))
+        assert hit // 64 * CHUNK > 7 * MIB
+        pool.assert_restores(cache, range(hit), pool[range(hit // 16)], tier="disk")
 
 
 def test_several_drives_share_the_chunks_in_whatever_order_they_are_named(tmp_path):

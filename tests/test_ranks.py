@@ -94,7 +94,10 @@ def share(tensor, shard="", saves=True, block_size=32):
 
 
 def plain_host(stack, name="engine"):
-    return Host(stack, [[share(gaussian((2, 32, 2, 32, 64)))]], name)
+    tensor = gaussian((2, 32, 2, 32, 64))
+    host = Host(stack, [[share(tensor)]], name)
+    host.restores = lambda: host.load([*range(8, 16)]) == 256 and torch.equal(tensor[:, :8], tensor[:, 8:16])
+    return host
 
 
 @pytest.mark.parametrize(("shards", "copies"), [([0, 0, 0, 0], 1), ([0, 0, 1, 1], 2), ([0, 1, 2, 3], 4)])
@@ -151,7 +154,7 @@ def test_engines_of_one_name_share_a_store_that_leaves_with_the_last():
             assert os.getsid(store.pid) != os.getsid(0)
             one.save([*range(8)])
             assert other.load([*range(8)]) == 0
-        assert same.load([*range(8)]) == 256
+        assert same.restores()
     eventually(lambda: not same.path.exists())
 
 
@@ -176,7 +179,7 @@ def test_a_killed_store_is_replaced_while_the_engine_idles(stack):
     eventually(lambda: host.directory.poll() or (host.directory.up and not host.directory.waiting))
     assert host.load([*range(8)]) == 0
     host.save([*range(8)])
-    assert host.load([*range(8)]) == 256
+    assert host.restores()
 
 
 def test_a_frozen_store_is_asked_later_and_then_not_at_all(stack, monkeypatch):
@@ -195,7 +198,7 @@ def test_a_frozen_store_is_asked_later_and_then_not_at_all(stack, monkeypatch):
     monkeypatch.undo()
     store.resume()
     eventually(lambda: directory.answer(questions[-1]) == bytes(10_000))
-    assert host.load([*range(8)]) == 256
+    assert host.restores()
 
 
 def test_the_largest_lookup_needs_few_steps(stack, monkeypatch):
