@@ -12,6 +12,7 @@ import torch
 
 from kvlift.bench import LLAMA_3_8B, Workload, timed
 from kvlift.cache import Cache
+from kvlift.transfer.chunk import round_up
 from kvlift.units import MIB
 
 PIECE, THREADS = 4 * MIB, 8
@@ -21,7 +22,7 @@ class PlainDisk:
     """The ceiling: threads that each move 4 MiB at a time, in one file that is already allocated."""
 
     def __init__(self, path: Path, size: int) -> None:
-        self._path, self.size = path, -(-size // PIECE) * PIECE
+        self._path, self.size = path, round_up(size, PIECE)
         self._memory = memoryview(mmap.mmap(-1, self.size))
         # Random, in case the drive compresses.
         for at in range(0, self.size, PIECE):

@@ -9,6 +9,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
+from kvlift.cli.flags import AsJson
 from kvlift.cli.terminal import one_line
 from kvlift.errors import UsageError
 from kvlift.units import GIB, MIB, format_size, parse_size
@@ -21,7 +22,7 @@ def bench(
     disk_path: Annotated[
         Path, typer.Option(metavar="FOLDER", help="Measure this folder's drive, with files that are then removed.")
     ] = Path(),
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Time loads and saves of Gaussian KV in Llama-3-8B's shape, beside a plain copy and the plain disk."""
     wanted = None if size is None else _checked(size)
