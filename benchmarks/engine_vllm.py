@@ -125,8 +125,12 @@ class Engine:
     def unique_prompts(self, count, seed):
         """Tokens a second, with no hit at all."""
         prompts = [text(256 + n % 512, (seed, n)) for n in range(count)]
+        # Or how many make the first step is a race, and decides the shape of all later steps and 5% of the time.
+        self.llm.sleep(level=0)
         start = time.perf_counter()
-        self._generate(prompts, 32)
+        self.llm.enqueue([{"prompt_token_ids": prompt} for prompt in prompts], self._sampling(32), use_tqdm=False)
+        self.llm.wake_up(["scheduling"])
+        self.llm.wait_for_completion(use_tqdm=False)
         return sum(len(prompt) + 32 for prompt in prompts) / (time.perf_counter() - start)
 
     def converse(self, opening, turns, asked, answered, seed):
@@ -236,13 +240,15 @@ def conversations(engines):
     }
 
 
-def no_hits(engines, count=1000):
-    report = {"none": [], "kvlift": []}
-    for name in report:
-        engines[name]("unique_prompts", 100, "warm-up")
-    for turn, name in enumerate(["none", "kvlift", "kvlift", "none"]):
-        report[name].append(engines[name]("unique_prompts", count, turn))
-    return report | {"ratio": sum(report["kvlift"]) / sum(report["none"])}
+def no_hits(engines, count=384, rounds=5):
+    for engine in engines.values():
+        engine("unique_prompts", 100, "warm-up")
+    report = {name: [] for name in engines}
+    for number in range(rounds):
+        for name in [*engines][:: -1 if number % 2 else 1]:
+            report[name].append(engines[name]("unique_prompts", count, number))
+    medians = {name: statistics.median(rates) for name, rates in report.items()}
+    return report | {"ratio": {name: medians[name] / medians["none"] for name in ("vllm", "kvlift")}}
 
 
 PARTS = {"first-token": first_tokens, "conversations": conversations, "no-hits": no_hits}

@@ -136,8 +136,8 @@ class Engine:
         if end == len(request.tokens):
             request.tokens.append(sum(request.tokens) % 2)
 
-    def step(self, tokens=0):
-        orders = self.planner.orders(tokens)
+    def step(self, idle=True):
+        orders = self.planner.orders(idle)
         self.copies += [(job, rank) for job in (*orders.loads, orders.save) if job for rank in range(self.ranks)]
         return orders
 

@@ -44,14 +44,14 @@ class Lifecycle(RuleBasedStateMachine):
         step = max(own.rule.block_size for own in engine.lanes)
         if engine.schedule(request, min(local, (len(request.tokens) - 1) // step) * step) == 0:
             engine.compute(request, 4)
-        engine.step(tokens=1)
+        engine.step(idle=False)
 
     @having("running")
     @rule(number=picks, tokens=st.sampled_from([4, 1, 3, 8]), steps=st.integers(1, 4))
     def compute(self, number, tokens, steps):
         for _ in range(steps):
             self.engine.compute(self.pick(number, "running"), tokens)
-            self.engine.step(tokens=1)
+            self.engine.step(idle=False)
 
     @having("running")
     @rule(number=picks)
@@ -248,21 +248,21 @@ def test_a_lookup_is_asked_once_unless_it_gets_old():
     assert engine.planner.metrics.total("lookups") == 3
 
 
-@pytest.mark.parametrize("cause", ["a long step", "idleness", "age", "the request's end", "a want of blocks"])
-def test_a_save_waits_out_short_steps_until(cause):
+@pytest.mark.parametrize("cause", ["enough chunks", "idleness", "age", "a want of blocks"])
+def test_a_small_save_is_gathered_until(cause):
     engine = Engine(MODELS["full"])
-    request = engine.arrive(range(128))
+    request = engine.arrive(range(56))
     engine.schedule(request)
-    for tokens in (128, 1, 1, 1, 1):
+    for tokens in (56, 1, 1, 1, 1):
         engine.compute(request, tokens)
-        assert not engine.step(tokens=1).save
+        assert not engine.step(idle=False).save
     engine.now += 2 * ledger.GATHER_SECONDS * (cause == "age")
-    if cause == "the request's end":
-        engine.finish(request)
+    for _ in range(4 * (cause == "enough chunks")):
+        engine.compute(request, 1)
     if cause == "a want of blocks":
         engine.planner.hurry()
-    save = engine.step({"a long step": 20, "idleness": 0}.get(cause, 1)).save
-    assert [len(stretch.digests) for stretch in save.stretches] == [32, 1]
+    save = engine.step(idle=cause == "idleness").save
+    assert [len(stretch.digests) for stretch in save.stretches] == [14, 1, 1][: 2 + (cause == "enough chunks")]
 
 
 def test_saves_are_refused_while_earlier_ones_are_late():

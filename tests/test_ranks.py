@@ -62,7 +62,7 @@ class Host:
         return hit
 
     def run(self):
-        orders = self.planner.orders(tokens=0)
+        orders = self.planner.orders(idle=True)
         for rank in self.ranks:
             for load in orders.loads:
                 rank.load(load, rank.fence())
@@ -140,7 +140,7 @@ def test_an_eager_load_is_reported_at_once_and_holds_back_the_callers_stream(sta
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(500_000_000)
         late = rank.fence()
-    rank.load(*host.planner.orders(tokens=0).loads, late)
+    rank.load(*host.planner.orders(idle=True).loads, late)
     assert (rank.progress(), rank.take_ended()) == (({"load"}, set()), {})
     assert torch.equal(bits(tensor[:, :8]), bits(tensor[:, 8:16]))
 

@@ -11,9 +11,6 @@ from kvlift.planner.request import Request
 
 # A decoding batch completes a chunk or two at most steps, which is too little for a job of its own.
 GATHER_CHUNKS, GATHER_SECONDS = 16, 0.5
-# A save needs the GIL, which the engine can least spare during short steps. So it waits for a step that
-# outlasts it: saving a token is over this many times quicker than computing one.
-HIDDEN_TOKENS = 8
 # Both, because an idle engine's steps take a millisecond and a busy one's can take seconds.
 LATE_SECONDS, LATE_STEPS = 0.5, 4
 
@@ -37,9 +34,8 @@ class Job:
 
 
 class Ledger:
-    def __init__(self, ranks: int, chunk_tokens: int, pool: Pool, clock: Callable[[], float]) -> None:
+    def __init__(self, ranks: int, pool: Pool, clock: Callable[[], float]) -> None:
         self._ranks, self._pool, self._clock = ranks, pool, clock
-        self._chunk_tokens = chunk_tokens
         self._ids = count()
         self._step = 0
         self._jobs: dict[int, Job] = {}
@@ -80,10 +76,10 @@ class Ledger:
         self._add(self._gathering, entry)
         self.saving.update(_names(entry))
 
-    def orders(self, tokens: int) -> Orders:
+    def orders(self, idle: bool) -> Orders:
         self._step += 1
         save, job = None, self._gathering
-        if job and (self.hurry or not tokens or self._is_due(job, tokens)):
+        if job and (self.hurry or idle or self._is_due(job)):
             save = Save(next(self._ids), [entry.stretch for entry in job.entries])
             job.step, job.time = self._step, self._clock()
             self._jobs[save.id], self._gathering = job, None
@@ -111,12 +107,9 @@ class Ledger:
             job.entries = []
         return dropped
 
-    def _is_due(self, job: Job, tokens: int) -> bool:
+    def _is_due(self, job: Job) -> bool:
         chunks = sum(len(entry.chunks) for entry in job.entries)
-        # These blocks would be free for other requests by now.
-        abandoned = sum(len(entry.chunks) for entry in job.entries if entry.request.finished)
-        hidden = GATHER_CHUNKS <= chunks <= HIDDEN_TOKENS * tokens / self._chunk_tokens
-        return hidden or abandoned >= GATHER_CHUNKS or self._clock() > job.time + GATHER_SECONDS
+        return chunks >= GATHER_CHUNKS or self._clock() > job.time + GATHER_SECONDS
 
     def _add(self, job: Job, entry: Entry) -> None:
         blocks = [block for block in entry.stretch.blocks if block != NOT_HELD]

@@ -46,7 +46,7 @@ class Planner:
         self.metrics = Recorder()
         self._lookups = Lookups(lanes, spaces, directory, self.metrics, clock)
         self._most_tokens = MAX_KEYS // sum(map(len, spaces)) * self._chunk
-        self._ledger = Ledger(ranks, self._chunk, pool, clock)
+        self._ledger = Ledger(ranks, pool, clock)
         self._requests: dict[str, Request] = {}
         self._draining: set[Request] = set()
         self._epoch = ""
@@ -126,13 +126,12 @@ class Planner:
         ends = self._ends(request, final, states) if request.phase is Phase.RUNNING else ()
         if ends and (states or ends[-1] > request.offered or request.has_gaps):
             self._offer(request, ends, tables(), states, self._refusal())
-        request.finished = True
         self._draining.add(request)
         self._close_if_drained(request)
 
-    def orders(self, tokens: int) -> Orders:
-        """The jobs for a step of `tokens` tokens. They run beside it, so take them before its calls of `advance`."""
-        return self._ledger.orders(tokens)
+    def orders(self, idle: bool) -> Orders:
+        """The jobs for a step. They run beside it, so take them before its calls of `advance`."""
+        return self._ledger.orders(idle)
 
     def report(self, job: int, ok: bool) -> None:
         """One rank has ended its part of a job."""

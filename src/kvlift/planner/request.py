@@ -42,7 +42,6 @@ class Request:
     id: str
     prompt: Prompt
     phase: Phase = Phase.WAITING
-    finished: bool = False
     jobs: int = 0
     local: int = 0
     """The tokens that the engine had at the last lookup."""

@@ -86,7 +86,7 @@ class Scheduler:
         return self._requests[request.request_id][1].by_tier
 
     def step(self, output: Any) -> Orders:
-        orders = self.planner.orders(output.total_num_scheduled_tokens)
+        orders = self.planner.orders(idle=not output.total_num_scheduled_tokens)
         scheduled, block_state = output.num_scheduled_tokens, output.kv_connector_block_state
         # We never load within a step, so this is another connector, which will say only afterwards if it failed.
         for new in output.scheduled_new_reqs if output.has_sync_kv_loads else ():
