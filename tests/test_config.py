@@ -207,4 +207,5 @@ def test_the_documented_table_matches_the_declarations():
     rows = re.findall(r"^\| `(\w+)` \| (.+) \| (.+) \|$", DOC.read_text("utf-8"), re.MULTILINE)
     assert {name: text for name, _, text in rows} == {name: entry.help for name, entry in SETTINGS.items()}
     for name, default, _ in rows:
-        assert getattr(Settings(), name) == (None if default == "none" else SETTINGS[name].parse(default))
+        actual = getattr(Settings(), name)
+        assert actual in (None, ()) if default == "none" else actual == SETTINGS[name].parse(default)

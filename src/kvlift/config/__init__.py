@@ -1,0 +1,19 @@
+"""Settings: what they are, and how keywords, variables and files give them."""
+
+from kvlift.config.files import MAX_FILE_SIZE, read_small_file
+from kvlift.config.load import load_settings
+from kvlift.config.settings import SETTINGS, SETTINGS_WITH_CONFIG, Setting, Settings
+from kvlift.config.values import LEAST_DISK, MAX_FOLDERS, Writes
+
+__all__ = [
+    "LEAST_DISK",
+    "MAX_FILE_SIZE",
+    "MAX_FOLDERS",
+    "SETTINGS",
+    "SETTINGS_WITH_CONFIG",
+    "Setting",
+    "Settings",
+    "Writes",
+    "load_settings",
+    "read_small_file",
+]

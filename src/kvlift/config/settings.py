@@ -1,0 +1,147 @@
+"""The settings. Each is one field of `Settings`, with its parser, its help and its default."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple, get_type_hints
+
+from kvlift.config import values
+from kvlift.config.values import Mode, Writes
+from kvlift.units import GIB, MIB
+
+
+class Setting(NamedTuple):
+    parse: Callable[[object], object]  # raises a ValueError that says what to write instead
+    help: str
+
+    @property
+    def is_switch(self) -> bool:
+        return self.parse is values.boolean
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The effective settings. `load_settings` checks values; the constructor trusts them."""
+
+    host_size: Annotated[
+        int | None,
+        Setting(values.host_size, "RAM for cached KV, at least 1MB; auto is a quarter of what is available."),
+    ] = None
+    chunk_tokens: Annotated[
+        int,
+        Setting(values.integer(1, 65536), "Tokens in a stored chunk, 1 to 65536, rounded up to whole blocks."),
+    ] = 64
+    packing: Annotated[
+        Literal["auto", "on", "off"],
+        Setting(values.switch, "Lossless packing: on, off or auto, which is on for GPU KV and off for CPU KV."),
+    ] = "auto"
+    pin_memory: Annotated[
+        bool,
+        Setting(values.boolean, "Page-lock the arena for GPU KV. Without it, copies are several times slower."),
+    ] = True
+    store: Annotated[
+        Path | None,
+        Setting(values.path, "Socket of a running store to share. Without it, a cache starts a private store."),
+    ] = None
+    disk_path: Annotated[
+        tuple[Path, ...] | None,
+        Setting(values.folders, "A folder for the disk tier. For several drives, a list, or paths joined with commas."),
+    ] = None
+    disk_size: Annotated[
+        int | None,
+        Setting(values.disk_size, "The quota of all those folders together; auto is half of each drive's free space."),
+    ] = None
+    disk_writes: Annotated[
+        Writes,
+        Setting(
+            values.writes, "What goes to disk: all; only what has been hit; or evicted, which adds what is about to be."
+        ),
+    ] = "all"
+    max_age: Annotated[
+        float | None,
+        Setting(values.duration, "How long KV may stay in any tier after it was saved, such as 90s, 30m, 12h or 7d."),
+    ] = None
+    offload_prompt_only: Annotated[
+        bool,
+        Setting(values.boolean, "In an engine, save no generated tokens. A chat's next turn then computes them again."),
+    ] = False
+    cluster_master: Annotated[
+        str | None,
+        Setting(values.master, "Mooncake's master, as HOST:PORT, which turns the cluster tier on; or off."),
+    ] = None
+    cluster_metadata: Annotated[
+        str,
+        Setting(values.name, "Mooncake's metadata service, passed on as written. P2PHANDSHAKE needs none."),
+    ] = "P2PHANDSHAKE"
+    cluster_mode: Annotated[
+        Mode,
+        Setting(values.mode, "embedded gives the pool some of this host's RAM; standalone-store gives none."),
+    ] = "embedded"
+    cluster_segment_size: Annotated[
+        int,
+        Setting(values.segment_size, "The RAM that this host gives the pool. 0 means standalone-store."),
+    ] = 4 * GIB
+    cluster_buffer_size: Annotated[
+        int,
+        Setting(values.memory, "The Mooncake client's own buffer, its local_buffer_size."),
+    ] = 16 * MIB
+    cluster_protocol: Annotated[
+        str,
+        Setting(values.protocol, "tcp, rdma, or another transport that Mooncake was built with."),
+    ] = "tcp"
+    cluster_device: Annotated[
+        tuple[str, ...],
+        Setting(values.devices, "The RDMA devices to use: a list, or names joined with commas."),
+    ] = ()
+    cluster_device_per_gpu: Annotated[
+        tuple[str, ...],
+        Setting(values.devices, "In place of cluster_device, a device for each physical GPU, in their order."),
+    ] = ()
+    cluster_offload: Annotated[
+        bool,
+        Setting(values.boolean, "The pool moves chunks to its owners' SSDs."),
+    ] = False
+    cluster_offload_path: Annotated[
+        Path | None,
+        Setting(values.folder, "This host's folder for that offload, when it is embedded."),
+    ] = None
+    cluster_preferred_segment: Annotated[
+        str | None,
+        Setting(values.name, "The segment that saves go to first, such as a nearby owner's HOST:PORT."),
+    ] = None
+    cluster_tenant: Annotated[
+        str,
+        Setting(values.name, "Mooncake's tenant."),
+    ] = "default"
+    cluster_hostname: Annotated[
+        str | None,
+        Setting(values.hostname, "The HOST or HOST:PORT at which other hosts reach this one."),
+    ] = None
+    cluster_staging_size: Annotated[
+        int,
+        Setting(values.memory, "The size of the buffer through which an owner reads its SSD."),
+    ] = 1280 * MIB
+    cluster_staging_ratio: Annotated[
+        float,
+        Setting(values.ratio, "The share of that buffer which this host's reads may fill: above 0, at most 1."),
+    ] = 0.9
+    cluster_tier_log: Annotated[
+        bool,
+        Setting(values.boolean, "Log, for each batch, what came from the pool's memory and what from its disks."),
+    ] = False
+    cluster_deployment: Annotated[
+        str,
+        Setting(values.deployment, "Hosts that give the same name share entries, and clear only those."),
+    ] = "default"
+
+    # Where each setting that is not a default came from.
+    sources: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+
+
+SETTINGS: Mapping[str, Setting] = {
+    name: hint.__metadata__[0]
+    for name, hint in get_type_hints(Settings, include_extras=True).items()
+    if name != "sources"
+}
+# Keywords and variables can also name the file. The file can't name another.
+SETTINGS_WITH_CONFIG = {**SETTINGS, "config": Setting(values.path, "A TOML file of settings.")}
