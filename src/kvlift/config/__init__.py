@@ -1,8 +1,10 @@
 """Settings: what they are, and how keywords, variables and files give them."""
 
 from kvlift.config.files import MAX_FILE_SIZE, read_small_file
+from kvlift.config.foreign import Engine
 from kvlift.config.load import load_settings
 from kvlift.config.settings import SETTINGS, SETTINGS_WITH_CONFIG, Setting, Settings
+from kvlift.config.toml import to_toml
 from kvlift.config.values import LEAST_DISK, MAX_FOLDERS, Writes
 
 __all__ = [
@@ -11,9 +13,11 @@ __all__ = [
     "MAX_FOLDERS",
     "SETTINGS",
     "SETTINGS_WITH_CONFIG",
+    "Engine",
     "Setting",
     "Settings",
     "Writes",
     "load_settings",
     "read_small_file",
+    "to_toml",
 ]

@@ -1,6 +1,6 @@
 """The rules between the cluster's settings."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from kvlift.config.entries import Entry
 from kvlift.errors import ConfigError
@@ -18,6 +18,16 @@ def settle_cluster(given: Mapping[str, Entry]) -> dict[str, Entry]:
     if shared and per_gpu and shared.value and per_gpu.value:
         raise ConfigError(f"{shared} and {per_gpu} are both set: keep one")
     return {**given, **_topology(given.get("cluster_mode"), given.get("cluster_segment_size"))}
+
+
+def cluster_notices(foreign: Mapping[str, Entry], own: Mapping[str, Entry]) -> Iterator[str]:
+    given = {**foreign, **own}
+    if "cluster_master" in foreign and "cluster_protocol" not in given:
+        yield "no protocol is given for the cluster: kvlift takes tcp, as Mooncake does, where vLLM would take rdma"
+    if path := given.get("cluster_offload_path"):
+        settled = {name: entry.value for name, entry in settle_cluster(given).items()}
+        if not settled.get("cluster_offload") or settled.get("cluster_mode") == "standalone-store":
+            yield f"{path} is unused: it needs cluster_offload and the mode embedded"
 
 
 def _topology(mode: Entry | None, size: Entry | None) -> dict[str, Entry]:

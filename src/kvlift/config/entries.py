@@ -1,11 +1,13 @@
 """Values with their sources, and the errors that name both."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 from kvlift.config.settings import Setting
 from kvlift.errors import ConfigError
+
+NEAR_MISS = 0.8  # difflib's ratio: HOST_SZIE is above it, and Kubernetes' STORE_PORT below
 
 
 class Entry(NamedTuple):
@@ -15,6 +17,12 @@ class Entry(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.key} from {self.source}"
+
+    def parsed(self, parse: Callable[[object], object]) -> "Entry":
+        try:
+            return self._replace(value=parse(self.value))
+        except ValueError as error:
+            raise ConfigError(f"{self} can't be {self.value!r:.80}: {error}") from None
 
 
 def parse_entries(entries: Iterable[Entry], known: Mapping[str, Setting]) -> dict[str, Entry]:
@@ -29,10 +37,7 @@ def parse_entries(entries: Iterable[Entry], known: Mapping[str, Setting]) -> dic
             continue
         if name in parsed:
             raise ConfigError(f"{name} from {source} is given twice, in different letter case: keep one")
-        try:
-            parsed[name] = Entry(name, known[name].parse(value), source)
-        except ValueError as error:
-            raise ConfigError(f"{name} from {source} can't be {value!r:.80}: {error}") from None
+        parsed[name] = Entry(name, value, source).parsed(known[name].parse)
     return parsed
 
 

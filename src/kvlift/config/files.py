@@ -1,38 +1,54 @@
-"""Reading a file of settings."""
+"""Opening a file of settings, and telling whose it is."""
 
+import re
 import stat
-import tomllib
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal, NamedTuple
 
-from kvlift.config.entries import Entry
+from kvlift.config.entries import Entry, parse_entries
+from kvlift.config.foreign import Engine, Reading
+from kvlift.config.lmcache import read_lmcache
+from kvlift.config.mooncake import read_mooncake
+from kvlift.config.settings import SETTINGS
+from kvlift.config.toml import read_toml
 from kvlift.errors import ConfigError
 from kvlift.units import KIB, format_size
 
 MAX_FILE_SIZE = 64 * KIB
 
+Format = Literal["toml", "json", "yaml"]
+_SUFFIXES: dict[str, Format] = {".toml": "toml", ".json": "json", ".yaml": "yaml", ".yml": "yaml"}
 
-def read_file(path: Path, named_by: str) -> Iterator[Entry]:
+
+class File(NamedTuple):
+    format: Format
+    given: dict[str, Entry]
+    notices: list[str]
+
+
+def read_file(path: Path, named_by: str, ranks: int, engine: Engine | None) -> File:
+    """Valid TOML is kvlift's own, whatever the file's name."""
     source = f"the file {str(path)!r}"
     try:
         data = read_small_file(path)
     except OSError as error:
-        reason = error.strerror or error
-        raise ConfigError(f"config from {named_by}: can't read {source}: {reason}") from None
+        raise ConfigError(f"config from {named_by}: can't read {source}: {error.strerror or error}") from None
     try:
-        # Without a final newline, tomllib gives no line number for an error on the last line.
-        table = tomllib.loads(data.decode("utf-8-sig") + "\n")
-    except UnicodeDecodeError:
-        raise ConfigError(f"{source} is not UTF-8 text: save it as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(
-            f"{source} is not valid TOML: {error}; "
-            'write each setting once, as in host_size = "8GB" or pin_memory = false'
-        ) from None
-    for key, value in table.items():
-        if isinstance(value, dict):
-            raise ConfigError(f"{source} has a table {key!r}: put every setting at the top level")
-        yield Entry(key, value, source)
+        entries = read_toml(data, source)
+    except ConfigError:
+        if (format := _SUFFIXES.get(path.suffix.lower()) or _looks_like(data)) == "toml":
+            raise
+    else:
+        return File("toml", parse_entries(entries, SETTINGS), [])
+    reading = Reading(source, ranks, engine)
+    (read_mooncake if format == "json" else read_lmcache)(data, reading)
+    return File(format, reading.given, reading.notices)
+
+
+def _looks_like(data: bytes) -> Format:
+    if re.search(rb"^(\xef\xbb\xbf)?[ \t]*\{", data, re.MULTILINE):
+        return "json"
+    return "yaml" if re.search(rb"^(\xef\xbb\xbf)?\w+:\s", data, re.MULTILINE) else "toml"
 
 
 def read_small_file(path: Path) -> bytes:

@@ -1,56 +1,76 @@
-"""Merging the sources of settings."""
+"""Merging the sources of settings. The first that gives a setting wins:
+
+keywords, `KVLIFT_*` variables, kvlift's TOML, vLLM's variables, another program's file named by `config`, and the
+file of MOONCAKE_CONFIG_PATH.
+"""
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import cache
 
-from kvlift.config.cluster import settle_cluster
-from kvlift.config.entries import Entry, closest, parse_entries
-from kvlift.config.files import read_file
-from kvlift.config.settings import SETTINGS, SETTINGS_WITH_CONFIG, Settings
+from kvlift.config.cluster import cluster_notices, settle_cluster
+from kvlift.config.entries import Entry, parse_entries
+from kvlift.config.files import File, read_file
+from kvlift.config.foreign import Engine
+from kvlift.config.settings import SETTINGS_WITH_CONFIG, Settings
 from kvlift.config.values import LEAST_DISK
+from kvlift.config.variables import inherited_file, own_variables, vllm_variables
 from kvlift.errors import ConfigError
-
-_PREFIX = "KVLIFT_"
-_NEAR_MISS = 0.8  # difflib's ratio: HOST_SZIE is above it, and Kubernetes' STORE_PORT below
-
-_log = logging.getLogger("kvlift")
 
 
 def load_settings(
-    keywords: Mapping[str, object], environ: Mapping[str, str] = os.environ, source: str = "a keyword"
+    keywords: Mapping[str, object],
+    environ: Mapping[str, str] = os.environ,
+    source: str = "a keyword",
+    *,
+    ranks: int = 1,
+    engine: Engine | None = None,
 ) -> Settings:
-    """Merge the three sources. A keyword of None is not given; a bad value fails even if overridden."""
+    """A keyword of None is not given; a bad value fails even if overridden.
+
+    `ranks`, the engine's workers on this host, and `engine` turn the sizes in other programs' files into a host's.
+    """
+    notices: list[str] = []
     named = (Entry(key, value, source) for key, value in keywords.items())
-    given = parse_entries(_variables(environ), SETTINGS_WITH_CONFIG) | parse_entries(named, SETTINGS_WITH_CONFIG)
-    if config := given.pop("config", None):
-        given = parse_entries(read_file(config.value, config.source), SETTINGS) | given
-    given = settle_cluster(given)
-    settings = Settings(
+    own = parse_entries(own_variables(environ, notices), SETTINGS_WITH_CONFIG)
+    own |= parse_entries(named, SETTINGS_WITH_CONFIG)
+    config = own.pop("config", None)
+    file = read_file(config.value, config.source, ranks, engine) if config else File("toml", {}, [])
+    notices += file.notices
+    own, foreign = (file.given | own, {}) if file.format == "toml" else (own, file.given)
+
+    master = (foreign | own).get("cluster_master")
+    if not master or master.value:
+        # Two Mooncake files may describe two pools, so they are never mixed.
+        if file.format != "json":
+            foreign = inherited_file(environ, notices, ranks, engine) | foreign
+        if master or "cluster_master" in foreign:
+            foreign |= vllm_variables(environ, notices, strict=bool(master))
+            notices += cluster_notices(foreign, own)
+    # Before the checks, as a notice may explain why one fails.
+    for notice in notices:
+        _warn_once(notice)
+
+    given = settle_cluster(foreign | own)
+    _check_disk(given)
+    return Settings(
         **{name: entry.value for name, entry in given.items()},
         sources={name: entry.source for name, entry in given.items()},
+        notices=tuple(notices),
     )
-    if settings.disk_size and not settings.disk_path:
-        raise ConfigError(f"disk_size from {settings.sources['disk_size']} needs a disk_path: name a folder")
-    if settings.disk_size and settings.disk_size < LEAST_DISK * len(settings.disk_path or ()):
-        raise ConfigError(f"disk_size from {settings.sources['disk_size']} must be at least 8MB for each folder")
-    return settings
 
 
-def _variables(environ: Mapping[str, str]) -> Iterator[Entry]:
-    """Kubernetes sets KVLIFT_PORT and more beside a service of that name, so only near misses may fail."""
-    ignored = []
-    for variable, value in sorted(environ.items()):
-        if not variable.upper().startswith(_PREFIX):
-            continue
-        name = variable[len(_PREFIX) :].lower()
-        close = closest(name, SETTINGS_WITH_CONFIG)
-        hint = f" (did you mean {_PREFIX}{close.upper()}?)" if close else ""
-        if name in SETTINGS_WITH_CONFIG:
-            yield Entry(name, value, variable)
-        elif closest(name, SETTINGS_WITH_CONFIG, _NEAR_MISS):
-            raise ConfigError(f"unknown variable {variable!r}{hint}")
-        else:
-            ignored.append(f"{variable!r}{hint}")
-    if ignored:
-        _log.warning("ignoring variables that are not kvlift settings: %s", ", ".join(ignored))
+def _check_disk(given: Mapping[str, Entry]) -> None:
+    size, folders = given.get("disk_size"), given.get("disk_path")
+    if not size or not size.value:
+        return
+    if not folders:
+        raise ConfigError(f"{size} needs a disk_path: name a folder")
+    if size.value < LEAST_DISK * len(folders.value):
+        raise ConfigError(f"{size} must be at least 8MB for each folder")
+
+
+@cache
+def _warn_once(notice: str) -> None:
+    logging.getLogger("kvlift").warning("%s", notice)

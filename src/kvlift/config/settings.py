@@ -9,6 +9,8 @@ from kvlift.config import values
 from kvlift.config.values import Mode, Writes
 from kvlift.units import GIB, MIB
 
+MOONCAKE_FILE = "MOONCAKE_CONFIG_PATH"
+
 
 class Setting(NamedTuple):
     parse: Callable[[object], object]  # raises a ValueError that says what to write instead
@@ -17,6 +19,10 @@ class Setting(NamedTuple):
     @property
     def is_switch(self) -> bool:
         return self.parse is values.boolean
+
+    @property
+    def is_size(self) -> bool:
+        return self.parse in (values.host_size, values.disk_size, values.segment_size, values.memory)
 
 
 @dataclass(frozen=True)
@@ -136,12 +142,22 @@ class Settings:
 
     # Where each setting that is not a default came from.
     sources: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    # What the sources held that is unused, unsupported or read in a way that may surprise. Already logged.
+    notices: tuple[str, ...] = field(default=(), compare=False, repr=False)
+
+    @property
+    def cluster_is_inherited(self) -> bool:
+        """Only MOONCAKE_CONFIG_PATH asks for the cluster, perhaps for another program: doing without is no error."""
+        return self.sources.get("cluster_master", "").endswith(MOONCAKE_FILE)
 
 
 SETTINGS: Mapping[str, Setting] = {
     name: hint.__metadata__[0]
     for name, hint in get_type_hints(Settings, include_extras=True).items()
-    if name != "sources"
+    if hasattr(hint, "__metadata__")
 }
 # Keywords and variables can also name the file. The file can't name another.
-SETTINGS_WITH_CONFIG = {**SETTINGS, "config": Setting(values.path, "A TOML file of settings.")}
+SETTINGS_WITH_CONFIG = {
+    **SETTINGS,
+    "config": Setting(values.path, "A file of settings: kvlift's TOML, Mooncake's JSON or LMCache's YAML."),
+}

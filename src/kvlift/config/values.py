@@ -38,7 +38,7 @@ def _word(value: object) -> str:
     return str(value).strip().lower()
 
 
-def _items(value: object) -> Sequence[object]:
+def items(value: object) -> Sequence[object]:
     return value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
 
 
@@ -86,7 +86,7 @@ def folder(value: object) -> Path:
 
 
 def folders(value: object) -> tuple[Path, ...]:
-    paths = tuple(map(folder, _items(value)))
+    paths = tuple(map(folder, items(value)))
     if not 0 < len(set(map(os.path.realpath, paths))) == len(paths) <= MAX_FOLDERS:
         raise ValueError(f"write 1 to {MAX_FOLDERS} different folders")
     return paths
@@ -177,7 +177,7 @@ def protocol(value: object) -> str:
 
 
 def devices(value: object) -> tuple[str, ...]:
-    given = () if _word(value) == "" else _items(value)
+    given = () if _word(value) == "" else items(value)
     if not all(isinstance(own, str) and re.fullmatch(r"\s*[\w.:,-]+\s*", own, re.A) for own in given):
         raise ValueError('write the names of network devices, as in "mlx5_0,mlx5_1"')
     return tuple(map(name, given))
