@@ -1,5 +1,6 @@
 """The `kvlift` command. Each subcommand is one file, and imports torch only once it runs."""
 
+import io
 import sys
 from typing import Any
 
@@ -25,6 +26,8 @@ def _root() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does with what the locale can't show
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="kvlift", standalone_mode=False) or 0)
     except _BadArguments as error:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -54,7 +55,7 @@ def config(
 
     rows = {name: _row(settings, name, ranks) for name in SETTINGS}
     if as_toml:
-        print(to_toml(settings), end="")
+        sys.stdout.buffer.write(to_toml(settings).encode())  # TOML is UTF-8 in any locale
     elif as_json:
         print(json.dumps({"settings": rows, "ranks": ranks, "engine": engine, "notices": notices}, default=str))
     else:

@@ -39,7 +39,7 @@ def read_file(path: Path, named_by: str, ranks: int, engine: Engine | None) -> F
         if (format := _SUFFIXES.get(path.suffix.lower()) or _looks_like(data)) == "toml":
             raise
     else:
-        return File("toml", parse_entries(entries, SETTINGS), [])
+        return File("toml", parse_entries(entries, SETTINGS), [] if entries else [f"{source} holds no settings"])
     reading = Reading(source, ranks, engine)
     (read_mooncake if format == "json" else read_lmcache)(data, reading)
     return File(format, reading.given, reading.notices)

@@ -34,8 +34,8 @@ class Reading:
     def where(self, key: str) -> str:
         return f"{key} in {self.source}"
 
-    def parse(self, name: str, key: str, value: object, parse: Callable[[object], object]) -> Any:
-        return Entry(name, value, self.where(key)).parsed(parse).value
+    def parse(self, key: str, value: object, parse: Callable[[object], object]) -> Any:
+        return Entry(key, value, self.source).parsed(parse).value
 
     def take(self, name: str, key: str, value: object) -> None:
         entry = Entry(name, value, self.where(key)).parsed(SETTINGS[name].parse)

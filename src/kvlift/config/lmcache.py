@@ -26,23 +26,26 @@ def read_lmcache(data: bytes, reading: Reading) -> None:
     table = _parse(data, reading.source)
     if not table.keys() & _KEYS:
         raise ConfigError(f"{reading.source} has none of LMCache's keys, such as chunk_size: kvlift's own go in TOML")
-    # LMCache's guides spell null as Python does.
-    table = {key: value for key, value in table.items() if value not in (None, "None")}
+    table = _without_nulls(table)
     extra = table.pop("extra_config", {})
     if not isinstance(extra, dict):
         raise ConfigError(f"{reading.where('extra_config')} must hold keys of its own, indented below it")
+    extra = _without_nulls(extra)
     if "chunk_size" in table:
         reading.take("chunk_tokens", "chunk_size", table.pop("chunk_size"))
     if "save_decode_cache" in table:
-        saves = reading.parse(
-            "offload_prompt_only", "save_decode_cache", table.pop("save_decode_cache"), values.boolean
-        )
+        saves = reading.parse("save_decode_cache", table.pop("save_decode_cache"), values.boolean)
         reading.take("offload_prompt_only", "save_decode_cache", not saves)
     _take_host(table, reading)
     _take_disk(table, extra, reading)
     _take_remote(table, extra, reading)
     for key in table:
         reading.unused(key, set(_KEYS) - {key})
+
+
+def _without_nulls(table: Table) -> Table:
+    """LMCache's users also spell null as Python does."""
+    return {key: value for key, value in table.items() if value not in (None, "None")}
 
 
 def _take_host(table: Table, reading: Reading) -> None:
@@ -55,8 +58,8 @@ def _take_host(table: Table, reading: Reading) -> None:
     if key not in table and "max_local_cache_size" in table and device in ("", "cpu"):
         key = "max_local_cache_size"
         reading.note(key, "is an old key, read as max_local_cpu_size")
-    size = reading.parse("host_size", key, table.pop(key), _gib) if key in table else None
-    caches = reading.parse("host_size", "local_cpu", table.pop("local_cpu", True), values.boolean)
+    size = reading.parse(key, table.pop(key), _gib) if key in table else None
+    caches = reading.parse("local_cpu", table.pop("local_cpu", True), values.boolean)
     if not caches or size == 0:
         off = key if caches else "local_cpu"
         key, size = (key, size) if size else (off, _STAGING)
@@ -66,10 +69,10 @@ def _take_host(table: Table, reading: Reading) -> None:
 
 
 def _take_disk(table: Table, extra: Table, reading: Reading) -> None:
-    if not reading.parse("disk_path", "use_odirect", extra.pop("use_odirect", True), values.boolean):
+    if not reading.parse("use_odirect", extra.pop("use_odirect", True), values.boolean):
         reading.note("use_odirect", "is unused: kvlift uses direct I/O wherever the file system has it")
     key = "max_local_disk_size"
-    size = reading.parse("disk_size", key, table.get(key, 0), _gib)
+    size = reading.parse(key, table.get(key, 0), _gib)
     if not (folders := table.pop("local_disk", None)):
         return
     table.pop(key, None)

@@ -34,7 +34,7 @@ _POINT_TO_POINT = "is Mooncake's old point-to-point prefill/decode file, and has
 def read_mooncake(data: bytes, reading: Reading) -> None:
     table = _parse(data, reading.source)
     standalone = table.pop("standalone_storage", None) or False
-    if reading.parse("cluster_mode", "standalone_storage", standalone, values.boolean):
+    if reading.parse("standalone_storage", standalone, values.boolean):
         reading.note("standalone_storage", "is read as the mode standalone-store: kvlift is a client of its own")
         reading.take("cluster_mode", "standalone_storage", "standalone-store")
         if table.pop("global_segment_size", None):
@@ -66,7 +66,7 @@ def take_mooncake_keys(table: Mapping[str, Any], reading: Reading) -> None:
 
 
 def _take_segment(key: str, value: object, reading: Reading) -> None:
-    size = reading.parse("cluster_segment_size", key, value, values.segment_size)
+    size = reading.parse(key, value, values.segment_size)
     reading.take("cluster_segment_size", key, size if reading.engine == "sglang" else size * reading.ranks)
     if size and reading.ranks > 1 and not reading.engine:
         reading.note(key, "is counted for each rank, as by vLLM; SGLang would divide it among them")
