@@ -98,6 +98,7 @@ def test_a_key_like_no_other_gets_the_list_of_settings():
 
 def test_variables_injected_by_kubernetes_cost_one_warning(caplog):
     names = ["SERVICE_HOST", "SERVICE_PORT", "PORT", "PORT_80_TCP_ADDR", "STORE_PORT", "STORE_SERVICE_HOST"]
+    names += ["CLUSTER_MASTER_PORT"]
     assert load_settings({}, {f"KVLIFT_{name}": "80" for name in names}) == Settings()
     [record] = caplog.records
     assert (record.name, record.levelname) == ("kvlift", "WARNING")
