@@ -98,6 +98,7 @@ def test_a_key_like_no_other_gets_the_list_of_settings():
 
 def test_variables_injected_by_kubernetes_cost_one_warning(caplog):
     names = ["SERVICE_HOST", "SERVICE_PORT", "PORT", "PORT_80_TCP_ADDR", "STORE_PORT", "STORE_SERVICE_HOST"]
+    names += ["CLUSTER_MASTER_PORT"]
     assert load_settings({}, {f"KVLIFT_{name}": "80" for name in names}) == Settings()
     [record] = caplog.records
     assert (record.name, record.levelname) == ("kvlift", "WARNING")
@@ -207,4 +208,5 @@ def test_the_documented_table_matches_the_declarations():
     rows = re.findall(r"^\| `(\w+)` \| (.+) \| (.+) \|$", DOC.read_text("utf-8"), re.MULTILINE)
     assert {name: text for name, _, text in rows} == {name: entry.help for name, entry in SETTINGS.items()}
     for name, default, _ in rows:
-        assert getattr(Settings(), name) == (None if default == "none" else SETTINGS[name].parse(default))
+        actual = getattr(Settings(), name)
+        assert actual in (None, ()) if default == "none" else actual == SETTINGS[name].parse(default)

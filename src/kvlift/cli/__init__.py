@@ -1,11 +1,12 @@
 """The `kvlift` command. Each subcommand is one file, and imports torch only once it runs."""
 
+import io
 import sys
 from typing import Any
 
 import typer
 
-from kvlift.cli import bench, clear, demo, run, serve, stats
+from kvlift.cli import bench, clear, config, demo, run, serve, stats
 from kvlift.cli.terminal import one_line
 from kvlift.errors import KVLiftError
 
@@ -15,7 +16,7 @@ _BadArguments: Any = typer.BadParameter.__base__
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo.demo)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
-for _command in (serve.serve, stats.stats, clear.clear, bench.bench):
+for _command in (serve.serve, stats.stats, clear.clear, config.config, bench.bench):
     app.command()(_command)
 
 
@@ -25,6 +26,8 @@ def _root() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does with what the locale can't show
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="kvlift", standalone_mode=False) or 0)
     except _BadArguments as error:

@@ -1,0 +1,76 @@
+"""Merging the sources of settings. The first that gives a setting wins:
+
+keywords, `KVLIFT_*` variables, kvlift's TOML, vLLM's variables, another program's file named by `config`, and the
+file of MOONCAKE_CONFIG_PATH.
+"""
+
+import logging
+import os
+from collections.abc import Mapping
+from functools import cache
+
+from kvlift.config.cluster import cluster_notices, settle_cluster
+from kvlift.config.entries import Entry, parse_entries
+from kvlift.config.files import File, read_file
+from kvlift.config.foreign import Engine
+from kvlift.config.settings import SETTINGS_WITH_CONFIG, Settings
+from kvlift.config.values import LEAST_DISK
+from kvlift.config.variables import inherited_file, own_variables, vllm_variables
+from kvlift.errors import ConfigError
+
+
+def load_settings(
+    keywords: Mapping[str, object],
+    environ: Mapping[str, str] = os.environ,
+    source: str = "a keyword",
+    *,
+    ranks: int = 1,
+    engine: Engine | None = None,
+) -> Settings:
+    """A keyword of None is not given; a bad value fails even if overridden.
+
+    `ranks`, the engine's workers on this host, and `engine` turn the sizes in other programs' files into a host's.
+    """
+    notices: list[str] = []
+    named = (Entry(key, value, source) for key, value in keywords.items())
+    own = parse_entries(own_variables(environ, notices), SETTINGS_WITH_CONFIG)
+    own |= parse_entries(named, SETTINGS_WITH_CONFIG)
+    config = own.pop("config", None)
+    file = read_file(config.value, config.source, ranks, engine) if config else File("toml", {}, [])
+    notices += file.notices
+    own, foreign = (file.given | own, {}) if file.format == "toml" else (own, file.given)
+
+    master = (foreign | own).get("cluster_master")
+    if not master or master.value:
+        # Two Mooncake files may describe two pools, so they are never mixed.
+        if file.format != "json":
+            foreign = inherited_file(environ, notices, ranks, engine) | foreign
+        if master or "cluster_master" in foreign:
+            foreign |= vllm_variables(environ, notices, strict=bool(master))
+            notices += cluster_notices(foreign, own)
+    # Before the checks, as a notice may explain why one fails.
+    for notice in notices:
+        _warn_once(notice)
+
+    given = settle_cluster(foreign | own)
+    _check_disk(given)
+    return Settings(
+        **{name: entry.value for name, entry in given.items()},
+        sources={name: entry.source for name, entry in given.items()},
+        notices=tuple(notices),
+    )
+
+
+def _check_disk(given: Mapping[str, Entry]) -> None:
+    size, folders = given.get("disk_size"), given.get("disk_path")
+    if not size or not size.value:
+        return
+    if not folders:
+        raise ConfigError(f"{size} needs a disk_path: name a folder")
+    if size.value < LEAST_DISK * len(folders.value):
+        raise ConfigError(f"{size} must be at least 8MB for each folder")
+
+
+@cache
+def _warn_once(notice: str) -> None:
+    logging.getLogger("kvlift").warning("%s", notice)
