@@ -27,7 +27,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True, scope="session")
 def _apart_from_this_users_stores():
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
-        for name in [name for name in os.environ if name.startswith("KVLIFT_")]:
+        for name in [name for name in os.environ if name.startswith(("KVLIFT_", "MOONCAKE_", "VLLM_MOONCAKE_"))]:
             patch.delenv(name)
         patch.setenv("TMPDIR", folder)
         patch.setattr(tempfile, "tempdir", folder)

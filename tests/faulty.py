@@ -20,8 +20,8 @@ class FaultyTier(DiskTier):
         self.faults = {}
         super().__init__(folder, quota)
 
-    def read(self, key, into):
-        return self._after_fault("read", super().read(key, into))
+    def read(self, key, into, request):
+        return self._after_fault("read", super().read(key, into, request))
 
     def write(self, key, chunk, views):
         return self._after_fault("write", super().write(key, chunk, views))

@@ -20,6 +20,7 @@ def lane(chunk, block, reach=None, state=False):
 class Store:
     def __init__(self):
         self.chunks, self.up, self.slow, self.touched = {}, True, False, []
+        self.clustered = False
 
     def ask(self, keys):
         return bytes(key in self.chunks for key in keys) if self.up else b""
@@ -27,7 +28,7 @@ class Store:
     def answer(self, question):
         return None if self.slow and question else question
 
-    def promise(self, keys):
+    def promise(self, keys, request):
         pass
 
     def touch(self, keys):

@@ -44,7 +44,27 @@ METRICS: Mapping[str, Metric] = {
     "disk_skipped_chunks": Metric("counter", "Times that a chunk wasn't written, as the disk was behind or failing."),
     "disk_damaged_chunks": Metric("counter", "Chunks that failed their checksum, and were dropped."),
     "disk_errors": Metric("counter", "Disk operations that failed or missed their deadline."),
-    "prefetching_bytes": Metric("gauge", "Chunks on their way from disk to host memory."),
+    "cluster_up": Metric("gauge", "1 while the store is connected to Mooncake's master."),
+    "cluster_memory_chunks": Metric("counter", "Chunks that came from the pool's memory."),
+    "cluster_memory_bytes": Metric("counter", "Their size."),
+    "cluster_disk_chunks": Metric("counter", "Chunks that came from the pool's SSDs."),
+    "cluster_disk_bytes": Metric("counter", "Their size."),
+    "cluster_unknown_chunks": Metric("counter", "Chunks that came from the pool, whose master didn't say from where."),
+    "cluster_unknown_bytes": Metric("counter", "Their size."),
+    "cluster_failed_chunks": Metric("counter", "Chunks that the pool was asked for, and didn't deliver."),
+    "cluster_failed_bytes": Metric("counter", "Their size."),
+    "cluster_read_bytes": Metric("counter", "Bytes from the pool that passed their checksum."),
+    "cluster_written_bytes": Metric("counter", "Bytes sent to the pool."),
+    "cluster_skipped_chunks": Metric(
+        "counter", "Times that a chunk wasn't sent, as the pool was behind, full or down."
+    ),
+    "cluster_damaged_chunks": Metric(
+        "counter", "Chunks that were wrong or unreadable, and were removed from the pool."
+    ),
+    "cluster_erased_chunks": Metric("counter", "Chunks that `kvlift clear` removed from the pool."),
+    "cluster_errors": Metric("counter", "Calls to the pool that failed or missed their deadline."),
+    "cluster_restarts": Metric("counter", "Times that a process of Mooncake's client was started again."),
+    "prefetching_bytes": Metric("gauge", "Chunks on their way from a lower tier to host memory."),
     "open_requests": Metric("gauge", "Requests that have not finished, or whose transfers have not."),
     "held_blocks": Metric("gauge", "Device blocks kept from reuse for a transfer."),
 }

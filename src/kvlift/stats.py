@@ -36,3 +36,20 @@ class Stats:
     disk_damaged_chunks: int = 0
     disk_errors: int = 0
     prefetching_bytes: int = 0
+
+    cluster_up: int = 0
+    cluster_memory_chunks: int = 0
+    cluster_memory_bytes: int = 0
+    cluster_disk_chunks: int = 0
+    cluster_disk_bytes: int = 0
+    cluster_unknown_chunks: int = 0
+    cluster_unknown_bytes: int = 0
+    cluster_failed_chunks: int = 0
+    cluster_failed_bytes: int = 0
+    cluster_read_bytes: int = 0
+    cluster_written_bytes: int = 0
+    cluster_skipped_chunks: int = 0
+    cluster_damaged_chunks: int = 0
+    cluster_erased_chunks: int = 0
+    cluster_errors: int = 0
+    cluster_restarts: int = 0

@@ -33,7 +33,7 @@ def _own_stores(monkeypatch):
     from tests.real_vllm.engine import eventually, stores
 
     with tempfile.TemporaryDirectory() as folder:
-        for name in [name for name in os.environ if name.startswith("KVLIFT_")]:
+        for name in [name for name in os.environ if name.startswith(("KVLIFT_", "MOONCAKE_", "VLLM_MOONCAKE_"))]:
             monkeypatch.delenv(name)
         monkeypatch.setenv("TMPDIR", folder)
         monkeypatch.setattr(tempfile, "tempdir", folder)

@@ -39,7 +39,9 @@ class Crew:
         self.packs = settings.packing == "on" or (settings.packing == "auto" and device.type == "cuda")
         self.chunk_bytes = sum(room_for(format) for _, format in groups)
         self.metrics = Recorder()
-        if settings.store and (ignored := [key for key in ("disk_path", "max_age") if getattr(settings, key)]):
+        if settings.store and (
+            ignored := [key for key in ("disk_path", "max_age", "cluster_master") if getattr(settings, key)]
+        ):
             log.warning("kvlift ignores %s beside `store`: give them to that store instead", " and ".join(ignored))
         with ExitStack() as parts:
             self.mover = mover_for(device, settings.pin_memory)

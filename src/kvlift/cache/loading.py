@@ -16,7 +16,7 @@ from kvlift.cache.streaming import Stream
 from kvlift.errors import UsageError
 from kvlift.metrics import Recorder
 from kvlift.store.client import Holding, StoreDown
-from kvlift.store.protocol import BELOW, Discard, Place, Probe
+from kvlift.store.protocol import IN_HOST, Discard, Place, Probe
 from kvlift.transfer.chunk import ChunkFormat, Stored
 from kvlift.transfer.mover import DeviceError, Mover, Read, Transfer
 from kvlift.units import MIB
@@ -80,10 +80,10 @@ class Loader:
             return self._stream(partial(self._stream_hit, prefix, pages), tokens, layers, fence)
         return self._start(partial(self._enqueue_hit, prefix, pages, layers), pages, layers)
 
-    def start_runs(self, runs: Sequence[Run], tokens: int, fence: object, streamed: bool) -> Loading:
+    def start_runs(self, runs: Sequence[Run], tokens: int, fence: object, streamed: bool, request: str = "") -> Loading:
         """Load a hit of `tokens` that was planned elsewhere. If one chunk is missing, it has none."""
         if streamed:
-            return self._stream(lambda stream: {"below": tokens} if stream.whole(runs) else {}, tokens, None, fence)
+            return self._stream(lambda own: {"below": tokens} if own.whole(runs, request) else {}, tokens, None, fence)
         return self._start(partial(self._enqueue_runs, runs, tokens, fence), (), None)
 
     def close(self) -> None:
@@ -96,7 +96,7 @@ class Loader:
             if attached.store.welcome.layered:
                 flags = attached.store.ask(Probe(prefix.keys(prefix.chunks)), bytes)
                 hit = prefix.hit(flags, [own.held for own in pages])
-                if any(BELOW in flags[ats.start : ats.stop : ats.step] for ats in prefix.needed(hit)):
+                if any(max(flags[ats.start : ats.stop : ats.step], default=0) > IN_HOST for ats in prefix.needed(hit)):
                     return hit * prefix.rules[0].chunk_tokens
         return 0
 

@@ -94,7 +94,7 @@ class Rank:
         """Start a load, which writes only after `fence`."""
         started = time.monotonic()
         runs = [share.run(load.stretches) for share in self._shares]
-        loading = self._crew.loader.start_runs(runs, load.tokens, fence, load.streamed)
+        loading = self._crew.loader.start_runs(runs, load.tokens, fence, load.streamed, load.request)
         size = sum(len(run.keys) * run.batch.format.kv_bytes for run in runs)
         self._follow(load.id, loading, "load", started, size)
         if load.eager and loading.tokens and self._has_streams:

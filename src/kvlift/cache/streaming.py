@@ -13,7 +13,7 @@ from kvlift.cache.prefix import Pages, Prefix
 from kvlift.cache.runs import Run
 from kvlift.store.client import POLL_SECONDS, Holding
 from kvlift.store.promotion import MAX_WINDOW
-from kvlift.store.protocol import Place, Probe, Touch
+from kvlift.store.protocol import FLAGS, Place, Probe, Touch
 from kvlift.tiers.guard import DEADLINE_SECONDS
 from kvlift.transfer.chunk import ChunkFormat, Stored
 from kvlift.transfer.mover import Mover, Read
@@ -37,10 +37,11 @@ class Stream:
         self._store, self._mover, self._inspect = attached.store, mover, inspect
         self._layers, self._fence = layers, fence
 
-    def whole(self, runs: Sequence[Run]) -> bool:
+    def whole(self, runs: Sequence[Run], request: str) -> bool:
         """Load all of these, and say whether that worked."""
         order = [(number, chunk) for number, run in enumerate(runs) for chunk in range(len(run.keys))]
-        return len(self._load(runs, [range(len(run.batch.format.segments)) for run in runs], order)) == len(order)
+        layer_ids = [range(len(run.batch.format.segments)) for run in runs]
+        return len(self._load(runs, layer_ids, order, request)) == len(order)
 
     def hit(self, prefix: Prefix, pages: Sequence[Pages]) -> dict[str, int]:
         """Load the longest hit whose chunks turn out to be good. Returns its tokens by tier."""
@@ -57,19 +58,22 @@ class Stream:
         needed = sorted(chain(*prefix.needed(hit)))
         self._store.tell(Touch([keys[at] for at in needed]))
         # A chunk counts for the lowest tier that any of its groups came from.
-        by_chunk = dict.fromkeys(range(hit), "host") | {at // groups: tiers[at] for at in needed if tiers[at] != "host"}
+        by_chunk = dict.fromkeys(range(hit), "host")
+        by_chunk |= {at // groups: tiers[at] for at in sorted(needed, key=lambda at: FLAGS[tiers[at]])}
         if needed and all(rule.reach for rule in prefix.rules):
             by_chunk |= dict.fromkeys(range(needed[0] // groups), by_chunk[needed[0] // groups])
         return {tier: chunks * prefix.rules[0].chunk_tokens for tier, chunks in Counter(by_chunk.values()).items()}
 
-    def _load(self, runs: Sequence[Run], layer_ids: Sequence[Sequence[int]], order: list[Position]) -> list[str]:
+    def _load(
+        self, runs: Sequence[Run], layer_ids: Sequence[Sequence[int]], order: list[Position], request: str = ""
+    ) -> list[str]:
         """The tier of each chunk that was loaded, up to the first that can't be."""
         keys, tiers = [runs[number].keys[chunk] for number, chunk in order], list[str]()
         ahead = min(MAX_AHEAD, 2 * MAX_WINDOW // min(run.batch.format.least_size[True] for run in runs) + 2)
         moved = time.monotonic()
         while (done := len(tiers)) < len(keys):
             with Holding(self._store, spin=False) as holding:
-                places, sources, gone = holding.fetch(keys[done : done + ahead])
+                places, sources, gone = holding.fetch(keys[done : done + ahead], request)
                 parts: dict[int, dict[int, Stored]] = defaultdict(dict)
                 for (number, chunk), place, source in zip(
                     order[done : done + len(places)], places, sources, strict=True

@@ -8,7 +8,9 @@ import typer
 from kvlift.cli.flags import AsJson
 from kvlift.cli.stores import UNNAMED, connected, names_a_store
 from kvlift.errors import KVLiftError, UsageError
-from kvlift.store.protocol import Clear, Survey, Surveyed
+from kvlift.store.protocol import Clear, Report, Survey, Surveyed
+
+ERASED = "cluster_erased_chunks"
 
 
 @names_a_store
@@ -20,11 +22,18 @@ def clear(
     """Erase all of a store's KV, or one model's, from every tier."""
     with connected(settings) as store:
         name = "" if model == UNNAMED else model and model.encode(errors="replace").decode()
-        chunks = store.ask(Clear(name), int)
+        before, chunks = store.ask(Report(), dict[str, int]), store.ask(Clear(name), int)
         durable, left = store.flush(), store.ask(Survey(), Surveyed)
     if not durable:
-        raise KVLiftError(f"cleared host memory, but maybe not the disk: {'; '.join(left.problems) or 'it is failing'}")
-    if model is not None and not chunks:
+        tiers = " or the ".join(tier for tier in ("disk", "cluster") if f"{tier}_errors" in before)
+        raise KVLiftError(
+            f"cleared host memory, but maybe not the {tiers}: {'; '.join(left.problems) or 'it is failing'}"
+        )
+    counts = {"chunks": chunks}
+    if ERASED in before:
+        counts["cluster_chunks"] = left.gauges[ERASED] - before[ERASED]
+    if model is not None and not any(counts.values()):
         others = ", ".join(repr(own or UNNAMED) for own in left.models)
         raise UsageError(f"the store has nothing of {model!r}; it has {others or 'no KV'}")
-    print(json.dumps({"chunks": chunks}) if as_json else f"Erased {chunks:,} chunks.")
+    pooled = f", and {counts['cluster_chunks']:,} in the cluster" if ERASED in before else ""
+    print(json.dumps(counts) if as_json else f"Erased {chunks:,} chunks{pooled}.")

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from kvlift.cli.flags import takes_settings
-from kvlift.config import load_settings
+from kvlift.config import SETTINGS, load_settings
 from kvlift.errors import ConfigError, KVLiftError
 from kvlift.store.blueprint import Blueprint
 from kvlift.store.launch import arena_size, runtime_folder
@@ -29,6 +29,7 @@ log = logging.getLogger("kvlift")
     "disk_size",
     "disk_writes",
     "max_age",
+    *(name for name in SETTINGS if name.startswith("cluster_")),
     store="The socket to listen on, which engines name.",
 )
 def serve(
@@ -59,7 +60,7 @@ def serve(
             log.info("kvlift: %s", tier.problem or f"the {tier.name} has {len(tier.keys):,} chunks")
         log.info("kvlift: serving %s of host memory at %r", format_size(blueprint.capacity), str(path))
         if not server.serve(listener):
-            raise KVLiftError("the disk could not be flushed, so what was only in RAM is lost")
+            raise KVLiftError("a lower tier could not be flushed, so what was only in RAM is lost")
 
 
 def _vacate(path: Path) -> None:

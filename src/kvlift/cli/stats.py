@@ -10,6 +10,7 @@ from kvlift.cli.flags import AsJson
 from kvlift.cli.stores import UNNAMED, connected, names_a_store
 from kvlift.cli.terminal import one_line
 from kvlift.store.protocol import Survey, Surveyed
+from kvlift.tiers.cluster.messages import OUTCOMES
 from kvlift.units import format_size
 
 
@@ -20,8 +21,8 @@ def stats(as_json: AsJson = False, **settings: object) -> None:
         found = store.ask(Survey(), Surveyed)
     tiers: dict[str, dict[str, int]] = {"host": {}}
     for name, value in found.gauges.items():
-        tier, own = ("disk", name.removeprefix("disk_")) if name.startswith("disk_") else ("host", name)
-        tiers.setdefault(tier, {})[own] = value
+        tier, _, metric = name.partition("_") if name.startswith(("disk_", "cluster_")) else ("host", "", name)
+        tiers.setdefault(tier, {})[metric] = value
     models = {
         model or UNNAMED: {tier: {"chunks": chunks, "stored_bytes": size} for tier, (chunks, size) in own.items()}
         for model, own in sorted(found.models.items())
@@ -30,6 +31,8 @@ def stats(as_json: AsJson = False, **settings: object) -> None:
         print(json.dumps({"tiers": tiers, "models": models, "problems": found.problems}))
         return
 
+    # What the pool holds is not known to any one host.
+    cluster = tiers.pop("cluster", None)
     table = Table()
     table.add_column("model", overflow="fold")
     for tier in tiers:
@@ -43,10 +46,14 @@ def stats(as_json: AsJson = False, **settings: object) -> None:
     table.add_section()
     table.add_row("capacity", *(text for own in tiers.values() for text in ("", format_size(own["capacity_bytes"]))))
     Console().print(table)
-    if disk := tiers.get("disk"):
-        print(
-            f"disk: {format_size(disk['read_bytes'])} read, {format_size(disk['written_bytes'])} written, "
-            f"{disk['skipped_chunks']} skipped, {disk['damaged_chunks']} damaged, {disk['errors']} errors"
-        )
+    for tier, own in (("disk", tiers.get("disk")), ("cluster", cluster)):
+        if own:
+            print(
+                f"{tier}: {format_size(own['read_bytes'])} read, {format_size(own['written_bytes'])} written, "
+                f"{own['skipped_chunks']} skipped, {own['damaged_chunks']} damaged, {own['errors']} errors"
+            )
+    if cluster:
+        served = [f"{n} {cluster[f'{n}_chunks']:,} ({format_size(cluster[f'{n}_bytes'])})" for n in OUTCOMES]
+        print(f"cluster chunks: {', '.join(served)}")
     for problem in found.problems:
         print(one_line(problem))

@@ -50,8 +50,8 @@ def _choose(settings: Settings, flags: Mapping[str, object]) -> Launcher:
         raise UsageError("found no store of yours: name its socket with --store, or its folder with --disk-path")
     if missing := [folder for folder in settings.disk_path if not any((folder / n).exists() for n in (INDEX, DATA))]:
         raise UsageError(f"disk_path: {str(missing[0])!r} is not a kvlift folder")
-    # Without a quota or an age, so that merely looking drops nothing.
-    return PrivateStore(replace(settings, host_size=MIB, disk_size=None, max_age=None))
+    # Without a quota or an age, so that merely looking drops nothing, and about that folder alone.
+    return PrivateStore(replace(settings, host_size=MIB, disk_size=None, max_age=None, cluster_master=None))
 
 
 def _running() -> list[Path]:

@@ -135,6 +135,10 @@ class Settings:
         bool,
         Setting(values.boolean, "Log, for each batch, what came from the pool's memory and what from its disks."),
     ] = False
+    cluster_writes: Annotated[
+        bool,
+        Setting(values.boolean, "Send saved chunks to the pool. It is off for vLLM's kv_consumer, and under max_age."),
+    ] = True
     cluster_deployment: Annotated[
         str,
         Setting(values.deployment, "Hosts that give the same name share entries, and clear only those."),

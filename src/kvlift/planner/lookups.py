@@ -1,5 +1,6 @@
 """Asking the directory about a request, and remembering the answer for as long as it is likely to hold."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import reduce
 from math import inf
@@ -10,10 +11,13 @@ from kvlift.planner.hits import longest_hit
 from kvlift.planner.lanes import Lane
 from kvlift.planner.ports import Directory
 from kvlift.planner.request import Lookup, Request
-from kvlift.store.protocol import BELOW
+from kvlift.store.protocol import FLAGS, IN_HOST
 
 FRESH_SECONDS = 1.0
-_ANYWHERE, _BELOW = bytes(map(bool, range(256))), bytes(flag == BELOW for flag in range(256))
+# For a prompt that another host has computed: how long its chunks may stop coming, and how often to look.
+AWAIT_SECONDS, AWAIT_POLL_SECONDS = 1.0, 0.02
+_ANYWHERE = bytes(map(bool, range(256)))
+_ONLY = {tier: bytes(own == flag for own in range(256)) for tier, flag in FLAGS.items() if flag > IN_HOST}
 
 
 class Lookups:
@@ -24,10 +28,12 @@ class Lookups:
         directory: Directory,
         metrics: Recorder,
         clock: Callable[[], float],
+        awaits: bool,
     ) -> None:
         self._rules, self._spaces = [lane.rule for lane in lanes], spaces
         self._all_spaces = [space for own in spaces for space in own]
         self._directory, self._metrics, self._clock = directory, metrics, clock
+        self._awaits = awaits
 
     def start(self, request: Request, chunks: int) -> Lookup:
         keys = [space + digest for digest in request.digests(chunks)[:chunks] for space in self._all_spaces]
@@ -47,6 +53,10 @@ class Lookups:
             lookup.asked = inf
             return None
         hit = longest_hit(self._rules, [b"\1" * first + flags[first:chunks] for flags in lookup.stored])
+        if hit < chunks and self._is_coming(request, lookup):
+            if self._clock() > lookup.asked + AWAIT_POLL_SECONDS:
+                self.start(request, chunks)
+            return None
         if request.failures:
             request.why_missed = "load_failed"
         elif not lookup.present:
@@ -54,7 +64,7 @@ class Lookups:
         else:
             request.why_missed = "incomplete" if hit < chunks and lookup.present[hit] else "absent"
         if hit > first and not lookup.promised:
-            self._directory.promise(self._keys(request, first, hit))
+            self._directory.promise(self._keys(request, first, hit), request.id)
             lookup.promised = True
         return hit
 
@@ -68,24 +78,40 @@ class Lookups:
             return
         step, lookup.asked = len(self._all_spaces), min(lookup.asked, self._clock())
         lookup.stored = self._by_lane(flags.translate(_ANYWHERE), and_, lookup.chunks)
-        lookup.below = self._by_lane(flags.translate(_BELOW), or_, lookup.chunks)
+        lookup.below = {
+            tier: self._by_lane(flags.translate(only), or_, lookup.chunks)
+            for tier, only in _ONLY.items()
+            if FLAGS[tier] in flags
+        }
         lookup.present = reduce(or_, (int.from_bytes(flags[n::step]) for n in range(step))).to_bytes(len(flags) // step)
         for sent, stored in zip(request.sent, lookup.stored, strict=True):
             sent[: lookup.chunks] = stored
 
     def by_tier(self, request: Request, end: int) -> dict[str, int]:
-        """Who will serve the tokens up to `end`. A chunk counts for the disk if any part of it is there alone."""
-        size, below = self._rules[0].chunk_tokens, set()
-        for rule, flags in zip(self._rules, request.lookup.below if request.lookup else (), strict=False):
-            if 1 in flags:
-                below |= {n for n in rule.needed(-(-end // size)) if flags[n] and (n + 1) * size > request.local}
-        disk = sum(min(end, (n + 1) * size) - max(request.local, n * size) for n in below)
-        return {tier: n for tier, n in (("host", end - request.local - disk), ("disk", disk)) if n}
+        """Who will serve the tokens up to `end`. A chunk counts for the lowest tier that any part of it is in."""
+        size, tiers = self._rules[0].chunk_tokens, dict[int, str]()
+        for tier, lanes in request.lookup.below.items() if request.lookup else ():
+            for rule, flags in zip(self._rules, lanes, strict=True):
+                tiers |= {n: tier for n in rule.needed(-(-end // size)) if flags[n] and (n + 1) * size > request.local}
+        tokens = Counter(host=end - request.local)
+        for n, tier in tiers.items():
+            tokens[tier] += (own := min(end, (n + 1) * size) - max(request.local, n * size))
+            tokens["host"] -= own
+        return dict(+tokens)
 
     def touch(self, request: Request, hit: int) -> None:
         """Tell the store of one use of what a hit needs. It then evicts the tail first, and the rest before that."""
         if hit:
             self._directory.touch(self._keys(request, 0, hit))
+
+    def _is_coming(self, request: Request, lookup: Lookup) -> bool:
+        """A prefill host answers before its last chunks have reached the cluster."""
+        if not (self._awaits and self._directory.clustered and lookup.present) or request.failures or request.counted:
+            return False
+        seen = sum(sum(flags) for flags in lookup.stored or ())
+        if not request.awaited or seen > request.awaited[0]:
+            request.awaited = seen, self._clock()
+        return lookup.asked < request.awaited[1] + AWAIT_SECONDS
 
     def _by_lane(self, flags: bytes, join: Callable[[int, int], int], chunks: int) -> list[bytes]:
         step = len(self._all_spaces)

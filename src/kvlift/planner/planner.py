@@ -10,6 +10,7 @@ failed, and one of a running request that it was preempted; the planner needs no
 
 import time
 from collections.abc import Callable, Sequence, Set
+from typing import Literal
 
 from kvlift.metrics import Recorder
 from kvlift.planner.jobs import Orders, Stretch
@@ -22,6 +23,9 @@ from kvlift.store.protocol import MAX_KEYS
 
 MAX_FAILURES = 2
 """After one failed load, a second takes what is left of the hit."""
+
+Role = Literal["both", "producer", "consumer"]
+"""A producer computes prompts, and a consumer on another host decodes them."""
 
 Tables = Sequence[Sequence[int]]
 """For each lane, the request's blocks from its first token on."""
@@ -37,6 +41,7 @@ class Planner:
         pool: Pool,
         *,
         shares_blocks: bool = True,
+        role: Role = "both",
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`spaces` has each lane's shards. An engine `shares_blocks` if one request's loaded KV can serve another."""
@@ -44,7 +49,8 @@ class Planner:
         self._chunk = lanes[0].rule.chunk_tokens
         self._has_state = any(lane.state for lane in lanes)
         self.metrics = Recorder()
-        self._lookups = Lookups(lanes, spaces, directory, self.metrics, clock)
+        self._lookups = Lookups(lanes, spaces, directory, self.metrics, clock, awaits=role == "consumer")
+        self._produces = role == "producer"
         self._most_tokens = MAX_KEYS // sum(map(len, spaces)) * self._chunk
         self._ledger = Ledger(ranks, pool, clock)
         self._requests: dict[str, Request] = {}
@@ -97,7 +103,7 @@ class Planner:
         for lane, (chunks, blocks) in enumerate(filter(None, plans) if all(plans) else []):
             digests = request.digests(chunks.stop)[chunks.start : chunks.stop]
             entries.append(Entry(request, chunks, Stretch(lane, digests, blocks)))
-        streamed = bool(entries) and "disk" in request.loaded
+        streamed = bool(entries) and any(tier != "host" for tier in request.loaded)
         self._ledger.load(request, tokens, entries, streamed, eager=len(self._requests) == 1 and not streamed)
         return request.loaded
 
@@ -126,6 +132,7 @@ class Planner:
         ends = self._ends(request, final, states) if request.phase is Phase.RUNNING else ()
         if ends and (states or ends[-1] > request.offered or request.has_gaps):
             self._offer(request, ends, tables(), states, self._refusal())
+        self._ledger.hurry |= self._produces
         self._draining.add(request)
         self._close_if_drained(request)
 

@@ -10,13 +10,17 @@ class Directory(Protocol):
     @property
     def up(self) -> bool: ...
 
+    @property
+    def clustered(self) -> bool:
+        """Whether other hosts may yet store what is missing."""
+
     def ask(self, keys: list[bytes]) -> Any:
         """Start a lookup, and return what `answer` takes."""
 
     def answer(self, question: Any) -> bytes | None:
-        """For each key 0, `IN_HOST` or `BELOW`; None if it isn't there yet; empty if it won't come."""
+        """For each key 0 or its tier's flag; None if it isn't there yet; empty if it won't come."""
 
-    def promise(self, keys: list[bytes]) -> None:
+    def promise(self, keys: list[bytes], request: str) -> None:
         """Keep these for a load that is about to start."""
 
     def touch(self, keys: list[bytes]) -> None:

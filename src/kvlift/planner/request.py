@@ -30,8 +30,8 @@ class Lookup:
     asked: float
     stored: list[bytes] | None = None
     """For each lane, a flag for each chunk that all its shards have."""
-    below: list[bytes] = field(default_factory=list)
-    """Likewise, for each chunk of which a shard is below host memory."""
+    below: dict[str, list[bytes]] = field(default_factory=dict)
+    """For lower tiers, the nearest first: likewise, for each chunk of which it has to serve a shard."""
     present: bytes = b""
     """A flag for each chunk that any lane or shard has."""
     promised: bool = False
@@ -49,6 +49,8 @@ class Request:
     """Tokens by tier."""
     failures: int = 0
     why_missed: str = "absent"
+    awaited: tuple[int, float] | None = None
+    """Of a prompt that another host is saving: the most chunks seen so far, and since when."""
     counted: bool = False
     outdated: bool = False
     """Its KV is from before a reset, and must not be saved under today's keys."""

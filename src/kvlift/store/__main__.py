@@ -1,5 +1,6 @@
 """A store as `launch` starts it: python -m kvlift.store BLUEPRINT DETACHED LISTENER_FD OWNER_FD."""
 
+import logging
 import os
 import signal
 import socket
@@ -19,6 +20,7 @@ def main(blueprint: Blueprint, detached: int, listener_fd: int, owner_fd: int) -
         return
     # Ctrl-C reaches the whole process group, and the owner may well survive it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
     listener, owner = socket.socket(fileno=listener_fd), socket.socket(fileno=owner_fd)
     try:
         server = Server(blueprint, blueprint.open_tiers())

@@ -1,5 +1,6 @@
 """The settings that shape a store, in the form in which they reach its process."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Self
@@ -7,8 +8,13 @@ from typing import Self
 import msgspec
 
 from kvlift.config import Settings, Writes
+from kvlift.errors import ConfigError
+from kvlift.store.cascade import Policy
+from kvlift.tiers.cluster import ClusterTier, Options
 from kvlift.tiers.disk import DiskTier
-from kvlift.tiers.tier import Tier
+from kvlift.tiers.tier import LocalTier
+
+log = logging.getLogger("kvlift")
 
 
 class Blueprint(msgspec.Struct, frozen=True):
@@ -17,13 +23,27 @@ class Blueprint(msgspec.Struct, frozen=True):
     disk_size: int | None = None
     writes: Writes = "all"
     max_age: float | None = None
+    cluster: Options | None = None
 
     @classmethod
     def of(cls, settings: Settings, capacity: int) -> Self:
         folders = tuple(map(os.fsencode, settings.disk_path or ()))
-        return cls(capacity, folders, settings.disk_size, settings.disk_writes, settings.max_age)
+        return cls(capacity, folders, settings.disk_size, settings.disk_writes, settings.max_age, Options.of(settings))
 
-    def open_tiers(self) -> list[Tier]:
+    @property
+    def policies(self) -> dict[str, Policy]:
+        return {"disk": self.writes, "cluster": "all" if self.cluster and self.cluster.writes else "none"}
+
+    def join_cluster(self, descriptor: int, arena: memoryview) -> ClusterTier | None:
+        try:
+            return ClusterTier(self.cluster, descriptor, arena) if self.cluster else None
+        except ConfigError as error:
+            if not (self.cluster and self.cluster.optional):
+                raise
+            log.warning("kvlift goes without the cluster of MOONCAKE_CONFIG_PATH: %s", error)
+            return None
+
+    def open_tiers(self) -> list[LocalTier]:
         quota = self.disk_size and self.disk_size // len(self.folders)
         folders = [Path(os.fsdecode(folder)) for folder in self.folders]
         drives = [None if quota else _drive(folder) for folder in folders]

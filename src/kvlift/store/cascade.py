@@ -5,7 +5,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Literal
 
+from kvlift.config import Writes
 from kvlift.store.index import Index, Pin
 from kvlift.tiers import checksum
 from kvlift.tiers.arena import PAGE
@@ -13,6 +15,8 @@ from kvlift.tiers.guard import Guard
 from kvlift.tiers.tier import Operation, Views
 
 CATCH_UP_SECONDS = 1.0
+
+Policy = Writes | Literal["none"]
 
 
 @dataclass(eq=False)
@@ -26,8 +30,8 @@ class _Batch:
 class Cascade:
     """To one level: tiers of one name, any of which may take a chunk. A chunk is pinned until it is written."""
 
-    def __init__(self, guards: Sequence[Guard], index: Index, views: Callable[[Pin], Views]) -> None:
-        self.guards, self._index, self._views = deque(guards), index, views
+    def __init__(self, guards: Sequence[Guard], policy: Policy, index: Index, views: Callable[[Pin], Views]) -> None:
+        self.guards, self.policy, self._index, self._views = deque(guards), policy, index, views
         self._batches: deque[_Batch] = deque()
         self._pending: dict[bytes, Pin] = {}
         self._pending_pages = 0

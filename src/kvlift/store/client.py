@@ -182,9 +182,9 @@ class Holding:
         self._lease = leased.lease
         return [place if place[1] else None for place in PLACE.iter_unpack(leased.places)]
 
-    def fetch(self, keys: list[bytes]) -> tuple[list[Place], list[str], bool]:
+    def fetch(self, keys: list[bytes], request: str = "") -> tuple[list[Place], list[str], bool]:
         """Hold the leading chunks that have come up to host memory. For a new holding only."""
-        fetched = self._store.ask(protocol.Fetch(keys), protocol.Fetched, spin=self._spin)
+        fetched = self._store.ask(protocol.Fetch(keys, protocol.label(request)), protocol.Fetched, spin=self._spin)
         self._lease = fetched.lease
         return [*PLACE.iter_unpack(fetched.places)], fetched.tiers, fetched.gone
 

@@ -39,7 +39,7 @@ class StoreDirectory:
         self._inbox, self._outbox = bytearray(), bytearray()
         self._due: deque[tuple[type, Callable[[Any], None]]] = deque()
         self._changes: list[Changed] = []
-        self._was_full = False
+        self._was_full = self.clustered = False
         self._heard = self._tried = -float("inf")
         self.poll()
 
@@ -67,8 +67,8 @@ class StoreDirectory:
             os.sched_yield()
         return question.flags
 
-    def promise(self, keys: list[bytes]) -> None:
-        self._send(protocol.Promise(keys))
+    def promise(self, keys: list[bytes], request: str) -> None:
+        self._send(protocol.Promise(keys, protocol.label(request)))
 
     def touch(self, keys: list[bytes]) -> None:
         self._send(protocol.Touch(keys))
@@ -112,6 +112,7 @@ class StoreDirectory:
     def _check(self, welcome: protocol.Welcome) -> None:
         if welcome.version != protocol.VERSION:
             raise ConnectionError
+        self.clustered = welcome.clustered
 
     def _send(self, request: protocol.Request, kind: type | None = None, deliver: Any = None) -> None:
         if not self.up:

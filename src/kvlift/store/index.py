@@ -139,11 +139,13 @@ class Index:
         self._orphans.add(entry)
         return self._pin(key, entry)
 
-    def admit(self, pin: Pin) -> bool:
+    def admit(self, pin: Pin, kv_bytes: int) -> bool:
         """False if it was saved anew meanwhile. It is promised, so that it stays until its load gets to it."""
         if pin.key in self._entries:
             return False
         self._orphans.remove(pin.entry)
+        entry = pin.entry[: PLACE.size] + _TOTALS.pack(*pin.chunk._replace(kv_bytes=kv_bytes))
+        self._readers[entry], pin.entry = self._readers.pop(pin.entry), entry
         self._insert(pin.key, pin.entry)
         self.promise([pin.key])
         return True

@@ -2,20 +2,19 @@
 
 import logging
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count, islice
 
-from kvlift.config import Writes
 from kvlift.keys import KEY_BYTES
 from kvlift.store import protocol
-from kvlift.store.cascade import Cascade
+from kvlift.store.cascade import Cascade, Policy
 from kvlift.store.index import Hold, Index, Pin
 from kvlift.store.promotion import Promotion
-from kvlift.store.protocol import BELOW, IN_HOST, PAGE
-from kvlift.tiers.guard import Guard
-from kvlift.tiers.tier import Tally, Tier, Views
+from kvlift.store.protocol import FLAGS, PAGE
+from kvlift.tiers.guard import Guard, SharedGuard
+from kvlift.tiers.tier import LocalTier, SharedTier, Tally, Views
 
 TICK_SECONDS = 0.25
 MAX_MODELS, MAX_NAME_BYTES = 1024, 200
@@ -30,24 +29,27 @@ class Levels:
     def __init__(
         self,
         arena: memoryview,
-        tiers: Sequence[Tier],
-        writes: Writes,
+        tiers: Sequence[LocalTier],
+        shared: SharedTier | None,
+        policies: Mapping[str, Policy],
         max_age: float | None,
         wake: Callable[[], object],
         on_eviction: Callable[[bytes], None],
     ) -> None:
-        self._arena, self._writes, self._max_age, self._on_eviction = arena, writes, max_age, on_eviction
+        self._arena, self._local, self._max_age, self._on_eviction = arena, tiers, max_age, on_eviction
         self.index = Index(len(arena), time.monotonic, self._evicted)
-        self._guards = [Guard(tier, wake) for tier in tiers]
+        self._shared = SharedGuard(shared, wake) if shared else None
+        self._guards = [Guard(tier, wake) for tier in tiers] + ([self._shared] if self._shared else [])
         self._cascades = {
-            name: Cascade([guard for guard in self._guards if guard.tier.name == name], self.index, self._views)
-            for name in dict.fromkeys(tier.name for tier in tiers)
+            name: Cascade(guards, policy, self.index, self._views)
+            for name, policy in policies.items()
+            if (guards := [guard for guard in self._guards if guard.tier.name == name])
         }
         self._promotion = Promotion(self._guards, self.index, self._views)
-        if writes == "evicted":
-            self.index.must_wait_for = lambda key: any(own.is_pending(key) for own in self._cascades.values())
+        if late := self._taking("evicted"):
+            self.index.must_wait_for = lambda key: any(own.is_pending(key) for own in late)
         self._models: dict[bytes, str] = {}
-        self._problems = self.problems
+        self._problems = {guard: guard.tier.problem for guard in self._guards}
         self._tickets = count(1)
         self._flushes: dict[int, list[bool | None]] = {}
         self._expired = 0.0
@@ -69,30 +71,37 @@ class Levels:
     @property
     def spills(self) -> bool:
         """Whether a chunk that leaves host memory is still to be had."""
-        return self._writes == "all" and any(cascade.writable for cascade in self._cascades.values())
+        return any(cascade.writable for cascade in self._taking("all"))
+
+    def look_further(self, keys: Sequence[bytes], then: Callable[[], object]) -> bool:
+        """Whether a `probe` of these should wait for other hosts' word, until `then` is called."""
+        if not self._shared:
+            return False
+        for here in (self.index.keys, *(guard.tier.keys for guard in self._guards[:-1] if guard.readable)):
+            keys = [key for key in keys if key not in here]
+        return self._shared.find(keys, then)
 
     def probe(self, keys: Sequence[bytes]) -> bytes:
         if not self._guards:
             return self.index.probe(keys)
         host, fresh = self.index.keys, self._promotion.fresh
-        flags = bytearray([(BELOW if key in fresh else IN_HOST) if key in host else 0 for key in keys])
-        for below in (guard.tier.keys for guard in self._guards if guard.readable):
-            flags[:] = [flag or BELOW * (key in below) for key, flag in zip(keys, flags, strict=True)]
+        flags = bytearray([FLAGS[fresh.get(key, "host")] if key in host else 0 for key in keys])
+        for below, own in ((guard.tier.keys, FLAGS[guard.tier.name]) for guard in self._guards if guard.readable):
+            flags[:] = [flag or own * (key in below) for key, flag in zip(keys, flags, strict=True)]
         return bytes(flags)
 
-    def promise(self, keys: Sequence[bytes]) -> None:
+    def promise(self, keys: Sequence[bytes], request: str) -> None:
         self.index.promise(keys)
         if self._guards:
             self._touch_below(keys)
-            self._prefetch(keys, awaited=False)
+            self._prefetch(keys, request, awaited=False)
 
     def touch(self, keys: Sequence[bytes]) -> None:
         self.index.touch(keys)
         self._touch_below(keys)
-        if self._writes == "all":
-            self._offer(keys, patient=False)
+        self._offer(keys, "all", patient=False)
 
-    def fetch(self, hold: Hold, keys: Sequence[bytes]) -> tuple[bytes, list[str], bool]:
+    def fetch(self, hold: Hold, keys: Sequence[bytes], request: str) -> tuple[bytes, list[str], bool]:
         """Lease the leading chunks that are in host memory, and read ahead. See `protocol.Fetched`."""
         ready = pages = 0
         # A part at a time, so that the window keeps filling while it is copied.
@@ -101,31 +110,32 @@ class Levels:
             ready += 1
         places = self.index.lease(hold, keys[:ready])
         tiers = [self._promotion.fresh.pop(key, "host") for key in keys[:ready]]
-        self._prefetch(keys[ready:], awaited=True)
+        self._prefetch(keys[ready:], request, awaited=True)
         return places, tiers, not ready and not (keys and self._promotion.source(keys[0]))
 
     def end_load(self, hold: Hold) -> None:
         self.index.release(hold, commit=False)
         if self._guards and not hold.reserved:
             self._touch_below(hold.keys)
-            self._offer(hold.keys, patient=False)
+            self._offer(hold.keys, "all", "hit", "evicted", patient=False)
 
     def commit(self, hold: Hold, patient: bool, goes_on: bool) -> None:
         self.index.release(hold, commit=True, goes_on=goes_on)
         self._touch_below(hold.keys)
-        if self._writes == "all":
-            self._offer(hold.keys[:], patient)
+        self._offer(hold.keys[:], "all", patient=patient)
         self.expect(0)
         for key in hold.keys if self._promotion.fresh else ():
             self._promotion.fresh.pop(key, None)
 
     def expect(self, pages: int) -> None:
         """Call before evicting for this many pages. Under that policy, it writes what will go next."""
-        if self._writes == "evicted":
-            self._offer([*self._next_victims(pages)][::-1], patient=True)
+        for cascade in self._taking("evicted"):
+            cascade.offer([*self._next_victims(pages)][::-1], patient=True)
 
     def discard(self, key: bytes) -> None:
-        self._erase([key])
+        self._erase([key], {key}.__contains__, scrub=False)
+        if self._shared:
+            self._shared.tier.erase([key])
 
     def name(self, spaces: Sequence[bytes], model: str) -> None:
         models = self.models | dict.fromkeys(spaces, _short(model))
@@ -133,12 +143,12 @@ class Levels:
             used = {*spaces}.union(*(tally.chunks for _, tally in self._tallies()))
             models = dict(islice(((space, name) for space, name in models.items() if space in used), MAX_MODELS))
         self._models = models
-        for guard in self._guards:
-            guard.tier.name_models(models)
+        for tier in self._local:
+            tier.name_models(models)
 
     @property
     def models(self) -> dict[bytes, str]:
-        return {space: name for guard in self._guards for space, name in guard.tier.models.items()} | self._models
+        return {space: name for tier in self._local for space, name in tier.models.items()} | self._models
 
     def flush(self, leaving: bool = False) -> int:
         """Returns a ticket for `flushed`. When the store is `leaving`, all in RAM is about to be evicted."""
@@ -146,7 +156,7 @@ class Levels:
         self._flushes[ticket] = outcomes
         self._flushes.pop(ticket - MAX_TICKETS, None)
         for cascade in self._cascades.values():
-            if leaving and self._writes == "evicted":
+            if leaving and cascade.policy == "evicted":
                 cascade.offer([*self.index.victims()][::-1], patient=True)
             cascade.after_all(partial(self._catch_up, cascade, outcomes))
         return ticket
@@ -157,17 +167,16 @@ class Levels:
         return None if None in outcomes else all(outcomes)
 
     def clear(self, model: str | None) -> int:
-        """Erase all chunks, or one model's. Returns their number. It is for good after a flush."""
+        """Erase all chunks, or one model's. Returns how many this host had. It is for good after a flush."""
         names, wanted = self.models, _short(model or "")
 
         def doomed(key: bytes) -> bool:
             return model is None or names.get(key[: KEY_BYTES // 2], "") == wanted
 
-        everywhere = self.index.keys, *(guard.tier.keys for guard in self._guards)
-        keys = {key for own in everywhere for key in own if doomed(key)}
+        keys = {key for own in (self.index.keys, *(tier.keys for tier in self._local)) for key in own if doomed(key)}
         self._erase([*keys], doomed)
-        for guard in self._guards:
-            guard.tier.scrub()
+        if self._shared:
+            self._shared.tier.wipe(None if model is None else [*filter(doomed, names)])
         return len(keys)
 
     def pump(self) -> None:
@@ -177,30 +186,27 @@ class Levels:
             cascade.pump()
         for guard in self._guards:
             guard.poll()
-        if (problems := self.problems) != self._problems:
-            for line in {*problems}.difference(self._problems) or ["the disk can be used again"]:
-                log.warning("kvlift: %s", line)
+        for guard in [guard for guard, known in self._problems.items() if guard.tier.problem != known]:
+            log.warning("kvlift: %s", guard.tier.problem or f"the {guard.tier.name} can be used again")
             # It may have come back empty.
-            if self._writes == "all":
-                for cascade in self._cascades.values():
-                    cascade.owed |= dict.fromkeys([*self.index.victims()][::-1])
-            self._problems, self._expired = problems, 0
+            if (cascade := self._cascades[guard.tier.name]).policy == "all":
+                cascade.owed |= dict.fromkeys([*self.index.victims()][::-1])
+            self._problems[guard], self._expired = guard.tier.problem, 0
         self._expire()
 
     def report(self) -> dict[str, int]:
         report = self.index.report()
         for name, cascade in self._cascades.items():
-            tiers = [guard.tier for guard in cascade.guards]
-            report |= {
-                f"{name}_capacity_bytes": PAGE * sum(tier.pages for tier in tiers),
-                f"{name}_stored_bytes": PAGE * sum(tier.tally.pages.total() for tier in tiers),
-                f"{name}_chunks": sum(len(tier.keys) for tier in tiers),
-                f"{name}_read_bytes": self._promotion.read_bytes[name],
-                f"{name}_written_bytes": cascade.written_bytes,
-                f"{name}_skipped_chunks": cascade.skipped_chunks,
-                f"{name}_damaged_chunks": self._promotion.damaged_chunks[name],
-                f"{name}_errors": sum(guard.errors for guard in cascade.guards),
+            own = Counter[str]()
+            for guard in cascade.guards:
+                own.update(guard.tier.report(), errors=guard.errors)
+            moved = {
+                "read_bytes": self._promotion.read_bytes[name],
+                "written_bytes": cascade.written_bytes,
+                "skipped_chunks": cascade.skipped_chunks,
+                "damaged_chunks": self._promotion.damaged_chunks[name],
             }
+            report |= {f"{name}_{metric}": value for metric, value in (moved | own).items()}
         return report | ({"prefetching_bytes": PAGE * self._promotion.reading_pages} if self._guards else {})
 
     def survey(self) -> protocol.Surveyed:
@@ -216,7 +222,7 @@ class Levels:
         )
 
     def _tallies(self) -> list[tuple[str, Tally]]:
-        return [("host", self.index.tally), *((guard.tier.name, guard.tier.tally) for guard in self._guards)]
+        return [("host", self.index.tally), *((tier.name, tier.tally) for tier in self._local)]
 
     def _views(self, pin: Pin) -> Views:
         return [self._arena[PAGE * start : PAGE * (start + pages)] for start, pages in pin.runs]
@@ -231,8 +237,11 @@ class Levels:
         for guard in self._guards:
             guard.tier.touch(keys)
 
-    def _offer(self, keys: Sequence[bytes], patient: bool) -> None:
-        for cascade in self._cascades.values():
+    def _taking(self, *policies: Policy) -> list[Cascade]:
+        return [cascade for cascade in self._cascades.values() if cascade.policy in policies]
+
+    def _offer(self, keys: Sequence[bytes], *policies: Policy, patient: bool) -> None:
+        for cascade in self._taking(*policies):
             cascade.offer(keys, patient)
 
     def _next_victims(self, pages: int) -> Iterator[bytes]:
@@ -244,9 +253,9 @@ class Levels:
             missing -= self.index.describe(key).pages
             yield key
 
-    def _prefetch(self, keys: Sequence[bytes], awaited: bool) -> None:
+    def _prefetch(self, keys: Sequence[bytes], request: str, awaited: bool) -> None:
         self.expect(self._promotion.window)
-        self._promotion.prefetch(keys, awaited)
+        self._promotion.prefetch(keys, awaited, request)
 
     def _catch_up(self, cascade: Cascade, outcomes: list[bool | None]) -> None:
         cascade.catch_up(patient=True)
@@ -256,12 +265,14 @@ class Levels:
         for guard in cascade.guards:
             guard.sync(partial(outcomes.__setitem__, self._guards.index(guard)))
 
-    def _erase(self, keys: list[bytes], doomed: Callable[[bytes], bool] | None = None) -> None:
+    def _erase(self, keys: list[bytes], doomed: Callable[[bytes], bool], scrub: bool = True) -> None:
+        """From this host."""
         for key in keys:
             self.index.discard(key)
-        for guard in self._guards:
-            guard.tier.erase(keys)
-        doomed = doomed or set(keys).__contains__
+        for tier in self._local:
+            tier.erase(keys)
+            if scrub:
+                tier.scrub()
         self._promotion.cancel(doomed)
         for cascade in self._cascades.values():
             cascade.cancel(doomed)
@@ -271,10 +282,8 @@ class Levels:
         if not self._max_age or (now := time.time()) < self._expired + self._max_age / 16:
             return
         self._expired, oldest = now, now - self._max_age * 14 / 16
-        below = [key for guard in self._guards for key in guard.tier.older_than(oldest)]
-        self._erase(self.index.older_than(oldest) + below)
-        for guard in self._guards:
-            guard.tier.scrub()
+        keys = self.index.older_than(oldest) + [key for tier in self._local for key in tier.older_than(oldest)]
+        self._erase(keys, set(keys).__contains__)
 
 
 def _short(model: str) -> str:

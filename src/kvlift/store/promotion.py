@@ -32,7 +32,7 @@ class Promotion:
     def source(self, key: bytes) -> Guard | None:
         return next((guard for guard in self._guards if key in guard.tier.keys and guard.readable), None)
 
-    def prefetch(self, keys: Iterable[bytes], awaited: bool) -> None:
+    def prefetch(self, keys: Iterable[bytes], awaited: bool, request: str) -> None:
         """Start to read the first window of these. A load that is `awaited` isn't kept waiting by lookups."""
         ahead, most = 0, self.window * (2 if awaited else 1)
         for key in keys:
@@ -41,22 +41,23 @@ class Promotion:
                 continue
             if not (guard := self.source(key)):
                 return
-            chunk = guard.tier.describe(key)
+            if not (chunk := guard.tier.describe(key)).pages:
+                return
             if key not in self._reading:
                 fits = ahead + chunk.pages <= self.window and self.reading_pages + chunk.pages <= most
                 if not (fits or (awaited and not ahead)) or not guard.reads.has_room:
                     return
                 if not (pin := self._index.make_way(key, chunk)):
                     return
-                self._read(guard, pin)
+                self._read(guard, pin, request)
             ahead += chunk.pages
 
     def cancel(self, doomed: Callable[[bytes], bool]) -> None:
         self._reading = {key: pin for key, pin in self._reading.items() if not doomed(key)}
 
-    def _read(self, guard: Guard, pin: Pin) -> None:
+    def _read(self, guard: Guard, pin: Pin, request: str) -> None:
         views = self._views(pin)
-        operation = guard.tier.read(pin.key, views)
+        operation = guard.tier.read(pin.key, views, request)
         self._reading[pin.key] = pin
         self.reading_pages += pin.chunk.pages
         checked = Operation(partial(_then_verify, operation.run, views, pin.key), operation.end)
@@ -69,7 +70,7 @@ class Promotion:
         del self._reading[pin.key]
         if not error:
             self.read_bytes[guard.tier.name] += PAGE * pin.chunk.pages
-            if self._index.admit(pin):
+            if self._index.admit(pin, pin.chunk.kv_bytes or checksum.kv_bytes(self._views(pin))):
                 self.fresh[pin.key] = guard.tier.name
         elif not isinstance(error, Cancelled | TimeoutError) and pin.key in guard.tier.keys:
             # One try is all it gets. The next save of its prefix brings a new copy.

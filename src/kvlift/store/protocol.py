@@ -24,12 +24,16 @@ Place = tuple[int, ...]
 """Where a chunk lies: (first page, pages) for each run, padded with zeros. Its bytes fill the runs in order."""
 NOWHERE = bytes(PLACE.size)
 LENGTH = struct.Struct("<I")
-IN_HOST, BELOW = 1, 2
-"""Where a chunk is. One that was promoted counts as below until it has been loaded."""
+FLAGS = {"host": 1, "disk": 2, "cluster": 3}
+"""The nearest tier that has a chunk. One that was promoted counts for its source until it has been loaded."""
+IN_HOST = FLAGS["host"]
 
 Key = Annotated[bytes, msgspec.Meta(min_length=KEY_BYTES, max_length=KEY_BYTES)]
 Keys = Annotated[list[Key], msgspec.Meta(max_length=MAX_KEYS)]
 """Always in the order of the prefix, head first: eviction relies on it."""
+MAX_LABEL = 200
+Label = Annotated[str, msgspec.Meta(max_length=MAX_LABEL)]
+"""Names an engine's request in the store's log."""
 Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 40)]
 
 
@@ -43,6 +47,7 @@ class Welcome(msgspec.Struct):
     problems: list[str] = msgspec.field(default_factory=list)
     refusal: str | None = None
     """Why the store can't start with its settings."""
+    clustered: bool = False
 
 
 class _Request(msgspec.Struct, array_like=True, tag=True):
@@ -50,7 +55,10 @@ class _Request(msgspec.Struct, array_like=True, tag=True):
 
 
 class Probe(_Request):
-    """Which of these keys are stored? Answered with a byte for each: 0, `IN_HOST` or `BELOW`."""
+    """Which of these keys are stored? Answered with a byte for each: 0, or one of `FLAGS`.
+
+    Alone among the requests it may have to wait, for a cluster's word, and the client's later ones wait with it.
+    """
 
     keys: Keys
 
@@ -59,6 +67,7 @@ class Promise(_Request):
     """Keep these chunks for a few seconds, as far as the budget goes, and start to promote those below."""
 
     keys: Keys
+    request: Label = ""
 
 
 class Touch(_Request):
@@ -84,6 +93,7 @@ class Fetch(_Request):
     """A new lease on the leading chunks that are in host memory, and promotion of the next. Answered with `Fetched`."""
 
     keys: Keys
+    request: Label = ""
 
 
 class Fetched(msgspec.Struct, array_like=True):
@@ -195,6 +205,10 @@ class Surveyed(msgspec.Struct):
 
 _OfJobs = Probe | Promise | Touch | Lease | Fetch | Reserve | Release | Commit | Discard | Expect
 Request = _OfJobs | Report | Changes | Name | Flush | Flushed | Clear | Survey
+
+
+def label(request: str) -> str:
+    return request[:MAX_LABEL].encode(errors="replace").decode()
 
 
 def frame(message: Any) -> bytes:

@@ -17,7 +17,7 @@ from kvlift.store.blueprint import Blueprint
 from kvlift.store.index import Hold
 from kvlift.store.levels import Levels
 from kvlift.store.mapping import map_shared
-from kvlift.tiers.tier import Tier
+from kvlift.tiers.tier import LocalTier
 
 # A job that takes a lease is back within moments, with the link waiting. Polling saves waking up for it.
 ALERT_SECONDS = 0.001
@@ -35,10 +35,12 @@ class _Client:
         self.inbox = bytearray()
         self.outbox = memoryview(b"")
         self.holds: dict[int, Hold] = {}
+        self.parked = False
+        """It waits for the cluster, and is not listened to meanwhile."""
 
 
 class Server:
-    def __init__(self, blueprint: Blueprint, tiers: Sequence[Tier]) -> None:
+    def __init__(self, blueprint: Blueprint, tiers: Sequence[LocalTier]) -> None:
         self._capacity = blueprint.capacity
         # Anonymous, so the memory goes back to the system with its last user, however that one ends.
         self._memory = os.memfd_create("kvlift-arena")
@@ -46,9 +48,14 @@ class Server:
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._wake = partial(os.eventfd_write, self._bell, 1)
         arena = map_shared(self._memory, self._capacity)
-        self._levels = Levels(arena, tiers, blueprint.writes, blueprint.max_age, self._wake, self._note_eviction)
+        cluster = blueprint.join_cluster(self._memory, arena)
+        self._levels = Levels(
+            arena, tiers, cluster, blueprint.policies, blueprint.max_age, self._wake, self._note_eviction
+        )
+        self._clustered = cluster is not None
         self._clients: set[_Client] = set()
         self._evicted: dict[_Client, list[bytes]] = {}
+        self._resuming: list[tuple[_Client, list[bytes]]] = []
         self._lease_ids = count()
         self._alert_until = 0.0
         self._stopping = False
@@ -68,10 +75,12 @@ class Server:
             Path(listener.getsockname()).unlink(missing_ok=True)
         self._selector.unregister(listener)
         listener.close()
-        for client in [*self._clients]:
+        for client in self._clients:
             # Their leases stay, since their copies may go on.
-            self._selector.unregister(client.sock)
+            if not client.parked:
+                self._selector.unregister(client.sock)
             client.sock.close()
+        self._clients.clear()
         ticket = self._levels.flush(leaving=True)
         self._wake()
         while (flushed := self._levels.flushed(ticket)) is None:
@@ -97,6 +106,8 @@ class Server:
                     os.eventfd_read(self._bell)
         if self._levels.tick:
             self._levels.pump()
+        while self._resuming:
+            self._resume(*self._resuming.pop())
 
     def _accept(self, listener: socket.socket) -> None:
         try:
@@ -110,7 +121,8 @@ class Server:
         try:
             if len(self._clients) >= protocol.MAX_CLIENTS:
                 raise _Violation
-            welcome = protocol.Welcome(protocol.VERSION, self._capacity, self._levels.layered, self._levels.problems)
+            tiers = self._levels.layered, self._levels.problems
+            welcome = protocol.Welcome(protocol.VERSION, self._capacity, *tiers, clustered=self._clustered)
             socket.send_fds(sock, [protocol.frame(welcome)], [self._memory])
         except (OSError, _Violation):
             sock.close()
@@ -127,14 +139,22 @@ class Server:
                 client.inbox += data
             else:
                 raise ConnectionResetError
-            while not client.outbox and (body := protocol.next_frame(client.inbox)) is not None:
+            while not (client.outbox or client.parked) and (body := protocol.next_frame(client.inbox)) is not None:
                 if (answer := self._answer(client, _decode(body))) is not None:
                     client.outbox = memoryview(protocol.frame(answer))
                     self._flush(client)
         except (OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError, _Violation):
             self._drop(client)
+            return
+        if client.parked:
+            self._selector.unregister(client.sock)
         else:
             self._selector.modify(client.sock, selectors.EVENT_WRITE if client.outbox else selectors.EVENT_READ, client)
+
+    def _resume(self, client: _Client, keys: list[bytes]) -> None:
+        if client in self._clients:
+            client.parked, client.outbox = False, memoryview(protocol.frame(self._levels.probe(keys)))
+            self._selector.register(client.sock, selectors.EVENT_WRITE, client)
 
     def _answer(self, client: _Client, request: protocol.Request) -> object:
         levels, index, holds = self._levels, self._levels.index, client.holds
@@ -142,7 +162,8 @@ class Server:
             self._alert_until = time.monotonic() + ALERT_SECONDS
         match request:
             case protocol.Probe(keys):
-                return levels.probe(keys)
+                client.parked = levels.look_further(keys, partial(self._resuming.append, (client, keys)))
+                return None if client.parked else levels.probe(keys)
             case protocol.Lease(keys, None) if len(holds) < protocol.MAX_LEASES:
                 lease = next(self._lease_ids)
                 return protocol.Leased(lease, index.lease(holds.setdefault(lease, Hold()), keys))
@@ -152,9 +173,9 @@ class Server:
                 levels.expect(sum(sizes) // protocol.PAGE + len(sizes))
                 places = index.reserve(holds[lease], keys, sizes, kv_bytes)
                 return protocol.Reserved(places, index.leases > 1 or index.pins > 0, levels.spills)
-            case protocol.Fetch(keys) if len(holds) < protocol.MAX_LEASES:
+            case protocol.Fetch(keys, label) if len(holds) < protocol.MAX_LEASES:
                 lease = next(self._lease_ids)
-                return protocol.Fetched(lease, *levels.fetch(holds.setdefault(lease, Hold()), keys))
+                return protocol.Fetched(lease, *levels.fetch(holds.setdefault(lease, Hold()), keys, label))
             case protocol.Release(lease) if lease in holds:
                 levels.end_load(holds.pop(lease))
             case protocol.Commit(lease, patient, goes_on) if lease in holds:
@@ -164,8 +185,8 @@ class Server:
                 index.make_room(room)
             case protocol.Touch(keys):
                 levels.touch(keys)
-            case protocol.Promise(keys):
-                levels.promise(keys)
+            case protocol.Promise(keys, label):
+                levels.promise(keys, label)
             case protocol.Discard(key):
                 levels.discard(key)
             case protocol.Report():

@@ -1,10 +1,14 @@
-"""The checksum in a chunk's header, which covers every other byte of it, the key too."""
+"""What the store reads of a chunk: above all its checksum, which covers every other byte of it, the key too."""
+
+import struct
+from math import prod
 
 from xxhash import xxh3_128
 
 from kvlift.tiers.tier import Damaged, Views
 
-_SIZE, _SUM, _KEY = slice(12, 16), slice(16, 32), slice(32, 64)
+_LAYERS, _SIZE, _SUM, _KEY = slice(8, 12), slice(12, 16), slice(16, 32), slice(32, 64)
+_SHAPE = struct.Struct("<4xIIIH22x")
 
 
 def seal(views: Views) -> None:
@@ -18,6 +22,12 @@ def seal(views: Views) -> None:
 def verify(views: Views, key: bytes) -> None:
     if views[0][_KEY] != key or views[0][_SUM] != _digest(views):
         raise Damaged
+
+
+def kv_bytes(views: Views) -> int:
+    """The size on the device of a chunk that has been verified."""
+    end = _KEY.stop + _SHAPE.size * int.from_bytes(views[0][_LAYERS], "little")
+    return sum(map(prod, _SHAPE.iter_unpack(b"".join(view[:end] for view in views)[_KEY.stop : end])))
 
 
 def _size(views: Views) -> int:

@@ -3,15 +3,17 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
-from kvlift.tiers.tier import Damaged, Operation, Tier
+from kvlift.tiers.tier import Damaged, Missing, Operation, SharedTier, Tier
 
 DEADLINE_SECONDS = 10.0
 # Syncing a slow disk's cache can take a while.
 UPKEEP_DEADLINE_SECONDS = 60.0
+# With the store's tick, still within the second after which an engine gives the store up.
+LOOKUP_DEADLINE_SECONDS = 0.5
 FAILURES_TO_OPEN = 3
 OPEN_SECONDS = 5.0
 
@@ -86,7 +88,6 @@ class Lane:
             self._end(task, task.error)
         for task in [task for task in self._tasks if task.answer]:
             if now > (task.started or max(task.queued, self._progressed)) + self._deadline:
-                self._failures = FAILURES_TO_OPEN
                 self._judge(late := TimeoutError(f"no answer in {self._deadline:g} seconds"))
                 if not task.claim.acquire(blocking=False):
                     self._abandoned += 1
@@ -98,11 +99,11 @@ class Lane:
                 self._end(task, Cancelled())
 
     def _judge(self, error: Exception | None) -> None:
-        if error is None or isinstance(error, Damaged):
+        if error is None or isinstance(error, Damaged | Missing):
             self._failures = 0
             return
         self.errors, self._last_error = self.errors + 1, str(error)
-        self._failures += 1
+        self._failures += FAILURES_TO_OPEN if isinstance(error, TimeoutError) else 1
         if self._failures >= FAILURES_TO_OPEN:
             # Once for each outage, however long it lasts.
             if not self._open_until or time.monotonic() > self._open_until + 60:
@@ -139,9 +140,10 @@ class Guard:
     def __init__(self, tier: Tier, wake: Callable[[], object]) -> None:
         """`wake` is called from any thread when `poll` has something to do."""
         self.tier = tier
-        self.reads = Lane(f"{tier.name} reads", 8, 256, DEADLINE_SECONDS, wake)
-        self.writes = Lane(f"{tier.name} writes", 8, 32, DEADLINE_SECONDS, wake)
-        self._upkeep = Lane(f"{tier.name} index writes", 1, 1, UPKEEP_DEADLINE_SECONDS, wake)
+        self.reads = Lane(f"{tier.name} reads", tier.threads, 256, DEADLINE_SECONDS, wake)
+        self.writes = Lane(f"{tier.name} writes", tier.threads, 4 * tier.threads, DEADLINE_SECONDS, wake)
+        self._upkeep = Lane(f"{tier.name} upkeep", 1, 1, UPKEEP_DEADLINE_SECONDS, wake)
+        self._lanes = [self.reads, self.writes, self._upkeep]
         self._syncs: list[Callable[[bool], object]] = []
 
     @property
@@ -154,18 +156,18 @@ class Guard:
 
     @property
     def errors(self) -> int:
-        return self.reads.errors + self.writes.errors + self._upkeep.errors
+        return sum(lane.errors for lane in self._lanes)
 
     @property
     def pauses(self) -> list[str]:
-        return [lane.problem for lane in (self.reads, self.writes, self._upkeep) if lane.problem]
+        return [lane.problem for lane in self._lanes if lane.problem]
 
     def sync(self, then: Callable[[bool], object]) -> None:
         """Make all that has been written and erased durable. `then` is told whether that worked."""
         self._syncs.append(then)
 
     def poll(self) -> None:
-        for lane in (self.reads, self.writes, self._upkeep):
+        for lane in self._lanes:
             lane.poll()
         upkeep = self._upkeep
         if upkeep.up and not upkeep.has_room and not upkeep.stuck:
@@ -181,3 +183,22 @@ class Guard:
             upkeep.submit(operation, tell)
         else:
             tell(Cancelled())
+
+
+class SharedGuard(Guard):
+    tier: SharedTier
+
+    def __init__(self, tier: SharedTier, wake: Callable[[], object]) -> None:
+        super().__init__(tier, wake)
+        self._lookups = Lane(f"{tier.name} lookups", 4, 256, LOOKUP_DEADLINE_SECONDS, wake)
+        self._lanes.append(self._lookups)
+
+    @property
+    def readable(self) -> bool:
+        return super().readable and not self._lookups.problem
+
+    def find(self, keys: Sequence[bytes], then: Callable[[], object]) -> bool:
+        """Ask about these, and call `then` by the deadline. False if there is nothing to wait for."""
+        if operation := self.tier.find(keys) if self.readable and self._lookups.has_room else None:
+            self._lookups.submit(operation, lambda _: then())
+        return bool(operation)

@@ -17,6 +17,7 @@ Views = Sequence[memoryview]
 class Chunk(NamedTuple):
     pages: int
     kv_bytes: int
+    """0 if only the chunk itself can tell."""
     born: float
     """When its KV was saved, in seconds since 1970."""
 
@@ -30,6 +31,10 @@ class Operation(NamedTuple):
 
 class Damaged(Exception):
     """The tier works, but this chunk is not what was written."""
+
+
+class Missing(Exception):
+    """The tier works, but can't give this chunk."""
 
 
 class Tally:
@@ -53,6 +58,8 @@ class Tier(Protocol):
 
     name: str
     """Tiers of one name, such as several drives, share the chunks between them."""
+    threads: int
+    """How many reads, and how many writes, to run at once."""
 
     @property
     def pages(self) -> int:
@@ -65,6 +72,34 @@ class Tier(Protocol):
     @property
     def keys(self) -> Collection[bytes]: ...
 
+    def report(self) -> dict[str, int]:
+        """Metrics of its own, without its name in front."""
+
+    def describe(self, key: bytes) -> Chunk:
+        """It has 0 pages for as long as the tier is finding out."""
+
+    def touch(self, keys: Sequence[bytes]) -> None: ...
+
+    def read(self, key: bytes, into: Views, request: str) -> Operation:
+        """`request` names whom it is for, if anybody."""
+
+    def write(self, key: bytes, chunk: Chunk, views: Views) -> Operation | None:
+        """None if it has no room before writes or erasures have ended. The key is among `keys` once this succeeds."""
+
+    def erase(self, keys: Sequence[bytes]) -> None:
+        """Forget these at once, and destroy their bytes by the next upkeep."""
+
+    @property
+    def erasing(self) -> bool:
+        """Whether room is about to become free."""
+
+    def upkeep(self, durable: bool) -> Operation | None:
+        """Work of its own, if any is due. With `durable`, it ends with all earlier writes and erasures safe."""
+
+
+class LocalTier(Tier, Protocol):
+    """One that is this store's alone, and so knows all that it holds."""
+
     @property
     def tally(self) -> Tally: ...
 
@@ -75,26 +110,17 @@ class Tier(Protocol):
     def name_models(self, models: Mapping[bytes, str]) -> None:
         """Keep the name of each space's model."""
 
-    def describe(self, key: bytes) -> Chunk: ...
-
     def older_than(self, time: float) -> list[bytes]: ...
 
-    def touch(self, keys: Sequence[bytes]) -> None: ...
-
-    def read(self, key: bytes, into: Views) -> Operation: ...
-
-    def write(self, key: bytes, chunk: Chunk, views: Views) -> Operation | None:
-        """None if it has no room before writes or erasures have ended. The key is among `keys` once this succeeds."""
-
-    def erase(self, keys: Sequence[bytes]) -> None:
-        """Forget these at once, and destroy their bytes by the next upkeep."""
-
     def scrub(self) -> None:
-        """Likewise destroy whatever is left of chunks that it no longer has."""
+        """Destroy, by the next upkeep, whatever is left of chunks that it no longer has."""
 
-    @property
-    def erasing(self) -> bool:
-        """Whether room is about to become free."""
 
-    def upkeep(self, durable: bool) -> Operation | None:
-        """Work of its own, if any is due. With `durable`, it ends with all earlier writes and erasures safe."""
+class SharedTier(Tier, Protocol):
+    """One that other hosts fill too."""
+
+    def find(self, keys: Sequence[bytes]) -> Operation | None:
+        """Bring `keys` up to date for these. None if it is already."""
+
+    def wipe(self, spaces: Collection[bytes] | None) -> None:
+        """Like `erase`, for all that any host has saved in these spaces, or in any."""

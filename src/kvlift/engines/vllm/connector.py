@@ -1,6 +1,7 @@
 """The class that vLLM loads. It makes one in the scheduler and one in each worker, and this routes their hooks."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from vllm.config import get_current_vllm_config_or_none
@@ -12,7 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from kvlift.config import load_settings
+from kvlift.config import Settings, load_settings
 from kvlift.engines.vllm import launch, multi, releases
 from kvlift.engines.vllm.checks import refuse_unservable
 from kvlift.engines.vllm.groups import lanes_of
@@ -20,6 +21,8 @@ from kvlift.engines.vllm.messages import Handshake, Reports, Step
 from kvlift.engines.vllm.scheduler import Scheduler
 from kvlift.engines.vllm.stats import Prometheus, Stats
 from kvlift.engines.vllm.worker import Worker
+
+_SOURCES = {"host": CacheHitSource.HOST, "disk": CacheHitSource.DISK, "cluster": CacheHitSource.EXTERNAL_UNSPECIFIED}
 
 log = logging.getLogger("kvlift")
 
@@ -34,9 +37,7 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
         # So that our lines have vLLM's level, format and destination.
         log.parent = logging.getLogger("vllm")
         refuse_unservable(vllm_config)
-        self._settings = load_settings(
-            vllm_config.kv_transfer_config.kv_connector_extra_config, source="vLLM's connector config"
-        )
+        self._settings = _settings_of(vllm_config)
         self._lanes = lanes_of(vllm_config, kv_cache_config, self._settings.chunk_tokens)
         self._worker = Worker(vllm_config, kv_cache_config, self._lanes, self._settings)
         self._started: Scheduler | None = None
@@ -133,7 +134,7 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
             self._scheduler.admit(request, blocks, num_external_tokens)
 
     def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
-        return {CacheHitSource(tier): tokens for tier, tokens in self._scheduler.by_tier(request).items()}
+        return {_SOURCES[tier]: tokens for tier, tokens in self._scheduler.by_tier(request).items()}
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
         return Step(self._scheduler.step(scheduler_output))
@@ -166,6 +167,17 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
     def _scheduler(self) -> Scheduler:
         assert self._started, "vLLM did not pass on the workers' handshake"
         return self._started
+
+
+def _settings_of(config: Any) -> Settings:
+    transfer, parallel = config.kv_transfer_config, config.parallel_config
+    ranks = parallel.world_size * max(1, parallel.data_parallel_size_local)
+    settings = load_settings(
+        transfer.kv_connector_extra_config, source="vLLM's connector config", ranks=ranks, engine="vllm"
+    )
+    if transfer.kv_role == "kv_consumer" and "cluster_writes" not in settings.sources:
+        return replace(settings, cluster_writes=False)
+    return settings
 
 
 def _warn_of_doubts(config: Any) -> None:

@@ -70,7 +70,7 @@ def _join(theirs: dict[str, Any], ours: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(children, list) or any(_as_object(child).get("kv_connector") == NAME for child in children):
         raise ConfigError(f"{FLAG} already names {NAME}, or has no list of connectors: drop it, or `kvlift run`")
     if not name:
-        return theirs | ours
+        return theirs | ours | {"kv_role": theirs.get("kv_role") or ours["kv_role"]}
     # The first connector with a hit serves it, and a prefill done elsewhere is never shorter than ours.
     if name == "MultiConnector":
         parent = theirs

@@ -45,8 +45,9 @@ class Scheduler:
         self._blocks = HeldBlocks(manager, self._adapters.reset)
         self._directory = StoreDirectory(rank.store)
         caching = config.cache_config.enable_prefix_caching
+        role = config.kv_transfer_config.kv_role.removeprefix("kv_")
         self.planner = Planner(
-            [*lanes.values()], spaces, len(workers), self._directory, self._blocks, shares_blocks=caching
+            [*lanes.values()], spaces, len(workers), self._directory, self._blocks, shares_blocks=caching, role=role
         )
         events = config.kv_events_config
         self._announcer: Announcer | None = None

@@ -30,6 +30,7 @@ _Opened = tuple[Files, Catalog, dict[bytes, str]] | Exception
 
 class DiskTier:
     name = "disk"
+    threads = 8
 
     def __init__(self, folder: Path, quota: int | None, sharers: int = 1) -> None:
         """Waits until the folder is open, or is found to be unusable for now. A folder that never will be raises.
@@ -66,6 +67,10 @@ class DiskTier:
     def tally(self) -> Tally:
         return self._catalog.tally
 
+    def report(self) -> dict[str, int]:
+        stored = PAGE * self.tally.pages.total()
+        return {"capacity_bytes": PAGE * self.pages, "stored_bytes": stored, "chunks": len(self.keys)}
+
     def name_models(self, models: Mapping[bytes, str]) -> None:
         self._unsaved_models |= models != self.models
         self.models = dict(models)
@@ -79,7 +84,7 @@ class DiskTier:
     def touch(self, keys: Sequence[bytes]) -> None:
         self._catalog.touch(keys)
 
-    def read(self, key: bytes, into: Views) -> Operation:
+    def read(self, key: bytes, into: Views, request: str) -> Operation:
         assert self._files
         # Nothing keeps these pages from eviction and reuse meanwhile. It is unlikely, and the checksum would tell.
         self._catalog.touch([key])

@@ -1,0 +1,123 @@
+"""A process that runs Mooncake's client, as the store sees it.
+
+A transfer that Mooncake has given up can still write to its buffer later. So a call that goes wrong in that way ends
+the process, and only fails once that is dead: the pages are then safe to reuse, and no thread is left spinning.
+"""
+
+import os
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from itertools import count
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+import msgspec
+
+from kvlift.tiers.cluster.messages import Call, Reply, Verb
+from kvlift.tiers.cluster.options import Options
+
+SILENCE_SECONDS = 4.0
+"""The longest that calls of one kind may all go unanswered."""
+# Joining registers the whole arena with the network cards.
+JOIN_SECONDS = 600.0
+WATCH_SECONDS = 0.25
+DEFAULT_VARIABLES = {
+    "MC_STORE_CLIENT_METRIC": "0",
+    "MC_RPC_TIMEOUT_MS": "3000",
+    "MC_RPC_CONNECT_TIMEOUT_MS": "1000",
+    # Each try takes seconds while the master is down, and we try again anyway.
+    "MC_STORE_CLIENT_SETUP_RETRIES": "1",
+    "MC_LOG_LEVEL": "ERROR",
+}
+
+_decode = msgspec.msgpack.Decoder(list[Reply]).decode
+
+
+class _Pending(NamedTuple):
+    reply: Future[Reply]
+    verb: Verb
+    since: float
+
+
+class Child:
+    """Safe to use from several threads."""
+
+    def __init__(self, options: Options, arena: int | None) -> None:
+        """Without the `arena`'s descriptor, it only holds this host's segment."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            descriptors = [theirs.fileno()] if arena is None else [theirs.fileno(), arena]
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __package__, msgspec.json.encode(options), *map(str, descriptors)],
+                pass_fds=descriptors,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                # Ctrl-C is for the store, which then has writes to finish.
+                start_new_session=True,
+                env=DEFAULT_VARIABLES | dict(os.environ),
+            )
+        # In case it freezes halfway through a message.
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(SILENCE_SECONDS), 0))
+        self._pipe = Connection(ours.detach())
+        self._ids = count()
+        self._lock, self._sending = threading.Lock(), threading.Lock()
+        self._pending: dict[int, _Pending] = {}
+        self._heard: dict[Verb, float] = {}
+        self.ended: Exception | None = None
+        self.joined = self.start("join")
+        threading.Thread(target=self._listen, name="kvlift cluster replies", daemon=True).start()
+
+    def start(
+        self, verb: Verb, names: Sequence[str] = (), spans: Sequence[tuple[int, int]] = (), request: str = ""
+    ) -> Future[Reply]:
+        """It fails with an `OSError` if the process ends, but not before."""
+        reply = Future[Reply]()
+        with self._lock:
+            if self.ended:
+                raise ConnectionError(*self.ended.args)
+            self._pending[number := next(self._ids)] = _Pending(reply, verb, time.monotonic())
+        with self._sending, suppress(OSError):
+            self._pipe.send_bytes(msgspec.msgpack.encode(Call(number, verb, [*names], [*spans], request)))
+        return reply
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def _listen(self) -> None:
+        cause: Exception = TimeoutError(f"no answer in {SILENCE_SECONDS:g} seconds")
+        try:
+            while not self._is_silent():
+                if self._pipe.poll(WATCH_SECONDS):
+                    self._deliver(_decode(self._pipe.recv_bytes()))
+        except (OSError, EOFError, msgspec.DecodeError):
+            cause = ConnectionError("a transfer failed, or Mooncake's client crashed")
+        self._process.kill()
+        self._process.wait()
+        with self._lock:
+            self.ended, pending, self._pending = cause, self._pending, {}
+        with self._sending:
+            self._pipe.close()
+        for reply, _, _ in pending.values():
+            reply.set_exception(type(cause)(*cause.args))
+
+    def _deliver(self, replies: list[Reply]) -> None:
+        for reply in replies:
+            with self._lock:
+                pending = self._pending.pop(reply.id)
+            self._heard[pending.verb] = time.monotonic()
+            pending.reply.set_result(reply)
+
+    def _is_silent(self) -> bool:
+        with self._lock:
+            oldest = {verb: since for _, verb, since in reversed(self._pending.values())}
+        return any(
+            time.monotonic() > max(since, self._heard.get(verb, 0)) + (SILENCE_SECONDS, JOIN_SECONDS)[verb == "join"]
+            for verb, since in oldest.items()
+        )

@@ -1,0 +1,241 @@
+"""A Mooncake pool as a tier. Other hosts fill and evict it too, so its `keys` are only what was heard of lately."""
+
+import ctypes
+import logging
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from hashlib import sha256
+from itertools import islice
+from typing import TypeVar
+
+from kvlift.tiers.arena import PAGE
+from kvlift.tiers.cluster import messages as codes
+from kvlift.tiers.cluster.membership import Membership, explain
+from kvlift.tiers.cluster.messages import FAILED, OUTCOMES, SIZED_AT_ONCE, UNSIZED, Reply, Verb
+from kvlift.tiers.cluster.options import Options
+from kvlift.tiers.tier import Chunk, Damaged, Missing, Operation, Views
+from kvlift.units import format_size
+
+MAX_KNOWN = 1 << 19
+FRESH_SECONDS = 1.0
+"""A chunk that was found isn't asked about again for this long."""
+STALE_SECONDS = 30.0
+"""After this, a use of a chunk in host memory sends it again, should the pool have lost it."""
+SHUN_SECONDS = 10.0
+"""The master lists a dead owner's objects for this long, so one that could not be read counts as absent."""
+CHECK_SECONDS = 1.0
+_DAMAGE = (codes.WRONG_SIZE, codes.BAD_ARGUMENT, codes.BAD_CHECKSUM, codes.CANT_OPEN, codes.CANT_READ)
+_ABSENCE = (codes.MISSING, codes.UNFINISHED, codes.LEASE_EXPIRED, codes.TOO_LARGE)
+
+T = TypeVar("T")
+
+log = logging.getLogger("kvlift")
+
+
+class ClusterTier:
+    name = "cluster"
+    # An operation only waits for the child, which makes its batches from those that wait together.
+    threads = 64
+
+    def __init__(self, options: Options, descriptor: int, arena: memoryview) -> None:
+        """Waits for a first try at joining. A pool that is down is tried again; one that can never work raises."""
+        log.info("kvlift: %s", options.topology)
+        for doubt in options.doubts:
+            log.warning("kvlift: Mooncake is %s", doubt)
+        options.check_host(len(arena))
+        self._options, self._arena_start, self._arena_size = options, _address(arena), len(arena)
+        self._prefix = f"kvlift/{sha256(options.deployment.encode()).hexdigest()[:16]}/"
+        self._membership = Membership(options, descriptor)
+        self._known: OrderedDict[bytes, tuple[int, float]] = OrderedDict()
+        """Pages, or 0 until they are known, and when it was last heard of. The oldest comes first."""
+        self._shunned: OrderedDict[bytes, float] = OrderedDict()
+        self._unsized: dict[bytes, None] = {}
+        self._doomed: dict[bytes, None] = {}
+        self._wipes: list[str] = []
+        self._counts = Counter[str]()
+        self._warned = False
+        self._checked = 0.0
+        self.problem: str | None = None
+        self._judge(self._membership.check(self._prefix))
+
+    @property
+    def pages(self) -> int:
+        return 0 if self.problem or self._membership.client.ended else 1 << 48
+
+    @property
+    def keys(self) -> Collection[bytes]:
+        return self._known
+
+    @property
+    def erasing(self) -> bool:
+        return bool(self._doomed or self._wipes)
+
+    def report(self) -> dict[str, int]:
+        names = [f"{origin}_{unit}" for origin in OUTCOMES for unit in ("chunks", "bytes")]
+        counts = {name: self._counts[name] for name in (*names, "written_bytes", "erased_chunks", "errors")}
+        return {"up": int(bool(self.pages)), **counts, "restarts": self._membership.restarts}
+
+    def describe(self, key: bytes) -> Chunk:
+        return Chunk(self._known[key][0], 0, time.time())
+
+    def touch(self, keys: Sequence[bytes]) -> None:
+        stale = time.monotonic() - STALE_SECONDS
+        for key in keys:
+            if key in self._known and self._known[key][1] < stale:
+                del self._known[key]
+
+    def find(self, keys: Sequence[bytes]) -> Operation | None:
+        now = time.monotonic()
+        while self._shunned and next(iter(self._shunned.values())) < now:
+            self._shunned.popitem(last=False)
+        asked = [
+            key
+            for key in keys
+            if (key not in self._known or self._known[key][1] < now - FRESH_SECONDS)
+            and key not in self._shunned
+            and key not in self._doomed
+        ]
+        if not asked or self._wipes:
+            return None
+        return _then(partial(self._ask, "find", asked), partial(self._learn, asked))
+
+    def read(self, key: bytes, into: Views, request: str) -> Operation:
+        spans, outcome = self._spans(into), list[Reply | None]()
+
+        def run() -> None:
+            outcome.append(None)
+            outcome[0] = reply = self._membership.client.start("get", [self._name(key)], spans, request).result()
+            if reply.error in _DAMAGE:
+                raise Damaged
+            if reply.error in _ABSENCE:
+                raise Missing
+            _check(reply)
+
+        def end(ok: bool) -> None:
+            for reply in outcome:
+                self._note_read(key, sum(map(len, into)), reply)
+
+        return Operation(run, end)
+
+    def write(self, key: bytes, chunk: Chunk, views: Views) -> Operation | None:
+        # A put leaves an object that is there as it is, so the bad one has to go first.
+        if key in self._doomed or self._wipes:
+            return None
+        spans, sent = self._spans(views), list[int]()
+
+        def end(ok: bool) -> None:
+            self._counts["written_bytes"] += sum(sent)
+            if ok:
+                self._remember(key, chunk.pages)
+            elif sent:
+                # It was erased here while on its way there.
+                self.erase([key])
+
+        return Operation(lambda: sent.extend(self._ask("put", [key], spans)), end)
+
+    def erase(self, keys: Sequence[bytes]) -> None:
+        for key in keys:
+            self._known.pop(key, None)
+            self._doomed[key] = None
+
+    def wipe(self, spaces: Collection[bytes] | None) -> None:
+        self._known.clear()
+        if spaces is None or spaces:
+            self._wipes.append(f"^{self._prefix}({'|'.join(space.hex() for space in spaces or ())})")
+
+    def upkeep(self, durable: bool) -> Operation | None:
+        if time.monotonic() > self._checked + CHECK_SECONDS and not (durable and self.pages):
+            return _then(partial(self._membership.check, self._prefix), self._judge)
+        if not self.pages:
+            return None
+        if durable or self.erasing:
+            keys, wipes = [*self._doomed], self._wipes[:]
+            return _then(partial(self._erase, keys, wipes), partial(self._erased, keys, len(wipes)))
+        if keys := [*islice(self._unsized, SIZED_AT_ONCE)]:
+            return _then(partial(self._ask, "size", keys), partial(self._learn, keys))
+        return None
+
+    def _ask(self, verb: Verb, keys: Sequence[bytes], spans: Sequence[tuple[int, int]] = ()) -> list[int]:
+        return _check(self._membership.client.start(verb, [*map(self._name, keys)], spans).result()).numbers
+
+    def _erase(self, keys: list[bytes], wipes: list[str]) -> int:
+        if keys:
+            self._ask("erase", keys)
+        return sum(_check(self._membership.client.start("wipe", [own]).result()).numbers[0] for own in wipes)
+
+    def _erased(self, keys: list[bytes], wipes: int, count: int) -> None:
+        self._counts["erased_chunks"] += count
+        for key in keys:
+            del self._doomed[key]
+        if wipes:
+            del self._wipes[:wipes]
+            self._known.clear()
+
+    def _judge(self, why: str | None) -> None:
+        self._checked = time.monotonic()
+        if not why:
+            self.problem = None
+        elif not self.problem:
+            self._counts["errors"] += 1
+            self.problem = f"Mooncake at {self._options.master!r} can't be used for now: {why}"
+            self._known.clear()
+            self._unsized.clear()
+
+    def _learn(self, keys: Sequence[bytes], sizes: Sequence[int]) -> None:
+        for key, size in zip(keys, sizes, strict=True):
+            self._unsized.pop(key, None)
+            if not size or size > self._arena_size or key in self._doomed or self._wipes:
+                self._known.pop(key, None)
+                continue
+            pages = self._known.get(key, (0, 0))[0] if size == UNSIZED else -(-size // PAGE)
+            self._remember(key, pages)
+            if not pages and len(self._unsized) < MAX_KNOWN:
+                self._unsized[key] = None
+
+    def _remember(self, key: bytes, pages: int) -> None:
+        self._known[key] = pages, time.monotonic()
+        self._known.move_to_end(key)
+        if len(self._known) > MAX_KNOWN:
+            self._known.popitem(last=False)
+
+    def _note_read(self, key: bytes, size: int, reply: Reply | None) -> None:
+        origin = reply.text if reply else FAILED
+        self._counts.update({f"{origin}_chunks": 1, f"{origin}_bytes": size})
+        # A damaged one stays known, for the store to erase. No other failure is a reason to take it from other hosts.
+        if reply and (not reply.error or reply.error in _DAMAGE):
+            return
+        self._known.pop(key, None)
+        if not reply or reply.error != codes.MISSING:
+            self._shunned.pop(key, None)
+            self._shunned[key] = time.monotonic() + SHUN_SECONDS
+        if reply and reply.error == codes.TOO_LARGE and not self._warned:
+            self._warned = True
+            log.warning(
+                "kvlift can't read a chunk of %s through an owner's staging buffer: "
+                "raise that and cluster_staging_size, or lower chunk_tokens",
+                format_size(size),
+            )
+
+    def _name(self, key: bytes) -> str:
+        return self._prefix + key.hex()
+
+    def _spans(self, views: Views) -> list[tuple[int, int]]:
+        return [(_address(view) - self._arena_start, len(view)) for view in views]
+
+
+def _then(run: Callable[[], T], take: Callable[[T], object]) -> Operation:
+    """An operation whose result, if it has one, is taken on the store's thread."""
+    results: list[T] = []
+    return Operation(lambda: results.append(run()), lambda ok: take(*results) if ok else None)
+
+
+def _check(reply: Reply) -> Reply:
+    if reply.error:
+        raise (TimeoutError if reply.error == codes.TIMED_OUT else OSError)(explain(reply.error))
+    return reply
+
+
+def _address(view: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(view))

@@ -1,0 +1,26 @@
+"""What the tests do with a host's cache."""
+
+import json
+import subprocess
+import sys
+
+from tests.support import store_process
+
+TOKENS, BLOCKS = range(1024), range(64)
+CHUNKS, CHUNK_BYTES = 16, 260 << 10
+
+
+def mooncake_children(cache):
+    """The one that transfers comes first."""
+    return sorted(store_process(cache).children(), key=lambda own: -len(own.cmdline()))
+
+
+def publish(cache, salt=None):
+    assert cache.save(TOKENS, BLOCKS, salt).result().tokens == len(TOKENS)
+    cache.flush()
+
+
+def kvlift(*arguments):
+    done = subprocess.run([sys.executable, "-m", "kvlift.cli", *arguments], capture_output=True, text=True, check=False)
+    assert not done.returncode, done.stderr
+    return json.loads(done.stdout) if "--json" in arguments else done.stdout

@@ -1,0 +1,105 @@
+"""A real Mooncake master and owners, which a test may kill, freeze and start again."""
+
+import os
+import socket
+import subprocess
+import time
+from contextlib import suppress
+from importlib.util import find_spec
+from itertools import count
+from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
+
+MIB = 1 << 20
+CLIENT_TTL = 4
+
+
+def assert_isolated():
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], "run this through tests/real_mooncake/isolated"
+
+
+# Below those of outgoing connections, and apart from those of the other pytest worker.
+free_port = count(20000 + 1000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])).__next__
+
+
+class Server:
+    def __init__(self, folder, program, *arguments, **variables):
+        # The binary itself: a wrapper's process would be the wrong one to kill.
+        self._command = [Path(find_spec("mooncake").origin).with_name(program), "--logtostderr", *arguments]
+        self._variables = os.environ | {"MC_STORE_CLIENT_METRIC": "0"} | {k: str(v) for k, v in variables.items()}
+        self._log = folder / f"{program}.log"
+        self.start()
+
+    def start(self):
+        with self._log.open("a") as log:
+            self.process = subprocess.Popen(self._command, env=self._variables, stdout=log, stderr=log)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class Cluster:
+    def __init__(self, folder, *flags):
+        assert_isolated()
+        self._folder, self._owners = folder, []
+        port, self._metrics_port = free_port(), free_port()
+        self.address = f"127.0.0.1:{port}"
+        self.master = Server(
+            folder,
+            "mooncake_master",
+            *("--rpc_address=127.0.0.1", f"--rpc_port={port}", "--rpc_thread_num=2"),
+            *("--metrics_host=127.0.0.1", f"--metrics_port={self._metrics_port}"),
+            *("--enable_offload=true", "--offload_on_evict=true"),
+            *(f"--client_ttl={CLIENT_TTL}", "--default_kv_lease_ttl=2000", *flags),
+        )
+        self.wait_for("master_key_count", lambda _: True)
+
+    def owner(self, size, staging=None):
+        """With a `staging` buffer, it has an SSD."""
+        (ssd := self._folder / f"ssd{len(self._owners)}").mkdir()
+        segment, before = f"127.0.0.1:{free_port()}", self.metric("master_total_capacity_bytes")
+        owner = Server(
+            self._folder,
+            "mooncake_client",
+            *(f"--master_server_address={self.address}", "--metadata_server=P2PHANDSHAKE"),
+            *(f"--host={segment}", f"--port={free_port()}", f"--global_segment_size={size}"),
+            f"--enable_offload={bool(staging)}".lower(),
+            **offload_variables(ssd, staging or 0),
+        )
+        owner.segment, owner.ssd = segment, ssd
+        self._owners.append(owner)
+        self.wait_for("master_total_capacity_bytes", lambda now: now >= before + size)
+        return owner
+
+    def settings(self, **more):
+        mode = {} if "cluster_segment_size" in more else {"cluster_mode": "standalone-store"}
+        return {"cluster_master": self.address, **mode, **more}
+
+    def metric(self, name):
+        with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{self._metrics_port}/metrics", timeout=5) as page:
+            lines = page.read().decode().splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
+
+    def wait_for(self, name, condition):
+        deadline = time.monotonic() + 60
+        while time.monotonic() < deadline:
+            with suppress(OSError):
+                if condition(self.metric(name)):
+                    return
+            time.sleep(0.05)
+        raise AssertionError(f"the master's {name} never got there")
+
+    def close(self):
+        for server in (*self._owners, self.master):
+            server.kill()
+
+
+def offload_variables(ssd, staging):
+    return {
+        "MOONCAKE_OFFLOAD_FILE_STORAGE_PATH": ssd,
+        "MOONCAKE_OFFLOAD_LOCAL_BUFFER_SIZE_BYTES": staging,
+        "MOONCAKE_OFFLOAD_HEARTBEAT_INTERVAL_SECONDS": 1,
+        # Only full buckets are written.
+        "MOONCAKE_OFFLOAD_BUCKET_KEYS_LIMIT": 1,
+    }

@@ -1,0 +1,162 @@
+"""Hosts that share a pool, in each topology."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import pytest
+
+from kvlift import ConfigError
+from kvlift.tiers.cluster.options import RDMA_DEVICES
+from tests.real_mooncake.hosts import BLOCKS, CHUNK_BYTES, CHUNKS, TOKENS, kvlift, publish
+from tests.real_mooncake.servers import MIB, Cluster, assert_isolated, free_port
+from tests.support import eventually
+
+
+@pytest.mark.parametrize("packing", ["off", "on"])
+@pytest.mark.parametrize("mode", ["embedded", "standalone-store"])
+def test_one_host_restores_what_another_saved(cluster, host, pool, capfd, mode, packing):
+    settings = {"cluster_segment_size": "32MB"} if mode == "embedded" else {}
+    if not settings:
+        cluster.owner(64 * MIB)
+    saver, loader = host(packing=packing, **settings), host(**settings)
+    assert cluster.metric("master_total_capacity_bytes") == 64 * MIB
+    assert capfd.readouterr().err.count(f"Mooncake at '{cluster.address}', {mode}") == 2
+    assert loader.lookup(TOKENS) == 0
+    publish(saver)
+
+    assert loader.lookup([*TOKENS[:700], *[0] * 300]) == 640
+    assert loader.lookup(TOKENS, salt="another") == host(model="another", **settings).lookup(TOKENS) == 0
+    pool.assert_restores(loader, TOKENS, pool[BLOCKS], tier="cluster")
+    pool.assert_restores(loader, TOKENS, pool[BLOCKS], tier="host")
+    sent, got = saver.stats(), loader.stats()
+    assert sent.cluster_written_bytes == got.cluster_memory_bytes == got.cluster_read_bytes == sent.stored_bytes
+    assert (sent.stored_bytes < 0.75 * sent.kv_bytes) == (packing == "on")
+    assert (got.cluster_memory_chunks, got.kv_bytes, got.cluster_up) == (CHUNKS, sent.kv_bytes, 1)
+    assert got.cluster_written_bytes == got.cluster_failed_chunks == got.cluster_errors == 0
+
+
+def test_a_prefix_larger_than_either_hosts_ram(cluster, host, pool):
+    cluster.owner(64 * MIB)
+    publish(host("2MB"))
+    pool.assert_restores(host("1MB"), TOKENS, pool[BLOCKS], tier="cluster")
+
+
+def test_each_chunk_comes_from_the_nearest_tier(cluster, host, pool, tmp_path):
+    cluster.owner(64 * MIB)
+    publish(host())
+    with pool.cache(disk_path=tmp_path / "disk") as offline:
+        offline.save(TOKENS[:512], BLOCKS).result()
+    cache = host(disk_path=tmp_path / "disk")
+    cache.load(TOKENS[:128], range(64, 72)).result()
+    assert cache.load(TOKENS, range(128, 192)).result().by_tier == {"host": 128, "disk": 384, "cluster": 512}
+    assert pool[range(128, 192)].equal(pool[BLOCKS])
+    cache.flush()
+    assert cache.stats().disk_chunks == CHUNKS
+
+
+@pytest.mark.parametrize("setting", [{"cluster_writes": False}, {"max_age": "1h"}])
+def test_a_host_that_only_reads(cluster, host, pool, setting):
+    cluster.owner(64 * MIB)
+    publish(reader := host(**setting), "its own")
+    publish(host())
+    pool.assert_restores(reader, TOKENS, pool[BLOCKS], tier="cluster")
+    assert cluster.metric("master_key_count") == CHUNKS
+
+
+@pytest.mark.parametrize("whose", ["an owner's", "its own"])
+def test_saves_go_to_the_preferred_segment(cluster, host, pool, whose):
+    other = cluster.owner(64 * MIB)
+    if whose == "its own":
+        name = f"127.0.0.1:{free_port()}"
+        saver = host(cluster_segment_size="32MB", cluster_hostname=name, cluster_preferred_segment=name)
+    else:
+        saver = host(cluster_preferred_segment=cluster.owner(64 * MIB).segment)
+    publish(saver)
+    other.kill()
+    pool.assert_restores(host(), TOKENS, pool[BLOCKS], tier="cluster")
+
+
+def test_tenants_are_apart(tmp_path, pool):
+    quotas = tmp_path / "tenants.yaml"
+    tenants = [{"name": name, "quota": "32MB"} for name in ("default", "red", "blue")]
+    quotas.write_text(json.dumps({"version": 1, "tenants": tenants}))
+    with closing(Cluster(tmp_path, "--enable_multi_tenants=true", f"--tenant_quota_connector_uri={quotas}")) as cluster:
+        cluster.owner(128 * MIB)
+        with pool.cache(**cluster.settings(cluster_tenant="red")) as saver:
+            publish(saver)
+        for tenant, hit in (("red", BLOCKS), ("blue", ())):
+            with pool.cache(**cluster.settings(cluster_tenant=tenant)) as cache:
+                pool.assert_restores(cache, TOKENS, pool[hit], tier="cluster")
+
+
+def test_clear_takes_only_its_own_deployment_and_model(cluster, host, pool):
+    cluster.owner(64 * MIB)
+    # A name that would match every other, were it taken for a pattern.
+    ours = {"cluster_deployment": ".*"}
+    for saver in (host(**ours), host(model="another", **ours), host()):
+        publish(saver)
+    idle = host(**ours)
+    assert idle.lookup(TOKENS[:64]) == 64
+    cleared = kvlift("clear", "--store", idle.store, "--model", "test", "--json")
+    assert cleared["cluster_chunks"] == CHUNKS
+    assert idle.lookup(TOKENS) == 0
+    pool.assert_restores(host(model="another", **ours), TOKENS, pool[BLOCKS], tier="cluster")
+
+    assert f"and {CHUNKS} in the cluster" in kvlift("clear", "--store", idle.store)
+    assert host(model="another", **ours).lookup(TOKENS) == 0
+    pool.assert_restores(host(), TOKENS, pool[BLOCKS], tier="cluster")
+    publish(idle)
+    pool.assert_restores(host(**ours), TOKENS, pool[BLOCKS], tier="cluster")
+
+
+def test_the_file_of_vllms_users_is_enough(cluster, pool, tmp_path, monkeypatch, capfd):
+    file = {"master_server_address": cluster.address, "global_segment_size": "32MB", "protocol": "tcp"}
+    (path := tmp_path / "mooncake.json").write_text(json.dumps(file))
+    monkeypatch.setenv("MOONCAKE_CONFIG_PATH", str(path))
+    monkeypatch.setenv("VLLM_MOONCAKE_STORE_TIER_LOG", "1")
+    with pool.cache() as saver, pool.cache() as loader:
+        publish(saver)
+        pool.assert_restores(loader, TOKENS, pool[BLOCKS], tier="cluster")
+        shown = kvlift("stats", "--store", loader.store)
+        assert f"cluster chunks: memory {CHUNKS} (4.06 MiB), disk 0 (0 B), unknown 0 (0 B), failed 0 (0 B)" in shown
+    logged = re.findall(r"cluster chunks for a load: memory \d+ \((\d+) B\), disk 0", capfd.readouterr().err)
+    assert sum(map(int, logged)) == CHUNKS * CHUNK_BYTES
+
+
+@pytest.mark.skipif(any(RDMA_DEVICES.glob("*")), reason="this host has RDMA")
+def test_a_host_without_rdma_is_told_so(host):
+    with pytest.raises(ConfigError, match="cluster_protocol is rdma, but this host has no RDMA device"):
+        host(cluster_protocol="rdma", cluster_device="mlx5_0")
+
+
+def test_the_manuals_commands(pool, tmp_path_factory):
+    assert_isolated()
+    page, folder = (Path(__file__).parents[2] / "docs/cluster.md").read_text(), tmp_path_factory.mktemp("m")
+    master, owner, serve = re.findall(r"```sh\n(# On .*?)```", page, re.DOTALL)
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    variables = os.environ | {"PATH": path, "MASTER": "127.0.0.1", "ME": "127.0.0.1", "SSD": str(folder)}
+    with ExitStack() as stack:
+
+        def start(script, ready, **more):
+            process = subprocess.Popen(["sh", "-c", script], env=variables | more, start_new_session=True)
+            stack.callback(process.wait)
+            stack.callback(os.killpg, process.pid, signal.SIGKILL)
+            eventually(ready, 60)
+
+        start(master, lambda: _listens(50051))
+        start(owner, lambda: _listens(50052))
+        for name in "ab":
+            start(serve, (folder / name).is_socket, SOCKET=str(folder / name))
+        with pool.cache(store=folder / "a") as saver, pool.cache(store=folder / "b") as loader:
+            publish(saver)
+            pool.assert_restores(loader, TOKENS, pool[BLOCKS], tier="cluster")
+
+
+def _listens(port):
+    return f":{port:04X} 00000000:0000 0A" in Path("/proc/net/tcp").read_text()

@@ -1,0 +1,133 @@
+"""Two real engines, each with a store of its own, that share a Mooncake pool."""
+
+import os
+import signal
+import time
+from contextlib import closing, contextmanager
+from multiprocessing import Pipe, get_context
+
+import pytest
+
+from kvlift.engines.vllm import transfer_config
+from tests.real_mooncake.servers import MIB, Cluster
+from tests.real_vllm.engine import C, Engine, assert_close, eventually, in_child, sampling, tokens
+
+pytestmark = [pytest.mark.mooncake, pytest.mark.cpu]
+
+PROMPT = tokens(6 * C + 1)
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with closing(Cluster(tmp_path)) as cluster:
+        cluster.first_owner = cluster.owner(64 * MIB)
+        yield cluster
+
+
+def start(model, cluster, role, **options):
+    config = transfer_config(host_size="64MB", **cluster.settings(cluster_tier_log=True)) | {"kv_role": role}
+    return Engine(model, kv_transfer_config=config, **options)
+
+
+@contextmanager
+def elsewhere(*arguments, **options):
+    """An engine in another process. `send` it a method's name and arguments, and `recv` the result."""
+    ours, theirs = Pipe()
+
+    def serve():
+        engine = start(*arguments, **options)
+        theirs.send("ready")
+        for method, *args in iter(theirs.recv, None):
+            theirs.send(getattr(engine, method)(*args))
+
+    process = get_context("fork").Process(target=in_child(serve))
+    process.start()
+    theirs.close()
+    try:
+        yield ours
+    finally:
+        ours.send(None)
+        process.join(30)
+        process.kill()
+
+
+@pytest.mark.parametrize("kind", ["llama", "window"])
+def test_a_consumer_decodes_what_a_producer_computed(models, cluster, capfd, kind):
+    model, late = models[kind], tokens(4 * C + 1, seed=1)
+
+    @in_child
+    def decode(producer):
+        consumer = start(model, cluster, "kv_consumer")
+        assert producer.recv() == "ready"
+        # No flush and no pause between the two, as behind a proxy.
+        producer.send(("answer", PROMPT, sampling(1)))
+        producer.recv()
+        answer, counted = consumer.replay(PROMPT)
+        assert counted["loaded_tokens[cluster]"] == 6 * C
+        assert counted["prompt_tokens_cached_by_source[external_unspecified]"] == 6 * C
+        producer.send(("answer", PROMPT))
+        assert answer == producer.recv()
+        consumer.assert_zeros_show(PROMPT, answer)
+
+        # The request is even here first.
+        consumer.add("early", late)
+        consumer.frontend.step()
+        producer.send(("answer", late, sampling(1)))
+        consumer.settle()
+        producer.recv()
+        assert consumer.counted()["loaded_tokens[cluster]"] == 4 * C
+
+        held = cluster.metric("master_key_count")
+        assert consumer.replay(tokens(2 * C + 1, seed=2))[1]["missed_tokens[absent]"] == 2 * C
+        assert consumer.hit(tokens(2 * C + 1, seed=2)) == 2 * C
+        assert cluster.metric("master_key_count") == held
+        consumer.assert_clean()
+        assert consumer.metrics()["cluster_memory_bytes"]
+
+    with elsewhere(model, cluster, "kv_producer") as producer:
+        decode(producer)
+    assert "cluster chunks for 'early" in capfd.readouterr().err
+
+
+def test_a_frozen_owner_and_a_reset(models, cluster):
+    """Cases 11 and 7."""
+    model, prompts = models["llama"], [tokens(4 * C + 1, seed) for seed in range(4)]
+
+    @in_child
+    def serve(other):
+        engine = start(model, cluster, "kv_both", dtype="float32")
+        other.recv()
+
+        def computed_elsewhere(prompt):
+            held = cluster.metric("master_key_count")
+            other.send(("answer", prompt))
+            cluster.wait_for("master_key_count", lambda count: count >= held + 4)
+            return other.recv()
+
+        references = [*map(computed_elsewhere, prompts[:2])]
+        os.kill(cluster.first_owner.process.pid, signal.SIGSTOP)
+        for prompt, reference, seconds, failed in zip(prompts, references, (15, 4), (1, 0), strict=False):
+            started = time.monotonic()
+            answer, counted = engine.replay(prompt)
+            assert time.monotonic() - started < seconds
+            assert_close([answer], [reference])
+            assert (counted["failed_loads"], counted["loaded_tokens[cluster]"]) == (failed, 0)
+        cluster.wait_for("master_total_capacity_bytes", lambda size: not size)
+        os.kill(cluster.first_owner.process.pid, signal.SIGCONT)
+        # Once its own two prompts are in the pool, it is using that again.
+        eventually(lambda: cluster.metric("master_key_count") == 8)
+
+        reference = computed_elsewhere(prompts[2])
+        answer, counted = engine.replay(prompts[2])
+        assert_close([answer], [reference])
+        assert counted["loaded_tokens[cluster]"] == 4 * C
+
+        computed_elsewhere(prompts[3])
+        assert engine.llm.reset_prefix_cache(reset_connector=True)
+        assert engine.replay(prompts[3])[1]["missed_tokens[absent]"] == 4 * C
+        # The other's entries stay, and those made since the reset are apart from them.
+        eventually(lambda: cluster.metric("master_key_count") == 20)
+        engine.assert_clean()
+
+    with elsewhere(model, cluster, "kv_both", dtype="float32") as other:
+        serve(other)
