@@ -59,13 +59,13 @@ class Request:
 
 
 class Engine:
-    def __init__(self, lanes, ranks=1):
+    def __init__(self, lanes, ranks=1, role="both"):
         self.lanes, self.ranks, self.chunk = lanes, ranks, lanes[0].rule.chunk_tokens
         self.store, self.now, self.weights = Store(), 0.0, 0
         self.uses, self.memory = Counter(), {}
         self.requests, self.copies, self.failed = [], [], set()
         spaces = [[self.space(number, rank) for rank in range(ranks)] for number in range(len(lanes))]
-        self.planner = Planner(lanes, spaces, ranks, self.store, self, clock=lambda: self.now)
+        self.planner = Planner(lanes, spaces, ranks, self.store, self, role=role, clock=lambda: self.now)
 
     @staticmethod
     def space(lane, rank):

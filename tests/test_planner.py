@@ -308,3 +308,35 @@ def test_the_store_hears_last_of_what_the_longest_hit_needs():
     engine = Engine(MODELS["window"])
     engine.serve(PROMPT)
     assert [key[0] for key in engine.store.touched] == [0, 0, 0, 1, 0, 1]
+
+
+@pytest.mark.parametrize("clustered", [True, False])
+def test_a_consumer_waits_for_as_long_as_chunks_keep_coming(clustered):
+    producer, consumer = Engine(MODELS["full"]), Engine(MODELS["full"], role="consumer")
+    producer.serve(PROMPT)
+    coming, consumer.store.clustered = [*producer.store.chunks.items()], clustered
+    request, answers = consumer.arrive(PROMPT), []
+    for step in range(6):
+        consumer.store.chunks = dict(coming[: min(step, 3)])
+        consumer.now += 0.6 * lookups.AWAIT_SECONDS
+        for _ in range(2):
+            answer = consumer.planner.lookup(request.name, 0, 16)
+        answers.append(answer)
+    assert (answers[:4], answers[-1]) == ([None] * 4 if clustered else [0, 4, 4, 12], 12)
+
+
+@pytest.mark.parametrize("role", ["producer", "both"])
+def test_a_producer_sends_its_saves_as_the_request_ends(role):
+    engine = Engine(MODELS["full"], role=role)
+    engine.schedule(request := engine.arrive(PROMPT))
+    engine.compute(request, len(PROMPT))
+    engine.finish(request)
+    assert bool(engine.step(idle=False).save) == (role == "producer")
+
+
+def test_a_chunk_counts_for_the_lowest_tier_of_any_shard():
+    engine = Engine(MODELS["full"], ranks=2)
+    engine.store.ask = lambda keys: bytes([1, 1, 1, 2, 3, 2, 1, 3])
+    engine.schedule(request := engine.arrive(PROMPT), local=6)
+    assert engine.planner._requests[request.name].loaded == {"disk": 2, "cluster": 8}
+    assert engine.step().loads[0].streamed

@@ -132,3 +132,8 @@ def test_an_old_release_is_refused_and_a_newer_one_warned_of(tmp_path, monkeypat
         monkeypatch.setattr(releases, "installed", lambda version=version: version)
         releases.check_release()
         assert bool(releases.untested()) == warned
+
+
+@pytest.mark.parametrize("given", [(FLAG, '{"kv_role": "kv_consumer"}'), (f"{FLAG}.kv_role", "kv_consumer")])
+def test_a_role_without_a_connector_is_ours(given):
+    assert attached(*given) == ([], transfer_config() | {"kv_role": "kv_consumer"})

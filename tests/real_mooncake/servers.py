@@ -76,10 +76,12 @@ class Cluster:
         mode = {} if "cluster_segment_size" in more else {"cluster_mode": "standalone-store"}
         return {"cluster_master": self.address, **mode, **more}
 
+    def page(self, route):
+        with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{self._metrics_port}/{route}", timeout=5) as page:
+            return page.read().decode().splitlines()
+
     def metric(self, name):
-        with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{self._metrics_port}/metrics", timeout=5) as page:
-            lines = page.read().decode().splitlines()
-        return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
+        return sum(float(line.split()[-1]) for line in self.page("metrics") if line.startswith(name))
 
     def wait_for(self, name, condition):
         deadline = time.monotonic() + 60

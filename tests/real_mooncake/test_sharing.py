@@ -41,6 +41,13 @@ def test_one_host_restores_what_another_saved(cluster, host, pool, capfd, mode, 
     assert got.cluster_written_bytes == got.cluster_failed_chunks == got.cluster_errors == 0
 
 
+def test_objects_have_their_released_names(cluster, host, pool):
+    cluster.owner(64 * MIB)
+    publish(saver := host(cluster_deployment="prod"))
+    keys = saver._geometry.prefix(TOKENS, None, pool.kv).keys(CHUNKS)
+    assert {*cluster.page("get_all_keys")} == {f"kvlift/6754af9632a2745e/{key.hex()}" for key in keys}
+
+
 def test_a_prefix_larger_than_either_hosts_ram(cluster, host, pool):
     cluster.owner(64 * MIB)
     publish(host("2MB"))

@@ -26,6 +26,7 @@ from kvlift.units import MIB
 # With four runs a chunk and four threads, that stays within the 1,024 buffers that a peer takes at once.
 BATCH_CHUNKS = 64
 BATCH_BYTES = 32 * MIB
+NICENESS = 10
 LEAVE_SECONDS = 5
 
 Work = Callable[[list[Call]], Iterator[list[Reply]]]
@@ -57,6 +58,8 @@ class Queue:
             return batch
 
     def _run(self) -> None:
+        # Mooncake spins while it waits for a transfer, at the cost of the very threads that do it. This is per thread.
+        os.nice(NICENESS if self._most > 1 else 0)
         try:
             while True:
                 for replies in self._work(self._take()):

@@ -60,7 +60,7 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 # Ctrl-C is for the store, which then has writes to finish.
-                start_new_session=True,
+                process_group=0,
                 env=DEFAULT_VARIABLES | dict(os.environ),
             )
         # In case it freezes halfway through a message.

@@ -1,0 +1,123 @@
+"""What the cluster tier decides without a pool. `tests/real_mooncake` has all the rest."""
+
+import json
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvlift import ConfigError
+from kvlift.config import load_settings
+from kvlift.tiers.cluster import options as module
+from kvlift.tiers.cluster.messages import Call
+from kvlift.tiers.cluster.options import Options
+from kvlift.tiers.cluster.pool import Staging
+from tests.support import Pool
+
+MASTER = "127.0.0.1:1"
+
+
+def options(**settings):
+    named = {f"cluster_{name}": value for name, value in {"master": MASTER, **settings}.items()}
+    made = Options.of(load_settings(named))
+    assert msgspec.json.decode(msgspec.json.encode(made), type=Options) == made
+    return made
+
+
+@pytest.mark.parametrize(
+    ("settings", "doubts"),
+    [
+        ({}, []),
+        ({"offload": True}, ["embedded with offload but no cluster_preferred_segment"]),
+        ({"offload": True, "preferred_segment": "a:1"}, ["embedded with a cluster_preferred_segment"]),
+        ({"mode": "owner-client"}, ["standalone-store without cluster_offload"]),
+        ({"mode": "owner-client", "offload": True, "preferred_segment": "a:1"}, []),
+        ({"protocol": "rdma"}, ["rdma without a cluster_device"]),
+        ({"protocol": "rdma", "device_per_gpu": ["a", "b"]}, []),
+    ],
+)
+def test_doubtful_mixes(settings, doubts):
+    assert [doubt.partition(":")[0] for doubt in options(**settings).doubts] == doubts
+
+
+def test_the_start_up_line():
+    assert options(protocol="rdma", device_per_gpu="a,a,b", tenant="red", segment_size="2GB").topology == (
+        f"Mooncake at '{MASTER}', embedded: this host gives the pool 2.00 GiB; "
+        "rdma on 'a,b', SSD offload off, tenant 'red', deployment 'default'"
+    )
+
+
+def test_what_the_host_lacks_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "RDMA_DEVICES", tmp_path)
+    small = {"segment_size": "16MB", "protocol": "rdma"}
+    with pytest.raises(ConfigError, match="this host has no RDMA device"):
+        options(**small).check_host(0)
+    (tmp_path / "mlx5_0").mkdir()
+    options(**small, device="mlx5_0").check_host(0)
+    with pytest.raises(ConfigError, match="no 'mlx5_1'; choose from mlx5_0"):
+        options(**small, device_per_gpu="mlx5_0,mlx5_1").check_host(0)
+    with pytest.raises(ConfigError, match=r"cluster_segment_size is 16\.00 MiB, but only 0 B"):
+        options(**small).check_host(1 << 60)
+
+
+@pytest.mark.parametrize(
+    ("settings", "client", "owner"),
+    [
+        ({}, "127.0.0.1", "127.0.0.1"),
+        ({"master": "etcd://127.0.0.1:2379;127.0.0.2:2379"}, "127.0.0.1", "127.0.0.1"),
+        ({"hostname": "gpu7:4000"}, "gpu7", "gpu7:4000"),
+        ({"hostname": "gpu7:4000", "segment_size": 0}, "gpu7:4000", "gpu7:4000"),
+    ],
+)
+def test_the_advertised_name(settings, client, owner):
+    assert [options(**settings).address(own) for own in (False, True)] == [client, owner]
+
+
+def test_a_client_that_cannot_be_imported(tmp_path, monkeypatch, capfd):
+    (tmp_path / "mooncake.py").write_text("raise ImportError('libibverbs.so.1: no such file')")
+    monkeypatch.setattr("sys.path", [os.curdir, str(tmp_path), *sys.path])
+    pool = Pool()
+    with pytest.raises(ConfigError, match=r"libibverbs\.so\.1: no such file.*\[mooncake\]"):
+        pool.cache(cluster_master=MASTER, cluster_segment_size=0)
+
+    # The variable may be there for another program.
+    (file := tmp_path / "m.json").write_text(json.dumps({"master_server_address": MASTER, "global_segment_size": 0}))
+    monkeypatch.setenv("MOONCAKE_CONFIG_PATH", str(file))
+    with pool.cache() as cache:
+        cache.save(range(64), range(4)).result()
+        pool.assert_restores(cache, range(64), pool[range(4)])
+    assert "goes without the cluster of MOONCAKE_CONFIG_PATH" in capfd.readouterr().err
+
+
+def get(pages):
+    return Call(0, "get", [""], [(0, 4096 * pages)], "")
+
+
+@given(st.lists(st.integers(1, 120)), st.floats(0.1, 1))
+def test_batches_are_as_full_as_the_staging_share_allows(pages, ratio):
+    batches = [[call.size // 4096 for call in own] for own in Staging(100 * 4096, ratio).split([*map(get, pages)])]
+    share = int(100 * 4096 * ratio) // 4096
+    assert [own for batch in batches for own in batch] == pages
+    assert all(len(batch) == 1 or sum(batch) + 2 * len(batch) <= share for batch in batches)
+    assert all(sum(a) + 2 * len(a) + b[0] + 2 > share for a, b in pairwise(batches))
+
+
+def test_readers_share_the_staging_buffer():
+    staging = Staging(100 * 4096, 0.9)
+
+    def read(pages):
+        with staging.room_for([get(pages)]):
+            return pages
+
+    with ThreadPoolExecutor() as threads:
+        with staging.room_for([get(48)]):
+            assert threads.submit(read, 38).result(10) == 38
+            waiting = threads.submit(read, 95)
+            with pytest.raises(TimeoutError):
+                waiting.result(0.1)
+        assert waiting.result(10) == 95
