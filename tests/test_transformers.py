@@ -10,7 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from kvlift import Cache, ConfigError, LayoutError, PagedKV, UsageError
 from kvlift.engines.transformers import PrefixCache
 from kvlift.engines.transformers.identity import Identity
-from kvlift.engines.transformers.model_kv import CACHE_ARGUMENT, Recorder
+from kvlift.engines.transformers.recorder import Recorder
+from kvlift.engines.transformers.slots import CACHE_ARGUMENT
 from kvlift.engines.transformers.trial import kept_in_place, prefill, reply
 
 C = 16
@@ -119,7 +120,7 @@ def test_zeroed_kv_fails_the_comparison(family, monkeypatch):
 
     def restore_zeros(recorder, spans, end):
         for span in spans.values():
-            span.values.zero_()
+            span.tensors[1].zero_()
         restore(recorder, spans, end)
 
     cache.generate(prompt, max_new_tokens=1)
@@ -261,18 +262,11 @@ def test_checkpoints_that_take_turns_at_one_path_differ(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
-        ({"inputs": ids(8).repeat(2, 1)}, "batch of 2"),
         ({"inputs": ids(8)[0]}, r"shape \(8,\)"),
         ({"inputs": ids(0)}, r"shape \(1, 0\)"),
         ({"inputs": "text"}, "not str"),
-        ({"inputs": None, "inputs_embeds": torch.zeros(1, 8, 32)}, "inputs_embeds"),
-        ({"attention_mask": torch.tensor([[0] + [1] * 7])}, "attention_mask"),
-        ({"pad_token_id": int(ids(8)[0, 0])}, "padding"),
-        ({"position_ids": torch.arange(1, 9)[None]}, "position_ids"),
-        ({"pixel_values": torch.zeros(1, 3, 4, 4)}, "pixel_values"),
         ({"past_key_values": DynamicCache()}, "past_key_values"),
         ({"num_beams": 2}, "num_beams"),
-        ({"num_return_sequences": 2, "do_sample": True}, "num_return_sequences"),
         ({"assistant_model": object()}, "assistant_model"),
         ({"prompt_lookup_num_tokens": 2}, "prompt_lookup_num_tokens"),
         ({"penalty_alpha": 0.5, "top_k": 4}, "contrastive search"),
@@ -315,12 +309,6 @@ def t5():
     return AutoModelForSeq2SeqLM.from_config(config).eval()
 
 
-def with_adapter():
-    model = tiny()
-    model.model.adapter = type("Linear", (torch.nn.Module,), {"__module__": "peft.tuners.lora.layer"})()
-    return model.eval()
-
-
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "factor": 2.0}
 
 
@@ -328,7 +316,6 @@ LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [
     ("build", "named"),
     [
         (t5, "encoder-decoder"),
-        (with_adapter, "PEFT"),
         (lambda: tiny("roformer", is_decoder=True), "built on an encoder"),
         (lambda: tiny().model, "can generate"),
         (lambda: tiny().to("meta"), "meta"),
@@ -337,7 +324,8 @@ LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [
         (lambda: tiny(**FAMILIES["hybrid"], use_bidirectional_attention=True), "bidirectional"),
         (lambda: tiny("mistral", sliding_window=1), "cached prefix differs"),
         (lambda: tiny("mamba"), "LinearAttentionLayer"),
-        (lambda: tiny("lfm2", layer_types=["conv", "full_attention"]), "LinearAttentionLayer"),
+        (lambda: tiny("jamba", attn_layer_period=2, attn_layer_offset=1, num_experts=2), "untested"),
+        (lambda: tiny("qwen3_5_text", layer_types=["linear_attention"] * 2), "no attention layer"),
     ],
 )
 def test_a_model_that_cannot_be_served_is_refused_by_name(build, named):

@@ -1,96 +1,67 @@
-"""Refuses whatever makes a token's KV depend on more than the model and the tokens up to it."""
-
-from typing import Any
+"""Refuses a model in which a token's KV depends on more than the weights and the tokens up to it."""
 
 import torch
-from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedModel
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.cache_utils import DynamicLayer
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from kvlift.errors import LayoutError, UsageError
+from kvlift.engines.transformers import adapters
+from kvlift.engines.transformers.forward import extend
+from kvlift.engines.transformers.recorder import Recorder
+from kvlift.engines.transformers.slots import KNOWN_LAYERS, PLAIN_LAYERS, Contents
+from kvlift.errors import LayoutError
 
-# Arguments of `generate`, outside its GenerationConfig, that leave the KV alone. Any other is refused.
-_HARMLESS_ARGUMENTS = frozenset(
+# Whether a model goes on correctly from restored state or indexer keys is up to its own code: some ignore
+# their state when given several tokens. So these are served only for the types that the tests cover.
+RESUMABLE = frozenset(
     {
-        "attention_mask",
-        "logits_processor",
-        "negative_prompt_attention_mask",
-        "negative_prompt_ids",
-        "prefix_allowed_tokens_fn",
-        "stopping_criteria",
-        "streamer",
-        "tokenizer",
+        "bamba",
+        "deepseek_v32",
+        "falcon_h1",
+        "glm_moe_dsa",
+        "granitemoehybrid",
+        "kimi_linear",
+        "lfm2",
+        "lfm2_moe",
+        "nemotron_h",
+        "olmo_hybrid",
+        "qwen3_5_moe_text",
+        "qwen3_5_text",
+        "qwen3_next",
     }
 )
-
-# Generation options, each with the one value besides None that can be served.
-_FIXED_OPTIONS = {
-    "assistant_early_exit": None,
-    "cache_implementation": None,
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "output_attentions": False,  # These two would silently lack the restored tokens.
-    "output_hidden_states": False,
-    "prefill_chunk_size": None,
-    "prompt_lookup_num_tokens": None,
-    "token_healing": False,
-    "use_cache": True,
-}
 
 
 def check_model(model: PreTrainedModel) -> None:
     """Raise LayoutError for a model that can't be served. Models are mutable, so each call asks again."""
     if obstacle := _obstacle(model):
-        raise LayoutError(f"PrefixCache can't serve {type(model).__name__}: {obstacle}")
+        raise _refusal(model, obstacle)
 
 
-def check_call(model: PreTrainedModel, input_ids: object, arguments: dict[str, Any]) -> Tensor:
-    """Return the prompt, or raise UsageError for a call that can't be served."""
-    given = {"generation_config": None} | arguments
-    options, others = model._prepare_generation_config(**given)  # type: ignore[operator]
-    for name, served in _FIXED_OPTIONS.items():
-        if (value := getattr(options, name, None)) not in (None, served):
-            raise _refusal(f"{name}={value!r}")
-    for name, value in others.items():
-        if name not in _HARMLESS_ARGUMENTS and value is not None:
-            raise _refusal(f"the argument {name!r}")
-    if (mode := options.get_generation_mode().value) not in ("greedy_search", "sample"):
-        raise _refusal(mode.replace("_", " "))
-    if torch.is_autocast_enabled(model.device.type):
-        raise _refusal("autocast")
-    prompt = _one_prompt(input_ids)
-    _check_unpadded(prompt, others.get("attention_mask"), options)
-    # Past this length Phi throws away the cache that it was given, whatever its kind of RoPE.
-    limit = getattr(model.config, "original_max_position_embeddings", None)
-    if limit and model.config.model_type.startswith("phi") and prompt.shape[1] > limit:
-        raise _refusal(f"a prompt beyond this model's original_max_position_embeddings of {limit}")
-    return prompt
+def probe(model: PreTrainedModel) -> Contents:
+    """The cache after one token: a config doesn't reliably say what shapes, dtypes and layers a model keeps."""
+    cache = Recorder(model, chunk=1)
+    known = KNOWN_LAYERS if model.config.get_text_config(decoder=True).model_type in RESUMABLE else PLAIN_LAYERS
+    for index, layer in enumerate(cache.layers):
+        if (name := type(layer).__name__) not in known:
+            raise _refusal(model, f"layer {index} keeps its state in a {name}, and this type of model is untested")
+    if cache.layers and not any(isinstance(layer, DynamicLayer) for layer in cache.layers):
+        raise _refusal(model, "it has no attention layer")
+    extend(model, cache, torch.zeros(1, dtype=torch.long))
+    cache.snapshot(1)
+    contents = {slot: span.tensors for slot, span in cache.finish(1).items()}
+    whole = {
+        slot.layer for slot, held in contents.items() if slot.kind == "kv" and held and held[0].shape[2:-1] == (1,)
+    }
+    for index, layer in enumerate(cache.layers):
+        if isinstance(layer, DynamicLayer) and index not in whole:
+            raise _refusal(model, f"layer {index} doesn't cache one key and value for each token")
+    return contents
 
 
-def _one_prompt(input_ids: object) -> Tensor:
-    if not isinstance(input_ids, Tensor):
-        raise UsageError(f"input_ids must be a tensor of shape (1, tokens), not {type(input_ids).__name__}")
-    if input_ids.ndim != 2 or not input_ids.numel() or input_ids.dtype not in (torch.int32, torch.int64):
-        found = f"{input_ids.dtype} of shape {tuple(input_ids.shape)}"
-        raise UsageError(f"input_ids must be integers of shape (1, tokens), not {found}")
-    if len(input_ids) > 1:
-        raise _refusal(f"a batch of {len(input_ids)} prompts")
-    return input_ids
-
-
-def _check_unpadded(prompt: Tensor, mask: object, options: GenerationConfig) -> None:
-    if mask is not None:
-        if not isinstance(mask, Tensor) or mask.shape != prompt.shape or not (mask == 1).all():
-            raise _refusal("an attention_mask other than all ones in the shape of the prompt")
-        return
-    # Given no mask, Transformers masks the padding token, unless that also ends a sequence.
-    pad, eos = options.pad_token_id, options.eos_token_id
-    if pad is not None and pad not in (eos if isinstance(eos, list) else [eos]) and (prompt == pad).any():
-        raise _refusal(f"padding (token {pad} is in the prompt, and there is no attention_mask)")
-
-
-def _refusal(what: str) -> UsageError:
-    return UsageError(f"PrefixCache can't reuse a prefix with {what}; call model.generate for this request")
+def _refusal(model: object, obstacle: str) -> LayoutError:
+    return LayoutError(f"PrefixCache can't serve {type(model).__name__}: {obstacle}")
 
 
 def _obstacle(model: PreTrainedModel) -> str | None:
@@ -113,6 +84,8 @@ def _obstacle(model: PreTrainedModel) -> str | None:
     devices = {parameter.device for parameter in model.parameters()}
     if len(devices) != 1 or model.device.type not in ("cpu", "cuda"):
         return f"its weights are on {', '.join(sorted(map(str, devices)))}, not on the CPU or one CUDA device"
+    if text.model_type not in RESUMABLE and any("rope_deltas" in vars(module) for module in model.modules()):
+        return "its multimodal RoPE carries positions over from one call to the next"
     return next(filter(None, map(_module_obstacle, model.modules())), None)
 
 
@@ -120,12 +93,8 @@ def _module_obstacle(module: nn.Module) -> str | None:
     attributes = vars(module)
     if module.training:
         return "it is in training mode; call model.eval() first"
-    if type(module).__module__.startswith("peft."):
-        return "it has PEFT adapters; merge them into the weights first"
-    if "rope_deltas" in attributes:
-        return "its multimodal RoPE carries positions over from one call to the next"
     if rope := attributes.get("rope_type"):
         for kind in rope.values() if isinstance(rope, dict) else [rope]:
             if "dynamic" in kind or kind == "longrope":
                 return f"its {kind!r} RoPE makes a token's KV depend on the length of the whole prompt"
-    return None
+    return adapters.obstacle(module)

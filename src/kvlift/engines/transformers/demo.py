@@ -18,8 +18,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import set_verbosity
 
-from kvlift.engines.transformers.checks import check_model
-from kvlift.engines.transformers.model_kv import Recorder
+from kvlift.engines.transformers.checks import check_model, probe
 from kvlift.engines.transformers.prefix_cache import PrefixCache
 from kvlift.engines.transformers.trial import kept_in_place, prefill, repeatable, reply
 from kvlift.errors import KVLiftError, UsageError
@@ -67,7 +66,10 @@ class _Stage:
         self.name = name
         self.tokenizer, self.model = tokenizer, model = _load(name)
         check_model(model)
-        token_bytes = sum(span.keys.nbytes + span.values.nbytes for span in Recorder.probe(model).values())
+        contents = probe(model)
+        if any(slot.kind != "kv" for slot in contents):
+            raise UsageError(f"the demo's reference run can't keep {name}'s state or indexer; name another model")
+        token_bytes = sum(tensor.nbytes for tensors in contents.values() for tensor in tensors)
         self.prompt = _prompt(tokenizer).to(model.device)
         length = self.prompt.shape[1]
         limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)

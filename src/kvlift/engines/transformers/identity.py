@@ -1,4 +1,4 @@
-"""Names a live model by its content: classes, configuration and every weight.
+"""Names a live model by its content: classes, configuration, and every weight in use, adapters included.
 
 A model in memory has no trustworthy name. Its weights may be random, trained further, or edited
 through `.data`, which no version counter sees. So every call sums them in short runs, which is one
@@ -6,11 +6,12 @@ read, as in a decode step. Only a change pays for the digest, in which each word
 """
 
 import hashlib
-from itertools import chain
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
+
+from kvlift.engines.transformers.adapters import in_use, switches
 
 _PLAIN = (bool, int, float)
 _RUN_WORDS = 1021  # A prime, so that runs straddle a matrix's rows and reordered columns show.
@@ -32,24 +33,35 @@ class Identity:
     def current(self) -> str:
         """64 hex digits that are equal for equal models, in any process."""
         model = self._model
-        tensors = dict(chain(model.named_parameters(), model.named_buffers()))
+        modules, tensors = _parts(model)
         stamp = _stamp(tensors)
         if stamp != self._stamp:
             self._weights, self._stamp = _digest(tensors), stamp
         config = model.config.to_json_string(use_diff=False)
         return _sha256(
-            (type(model).__name__, config, model.config._attn_implementation, _structure(model), self._weights)
+            (type(model).__name__, config, model.config._attn_implementation, _structure(modules), self._weights)
         )
 
 
-def _structure(model: PreTrainedModel) -> list[object]:
+def _parts(model: PreTrainedModel) -> tuple[list[nn.Module], dict[str, Tensor]]:
+    """Each once, under its first name, and parameters before buffers. Stored keys depend on this order."""
+    first: dict[int, tuple[str, object]] = {}
+    for name, part in in_use(model):
+        first.setdefault(id(part), (name, part))
+    tensors = [(name, part) for name, part in first.values() if isinstance(part, Tensor)]
+    tensors.sort(key=lambda item: not isinstance(item[1], nn.Parameter))
+    return [part for _, part in first.values() if isinstance(part, nn.Module)], dict(tensors)
+
+
+def _structure(modules: list[nn.Module]) -> list[object]:
     """Each module's class and plain numbers, such as a RoPE scale, which can be set behind the config's back."""
     return [
         (
             type(module).__name__,
             [item for item in vars(module).items() if type(item[1]) in _PLAIN and item[0][0] != "_"],
+            *switches(module),
         )
-        for module in model.modules()
+        for module in modules
     ]
 
 

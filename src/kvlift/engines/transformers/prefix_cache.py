@@ -1,19 +1,31 @@
 """`generate`, with the prompt's longest known prefix restored instead of computed."""
 
 import threading
+from collections import Counter
 from concurrent.futures import Future
+from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import DynamicCache, LogitsProcessorList
 
 from kvlift.cache import Cache, Loaded, Saved
-from kvlift.engines.transformers.checks import check_call, check_model
+from kvlift.engines.transformers import batch, slots
+from kvlift.engines.transformers.adapters import unwrapped
+from kvlift.engines.transformers.calls import Call, parse
+from kvlift.engines.transformers.checks import check_model, probe
+from kvlift.engines.transformers.forward import extend, forget_images
 from kvlift.engines.transformers.identity import Identity
-from kvlift.engines.transformers.model_kv import CACHE_ARGUMENT, Recorder, allocate, paged
+from kvlift.engines.transformers.recorder import Recorder, ReplySnapshots
+from kvlift.engines.transformers.spans import allocate, paged
 from kvlift.errors import UsageError
 from kvlift.stats import Stats
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrefixStats(Stats):
+    uncached_calls: int = 0
+    """Calls that went straight to the model, because token ids don't name their input."""
 
 
 class PrefixCache:
@@ -26,54 +38,60 @@ class PrefixCache:
     A model that can't be served raises LayoutError.
     """
 
-    def __init__(self, model: PreTrainedModel, **settings: Any) -> None:
+    def __init__(self, model: Any, **settings: Any) -> None:
         check_model(model)
-        self._model = model
+        self._outer, self._model = model, unwrapped(model)
         self._placement = (model.device, model.dtype)
-        self._template = Recorder.probe(model)
-        self._identity = Identity(model)
+        self._template = probe(self._model)
+        self._stateful = any(slot.is_state for slot in self._template)
+        self._identity = Identity(self._model)
         self._identity.current()  # The digest is paid for here, not by the first request.
         self._lock = threading.RLock()
         self._saving: Future[Saved] | None = None
         self._last = Loaded(0, {})
+        self._uncached_calls = 0
         self._closed = False
-        kv, _ = paged(self._template, end=1, block=1)
-        self._cache = Cache(kv, model=f"transformers/{type(model).__name__}", **settings)
+        kv, _ = paged(allocate(self._template, end=1, chunk=1), end=1, chunk=1)
+        self._cache = Cache(kv, model=f"transformers/{type(self._model).__name__}", **settings)
+        self._chunk = self._cache.chunk_tokens
 
     def generate(self, inputs: Tensor | None = None, *, salt: str | None = None, **arguments: Any) -> Any:
-        """`model.generate` for one prompt. Calls share KV only if their `salt` is the same.
+        """`model.generate`. Calls share KV only if their `salt` is the same.
 
-        Raises UsageError, before any work, for an argument that it can't serve.
+        Inputs that token ids don't name, such as images, run uncached. Raises UsageError, before any work,
+        for a way of decoding that it can't serve.
         """
+        if not isinstance(salt, str | None):
+            raise UsageError(f"salt must be a string or None, not {type(salt).__name__}")
         if inputs is None:
             inputs = arguments.pop("input_ids", None)
         with self._lock:
             self._check_ready()
-            prompt = check_call(self._model, inputs, arguments)
-            scope = self._scope(salt)
-            self._await_save()
-            recorder = Recorder(self._model)
-            self._last = self._restore(recorder, prompt[0].cpu(), scope)
+            call = parse(unwrapped(self._outer), inputs, arguments)
+            self._last = Loaded(0, {})
+            if call is None:
+                self._uncached_calls += 1
+                return self._outer.generate(inputs, **arguments)
+            # The identity can change while the Cache lives, so it goes in the salt and not in the namespace.
+            scope = f"{self._identity.current()}:{salt!r}"
+            forget_images(self._model)
             # Transformers skips the cached tokens only when the mask is as long as the prompt.
-            arguments |= {"attention_mask": torch.ones_like(prompt), CACHE_ARGUMENT: recorder}
-            output = self._model.generate(prompt, **arguments)  # type: ignore[operator]
-            if isinstance(output, Tensor):
-                self._save(recorder, output[0].cpu(), scope)
-            else:
-                self._save(recorder, output.sequences[0].cpu(), scope)
-                self._await_save()  # This output holds the KV, and the caller may overwrite it.
-            return output
+            arguments["attention_mask"] = call.mask
+            return (self._generate_single if call.is_single else self._generate_batch)(call, scope, arguments)
 
     @property
     def last(self) -> Loaded:
-        """What the latest `generate` restored: `last.tokens`, and `last.by_tier`, as in `{"host": 192}`."""
+        """What the latest `generate` restored: `last.tokens`, and `last.by_tier`, as in `{"host": 192}`.
+
+        For a batch, they are summed over its prompts.
+        """
         return self._last
 
-    def stats(self) -> Stats:
+    def stats(self) -> PrefixStats:
         """The cache's counters, with the latest call's save included."""
         with self._lock:
             self._await_save()
-            return self._cache.stats()
+            return PrefixStats(**asdict(self._cache.stats()), uncached_calls=self._uncached_calls)
 
     def close(self) -> None:
         """Finish the last save and free the cache. Closing again does nothing."""
@@ -93,35 +111,65 @@ class PrefixCache:
     def _check_ready(self) -> None:
         if self._closed:
             raise UsageError("this PrefixCache is closed")
-        check_model(self._model)
+        check_model(self._outer)
         if (now := (self._model.device, self._model.dtype)) != self._placement:
             before, after = (f"{dtype} on {device}" for device, dtype in (self._placement, now))
             raise UsageError(f"the model went from {before} to {after}; make a new PrefixCache")
 
-    def _scope(self, salt: str | None) -> str:
-        """The identity can change while the Cache lives, so it goes in the salt and not in the namespace."""
-        if not isinstance(salt, str | None):
-            raise UsageError(f"salt must be a string or None, not {type(salt).__name__}")
-        return f"{self._identity.current()}:{salt!r}"
+    def _generate_single(self, call: Call, scope: str, arguments: dict[str, Any]) -> Any:
+        recorder = self._resume(call.prompts[0], scope)
+        if self._stateful:
+            snapshots = ReplySnapshots(recorder, self._chunk, call.ids.shape[1])
+            arguments["logits_processor"] = LogitsProcessorList([*(arguments.get("logits_processor") or ()), snapshots])
+        output = self._model.generate(call.ids, **arguments | {slots.CACHE_ARGUMENT: recorder})
+        if isinstance(output, Tensor):
+            self._save(recorder, output[0].cpu(), scope)
+        else:
+            self._save(recorder, output.sequences[0].cpu(), scope)
+            self._await_save()  # This output holds the KV, and the caller may overwrite it.
+        return output
 
-    def _restore(self, recorder: Recorder, tokens: Tensor, scope: str) -> Loaded:
-        # The last token is always computed: its logits give the first new token.
-        hit = self._cache.lookup(tokens[:-1], scope)
-        if not hit:
-            return Loaded(0, {})
-        chunk = self._cache.chunk_tokens
-        spans = allocate(self._template, hit, chunk)
-        kv, blocks = paged(spans, hit, chunk)
-        loaded = self._cache.load(tokens[:hit], blocks, scope, kv=kv).result()
-        if loaded.tokens:  # Fewer than `hit` if chunks were lost since the lookup.
-            recorder.restore(spans, loaded.tokens)
-        return loaded
+    def _generate_batch(self, call: Call, scope: str, arguments: dict[str, Any]) -> Any:
+        """Replies are not saved: only KV that was computed without padding is shared with other calls."""
+        cache = self._prefill_batch(call, scope)
+        return self._model.generate(call.ids, **arguments | {slots.CACHE_ARGUMENT: cache})
+
+    def _prefill_batch(self, call: Call, scope: str) -> DynamicCache:
+        """A cache that lacks only each row's last token. A row hits what the rows before it saved."""
+        cache, length = DynamicCache(config=self._model.config), call.ids.shape[1] - 1
+        contents = batch.padding(self._template, len(call.prompts) * call.copies, length)
+        for row, prompt in enumerate(call.prompts):
+            recorder = self._resume(prompt, scope)
+            extend(self._model, recorder, prompt[:-1])
+            self._save(recorder, prompt, scope)
+            batch.fill(contents, slice(row * call.copies, (row + 1) * call.copies), slots.read(recorder))
+        if length:
+            slots.write(cache, contents, length)
+        return cache
+
+    def _resume(self, prompt: Tensor, scope: str) -> Recorder:
+        """Restore the longest known prefix. A model with state then goes on to its last snapshot."""
+        self._await_save()
+        recorder = Recorder(self._model, self._chunk)
+        known = prompt[:-1]  # The last token is always computed: its logits give the first new token.
+        if hit := self._cache.lookup(known, scope):
+            spans = allocate(self._template, hit, self._chunk)
+            kv, blocks = paged(spans, hit, self._chunk)
+            loaded = self._cache.load(known[:hit], blocks, scope, kv=kv).result()
+            if loaded.tokens:  # Fewer than `hit` if chunks were lost since the lookup.
+                recorder.restore(spans, loaded.tokens)
+                by_tier = Counter(self._last.by_tier) + Counter(loaded.by_tier)
+                self._last = Loaded(by_tier.total(), dict(by_tier))
+        if self._stateful:
+            for stop in recorder.stops(len(known)):
+                extend(self._model, recorder, known[:stop])
+                recorder.snapshot(stop)
+        return recorder
 
     def _save(self, recorder: Recorder, tokens: Tensor, scope: str) -> None:
-        spans, chunk = recorder.finish(), self._cache.chunk_tokens
-        end = recorder.get_seq_length() // chunk * chunk
-        if end > self._last.tokens:
-            kv, blocks = paged(spans, end, chunk)
+        end = int(recorder.get_seq_length()) // self._chunk * self._chunk
+        if spans := recorder.finish(end):
+            kv, blocks = paged(spans, end, self._chunk)
             self._saving = self._cache.save(tokens[:end], blocks, scope, kv=kv)
 
     def _await_save(self) -> None:

@@ -15,7 +15,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import DynamicCache, PreTrainedModel
 
-from kvlift.engines.transformers.model_kv import CACHE_ARGUMENT, KV
+from kvlift.engines.transformers.slots import CACHE_ARGUMENT
+
+KV = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
