@@ -51,11 +51,10 @@ def probe(model: PreTrainedModel) -> Contents:
     extend(model, cache, torch.zeros(1, dtype=torch.long))
     cache.snapshot(1)
     contents = {slot: span.tensors for slot, span in cache.finish(1).items()}
-    whole = {
-        slot.layer for slot, held in contents.items() if slot.kind == "kv" and held and held[0].shape[2:-1] == (1,)
-    }
+    # Nothing is recorded of a window layer that the model fills behind the cache's back.
+    keys = {slot.layer: tensors[0] for slot, tensors in contents.items() if slot.kind == "kv" and tensors}
     for index, layer in enumerate(cache.layers):
-        if isinstance(layer, DynamicLayer) and index not in whole:
+        if isinstance(layer, DynamicLayer) and (index not in keys or keys[index].shape[2:-1] != (1,)):
             raise _refusal(model, f"layer {index} doesn't cache one key and value for each token")
     return contents
 

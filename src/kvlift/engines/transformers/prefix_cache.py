@@ -131,8 +131,9 @@ class PrefixCache:
 
     def _generate_batch(self, call: Call, scope: str, arguments: dict[str, Any]) -> Any:
         """Replies are not saved: only KV that was computed without padding is shared with other calls."""
-        cache = self._prefill_batch(call, scope)
-        return self._model.generate(call.ids, **arguments | {slots.CACHE_ARGUMENT: cache})
+        if call.ids.shape[1] > self._chunk:  # Shorter prompts have nothing to share, and prefill sooner together.
+            arguments[slots.CACHE_ARGUMENT] = self._prefill_batch(call, scope)
+        return self._model.generate(call.ids, **arguments)
 
     def _prefill_batch(self, call: Call, scope: str) -> DynamicCache:
         """A cache that lacks only each row's last token. A row hits what the rows before it saved."""
@@ -143,8 +144,7 @@ class PrefixCache:
             extend(self._model, recorder, prompt[:-1])
             self._save(recorder, prompt, scope)
             batch.fill(contents, slice(row * call.copies, (row + 1) * call.copies), slots.read(recorder))
-        if length:
-            slots.write(cache, contents, length)
+        slots.write(cache, contents, length)
         return cache
 
     def _resume(self, prompt: Tensor, scope: str) -> Recorder:
