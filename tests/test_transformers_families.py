@@ -224,7 +224,12 @@ def test_padding_is_inferred_as_transformers_does(qwen):
     prompt = ids(C + 1, seed=10)
     assert_as_cold(model, cache, 0, left_padded(prompt, extra=3)["input_ids"], pad_token_id=PAD)
     assert_as_cold(model, cache, C, prompt)
-    assert_as_cold(model, cache, 0, torch.cat([ids(1), ids(1, seed=1)]))
+
+
+def test_prompts_too_short_to_share_run_as_one_batch(qwen):
+    model, cache = qwen
+    batch = left_padded(ids(C), ids(1))
+    assert all(map(torch.equal, run(cache.generate, **batch), run(model.generate, **batch)))
 
 
 @pytest.mark.parametrize(("shared", "restored"), [(2, 0), (3, 3), (17, 15), (18, 18), (19, 19), (20, 20)])

@@ -5,8 +5,10 @@ import torch
 
 from kvlift.engines.transformers import PrefixCache
 from kvlift.engines.transformers.identity import Identity
-from kvlift.engines.transformers.trial import kept_in_place, prefill, reply
+from kvlift.engines.transformers.slots import CACHE_ARGUMENT
+from kvlift.engines.transformers.trial import kept_in_place, prefill, repeatable, reply
 from tests.test_transformers import HYBRID, assert_resumes, ids, restores, tiny
+from tests.test_transformers_families import MAIN, agree, assert_as_cold, build, left_padded, run, zero_on_restore
 
 pytestmark = pytest.mark.gpu
 
@@ -58,3 +60,30 @@ def test_the_identity_is_the_same_as_on_the_cpu_and_sees_one_changed_weight():
     assert identity.current() == on_cpu
     model.model.layers[0].self_attn.k_proj.weight.data[3, 5] += 1
     assert identity.current() != on_cpu
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "deepseek_v3", "deepseek_v32"])
+@repeatable()
+def test_state_latents_and_indexer_keys_are_restored_exactly(model_type, monkeypatch):
+    model, prompt = build(model_type, dtype=torch.bfloat16).to(DEVICE), ids(70).to(DEVICE)
+    kept = model.generate(prompt[:, :64], max_new_tokens=1, return_dict_in_generate=True)[CACHE_ARGUMENT]
+    reference = reply(model.generate, prompt, 3, **{CACHE_ARGUMENT: kept})
+    with PrefixCache(model, host_size="64MB") as cache:
+        assert restores(cache, prompt[:, :64]) == {}
+        assert reply(cache.generate, prompt, 3).equals(reference)
+        assert cache.last.by_tier == {"host": 64}
+        zero_on_restore(monkeypatch, lambda slot: slot.kind != "kv" or model_type == "deepseek_v3")
+        assert not reply(cache.generate, prompt, 3).equals(reference)
+
+
+@pytest.mark.parametrize("model_type", MAIN)
+def test_a_padded_batch_gives_a_cold_runs_tokens(model_type, monkeypatch):
+    model = build(model_type).to(DEVICE)
+    batch = {name: rows.to(DEVICE) for name, rows in left_padded(ids(130), ids(65, seed=1), ids(3)).items()}
+    # In TF32, cuDNN's convolutions round by more than `agree` allows.
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with PrefixCache(model, host_size="64MB") as cache:
+        assert_as_cold(model, cache, 0, **batch)
+        assert_as_cold(model, cache, 192, **batch)
+        zero_on_restore(monkeypatch, lambda _: True)
+        assert not agree(run(cache.generate, **batch), run(model.generate, **batch))
