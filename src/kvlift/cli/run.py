@@ -10,8 +10,9 @@ import typer
 
 from kvlift.cli.flags import takes_settings
 from kvlift.config import SETTINGS, load_settings
-from kvlift.engines.vllm.launch import attach
-from kvlift.engines.vllm.releases import check_release
+from kvlift.engines.sglang import launch as sglang
+from kvlift.engines.vllm import launch as vllm
+from kvlift.engines.vllm import releases
 from kvlift.errors import UsageError
 
 EXAMPLE = "kvlift run --host-size 8GB -- vllm serve MODEL"
@@ -23,9 +24,13 @@ def run(
     show: Annotated[bool, typer.Option("--print", help="Print the command with its plain flags, and stop.")] = False,
     **settings: object,
 ) -> None:
-    """Start vLLM with kvlift attached."""
-    if not command or not any(Path(word).name.partition(".")[0] == "vllm" for word in command):
-        raise UsageError(f"give vLLM's command after --, as in: {EXAMPLE}")
+    """Start vLLM or SGLang with kvlift attached."""
+    if command and sglang.is_command(command):
+        check_release, attach = sglang.check_release, sglang.attach
+    elif command and any(Path(word).name.partition(".")[0] == "vllm" for word in command):
+        check_release, attach = releases.check_release, vllm.attach
+    else:
+        raise UsageError(f"give vLLM's command, or SGLang's, after --, as in: {EXAMPLE}")
     load_settings(settings, source="a flag")
     check_release()
     command = attach(command, settings)

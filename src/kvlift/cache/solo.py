@@ -1,0 +1,182 @@
+"""A rank that is its own scheduler, in an engine that needs each answer at once and can't recompute a failed load."""
+
+import logging
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from kvlift.cache.claims import Claim
+from kvlift.cache.crew import Crew
+from kvlift.cache.jobs import Job, Worker
+from kvlift.cache.rank import Share
+from kvlift.cache.runs import Run
+from kvlift.cache.saving import GROWTH, HEAD_BYTES
+from kvlift.planner import Rule
+from kvlift.transfer.codec import Array
+from kvlift.transfer.mover import Batch, DeviceError, Read, Transfer
+
+WAIT_SECONDS = 1.0
+"""How long one step of the engine may wait for lower tiers, over all of its lookups."""
+MAX_WAITERS = MAX_SAVES = 1024
+
+log = logging.getLogger("kvlift")
+
+
+class Hit(NamedTuple):
+    claim: Claim
+    chunks: int
+    tokens: Mapping[str, int]
+
+
+class Restoring:
+    """Hits on their way to the device, layer by layer."""
+
+    def __init__(self, crew: Crew, claims: Iterable[Claim], reads: Sequence[Read], fence: object) -> None:
+        self._metrics, self._claims, self._started = crew.metrics, [*claims], time.monotonic()
+        self._size = sum(len(read.chunks) * read.batch.format.kv_bytes for read in reads)
+        self._transfer: Transfer | None = None
+        try:
+            self._transfer = crew.mover.load(reads, range(max(read.layer_ids[-1] for read in reads) + 1), fence)
+        except DeviceError as error:
+            self._fail(error)
+
+    def wait_layer(self, layer: int) -> None:
+        # A failure is for `finish` to report.
+        if self._transfer:
+            with suppress(DeviceError):
+                self._transfer.wait_layer(layer)
+
+    def finish(self) -> bool:
+        """Wait until the device is written no more. Only a failing device makes this false."""
+        try:
+            if self._transfer:
+                self._transfer.wait(spin=True)
+                self._metrics.record("transfer_seconds", time.monotonic() - self._started, "load")
+                self._metrics.record("moved_bytes", self._size, "load")
+        except DeviceError as error:
+            self._fail(error)
+        for claim in self._claims:
+            claim.close()
+        return self._transfer is not None
+
+    def _fail(self, error: DeviceError) -> None:
+        self._transfer = None
+        self._metrics.record("errors", 1)
+        self._metrics.record("failed_loads", len(self._claims))
+        log.warning("kvlift could not load a prefix: %s", error)
+
+
+class Solo:
+    """For the engine's own thread.
+
+    A lookup's promise stands until the next lookup or step. Those come in the same order on all ranks, as no
+    clock would, so the ranks agree on whether it can still be accepted.
+    """
+
+    def __init__(self, crew: Crew, shares: Sequence[Share], rules: Sequence[Rule], ranks: int) -> None:
+        """`rules` are those of the `shares`. Each request is spread over this many `ranks`."""
+        self._crew, self._shares, self._rules, self._ranks = crew, shares, rules, ranks
+        self._promise: tuple[tuple[str, bytes], Claim] | None = None
+        self._patience = WAIT_SECONDS
+        self._waiters: OrderedDict[tuple[str, bytes], dict[bytes, str]] = OrderedDict()
+        self._saves: deque[Job[bool]] = deque()
+        self._worker = Worker("kvlift-offload")
+
+    def step(self) -> None:
+        self._withdraw()
+        self._patience = WAIT_SECONDS
+
+    def lookup(self, request: str, digests: Sequence[bytes]) -> list[int]:
+        """Promise each length of hit, in chunks, that this rank can restore."""
+        self._withdraw()
+        if not digests:
+            return []
+        # A request that stays in the queue is looked up at every step, but only the first time waits.
+        waiter, started = (request, digests[-1]), time.monotonic()
+        until = None if waiter in self._waiters else started + self._patience
+        claim = Claim(self._crew, self._shares, self._rules, digests)
+        lengths = claim.take(self._waiters.setdefault(waiter, {}), until, self._ranks)
+        self._patience -= time.monotonic() - started
+        self._promise = waiter, claim
+        if len(self._waiters) > MAX_WAITERS:
+            self._waiters.popitem(last=False)
+        self._crew.metrics.record("lookups", 1)
+        return lengths
+
+    def accept(self, request: str, chunks: int, skipped: int) -> Hit | None:
+        """Turn the promise into a hit, whose claim is the caller's. The device has `skipped` tokens of it."""
+        if not self._promise or self._promise[0][0] != request:
+            return None
+        (waiter, claim), self._promise = self._promise, None
+        return Hit(claim, chunks, claim.tokens(chunks, self._waiters.pop(waiter), skipped))
+
+    def load(self, hits: Sequence[Hit], blocks: Sequence[Mapping[int, Array]], fence: object) -> Restoring:
+        """Start to load each hit into its blocks, which are by lane. It writes only after `fence`."""
+        reads = []
+        for number, share in enumerate(self._shares):
+            chunks = [chunk for hit in hits for chunk in hit.claim.chunks(number, hit.chunks)]
+            batch = batch_of(share, np.concatenate([own[share.lane] for own in blocks]), len(chunks))
+            reads.append(Read(batch, chunks, share.group._layer_ids or range(len(share.format.segments))))
+        return Restoring(self._crew, (hit.claim for hit in hits), reads, fence)
+
+    def save(self, ready: Callable[[], Mapping[int, tuple[Sequence[bytes], Array]]], chunks: int) -> None:
+        """Queue a save of so many `chunks`. `ready` runs on another thread, and waits until their KV is written.
+
+        It returns their digests and blocks, by lane.
+        """
+        job = Job(partial(self._save, ready, self._crew.mover.fence()), False)
+        if len(self._saves) >= MAX_SAVES:
+            self._crew.metrics.record("dropped_chunks", chunks, "busy")
+            job = Job(lambda _: False, False)
+        self._saves.append(job)
+        self._worker.add(job)
+
+    def ended_saves(self) -> int:
+        return next((number for number, job in enumerate(self._saves) if not job.done()), len(self._saves))
+
+    def pop_save(self) -> bool:
+        """Whether all of the oldest save is stored."""
+        return self._saves.popleft().result()
+
+    def reset(self) -> None:
+        """Let the saves end, and forget all requests."""
+        self.step()
+        self._waiters.clear()
+        while self._saves:
+            self.pop_save()
+
+    def close(self) -> None:
+        self.reset()
+        self._worker.close()
+
+    def _withdraw(self) -> None:
+        if self._promise:
+            self._promise[1].close()
+            self._promise = None
+
+    def _save(self, ready: Callable[[], Mapping[int, tuple[Sequence[bytes], Array]]], fence: object, _: bool) -> bool:
+        lanes, started, runs = ready(), time.monotonic(), list[Run]()
+        for share in self._shares:
+            if share.saves and share.lane in lanes:
+                # The engine keeps the blocks until the end, so the first copy had better start early.
+                runs += run_of(share, *lanes[share.lane]).pieces(HEAD_BYTES[self._crew.packs], GROWTH)
+        if not runs:
+            return True
+        if saved := self._crew.saver.start_runs(runs, fence).result():
+            self._crew.metrics.record("transfer_seconds", time.monotonic() - started, "save")
+        return saved
+
+
+def batch_of(share: Share, blocks: Array, chunks: int) -> Batch:
+    """Blocks beyond the last chunk are left out."""
+    pages = share.format.tokens // share.group.block_size
+    return Batch(share.group, share.format, blocks[: chunks * pages].astype(np.int32).reshape(chunks, pages))
+
+
+def run_of(share: Share, digests: Sequence[bytes], blocks: Array) -> Run:
+    return Run(batch_of(share, blocks, len(digests)), [share.space + digest for digest in digests])

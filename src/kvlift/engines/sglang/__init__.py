@@ -1,0 +1,17 @@
+"""kvlift as a cache linker or a storage backend of unmodified SGLang. `docs/sglang.md` is its manual."""
+
+from importlib import import_module
+
+from kvlift.engines.sglang.launch import LINKER, STORAGE, check_release, server_args
+
+__all__ = ["server_args"]
+
+_MODULES = {LINKER: "linker", STORAGE: "storage"}
+
+
+def __getattr__(name: str) -> object:
+    # SGLang asks for the classes by name. `kvlift run` passes through here too, and must not import SGLang.
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    check_release()
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

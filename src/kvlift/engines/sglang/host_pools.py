@@ -1,0 +1,39 @@
+"""SGLang's host pools, captured once as shares. A page is copied as it lies, so its layout is part of its key."""
+
+import ctypes
+from typing import Any
+
+import torch
+
+from kvlift.cache.rank import Share
+from kvlift.errors import LayoutError
+from kvlift.layout import Group
+from kvlift.planner import Lane, Rule
+from kvlift.transfer.chunk import MAX_SEGMENT
+
+# Subclasses can't be trusted to be the same on all ranks, so each is listed.
+_REPLICATED = ("MLATokenToKVPoolHost", "DSAIndexerPoolHost")
+
+
+def is_replicated(pool: Any) -> bool:
+    return type(pool).__name__ in _REPLICATED
+
+
+def share_of(name: str, pool: Any, model: str, shard: list[int]) -> Share:
+    """A chunk is one page, since SGLang doesn't tell a storage backend where in a prefix its pages are."""
+    kind, size, state = type(pool).__name__, pool.page_size, name == "mamba"
+    pages = pool.size // size
+    try:
+        (starts, lengths), (seconds, _), (lasts, _) = (
+            pool.get_page_buffer_meta(torch.arange(page * size, (page + 1) * size)) for page in (0, 1, pages - 1)
+        )
+    except (AttributeError, NotImplementedError, TypeError, ValueError) as problem:
+        raise LayoutError(f"kvlift can't address the pages of {kind} ({problem}): try another layout") from None
+    layers = []
+    for start, second, last, length in zip(starts, seconds, lasts, lengths, strict=True):
+        if last - start != (pages - 1) * (second - start):
+            raise LayoutError(f"kvlift can't serve {kind}, whose pages are unevenly spaced: run without kvlift")
+        memory = torch.frombuffer((ctypes.c_uint8 * (last + length - start)).from_address(start), dtype=torch.uint8)
+        layers += torch.split(memory.as_strided((pages, length), (second - start, 1)), MAX_SEGMENT // 2, dim=1)
+    group = Group(layers, f"block opaque:{pool.layout}", state=state, block_size=size)
+    return Share(0, Lane(Rule(size, size, None)), group, model, [name, kind, str(pool.dtype), *shard], saves=True)

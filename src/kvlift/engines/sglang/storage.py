@@ -1,0 +1,148 @@
+"""The class that SGLang loads to put the store below its own host tier. It calls from three threads of its own."""
+
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolName, PoolTransferResult
+
+from kvlift.cache.claims import Claim, restorable
+from kvlift.cache.rank import Share
+from kvlift.cache.solo import Restoring, batch_of, run_of
+from kvlift.cache.streaming import STALL_SECONDS
+from kvlift.engines.sglang.bridge import digests
+from kvlift.engines.sglang.host_pools import is_replicated, share_of
+from kvlift.engines.sglang.identity import epoch, model_name, option
+from kvlift.engines.sglang.tenant import Tenant, checked_settings
+from kvlift.errors import ConfigError
+from kvlift.planner import Rule
+from kvlift.store.client import StoreDown
+from kvlift.store.protocol import MAX_KEYS, Probe, Promise
+from kvlift.transfer.codec import Array
+from kvlift.transfer.mover import Read
+
+_WHOLE = Rule(1, 1, None)
+
+
+class KVLiftStorage(HiCacheStorage):
+    def __init__(self, config: Any, _: object = None) -> None:
+        extra = config.extra_config or {}
+        if not extra.get("interface_v1"):
+            raise ConfigError('kvlift needs "interface_v1": 1 in --hicache-storage-backend-extra-config')
+        if option("hicache_storage_backend") != "dynamic":
+            raise ConfigError("kvlift can't know the weights of a running engine: attach it at start")
+        self._settings = checked_settings(extra.get("kvlift", {}), "SGLang's storage config")
+        self._config, self._model, self._epoch = config, model_name(), epoch()
+        # Holding the pools is what keeps the captured addresses valid.
+        self._pools: dict[Any, Any] = {}
+        self._shares: dict[Any, Share] = {}
+        self._tenant: Tenant | None = None
+
+    def register_mem_pool_host(self, mem_pool_host: Any) -> None:
+        self._pools[PoolName.KV] = mem_pool_host
+
+    def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: Any) -> None:
+        self._pools.setdefault(host_pool_name, host_pool)
+        # A draft's pools come late.
+        if self._tenant:
+            self.on_host_pools_registered()
+
+    def on_host_pools_registered(self) -> None:
+        config, copies = self._config, []
+        for name, pool in self._pools.items():
+            rank, ranks = (0, 1) if config.is_mla_model and is_replicated(pool) else (config.tp_rank, config.tp_size)
+            shard = [rank, ranks, config.pp_rank, config.pp_size, config.attn_cp_rank, config.attn_cp_size]
+            self._shares[name] = share_of(str(name), pool, self._model, shard)
+            copies.append(ranks * config.pp_size)
+        # The new one first, or the store would exit with its last client.
+        earlier, self._tenant = self._tenant, Tenant([*self._shares.values()], self._settings, copies)
+        self._crew = self._tenant.crew
+        if earlier:
+            earlier.close()
+
+    def batch_exists(self, keys: list[str], extra_info: object = None) -> int:
+        return int(self.batch_exists_v2(keys).kv_hit_pages)
+
+    def batch_exists_v2(self, keys: list[str], pool_transfers: Any = None, extra_info: object = None) -> Any:
+        rules = {PoolName.KV: _WHOLE}
+        for pool in pool_transfers or ():
+            trailing = pool.hit_policy == PoolHitPolicy.TRAILING_PAGES
+            rules[pool.name] = _WHOLE._replace(reach=max(1, len(pool.keys or ()))) if trailing else _WHOLE
+        pages = digests(keys[: MAX_KEYS // len(rules)], self._epoch())
+        names = [self._shares[name].space + page for page in pages for name in rules]
+        self._crew.metrics.record("lookups", 1)
+        with suppress(StoreDown), self._crew.link.use() as attached:
+            flags = attached.store.ask(Probe(names), bytes, spin=False)
+            stored = [flags[number :: len(rules)] for number in range(len(rules))]
+            lengths = restorable([*rules.values()], stored)
+            hit = max(lengths, default=0)
+            needed = (page * len(rules) + n for n, rule in enumerate(rules.values()) for page in rule.needed(hit))
+            attached.store.tell(Promise([names[at] for at in sorted(needed)]))
+            each = zip(rules.items(), stored, strict=True)
+            alone = {name: max(restorable([_WHOLE, rule], [stored[0], own]), default=0) for (name, rule), own in each}
+            return PoolTransferResult(hit, {name: pages for name, pages in alone.items() if pages}, lengths)
+        return PoolTransferResult.empty()
+
+    def batch_get_v1(self, keys: list[str], host_indices: torch.Tensor, extra_info: object = None) -> list[bool]:
+        return self._get(PoolName.KV, keys, host_indices)
+
+    def batch_set_v1(self, keys: list[str], host_indices: torch.Tensor, extra_info: object = None) -> list[bool]:
+        return self._set(PoolName.KV, keys, host_indices)
+
+    def batch_get_v2(self, transfers: Sequence[Any], extra_info: object = None) -> dict[Any, list[bool]]:
+        return {pool.name: self._get(pool.name, pool.keys, pool.host_indices) for pool in transfers}
+
+    def batch_set_v2(self, transfers: Sequence[Any], extra_info: object = None) -> dict[Any, list[bool]]:
+        return {pool.name: self._set(pool.name, pool.keys, pool.host_indices) for pool in transfers}
+
+    def clear(self) -> None:
+        """Other engines may share the chunks, so this one only stops using them."""
+        self._epoch.update()
+
+    def close(self) -> None:
+        tenant, self._tenant = self._tenant, None
+        if tenant:
+            tenant.close()
+
+    def _copying(self, *_: object, **__: object) -> NoReturn:
+        raise NotImplementedError("kvlift has only the zero-copy interface")
+
+    get = set = exists = batch_get = batch_set = _copying
+
+    def _get(self, name: Any, keys: list[str] | None, slots: torch.Tensor | None) -> list[bool]:
+        if not keys or slots is None:
+            return [False] * len(keys or ())
+        share, pages, done = self._shares[name], digests(keys, self._epoch()), 0
+        blocks, rule = _blocks(share, slots), Rule(share.format.tokens, share.format.tokens, None)
+        # In parts, if host memory can't take it all at once.
+        while done < len(pages):
+            tiers: dict[bytes, str] = {}
+            with closing(Claim(self._crew, [share], [rule], pages[done:])) as claim:
+                if not (hit := len(claim.take(tiers, time.monotonic() + STALL_SECONDS, self._config.tp_size))):
+                    self._crew.metrics.record("failed_loads", 1)
+                    break
+                read = Read(
+                    batch_of(share, blocks[done:], hit), claim.chunks(0, hit), range(len(share.format.segments))
+                )
+                Restoring(self._crew, [claim], [read], None).finish()
+            if name == PoolName.KV and not (self._config.tp_rank or self._config.pp_rank):
+                for tier, tokens in claim.tokens(hit, tiers).items():
+                    self._crew.metrics.record("loaded_tokens", tokens, tier)
+            done += hit
+        return [page < done for page in range(len(pages))]
+
+    def _set(self, name: Any, keys: list[str] | None, slots: torch.Tensor | None) -> list[bool]:
+        if not keys or slots is None:
+            return [False] * len(keys or ())
+        share, started = self._shares[name], time.monotonic()
+        run = run_of(share, digests(keys, self._epoch()), _blocks(share, slots))
+        if saved := self._crew.saver.start_runs([run], None).result():
+            self._crew.metrics.record("transfer_seconds", time.monotonic() - started, "save")
+        return [saved] * len(keys)
+
+
+def _blocks(share: Share, slots: torch.Tensor) -> Array:
+    return np.asarray(slots)[:: share.group.block_size] // share.group.block_size
