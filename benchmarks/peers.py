@@ -48,40 +48,41 @@ def lmcache(link, repeats):
     return _compare(pool, blocks, lambda: run(0, 4), lambda: run(1, 1), link, repeats)
 
 
-def sglang(link, repeats):
+def sglang(link, repeats, page=BLOCK):
     """SGLang 0.5.23's HiCache at its defaults: page-first host memory, loads by layer, staged saves."""
     from sglang.kernels.ops.kvcache import hicache
 
-    (pool, blocks), host = _pool(), link.host.clone().pin_memory()
+    (pool, blocks), host = _pool(page), link.host.clone().pin_memory()
     device_k, device_v = pool.flatten(2, 3).unbind(1)
     host_k, host_v = host.view(torch.bfloat16).view(2, TOKENS, LAYERS, HEADS, DIM)
     on_device, on_host = (
-        (ids[:, None] * BLOCK + torch.arange(BLOCK)).flatten() for ids in (blocks, torch.randperm(BLOCKS))
+        (ids[:, None] * page + torch.arange(page)).flatten() for ids in (blocks, torch.randperm(len(blocks)))
     )
     on_device, on_host_gpu = on_device.cuda(), on_host.cuda()
     tables = [
         torch.tensor([x.data_ptr() for x in half], dtype=torch.uint64, device="cuda") for half in (device_k, device_v)
     ]
-    staging = torch.empty(2, 64 * BLOCK, LAYERS, HEADS, DIM, dtype=torch.bfloat16, device="cuda")
+    staging = torch.empty(2, 64 * page, LAYERS, HEADS, DIM, dtype=torch.bfloat16, device="cuda")
     layers = list(zip(device_k, device_v, host_k.unbind(1), host_v.unbind(1), strict=True))
 
     def load():
         for k, v, from_k, from_v in layers:
             hicache.transfer_hicache_one_layer(
-                k, v, on_device, from_k, from_v, on_host_gpu, element_dim=HEADS * DIM, page_size=BLOCK
+                k, v, on_device, from_k, from_v, on_host_gpu, element_dim=HEADS * DIM, page_size=page
             )
 
     def save():
         hicache.transfer_hicache_all_layer_staged_lf_pf(
-            *tables, on_device, on_host, *staging, host_k, host_v, page_size=BLOCK
+            *tables, on_device, on_host, *staging, host_k, host_v, page_size=page
         )
 
     return _compare(pool, blocks, load, save, link, repeats)
 
 
-def _pool():
-    pool = torch.randn(LAYERS, 2, 2 * BLOCKS, BLOCK, HEADS, DIM, dtype=torch.bfloat16, device="cuda")
-    return pool, torch.randperm(2 * BLOCKS)[:BLOCKS]
+def _pool(block=BLOCK):
+    blocks = TOKENS // block
+    pool = torch.randn(LAYERS, 2, 2 * blocks, block, HEADS, DIM, dtype=torch.bfloat16, device="cuda")
+    return pool, torch.randperm(2 * blocks)[:blocks]
 
 
 def _compare(pool, blocks, load, save, link, repeats):
