@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format test-vllm test-gpu test-vllm-gpu memcheck gpu-wheels
+.PHONY: demo test lint format test-vllm test-sglang test-gpu test-vllm-gpu memcheck gpu-wheels
 
 demo: .venv/.demo
 	$(BIN)/kvlift demo
@@ -32,6 +32,11 @@ test-vllm: $(VLLM_RELEASES:%=.venv-vllm/.%)
 		PYTHONPATH=$(CURDIR)/.venv-vllm/releases/$$release TRITON_INTERPRET=1 PYTHONHASHSEED=1 \
 			.venv-vllm/bin/python $(VLLM_PYTEST) -n 2 -m each_release || exit; \
 	done
+
+test-sglang: export CUDA_VISIBLE_DEVICES :=
+test-sglang: .venv-sglang/.sglang
+	.venv-sglang/bin/pip install -q .
+	.venv-sglang/bin/python -m pytest -q -n 2 -c tests/real_sglang/pytest.ini tests/real_sglang $(PYTEST_ARGS)
 
 # Uses $(PYTHON)'s own vLLM, and needs 24 GB of GPU memory.
 test-vllm-gpu:
@@ -69,6 +74,12 @@ gpu-wheels:
 
 .venv-vllm/.0.%: .venv-vllm/.oldest
 	.venv-vllm/bin/python tests/real_vllm/install.py 0.$*
+	touch $@
+
+.venv-sglang/.sglang: tests/real_sglang/install.py
+	$(PYTHON) -m venv .venv-sglang
+	.venv-sglang/bin/pip install -q torch==2.13.0 pytest pytest-timeout pytest-xdist
+	.venv-sglang/bin/python $<
 	touch $@
 
 .venv/.demo: pyproject.toml | .venv/.torch

@@ -14,10 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvlift import ConfigError
+from kvlift.engines.sglang import launch as sglang
+from kvlift.engines.sglang import server_args
 from kvlift.engines.vllm import releases, transfer_config
 from kvlift.engines.vllm.launch import FLAG, attach
 
 SERVE = ["vllm", "serve", "a model", "--port", "8000"]
+SGLANG = ["python", "-m", "sglang.launch_server", "--model-path", "a model"]
 NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"backends": ["UCX"]}}
 JOINED = {
     "kv_connector": "MultiConnector",
@@ -95,6 +98,11 @@ def test_a_connector_in_vllms_own_file_is_joined(tmp_path, text):
         (["--", *SERVE, "--kv-offloading-s", "4"], "vLLM's own offloader"),
         (["--", *SERVE, FLAG, "{}", f"{FLAG}.kv_role", "kv_both"], "use one form"),
         (["--", *SERVE, "--config", "/no/such\x1b.yaml"], "No such file"),
+        (["--", *SGLANG, "--disable-radix-cache"], "--disable-radix-cache leaves no place for kvlift"),
+        (["--", *SGLANG, "--hicache-storage-backend=file"], "leaves no place for kvlift"),
+        (["--", *SGLANG, sglang.EXTRA, "{}"], "does nothing without --enable-hierarchical-cache"),
+        (["--", *SGLANG, sglang.HIERARCHICAL, sglang.EXTRA, "@file"], "must be a JSON object"),
+        (["--", "/no/such/sglang", "serve"], "can't run '/no/such/sglang'"),
         (["--", "/no/such/vllm", "serve"], "can't run '/no/such/vllm'"),
     ],
 )
@@ -132,3 +140,37 @@ def test_an_old_release_is_refused_and_a_newer_one_warned_of(tmp_path, monkeypat
         monkeypatch.setattr(releases, "installed", lambda version=version: version)
         releases.check_release()
         assert bool(releases.untested()) == warned
+
+
+@pytest.mark.parametrize("command", [SGLANG, ["conda", "run", "-n", "vllm", "sglang", "serve", "a model"]])
+def test_sglang_gets_the_linker(command):
+    *kept, config = shlex.split(kvlift("run", "--host-size", "8GB", "--print", "--", *command).stdout)
+    linker = "--unified-cache-external-linker"
+    assert kept == [
+        *command,
+        "--enable-unified-cache-external-linker",
+        f"{linker}-backend",
+        "dynamic",
+        f"{linker}-config",
+    ]
+    assert json.loads(config) == server_args(host_size="8GB")["unified_cache_external_linker_config"]
+    assert json.loads(config)["linker_extra_config"] == {"host_size": "8GB"}
+
+
+def test_sglang_with_its_own_host_tier_gets_the_storage_backend():
+    command = [*SGLANG, f'{sglang.EXTRA}={{"prefetch_threshold": 64}}', sglang.HIERARCHICAL]
+    *kept, config = sglang.attach(command, {"host_size": "8GB"})
+    assert kept == [*SGLANG, sglang.HIERARCHICAL, sglang.BACKEND, "dynamic", sglang.EXTRA]
+    wanted = {"prefetch_threshold": 64, "interface_v1": 1, "kvlift": {"host_size": "8GB"}}
+    assert {key: json.loads(config)[key] for key in wanted} == wanted
+
+
+def test_an_environment_named_sglang_may_run_vllm():
+    assert FLAG in kvlift("run", "--print", "--", "conda", "run", "-n", "sglang", *SERVE).stdout
+
+
+def test_an_old_sglang_is_refused(tmp_path):
+    (record := tmp_path / "sglang-0.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: sglang\nVersion: 0.5.22.post1\n")
+    result = kvlift("run", "--", *SGLANG, env=os.environ | {"PYTHONPATH": f"{tmp_path}:{os.getenv('PYTHONPATH', '')}"})
+    assert result.stderr == "kvlift: SGLang 0.5.22.post1 is too old: kvlift supports 0.5.23\n"

@@ -44,6 +44,7 @@ class Claim:
         self._digests = digests[: MAX_KEYS // len(shares)]
         self._keys = [share.space + digest for digest in self._digests for share in shares]
         self._found: list[Stored | None] = [None] * len(self._keys)
+        self._certain: list[int] = []
         self._held = ExitStack()
         self.close = self._held.close
 
@@ -59,10 +60,14 @@ class Claim:
             self._lease(attached, holding, range(len(self._keys)))
             if until is not None and attached.store.welcome.layered:
                 self._fetch(attached, holding, self._below(attached, len(attached.arena) // (2 * ranks)), tiers, until)
-            if lengths := self._lengths(bytes(map(bool, self._found))):
+            self._certain = self._lengths(bytes(map(bool, self._found)))
+            if self._certain:
                 self._held.push(held.pop_all())
-            return lengths
-        return []
+        return self._certain
+
+    def ending_at(self, digest: bytes) -> int:
+        """The length of the certain hit whose last chunk this is, or 0."""
+        return next((hit for hit in reversed(self._certain) if self._digests[hit - 1] == digest), 0)
 
     def chunks(self, number: int, hit: int) -> list[Stored]:
         """What share `number` loads for a hit of a length that `take` gave."""

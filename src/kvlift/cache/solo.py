@@ -29,6 +29,7 @@ log = logging.getLogger("kvlift")
 
 class Hit(NamedTuple):
     claim: Claim
+    """Its holder's to load, or to close."""
     chunks: int
     tokens: Mapping[str, int]
 
@@ -108,11 +109,12 @@ class Solo:
         self._crew.metrics.record("lookups", 1)
         return lengths
 
-    def accept(self, request: str, chunks: int, skipped: int) -> Hit | None:
-        """Turn the promise into a hit, whose claim is the caller's. The device has `skipped` tokens of it."""
-        if not self._promise or self._promise[0][0] != request:
+    def accept(self, last: bytes, tokens: int) -> Hit | None:
+        """Turn the promise into a hit that ends with the chunk `last`, of which the device lacks so many `tokens`."""
+        if not self._promise or not (chunks := self._promise[1].ending_at(last)):
             return None
         (waiter, claim), self._promise = self._promise, None
+        skipped = chunks * self._rules[0].chunk_tokens - tokens
         return Hit(claim, chunks, claim.tokens(chunks, self._waiters.pop(waiter), skipped))
 
     def load(self, hits: Sequence[Hit], blocks: Sequence[Mapping[int, Array]], fence: object) -> Restoring:

@@ -4,6 +4,7 @@ A chunk is named by the hash of its last page, which stands for all that comes b
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from hashlib import sha256
 from itertools import count
 from typing import Any
@@ -21,6 +22,12 @@ from kvlift.transfer.codec import Array
 
 def digests(hashes: Iterable[str], epoch: str) -> list[bytes]:
     return [sha256((own + epoch).encode()).digest()[: KEY_BYTES // 2] for own in hashes]
+
+
+def pages_of(slots: torch.Tensor, page_size: int) -> Array:
+    """SGLang names a slot for each token."""
+    pages: Array = slots.numpy()[::page_size] // page_size
+    return pages
 
 
 class LayerCounter:
@@ -53,7 +60,7 @@ class Bridge:
         self._page_size = captured.page_size
         self._span = captured.rules[0].chunk_tokens // captured.page_size
         self._device = captured.shares[0].group._tensors[0][0].device
-        self._queued: dict[str, tuple[Hit, int, Sequence[Any]]] = {}
+        self._queued: dict[str, tuple[Hit, Sequence[Any]]] = {}
         self._indices = count()
         self._skipped = 0
         self.forward_stream = forward_stream
@@ -68,9 +75,9 @@ class Bridge:
         return [hit * self._span - self._skipped for hit in self._solo.lookup(rid, digests(ends, self._epoch()))]
 
     def load(self, rid: str, transfers: Sequence[Any]) -> bool:
-        chunks = (self._skipped + len(transfers[0].keys)) // self._span
-        if hit := self._solo.accept(rid, chunks, self._skipped * self._page_size):
-            self._queued[rid] = hit, self._skipped, transfers
+        hashes = transfers[0].keys
+        if hit := self._solo.accept(digests(hashes[-1:], self._epoch())[0], len(hashes) * self._page_size):
+            self._queued[rid] = hit, transfers
         return hit is not None
 
     def cancel_queued_load(self, rid: str) -> bool:
@@ -83,10 +90,11 @@ class Bridge:
             return -1
         queued, self._queued = self._queued.values(), {}
         blocks = []
-        for _, skipped, transfers in queued:
+        for hit, transfers in queued:
             own = {LANES[pool.name]: self._blocks(pool.name, pool.device_indices.cpu()) for pool in transfers}
-            blocks.append(own | {FULL: np.concatenate([np.full(skipped, NOT_HELD), own[FULL]])})
-        hits, index = [hit for hit, _, _ in queued], next(self._indices)
+            on_device = np.full(hit.chunks * self._span - len(own[FULL]), NOT_HELD)
+            blocks.append(own | {FULL: np.concatenate([on_device, own[FULL]])})
+        hits, index = [hit for hit, _ in queued], next(self._indices)
         self.layer_done_counter.loads[index] = self._solo.load(hits, blocks, self._behind_forward())
         for hit in hits if self._counts_tokens else ():
             for tier, tokens in hit.tokens.items():
@@ -134,14 +142,11 @@ class Bridge:
         self._solo.close()
 
     def _blocks(self, name: str, slots: torch.Tensor) -> Array:
-        size = 1 if LANES[name] == STATE else self._page_size
-        return np.asarray(slots)[::size] // size
+        return pages_of(slots, 1 if LANES[name] == STATE else self._page_size)
 
     def _behind_forward(self) -> object:
         """A fence for slots that were just handed out: the step under way may still use them, for their last owner."""
-        if self._device.type != "cuda":
-            return None
-        with torch.cuda.stream(self.forward_stream):
+        with torch.cuda.stream(self.forward_stream) if self._device.type == "cuda" else nullcontext():
             return self._crew.mover.fence()
 
     def _events(self) -> list[Any]:

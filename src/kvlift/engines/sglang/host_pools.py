@@ -29,7 +29,7 @@ def share_of(name: str, pool: Any, model: str, shard: list[int]) -> Share:
         )
     except (AttributeError, NotImplementedError, TypeError, ValueError) as problem:
         raise LayoutError(f"kvlift can't address the pages of {kind} ({problem}): try another layout") from None
-    layers = []
+    layers: list[torch.Tensor] = []
     for start, second, last, length in zip(starts, seconds, lasts, lengths, strict=True):
         if last - start != (pages - 1) * (second - start):
             raise LayoutError(f"kvlift can't serve {kind}, whose pages are unevenly spaced: run without kvlift")

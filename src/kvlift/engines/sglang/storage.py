@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolName, PoolTransferResult
 
@@ -13,7 +12,7 @@ from kvlift.cache.claims import Claim, restorable
 from kvlift.cache.rank import Share
 from kvlift.cache.solo import Restoring, batch_of, run_of
 from kvlift.cache.streaming import STALL_SECONDS
-from kvlift.engines.sglang.bridge import digests
+from kvlift.engines.sglang.bridge import digests, pages_of
 from kvlift.engines.sglang.host_pools import is_replicated, share_of
 from kvlift.engines.sglang.identity import epoch, model_name, option
 from kvlift.engines.sglang.tenant import Tenant, checked_settings
@@ -21,7 +20,6 @@ from kvlift.errors import ConfigError
 from kvlift.planner import Rule
 from kvlift.store.client import StoreDown
 from kvlift.store.protocol import MAX_KEYS, Probe, Promise
-from kvlift.transfer.codec import Array
 from kvlift.transfer.mover import Read
 
 _WHOLE = Rule(1, 1, None)
@@ -116,7 +114,7 @@ class KVLiftStorage(HiCacheStorage):
         if not keys or slots is None:
             return [False] * len(keys or ())
         share, pages, done = self._shares[name], digests(keys, self._epoch()), 0
-        blocks, rule = _blocks(share, slots), Rule(share.format.tokens, share.format.tokens, None)
+        blocks, rule = pages_of(slots, share.group.block_size), Rule(share.format.tokens, share.format.tokens, None)
         # In parts, if host memory can't take it all at once.
         while done < len(pages):
             tiers: dict[bytes, str] = {}
@@ -138,11 +136,7 @@ class KVLiftStorage(HiCacheStorage):
         if not keys or slots is None:
             return [False] * len(keys or ())
         share, started = self._shares[name], time.monotonic()
-        run = run_of(share, digests(keys, self._epoch()), _blocks(share, slots))
+        run = run_of(share, digests(keys, self._epoch()), pages_of(slots, share.group.block_size))
         if saved := self._crew.saver.start_runs([run], None).result():
             self._crew.metrics.record("transfer_seconds", time.monotonic() - started, "save")
         return [saved] * len(keys)
-
-
-def _blocks(share: Share, slots: torch.Tensor) -> Array:
-    return np.asarray(slots)[:: share.group.block_size] // share.group.block_size

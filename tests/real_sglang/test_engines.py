@@ -1,0 +1,186 @@
+"""Tiny models with random weights, in the kinds of engine that the CPU can run."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.real_sglang import on_cpu
+from tests.real_sglang.server import HICACHE, Server, forked, report, stores, tokens, zero_store
+from tests.support import eventually
+
+SIZES = {
+    "vocab_size": 1024,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+    # Large enough that attention matters.
+    "initializer_range": 0.06,
+}
+KINDS = {
+    "llama": {},
+    "cohere2": {
+        # These give the windowed layer a pool of its own.
+        "is_hybrid_swa": True,
+        "hybrid_layer_pattern": [1, 0],
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 96,
+    },
+    "deepseek_v2": {
+        "num_key_value_heads": 4,
+        "rope_parameters": {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 2048},
+        "moe_layer_freq": 1,
+        "kv_lora_rank": 512,
+        "q_lora_rank": None,
+        "first_k_dense_replace": 2,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+    },
+}
+TINY = ["--skip-tokenizer-init", "--page-size", 16]
+
+
+def write_model(path, kind="llama", seed=0):
+    def write():
+        torch.manual_seed(seed)
+        AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SIZES | KINDS[kind])).save_pretrained(path)
+
+    forked(write).join()
+    return path
+
+
+def write_adapter(path, seed):
+    torch.manual_seed(seed)
+    tensors = {
+        f"base_model.model.model.layers.{layer}.self_attn.{part}_proj.lora_{side}.weight": torch.randn(shape) / 8
+        for layer in range(2)
+        for part, width in (("q", 256), ("k", 128), ("v", 128))
+        for side, shape in (("A", (8, 256)), ("B", (width, 8)))
+    }
+    path.mkdir(exist_ok=True)
+    save_file(tensors, path / "adapter_model.safetensors")
+    modules = '["q_proj", "k_proj", "v_proj"]'
+    (path / "adapter_config.json").write_text(
+        f'{{"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": {modules}}}'
+    )
+
+
+def assert_exact_hit(server, prompt, hit, **options):
+    reference = server.reference(prompt, hit, **options)
+    assert server.replay(prompt, "host", hit, **options) == reference
+    zero_store()
+    assert server.replay(prompt, "host", hit, **options) != reference
+
+
+def assert_close(scored, reference):
+    """For answers that were computed in other steps, and so rounded differently."""
+    assert [token for token, _ in scored] == [token for token, _ in reference]
+    assert [logprob for _, logprob in scored] == pytest.approx([logprob for _, logprob in reference], abs=1e-3)
+
+
+def test_pages_of_one_token_are_stored_in_chunks_wherever_prompts_part(tmp_path):
+    shared = tokens(100)
+    first, second = shared + tokens(110, seed=1), shared + tokens(110, seed=2)
+    with Server(write_model(tmp_path), "--skip-tokenizer-init", "--chunked-prefill-size", 80) as server:
+        cold = server.answer(first).scored
+        warm = server.answer(second)
+        assert warm.cached == 100
+        eventually(lambda: report()["chunks"] == 1 + 2 * 2)
+        assert_close(server.replay(second, "host", 192), warm.scored)
+
+        # The device has 100 tokens, so this load starts within a chunk.
+        answer = server.answer(first)
+        assert answer.cached == 192
+        server.expect(host=92)
+        assert_close(answer.scored, cold)
+
+        server.flush()
+        both = server.answers([first, second, tokens(70, seed=3)])
+        assert [own.cached for own in both] == [192, 192, 0]
+        assert_close(both[0].scored, cold)
+        assert_close(both[1].scored, warm.scored)
+        metrics = server.metrics()
+        assert (metrics["saved_chunks[raw]"], metrics["leases"]) == (6, 0)
+
+        for length, hit in ((1, 0), (63, 0), (64, 0), (65, 64), (128, 64), (129, 128)):
+            server.flush()
+            assert server.answer(first[:length]).cached == hit
+
+
+def test_a_frozen_store_costs_a_recompute(tmp_path):
+    prompt = tokens(200)
+    with Server(write_model(tmp_path), *TINY) as server:
+        reference = server.reference(prompt, 192)
+        server.flush()
+        (store,) = stores()
+        store.suspend()
+        try:
+            answer = server.answer(prompt)
+        finally:
+            store.resume()
+        assert answer.cached == 0
+        assert_close(answer.scored, reference)
+        eventually(lambda: server.metrics()["reconnects"] == 1)
+        server.flush()
+        assert_exact_hit(server, tokens(200, seed=1), 192)
+        assert server.metrics()["errors"] == 1
+
+
+@pytest.mark.parametrize("door", [[], HICACHE], ids=["linker", "storage"])
+def test_new_weights_get_new_keys_that_no_later_run_has(tmp_path, door):
+    prompt, old, new = tokens(330), write_model(tmp_path / "old"), write_model(tmp_path / "new", seed=1)
+    with Server(old, *TINY, *door, disk_path=tmp_path / "disk") as server:
+        before = server.reference(prompt, 320)
+        server.flush()
+        server.post("update_weights_from_disk", model_path=str(new))
+        after = server.reference(prompt, 320)
+        assert server.replay(prompt, "host", 320) == after != before
+    with Server(old, *TINY, *door, disk_path=tmp_path / "disk") as server:
+        assert server.replay(prompt, "disk", 320) == before
+
+
+def test_an_adapter_is_named_by_its_contents(tmp_path):
+    prompt, model, adapter = tokens(200), write_model(tmp_path / "model"), tmp_path / "adapter"
+
+    def server():
+        flags = ["--lora-paths", f"x={adapter}", "--lora-backend", "torch_native"]
+        return Server(model, *TINY, *flags, inside=on_cpu.unpin, disk_path=tmp_path / "disk")
+
+    write_adapter(adapter, seed=0)
+    with server() as first:
+        reference = first.reference(prompt, 192, lora_path="x")
+        assert first.miss(prompt) != reference
+    with server() as same:
+        assert same.replay(prompt, "disk", 192, lora_path="x") == reference
+    write_adapter(adapter, seed=1)
+    with server() as changed:
+        changed.miss(prompt, lora_path="x")
+
+
+def test_a_sliding_window(tmp_path):
+    with Server(write_model(tmp_path, "cohere2"), *TINY) as server:
+        assert "hybrid_swa=True" in server.log
+        assert_exact_hit(server, tokens(330), 320)
+
+
+@pytest.mark.parametrize(("kind", "copies"), [("llama", 2), ("deepseek_v2", 1)])
+def test_two_ranks_store_each_different_shard_once(tmp_path, kind, copies):
+    with Server(write_model(tmp_path, kind), *TINY, "--tp", 2) as server:
+        assert_exact_hit(server, tokens(200), 192)
+        assert server.metrics()["saved_chunks[raw]"] == report()["chunks"] == 3 * copies
+
+
+def test_data_parallel_attention_shares_one_store(tmp_path):
+    prompt = tokens(200)
+    with Server(write_model(tmp_path, "deepseek_v2"), *TINY, "--tp", 2, "--dp", 2, "--enable-dp-attention") as server:
+        reference = server.reference(prompt, 192, routed_dp_rank=0)
+        assert server.replay(prompt, "host", 192, routed_dp_rank=1) == reference
+        zero_store()
+        assert server.replay(prompt, "host", 192, routed_dp_rank=1) != reference
+        assert len(stores()) == 1

@@ -1,0 +1,367 @@
+"""SGLang's real pools under its real radix tree, with no model: what goes out must come back byte for byte."""
+
+import ctypes
+import os
+import time
+from array import array
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pytest
+import torch
+from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateShape
+from sglang.srt.managers.schedule_batch import Req
+from sglang.srt.mem_cache import memory_pool as pools
+from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator, TokenToKVPoolAllocator
+from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
+from sglang.srt.mem_cache.base_prefix_cache import InitLoadBackParams, InsertParams, MatchPrefixParams
+from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, PoolHitPolicy, PoolName, PoolTransfer
+from sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler import build_kv_host_pool
+from sglang.srt.mem_cache.pool_host import common
+from sglang.srt.mem_cache.pool_host.dsa import DSAIndexerPoolHost, make_dsa_indexer_pool_decl
+from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
+from sglang.srt.mem_cache.radix_cache import RadixKey
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+from sglang.srt.mem_cache.unified_cache.components import ComponentType
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+from sglang.srt.runtime_context import get_context, get_parallel
+from sglang.srt.sampling.sampling_params import SamplingParams
+
+from kvlift import ConfigError, LayoutError
+from kvlift.engines.sglang import KVLiftLinker, KVLiftStorage
+from tests.real_sglang.server import report, tokens
+from tests.support import eventually
+
+SIZE, LENGTH, WINDOW = 1024, 256, 70
+COMMON = {"dtype": torch.bfloat16, "device": "cpu", "enable_memory_saver": False}
+
+
+@pytest.fixture
+def cleanup(monkeypatch):
+    monkeypatch.setenv("SGLANG_RUN_ID", f"sglang-run-{time.time()}-{os.getpid()}")
+    monkeypatch.setattr(common, "_cuda_host_register", lambda *_: None)
+    arguments = {"device": "cpu", "hicache_storage_backend": "dynamic", "hicache_ratio": 2, "hicache_size": 0}
+    ranks = dict.fromkeys(("tp_rank", "attn_tp_rank", "pp_rank", "dp_rank"), 0)
+    with ExitStack() as stack:
+        stack.enter_context(get_context().override_server_args(**arguments, _mamba_cache_chunk_size=64))
+        stack.enter_context(get_parallel().override(**ranks))
+        yield stack
+
+
+def mha(page, layers=3, size=SIZE, **options):
+    return pools.MHATokenToKVPool(size, page, layer_num=layers, **COMMON | {"head_num": 2, "head_dim": 64} | options)
+
+
+def strided(page):
+    pool = mha(page)
+    fused = torch.zeros(SIZE + page, 3, 2, 2, 72, dtype=torch.bfloat16)[..., :64]
+    pool.k_buffer, pool.v_buffer = ([*half.unbind(1)] for half in fused.unbind(2))
+    return pool
+
+
+def head_first(page):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SGLANG_USE_HND_KVCACHE", "1")
+        return mha(page)
+
+
+def mla(page, layers=3):
+    return pools.MLATokenToKVPool(SIZE, page, kv_lora_rank=128, qk_rope_head_dim=64, layer_num=layers, **COMMON)
+
+
+def sparse(page, layers=3, **options):
+    sizes = {"kv_lora_rank": 128, "qk_rope_head_dim": 64, "index_head_dim": 128, "kv_cache_dim": 192}
+    return pools.DSATokenToKVPool(SIZE, page, layer_num=layers, **COMMON | sizes | options)
+
+
+def windowed(page):
+    return SWAKVPool(
+        SIZE, SIZE // 2, page, head_num=2, head_dim=64, swa_head_num=1, swa_head_dim=128,
+        swa_attention_layer_ids=[0, 2], full_attention_layer_ids=[1], **COMMON,
+    )  # fmt: skip
+
+
+def recurrent_requests():
+    shape = Mamba2StateShape.create(
+        tp_world_size=1, intermediate_size=128, n_groups=1, num_heads=4, head_dim=32, state_size=16, conv_kernel=4
+    )
+    return pools.HybridReqToTokenPool(
+        size=4, mamba_size=16, mamba_spec_state_size=4, max_context_len=SIZE, device="cpu", enable_memory_saver=False,
+        cache_params=Mamba2CacheParams(shape=shape, layers=[0, 2]), mamba_layer_ids=[0, 2],
+        enable_mamba_extra_buffer=True,
+    )  # fmt: skip
+
+
+def hybrid(page, **options):
+    return pools.HybridLinearKVPool(
+        SIZE, page_size=page, head_num=2, head_dim=64, full_attention_layer_ids=[1, 3], mamba_pool=None,
+        **COMMON | options,
+    )  # fmt: skip
+
+
+def parameters(pool, drafts=(), sidecars=()):
+    page, components = pool.page_size, [ComponentType.FULL]
+    requests = pools.ReqToTokenPool(4, SIZE, "cpu", False)
+    if isinstance(pool, SWAKVPool):
+        allocator = SWATokenToKVPoolAllocator(SIZE, SIZE // 2, page, pool.dtype, "cpu", pool, False)
+        components.append(ComponentType.SWA)
+    elif page == 1:
+        allocator = TokenToKVPoolAllocator(SIZE, pool.dtype, "cpu", pool, False)
+    else:
+        allocator = PagedTokenToKVPoolAllocator(SIZE, page, pool.dtype, "cpu", pool, False)
+    if isinstance(pool, pools.HybridLinearKVPool):
+        requests = recurrent_requests()
+        components.append(ComponentType.MAMBA)
+    return CacheInitParams(
+        False, requests, allocator, page, tree_components=tuple(components), enable_mamba_extra_buffer=True,
+        sliding_window_size=WINDOW if ComponentType.SWA in components else None,
+        mtp_draft_device_pools=drafts, sidecar_draft_device_pools=sidecars,
+    )  # fmt: skip
+
+
+def link(params, **settings):
+    components, settings = set(params.tree_components), {"host_size": "32MB"} | settings
+    return KVLiftLinker(None, params, components=components, extra_config=settings)
+
+
+def pages_in(pool):
+    """Each buffer of an attention pool, as bytes by page."""
+    buffers = getattr(pool, "kv_buffer", None) or pool.k_buffer + pool.v_buffer
+    by_page = [own if own.ndim == 4 else own.unflatten(0, (-1, pool.page_size)) for own in buffers]
+    return by_page + [own for own in getattr(pool, "index_k_with_scale_buffer", ()) if len(own)]
+
+
+class Tree:
+    def __init__(self, params, cleanup, **settings):
+        self.params, self.page = params, params.page_size
+        self.cache, self.linker = UnifiedRadixCache(params), link(params, **settings)
+        self.cache.init_cache_linker(self.linker)
+        cleanup.callback(self.linker.close)
+        self.allocator = allocator = params.token_to_kv_pool_allocator
+        pool = allocator.get_kvcache()
+        full = getattr(pool, "full_kv_pool", pool), *params.mtp_draft_device_pools, *params.sidecar_draft_device_pools
+        self.buffers = {"kv": [own for each in full for own in pages_in(each)]}
+        self.allocators = {"kv": getattr(allocator, "full_attn_allocator", allocator)}
+        if ComponentType.SWA in params.tree_components:
+            self.buffers["swa"], self.allocators["swa"] = pages_in(pool.swa_kv_pool), allocator.swa_attn_allocator
+        if ComponentType.MAMBA in params.tree_components:
+            state = params.req_to_token_pool.mamba_pool.mamba_cache
+            self.buffers["mamba"] = [*state.temporal, *state.conv[0]]
+            self.allocators["mamba"] = params.req_to_token_pool.mamba_allocator
+
+    def start_afresh(self):
+        """Empty the tree, shuffle the free lists, and fill the pools with new values."""
+        self.cache.reset()
+        for name, allocator in self.allocators.items():
+            allocator.clear()
+            free = "free_slots" if name == "mamba" else "free_pages"
+            setattr(allocator, free, getattr(allocator, free)[torch.randperm(len(getattr(allocator, free)))])
+            for buffer in self.buffers[name]:
+                buffer.normal_() if buffer.is_floating_point() else buffer.random_()
+
+    def save(self, prompt):
+        """Insert a prompt, and return its pages in each pool."""
+        slots = {name: own.alloc(1 if name == "mamba" else len(prompt)) for name, own in self.allocators.items()}
+        if "swa" in slots:
+            self.allocator.set_full_to_swa_mapping(slots["kv"], slots["swa"])
+        key = RadixKey(array("q", prompt))
+        self.cache.insert(InsertParams(key=key, value=slots["kv"], mamba_value=slots.get("mamba")))
+        assert self.cache.linker.pending_offloads
+        eventually(lambda: self.cache.check_hicache_events() or not self.cache.linker.pending_offloads)
+        return self._pages(slots)
+
+    def look_up(self, prompt):
+        request = Req(f"request {time.monotonic()}", "", array("q", prompt), SamplingParams())
+        match = self.cache.match_prefix(MatchPrefixParams(RadixKey(array("q", prompt)), req=request))
+        request.last_node = match.last_device_node
+        return request, match.host_hit_length
+
+    def load(self, request, hit):
+        """Returns the pages of each pool that SGLang will now use for the request."""
+        assert self.cache.init_load_back(InitLoadBackParams(request.last_node, hit, req=request))[0] == hit
+        slots = {"kv": self.cache.linker.private_load_indices[request.rid]}
+        if "swa" in self.buffers:
+            window = -(-WINDOW // self.page) * self.page
+            slots["swa"] = self.allocator.translate_loc_from_full_to_swa(slots["kv"][-window:])
+        if "mamba" in self.buffers:
+            slots["mamba"] = request.kv.mamba_pool_idx[None]
+        assert self.cache.ready_to_load_host_cache() >= 0
+        assert self.cache.finish_external_linker_loads([request]) == []
+        return self._pages(slots)
+
+    def copy(self):
+        return {name: [own.clone() for own in buffers] for name, buffers in self.buffers.items()}
+
+    def _pages(self, slots):
+        return {name: own if name == "mamba" else own[:: self.page] // self.page for name, own in slots.items()}
+
+
+CASES = {
+    "MHA, pages of 1": lambda: parameters(mha(1)),
+    "MHA": lambda: parameters(mha(16)),
+    "MHA, pages of 128": lambda: parameters(mha(128)),
+    "MHA, fp8": lambda: parameters(mha(16, dtype=torch.float8_e4m3fn)),
+    "MHA, heads first": lambda: parameters(head_first(16)),
+    "MHA, strided rows": lambda: parameters(strided(16)),
+    "MHA, two drafts": lambda: parameters(mha(16), (mha(16, 1), mha(16, 1))),
+    "unequal K and V": lambda: parameters(mha(16, v_head_dim=32)),
+    "unequal K and V, a draft": lambda: parameters(mha(1, v_head_dim=32), (mha(1, 1, v_head_dim=32),)),
+    "MLA": lambda: parameters(mla(64)),
+    "MLA, a draft": lambda: parameters(mla(1), (mla(1, 1),)),
+    "MLA, a larger draft with heads": lambda: parameters(mla(16), sidecars=(mha(16, 2, size=2 * SIZE),)),
+    "indexer": lambda: parameters(sparse(64)),
+    "indexer, shared by layers": lambda: parameters(sparse(64, skip_topk_layers=[False, True, False])),
+    "indexer, fp8, a draft": lambda: parameters(
+        sparse(64, **(fp8 := {"dtype": torch.float8_e4m3fn, "kv_cache_dim": 260})), (sparse(64, 1, **fp8),)
+    ),
+    "window": lambda: parameters(windowed(16)),
+    "window, pages of 1": lambda: parameters(windowed(1)),
+    "window, a draft": lambda: parameters(windowed(16), (mha(16, 1),)),
+    "Mamba": lambda: parameters(hybrid(16)),
+    "Mamba, pages of 1": lambda: parameters(hybrid(1)),
+    "Mamba and MLA, a draft": lambda: parameters(
+        hybrid(64, use_mla=True, kv_lora_rank=128, qk_rope_head_dim=64), (mla(64, 1),)
+    ),
+}
+
+
+@pytest.mark.parametrize("packing", ["off", "on"])
+@pytest.mark.parametrize("case", CASES)
+def test_a_prefix_comes_back_into_other_pages_and_touches_no_more(cleanup, case, packing):
+    tree, prompt = Tree(CASES[case](), cleanup, packing=packing), tokens(LENGTH)
+    tree.start_afresh()
+    sources, saved = tree.save(prompt), tree.copy()
+    tree.start_afresh()
+    expected = tree.copy()
+    request, hit = tree.look_up(prompt + tokens(128, seed=1))
+    assert hit == LENGTH
+    for name, targets in tree.load(request, hit).items():
+        for found, wanted, original in zip(tree.buffers[name], expected[name], saved[name], strict=True):
+            wanted[targets] = original[sources[name][-len(targets) :]]
+            assert torch.equal(found.contiguous().view(torch.uint8), wanted.contiguous().view(torch.uint8))
+    eventually(lambda: not report()["leases"])
+
+
+def test_pages_of_one_token_pack_and_take_one_key_a_chunk(cleanup):
+    tree = Tree(parameters(mha(1)), cleanup, packing="on")
+    tree.start_afresh()
+    tree.save(tokens(LENGTH + 63))
+    stored = report()
+    assert stored["chunks"] == LENGTH // 64
+    assert stored["kv_bytes"] > 1.3 * stored["stored_bytes"]
+
+
+def test_a_recurrent_hit_ends_at_a_state(cleanup):
+    tree, prompt = Tree(parameters(hybrid(16)), cleanup), tokens(LENGTH)
+    for length in (64, 192):
+        tree.start_afresh()
+        tree.save(prompt[:length])
+    tree.start_afresh()
+    assert [tree.look_up(prompt[:length])[1] for length in (48, 64, 176, 192, 256)] == [0, 64, 64, 192, 192]
+    assert tree.params.req_to_token_pool.layer_transfer_counter is tree.linker.layer_done_counter
+
+
+def test_a_drafts_layers_follow_the_targets_and_arrive_with_its_last(cleanup):
+    params = parameters(mha(16), (draft := mha(16, 1),))
+    (share,) = Tree(params, cleanup).linker._solo._shares
+    assert share.group._layer_ids == (0, 1, 2, 2)
+    assert share.group._tensors[-1][0].data_ptr() == draft.k_buffer[0].data_ptr()
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        (lambda: parameters(mha(16), (mha(32, 1),)), r"\(33, 32, 2, 64\) on cpu, .* \(65, 16, 2, 64\)"),
+        (lambda: parameters(mha(16), (mha(16, 1, size=512),)), r"\(33, 16, 2, 64\) on cpu, .* \(65, 16, 2, 64\)"),
+        (lambda: parameters(mha(16), (windowed(16),)), "the draft's pages"),
+        (
+            lambda: parameters(pools.NoOpMHATokenToKVPool(SIZE, 16, head_num=2, head_dim=64, layer_num=1, **COMMON)),
+            "NoOp",
+        ),
+        (lambda: replace(parameters(windowed(16)), swa_gates_prefix_match=False), "outside its radix tree"),
+        (lambda: replace(parameters(mha(16)), pp_size=2), "pipeline or context"),
+    ],
+)
+def test_what_cant_be_served_is_refused_in_one_line(cleanup, params, message):
+    with pytest.raises((ConfigError, LayoutError), match=message) as refusal:
+        link(params())
+    assert "\n" not in str(refusal.value)
+
+
+def test_a_bad_setting_is_named(cleanup):
+    with pytest.raises(ConfigError, match="'host_szie' from SGLang's linker config: did you mean host_size"):
+        link(parameters(mha(16)), host_szie="1GB")
+
+
+def host_pools(kind, layout):
+    """By name: a pool, and its memory."""
+    with get_context().config_bag("memory").override(hicache_mem_layout=layout):
+        device = {"MHA": mha(16), "unequal": mha(16, v_head_dim=32), "MLA": mla(16), "indexer": sparse(64)}.get(kind)
+        kv = build_kv_host_pool(kv_pool=device or mha(16), page_size=(device or mha(16)).page_size)
+        found = {PoolName.KV: (kv, [kv.k_buffer, kv.v_buffer] if hasattr(kv, "v_head_dim") else [kv.kv_buffer])}
+        if kind == "indexer":
+            own = DSAIndexerPoolHost(make_dsa_indexer_pool_decl(device), kv)
+            found[PoolName.INDEXER] = own, [own.index_k_with_scale_buffer]
+        if kind == "window":
+            own = build_kv_host_pool(kv_pool=mha(16, 2), page_size=16)
+            found[PoolName.SWA] = own, [own.kv_buffer]
+        if kind == "Mamba":
+            (info,) = recurrent_requests().mamba_pool.get_device_pool_infos()
+            own = MambaPoolHost(info.buffer_info, 2, 0, device_capacity=16, layout=layout)
+            found[PoolName.MAMBA] = own, [own.temporal_buffer, *own.conv_buffer]
+    return found
+
+
+def contents(pool, slots):
+    """The bytes that SGLang says these slots' pages are made of."""
+    return [*map(ctypes.string_at, *pool.get_page_buffer_meta(slots))]
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [
+        *(("MHA", layout) for layout in ("layer_first", "page_first", "page_first_direct", "page_head")),
+        *(("MLA", layout) for layout in ("layer_first", "page_first", "page_first_direct")),
+        *((kind, "page_first") for kind in ("unequal", "indexer", "window", "Mamba")),
+    ],
+)
+def test_host_pools_come_back_through_the_storage_backend(cleanup, kind, layout):
+    extra = {"interface_v1": 1, "kvlift": {"host_size": "32MB"}}
+    storage = KVLiftStorage(HiCacheStorageConfig(0, 1, 0, 1, 0, 1, False, False, False, "", extra_config=extra), {})
+    cleanup.callback(storage.close)
+    hosts, keys = host_pools(kind, layout), [f"{page:064x}" for page in range(8)]
+    storage.register_mem_pool_host(hosts[PoolName.KV][0])
+    storage.on_host_pools_registered()
+    for name, (pool, _) in hosts.items():
+        storage.register_mem_host_pool_v2(pool, name)
+
+    def afresh():
+        """The first six pages, or the last of those that a hit needs, at random places among random bytes."""
+        transfers = []
+        for name, (pool, memory) in hosts.items():
+            for own in memory:
+                own.view(torch.uint8).random_()
+            count, size = {PoolName.SWA: 2, PoolName.MAMBA: 1}.get(name, 6), pool.page_size
+            slots = (size * torch.randperm(pool.size // size)[:count, None] + torch.arange(size)).flatten()
+            policy = PoolHitPolicy.ALL_PAGES if count == 6 else PoolHitPolicy.TRAILING_PAGES
+            transfers.append(PoolTransfer(name, slots, keys=keys[6 - count : 6], hit_policy=policy))
+        return transfers
+
+    kv, *sides = transfers = afresh()
+    saved = [contents(hosts[own.name][0], own.host_indices) for own in transfers]
+    assert storage.batch_exists(keys) == 0
+    assert storage.batch_set_v1(kv.keys, kv.host_indices) == [True] * 6
+    assert storage.batch_exists(keys) == 6
+    assert storage.batch_exists_v2(keys, sides).kv_hit_pages == (0 if sides else 6)
+    assert storage.batch_set_v2(sides) == {own.name: [True] * len(own.keys) for own in sides}
+    lengths = [6] if kind in ("window", "Mamba") else [*range(1, 7)]
+    assert storage.batch_exists_v2(keys, sides).restorable_prefix_pages == lengths
+
+    kv, *sides = transfers = afresh()
+    assert storage.batch_get_v1(kv.keys, kv.host_indices) == [True] * 6
+    assert storage.batch_get_v2(sides) == {own.name: [True] * len(own.keys) for own in sides}
+    assert [contents(hosts[own.name][0], own.host_indices) for own in transfers] == saved
+    assert storage.batch_get_v1(keys[2:], kv.host_indices) == [True] * 4 + [False] * 2
+    storage.clear()
+    assert storage.batch_exists(keys) == 0

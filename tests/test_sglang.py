@@ -1,0 +1,191 @@
+"""What the SGLang linker promises, and how it keeps that under faults. `real_sglang/` has the engine itself."""
+
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvlift.cache import crew, solo
+from kvlift.cache.claims import restorable
+from kvlift.planner import Rule, longest_hit
+from kvlift.transfer.chunk import MAGIC
+from kvlift.transfer.mover import DeviceError
+from kvlift.units import MIB
+from tests.faulty import FaultyTier, failing, serving, slow
+from tests.linked import Linked, hashes
+from tests.support import eventually
+
+KEYS = hashes("a", 16)
+
+
+@pytest.fixture(autouse=True)
+def _patient_however_busy_the_machine(monkeypatch):
+    monkeypatch.setattr(solo, "WAIT_SECONDS", 20)
+
+
+@given(st.lists(st.tuples(st.booleans(), st.booleans()), max_size=12), st.integers(1, 200))
+def test_every_length_is_one_that_the_hit_rule_allows(flags, window):
+    rules, stored = [Rule(16, 16, None), Rule(16, 16, window)], [bytes(own[n] for own in flags) for n in (0, 1)]
+    allowed = [hit for hit in range(1, len(flags) + 1) if longest_hit(rules, [own[:hit] for own in stored]) == hit]
+    assert restorable(rules, stored) == allowed
+
+
+@pytest.mark.parametrize("page", [1, 16])
+def test_a_batch_of_loads_fills_only_the_pages_that_the_device_lacks(any_mover, monkeypatch, page):
+    mover, device = any_mover
+    monkeypatch.setattr(crew, "mover_for", lambda *_: mover)
+    monkeypatch.setattr(mover, "close", lambda: None)
+    span = 64 // page
+    first, second = hashes("a", 2 * span + 3), hashes("b", span)
+    order = np.random.default_rng(0).permutation(8 * span).tolist()
+    sources, targets = order[: 4 * span], order[4 * span :]
+    with Linked(device, page, 8 * span, heads=1, packing="on") as linked:
+        assert linked.save(first, sources[: len(first)])
+        assert linked.save(second, sources[-span:])
+        expected = linked[range(8 * span)]
+        expected[:, :, targets[3 : 2 * span]] = linked[sources[3 : 2 * span]]
+        expected[:, :, targets[-span:]] = linked[sources[-span:]]
+        linked.queue(first, targets[3 : 2 * span], on_device=3)
+        linked.queue(second, targets[-span:], request="another")
+        assert linked.finish() == {"host": 3 * 64 - 3 * page}
+        assert torch.equal(linked[range(8 * span)], expected)
+
+
+def test_a_promise_outlives_eviction_and_the_store_itself(device):
+    with Linked(device, host_size="1MB", packing="off") as linked:
+        assert linked.save(KEYS, range(16))
+        assert linked.lookup(KEYS) == 16
+        for other in range(8):
+            linked.bridge.offload(linked.transfers(hashes(other, 16), range(16, 32)))
+            assert linked.bridge.pop_completed_offload()
+        psutil.Process(linked.crew.link._launcher._process.pid).kill()
+        eventually(lambda: linked.crew.metrics.total("errors"))
+        assert linked.bridge.load("r", linked.transfers(KEYS, range(32, 48)))
+        assert linked.finish() == {"host": 256}
+        assert torch.equal(linked[range(32, 48)], linked[range(16)])
+        eventually(lambda: linked.crew.metrics.total("reconnects"))
+        assert linked.lookup(KEYS) == 0
+
+
+@pytest.mark.parametrize("ending", ["the next step", "the next lookup", "an abort", "a flush"])
+def test_a_promise_that_becomes_no_load_ends(ending):
+    with Linked() as linked:
+        assert linked.save(KEYS, range(16))
+        bridge, transfers = linked.bridge, linked.transfers(KEYS, range(16, 32))
+        assert (linked.lookup(KEYS), linked.report()["leases"]) == (16, 1)
+        match ending:
+            case "the next step":
+                bridge.num_completed_offloads()
+            case "the next lookup":
+                assert linked.lookup(hashes("b", 16), request="another") == 0
+            case "an abort":
+                assert bridge.load("r", transfers)
+                assert bridge.cancel_queued_load("r")
+            case "a flush":
+                assert bridge.load("r", transfers)
+                bridge.reset()
+        assert linked.report()["leases"] == 0
+        assert not bridge.load("r", transfers)
+        assert bridge.start_layer_wise_loading() == -1
+
+
+def test_only_what_was_promised_is_loaded():
+    with Linked() as linked:
+        assert linked.save(KEYS[:8], range(8))
+        assert linked.lookup(KEYS) == 8
+        for keys in (KEYS[:12], KEYS[:7], hashes("b", 8)):
+            assert not linked.bridge.load("r", linked.transfers(keys, range(len(keys))))
+
+
+def test_a_damaged_chunk_is_never_promised_and_is_saved_again():
+    with Linked() as linked:
+        assert linked.save(KEYS, range(16))
+        with linked.crew.link.use() as attached:
+            starts = np.frombuffer(attached.arena, "S4")[::1024]
+            starts[np.flatnonzero(starts == MAGIC)[2]] = b"oops"
+        assert (linked.lookup(KEYS), linked.crew.metrics.total("errors")) == (8, 1)
+        assert linked.save(KEYS, range(16))
+        assert (linked.lookup(KEYS), linked.crew.metrics.total("saved_chunks")) == (16, 5)
+
+
+def test_pages_that_were_just_loaded_are_not_saved_again():
+    with Linked() as linked:
+        assert linked.save(KEYS[:8], range(8))
+        linked.queue(KEYS, range(16, 24))
+        assert linked.finish() == {"host": 128}
+        assert linked.save(KEYS, range(16, 32))
+        assert linked.crew.metrics.total("saved_chunks") == 2
+
+
+@pytest.fixture
+def on_disk(tmp_path):
+    """A linker whose `KEYS` are on disk alone, and that disk."""
+    with serving(tier := FaultyTier(tmp_path), MIB) as path, Linked(store=path) as linked:
+        for keys in (KEYS, *(hashes(other, 16) for other in range(3))):
+            assert linked.save(keys, range(16))
+            linked.crew.link.flush()
+        yield linked, tier
+
+
+def test_a_disk_hit_is_awaited_and_counted_however_often_it_is_looked_up(on_disk):
+    linked, tier = on_disk
+    tier.faults["read"] = slow(0.05)
+    assert linked.lookup(KEYS) == 16
+    linked.bridge.num_completed_offloads()
+    linked.queue(KEYS, range(16, 32))
+    assert linked.finish() == {"disk": 256}
+    assert torch.equal(linked[range(16, 32)], linked[range(16)])
+
+
+@pytest.mark.parametrize("fault", [failing, slow(3)])
+def test_a_disk_that_fails_or_hangs_is_a_miss(on_disk, monkeypatch, fault):
+    linked, tier = on_disk
+    monkeypatch.setattr(solo, "WAIT_SECONDS", 0.1)
+    linked.bridge.num_completed_offloads()
+    tier.faults["read"] = fault
+    assert linked.lookup(KEYS) == 0
+    # Neither this request nor, once the step's time is up, any other would wait again.
+    monkeypatch.setattr("kvlift.cache.claims.time", type("Clock", (), {"monotonic": time.monotonic, "sleep": failing}))
+    assert linked.lookup(KEYS, request="another") == 0
+    linked.bridge.num_completed_offloads()
+    assert linked.lookup(KEYS) == 0
+    assert linked.report()["leases"] == 0
+
+
+def test_a_disk_hit_takes_at_most_half_of_host_memory(tmp_path):
+    keys = hashes("long", 32)
+    with Linked(host_size="4MB", disk_path=tmp_path) as linked:
+        assert linked.save(keys, range(32))
+    with Linked(host_size="1MB", disk_path=tmp_path) as linked:
+        linked.queue(keys, range(32, 52))
+        assert linked.finish() == {"disk": 320}
+        assert torch.equal(linked[range(32, 52)], linked[range(20)])
+
+
+def test_saves_end_in_order_and_a_failed_one_gives_its_pages_back(monkeypatch):
+    with Linked() as linked:
+        stage, outcomes = linked.crew.mover.stage, iter([True, False, True])
+        monkeypatch.setattr(linked.crew.mover, "stage", lambda *given: stage(*given) if next(outcomes) else failing())
+        monkeypatch.setattr(solo, "MAX_SAVES", 3)
+        for name in range(4):
+            assert linked.bridge.offload(linked.transfers(hashes(name, 4), range(4)))
+        assert [linked.saved() for _ in range(4)] == [True, False, True, False]
+        assert linked.crew.metrics.take()["dropped_chunks"] == {"error": 1, "busy": 1}
+
+
+def test_a_failing_device_is_reported_after_the_forward_pass(monkeypatch):
+    def refuse(*_):
+        raise DeviceError("an injected fault")
+
+    with Linked() as linked:
+        assert linked.save(KEYS, range(16))
+        monkeypatch.setattr(linked.crew.mover, "load", refuse)
+        linked.queue(KEYS, range(16, 32))
+        linked.bridge.layer_done_counter.set_consumer(index := linked.bridge.start_layer_wise_loading())
+        linked.bridge.layer_done_counter.wait_until(0)
+        assert not linked.bridge.finish_layer_wise_loading(index)
+        assert (linked.crew.metrics.total("failed_loads"), linked.report()["leases"]) == (1, 0)
