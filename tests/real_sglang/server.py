@@ -35,7 +35,7 @@ from tests.real_sglang import on_cpu
 from tests.support import eventually
 
 ON_CPU = shlex.split("""
-    --device cpu --dtype float32 --attention-backend torch_native --grammar-backend none --disable-overlap-schedule
+    --device cpu --dtype float32 --attention-backend torch_native --grammar-backend none
     --max-total-tokens 2048 --context-length 1024 --max-running-requests 8 --skip-server-warmup --sleep-on-idle
     --host 127.0.0.1 --enable-metrics
 """)
@@ -218,6 +218,12 @@ class Server(Client):
     @property
     def log(self):
         return self._log.read_text()
+
+    def addresses(self):
+        """Those that the server's processes, and the stores, listen on."""
+        root = psutil.Process(self._process.pid)
+        sockets = (own for each in (root, *root.children(recursive=True), *stores()) for own in each.net_connections())
+        return {own.laddr.ip for own in sockets if own.status == psutil.CONN_LISTEN}
 
     def __enter__(self):
         try:

@@ -184,3 +184,4 @@ def test_data_parallel_attention_shares_one_store(tmp_path):
         zero_store()
         assert server.replay(prompt, "host", 192, routed_dp_rank=1) != reference
         assert len(stores()) == 1
+        assert server.addresses() == {"127.0.0.1"}

@@ -12,6 +12,7 @@ import torch
 from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateShape
 from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.mem_cache import memory_pool as pools
+from sglang.srt.mem_cache import unified_radix_cache
 from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator, TokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.base_prefix_cache import InitLoadBackParams, InsertParams, MatchPrefixParams
@@ -30,6 +31,7 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 
 from kvlift import ConfigError, LayoutError
 from kvlift.engines.sglang import KVLiftLinker, KVLiftStorage
+from kvlift.engines.sglang.identity import epoch
 from tests.real_sglang.server import report, tokens
 from tests.support import eventually
 
@@ -43,7 +45,10 @@ def cleanup(monkeypatch):
     monkeypatch.setattr(common, "_cuda_host_register", lambda *_: None)
     arguments = {"device": "cpu", "hicache_storage_backend": "dynamic", "hicache_ratio": 2, "hicache_size": 0}
     ranks = dict.fromkeys(("tp_rank", "attn_tp_rank", "pp_rank", "dp_rank"), 0)
+    # What kvlift does to this process must not be inherited by the servers that later tests fork.
+    monkeypatch.setattr(unified_radix_cache, "UnifiedCacheLinkerWrapper", unified_radix_cache.UnifiedCacheLinkerWrapper)
     with ExitStack() as stack:
+        stack.callback(epoch.cache_clear)
         stack.enter_context(get_context().override_server_args(**arguments, _mamba_cache_chunk_size=64))
         stack.enter_context(get_parallel().override(**ranks))
         yield stack

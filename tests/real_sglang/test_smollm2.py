@@ -77,6 +77,7 @@ def test_hits_from_memory_and_after_a_restart_from_disk(smollm2, prompt, tmp_pat
         eventually(lambda: report()["disk_chunks"] == chunks and not report()["leases"])
 
     with server(smollm2) as second:
+        assert report()["disk_chunks"] == chunks
         assert second.replay(prompt, "disk", HIT) == reference
         zero_store()
         assert text(second.replay(prompt, "host", HIT)) != text(reference)
