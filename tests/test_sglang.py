@@ -177,6 +177,13 @@ def test_saves_end_in_order_and_a_failed_one_gives_its_pages_back(monkeypatch):
         assert linked.crew.metrics.take()["dropped_chunks"] == {"error": 1, "busy": 1}
 
 
+def test_saves_go_on_after_one_whose_slots_make_no_sense():
+    with Linked() as linked:
+        assert not linked.save(KEYS, range(15))
+        assert linked.save(KEYS, range(16))
+        assert (linked.crew.metrics.total("errors"), linked.lookup(KEYS)) == (1, 16)
+
+
 def test_a_failing_device_is_reported_after_the_forward_pass(monkeypatch):
     def refuse(*_):
         raise DeviceError("an injected fault")

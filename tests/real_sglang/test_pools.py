@@ -257,6 +257,14 @@ def test_pages_of_one_token_pack_and_take_one_key_a_chunk(cleanup):
     assert stored["kv_bytes"] > 1.3 * stored["stored_bytes"]
 
 
+@pytest.mark.parametrize(("pool", "page", "advised"), [(windowed, 1, True), (windowed, 16, False), (mha, 1, False)])
+def test_the_start_up_line_advises_larger_pages_where_they_are_the_chunks(cleanup, caplog, pool, page, advised):
+    with caplog.at_level("INFO", "kvlift"):
+        Tree(parameters(pool(page)), cleanup)
+    assert "of host memory holds" in caplog.text
+    assert ("use --page-size 16 or more" in caplog.text) == advised
+
+
 def test_a_recurrent_hit_ends_at_a_state(cleanup):
     tree, prompt = Tree(parameters(hybrid(16)), cleanup), tokens(LENGTH)
     for length in (64, 192):

@@ -26,6 +26,9 @@ MAX_WAITERS = MAX_SAVES = 1024
 
 log = logging.getLogger("kvlift")
 
+Ready = Callable[[], Mapping[int, tuple[Sequence[bytes], Array]]]
+"""Waits, on another thread, until a save's KV is written. Returns its digests and blocks, by lane."""
+
 
 class Hit(NamedTuple):
     claim: Claim
@@ -43,7 +46,7 @@ class Restoring:
         self._transfer: Transfer | None = None
         try:
             self._transfer = crew.mover.load(reads, range(max(read.layer_ids[-1] for read in reads) + 1), fence)
-        except DeviceError as error:
+        except Exception as error:  # noqa: BLE001 - whatever failed, it must cost these requests and not the engine
             self._fail(error)
 
     def wait_layer(self, layer: int) -> None:
@@ -59,13 +62,13 @@ class Restoring:
                 self._transfer.wait(spin=True)
                 self._metrics.record("transfer_seconds", time.monotonic() - self._started, "load")
                 self._metrics.record("moved_bytes", self._size, "load")
-        except DeviceError as error:
+        except Exception as error:  # noqa: BLE001 - likewise
             self._fail(error)
         for claim in self._claims:
             claim.close()
         return self._transfer is not None
 
-    def _fail(self, error: DeviceError) -> None:
+    def _fail(self, error: Exception) -> None:
         self._transfer = None
         self._metrics.record("errors", 1)
         self._metrics.record("failed_loads", len(self._claims))
@@ -80,7 +83,7 @@ class Solo:
     """
 
     def __init__(self, crew: Crew, shares: Sequence[Share], rules: Sequence[Rule], ranks: int) -> None:
-        """`rules` are those of the `shares`. Each request is spread over this many `ranks`."""
+        """`rules` are those of the `shares`. This many `ranks` hold different parts of each request."""
         self._crew, self._shares, self._rules, self._ranks = crew, shares, rules, ranks
         self._promise: tuple[tuple[str, bytes], Claim] | None = None
         self._patience = WAIT_SECONDS
@@ -126,13 +129,11 @@ class Solo:
             reads.append(Read(batch, chunks, share.group._layer_ids or range(len(share.format.segments))))
         return Restoring(self._crew, (hit.claim for hit in hits), reads, fence)
 
-    def save(self, ready: Callable[[], Mapping[int, tuple[Sequence[bytes], Array]]], chunks: int) -> None:
-        """Queue a save of so many `chunks`. `ready` runs on another thread, and waits until their KV is written.
-
-        It returns their digests and blocks, by lane.
-        """
-        job = Job(partial(self._save, ready, self._crew.mover.fence()), False)
-        if len(self._saves) >= MAX_SAVES:
+    def save(self, ready: Ready, chunks: int) -> None:
+        """Queue a save of so many `chunks`."""
+        if len(self._saves) < MAX_SAVES:
+            job = Job(partial(self._save, ready, chunks, self._crew.mover.fence()), False)
+        else:
             self._crew.metrics.record("dropped_chunks", chunks, "busy")
             job = Job(lambda _: False, False)
         self._saves.append(job)
@@ -161,17 +162,27 @@ class Solo:
             self._promise[1].close()
             self._promise = None
 
-    def _save(self, ready: Callable[[], Mapping[int, tuple[Sequence[bytes], Array]]], fence: object, _: bool) -> bool:
-        lanes, started, runs = ready(), time.monotonic(), list[Run]()
-        for share in self._shares:
-            if share.saves and share.lane in lanes:
-                # The engine keeps the blocks until the end, so the first copy had better start early.
-                runs += run_of(share, *lanes[share.lane]).pieces(HEAD_BYTES[self._crew.packs], GROWTH)
-        if not runs:
-            return True
-        if saved := self._crew.saver.start_runs(runs, fence).result():
-            self._crew.metrics.record("transfer_seconds", time.monotonic() - started, "save")
-        return saved
+    def _save(self, ready: Ready, chunks: int, fence: object, _: bool) -> bool:
+        try:
+            lanes = ready()
+            runs = [run_of(own, *lanes[own.lane]) for own in self._shares if own.saves and own.lane in lanes]
+        except Exception as error:  # noqa: BLE001 - whatever failed, the engine must get its blocks back
+            self._crew.metrics.record("errors", 1)
+            self._crew.metrics.record("dropped_chunks", chunks, "error")
+            log.warning("kvlift dropped a save: %s", error)
+            return False
+        return save_now(self._crew, runs, fence)
+
+
+def save_now(crew: Crew, runs: Sequence[Run], fence: object) -> bool:
+    """Whether all of these are stored."""
+    # The engine keeps the blocks until the end, so the first copy had better start early.
+    pieces, started = [own for run in runs for own in run.pieces(HEAD_BYTES[crew.packs], GROWTH)], time.monotonic()
+    if not pieces:
+        return True
+    if saved := crew.saver.start_runs(pieces, fence).result():
+        crew.metrics.record("transfer_seconds", time.monotonic() - started, "save")
+    return saved
 
 
 def batch_of(share: Share, blocks: Array, chunks: int) -> Batch:

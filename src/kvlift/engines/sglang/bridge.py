@@ -53,10 +53,9 @@ class Bridge:
         epoch: Callable[[], str] = str,
         forward_stream: "torch.cuda.Stream | None" = None,
         rank: int = 0,
-        ranks: int = 1,
     ) -> None:
         self._crew, self._epoch, self._counts_tokens = crew, epoch, rank == 0
-        self._solo = Solo(crew, captured.shares, captured.rules, ranks)
+        self._solo = Solo(crew, captured.shares, captured.rules, max(captured.copies))
         self._page_size = captured.page_size
         self._span = captured.rules[0].chunk_tokens // captured.page_size
         self._device = captured.shares[0].group._tensors[0][0].device

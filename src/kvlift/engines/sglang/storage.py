@@ -10,7 +10,7 @@ from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, 
 
 from kvlift.cache.claims import Claim, restorable
 from kvlift.cache.rank import Share
-from kvlift.cache.solo import Restoring, batch_of, run_of
+from kvlift.cache.solo import Restoring, batch_of, run_of, save_now
 from kvlift.cache.streaming import STALL_SECONDS
 from kvlift.engines.sglang.bridge import digests, pages_of
 from kvlift.engines.sglang.host_pools import is_replicated, share_of
@@ -135,8 +135,6 @@ class KVLiftStorage(HiCacheStorage):
     def _set(self, name: Any, keys: list[str] | None, slots: torch.Tensor | None) -> list[bool]:
         if not keys or slots is None:
             return [False] * len(keys or ())
-        share, started = self._shares[name], time.monotonic()
+        share = self._shares[name]
         run = run_of(share, digests(keys, self._epoch()), pages_of(slots, share.group.block_size))
-        if saved := self._crew.saver.start_runs([run], None).result():
-            self._crew.metrics.record("transfer_seconds", time.monotonic() - started, "save")
-        return [saved] * len(keys)
+        return [save_now(self._crew, [run], None)] * len(keys)
