@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format test-vllm test-gpu test-vllm-gpu memcheck gpu-wheels
+.PHONY: demo test lint format test-transformers test-vllm test-sglang test-mooncake test-gpu test-vllm-gpu memcheck gpu-wheels
 
 demo: .venv/.demo
 	$(BIN)/kvlift demo
@@ -19,6 +19,14 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
+# `make test` has the newest Transformers. 5.17 needs an older hub client, which lacks the newer one's pytest plug-in.
+TRANSFORMERS_RELEASES ?= 5.17.0 5.19.0
+WITH_5.17.0 := "huggingface_hub<2" httpx httpcore
+test-transformers: $(TRANSFORMERS_RELEASES:%=.venv/transformers/%)
+	for release in $^; do \
+		PYTHONPATH=$$release $(BIN)/pytest -q -n 2 --dist loadfile -p no:huggingface_hub tests/test_transformers*.py || exit; \
+	done
+
 # The whole suite on the oldest vLLM, then its core on each of VLLM_RELEASES, which need Triton's interpreter.
 VLLM_RELEASES ?= 0.35.0
 VLLM_PYTEST = -m pytest -q -c tests/real_vllm/pytest.ini tests/real_vllm $(PYTEST_ARGS)
@@ -32,6 +40,21 @@ test-vllm: $(VLLM_RELEASES:%=.venv-vllm/.%)
 		PYTHONPATH=$(CURDIR)/.venv-vllm/releases/$$release TRITON_INTERPRET=1 PYTHONHASHSEED=1 \
 			.venv-vllm/bin/python $(VLLM_PYTEST) -n 2 -m each_release || exit; \
 	done
+
+test-sglang: export CUDA_VISIBLE_DEVICES :=
+test-sglang: .venv-sglang/.sglang
+	.venv-sglang/bin/pip install -q .
+	.venv-sglang/bin/python -m pytest -q -n 2 -c tests/real_sglang/pytest.ini tests/real_sglang $(PYTEST_ARGS)
+
+ISOLATED := tests/real_mooncake/isolated
+test-mooncake: export VLLM_TARGET_DEVICE := cpu
+test-mooncake: export CUDA_VISIBLE_DEVICES :=
+test-mooncake: .venv/.dev .venv-vllm/.oldest
+	$(BIN)/pip install -q -e ".[mooncake]"
+	$(BIN)/python -c "import mooncake.store" || { apt-get update -q && apt-get install -qy libibverbs1 libnuma1 libcurl4; }
+	$(ISOLATED) $(BIN)/pytest -q -n 3 tests/real_mooncake $(PYTEST_ARGS)
+	.venv-vllm/bin/pip install -q ".[mooncake]"
+	$(ISOLATED) .venv-vllm/bin/python $(VLLM_PYTEST) -m mooncake
 
 # Uses $(PYTHON)'s own vLLM, and needs 24 GB of GPU memory.
 test-vllm-gpu:
@@ -70,6 +93,15 @@ gpu-wheels:
 .venv-vllm/.0.%: .venv-vllm/.oldest
 	.venv-vllm/bin/python tests/real_vllm/install.py 0.$*
 	touch $@
+
+.venv-sglang/.sglang: tests/real_sglang/install.py
+	$(PYTHON) -m venv .venv-sglang
+	.venv-sglang/bin/pip install -q torch==2.13.0 pytest pytest-timeout pytest-xdist
+	.venv-sglang/bin/python $<
+	touch $@
+
+.venv/transformers/%: | .venv/.dev
+	$(BIN)/pip install -q --no-deps --target $@ transformers==$* $(WITH_$*)
 
 .venv/.demo: pyproject.toml | .venv/.torch
 	$(BIN)/pip install -q -e ".[transformers]"

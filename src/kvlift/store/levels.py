@@ -16,7 +16,7 @@ from kvlift.store.protocol import FLAGS, PAGE
 from kvlift.tiers.guard import Guard, SharedGuard
 from kvlift.tiers.tier import LocalTier, SharedTier, Tally, Views
 
-TICK_SECONDS = 0.25
+TICK_SECONDS = 0.1
 MAX_MODELS, MAX_NAME_BYTES = 1024, 200
 """Of the spaces that are known by name, once those without chunks are forgotten."""
 MAX_TICKETS = 1024
