@@ -71,11 +71,10 @@ def test_what_the_host_lacks_is_refused(tmp_path, monkeypatch):
         ({}, "127.0.0.1", "127.0.0.1"),
         ({"master": "etcd://127.0.0.1:2379;127.0.0.2:2379"}, "127.0.0.1", "127.0.0.1"),
         ({"hostname": "gpu7:4000"}, "gpu7", "gpu7:4000"),
-        ({"hostname": "gpu7:4000", "segment_size": 0}, "gpu7:4000", "gpu7:4000"),
     ],
 )
 def test_the_advertised_name(settings, client, owner):
-    assert [options(**settings).address(own) for own in (False, True)] == [client, owner]
+    assert (options(**settings).as_guest.address, options(**settings).address) == (client, owner)
 
 
 def test_a_client_that_cannot_be_imported(tmp_path, monkeypatch, capfd):

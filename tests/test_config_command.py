@@ -38,7 +38,7 @@ def test_json_gives_bytes_for_the_host_and_for_a_rank():
 
 
 def test_a_host_without_rdma_is_told_so(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvlift.cli.config.RDMA_DEVICES", tmp_path)
+    monkeypatch.setattr("kvlift.tiers.cluster.options.RDMA_DEVICES", tmp_path)
     assert "no RDMA device" in json.loads(config(SAMPLE, "--json"))["notices"][0]
     (tmp_path / "nic0").mkdir()
     assert json.loads(config(SAMPLE, "--json"))["notices"] == []

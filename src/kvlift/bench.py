@@ -152,7 +152,9 @@ def survey(size: int, device: torch.device, repeats: int = 5) -> dict[str, Any]:
     link = Link(work.size, device)
     comparisons = {}
     for name, packing in (("raw", "off"), ("packed", "on")):
-        with Cache(work.kv, "bench", host_size=2 * size, packing=packing, chunk_tokens=64) as cache:
+        with Cache(
+            work.kv, "bench", host_size=2 * size, packing=packing, chunk_tokens=64, cluster_master="off"
+        ) as cache:
             comparisons[name] = work.compare(cache, link, repeats)
     comparisons = {"link": Comparison(comparisons["raw"].link, comparisons["raw"].link)} | comparisons
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"

@@ -65,7 +65,9 @@ def survey_disk(size: int, device: torch.device, folder: Path, repeats: int = 3)
         plain = PlainDisk(Path(scratch, "plain"), work.size)
         # RAM holds half a prefix, so each way has to stream, and each prefix pushes the one before it out.
         sizes = {"host_size": max(work.size // 2, 9 * MIB), "disk_size": (repeats + 3) * work.size + 16 * MIB}
-        with Cache(work.kv, "bench", disk_path=[Path(scratch, "kvlift")], chunk_tokens=64, **sizes) as cache:
+        with Cache(
+            work.kv, "bench", disk_path=[Path(scratch, "kvlift")], chunk_tokens=64, cluster_master="off", **sizes
+        ) as cache:
             salts = [work.save(cache)]
             cache.flush()
 

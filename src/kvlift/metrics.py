@@ -62,6 +62,7 @@ METRICS: Mapping[str, Metric] = {
         "counter", "Chunks that were wrong or unreadable, and were removed from the pool."
     ),
     "cluster_erased_chunks": Metric("counter", "Chunks that `kvlift clear` removed from the pool."),
+    "cluster_clears": Metric("counter", "Times that it has done so."),
     "cluster_errors": Metric("counter", "Calls to the pool that failed or missed their deadline."),
     "cluster_restarts": Metric("counter", "Times that a process of Mooncake's client was started again."),
     "prefetching_bytes": Metric("gauge", "Chunks on their way from a lower tier to host memory."),

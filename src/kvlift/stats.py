@@ -51,5 +51,6 @@ class Stats:
     cluster_skipped_chunks: int = 0
     cluster_damaged_chunks: int = 0
     cluster_erased_chunks: int = 0
+    cluster_clears: int = 0
     cluster_errors: int = 0
     cluster_restarts: int = 0

@@ -9,8 +9,8 @@ from tests.support import Pool, eventually
 
 
 @pytest.fixture
-def cluster(tmp_path):
-    with closing(Cluster(tmp_path)) as cluster:
+def cluster(tmp_path, request):
+    with closing(Cluster(tmp_path, *getattr(request, "param", ()))) as cluster:
         yield cluster
 
 

@@ -82,10 +82,24 @@ def test_the_clients_own_failure_spares_the_store_and_the_segment(cluster, host,
     pool.assert_restores(host(), TOKENS, pool[BLOCKS], tier="cluster")
 
 
-def test_a_segment_that_died_is_given_again(cluster, host, pool):
+# The master must not give the owner up, which would also forget the unfinished puts.
+@pytest.mark.parametrize("cluster", [["--client_ttl=60", "--put_start_discard_timeout_sec=15"]], indirect=True)
+def test_a_save_that_a_frozen_owner_cut_short_arrives_in_the_end(cluster, host, pool):
+    owner = cluster.owner(64 * MIB)
+    saver, loader = host(), host()
+    owner.process.send_signal(signal.SIGSTOP)
+    publish(saver)
+    owner.process.send_signal(signal.SIGCONT)
+    assert saver.stats().cluster_written_bytes == 0
+    eventually(lambda: loader.lookup(TOKENS) == 1024, 60)
+    pool.assert_restores(loader, TOKENS, pool[BLOCKS], tier="cluster")
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=lambda own: own.name)
+def test_a_segment_that_failed_is_given_again(cluster, host, pool, fault):
     embedded, loader = host(cluster_segment_size="64MB"), host()
-    mooncake_children(embedded)[1].kill()
-    eventually(lambda: embedded.stats().cluster_restarts == 1)
+    mooncake_children(embedded)[1].send_signal(fault)
+    eventually(lambda: embedded.stats().cluster_restarts == 1, 40)
     cluster.wait_for("master_total_capacity_bytes", lambda size: not size)
     cluster.wait_for("master_total_capacity_bytes", bool)
     assert_hits_resume(pool, embedded, loader)

@@ -45,7 +45,7 @@ def test_objects_have_their_released_names(cluster, host, pool):
     cluster.owner(64 * MIB)
     publish(saver := host(cluster_deployment="prod"))
     keys = saver._geometry.prefix(TOKENS, None, pool.kv).keys(CHUNKS)
-    assert {*cluster.page("get_all_keys")} == {f"kvlift/6754af9632a2745e/{key.hex()}" for key in keys}
+    assert {*cluster.page("get_all_keys")} == {f"kvlift/c3469e1c4627ee00/{key.hex()}" for key in keys}
 
 
 def test_a_prefix_larger_than_either_hosts_ram(cluster, host, pool):
@@ -100,6 +100,38 @@ def test_tenants_are_apart(tmp_path, pool):
         for tenant, hit in (("red", BLOCKS), ("blue", ())):
             with pool.cache(**cluster.settings(cluster_tenant=tenant)) as cache:
                 pool.assert_restores(cache, TOKENS, pool[hit], tier="cluster")
+
+
+def test_tenants_are_apart_on_any_master(cluster, host, pool):
+    cluster.owner(64 * MIB)
+    publish(host(cluster_tenant="red"))
+    blue = host(cluster_tenant="blue")
+    assert blue.lookup(TOKENS) == 0
+    kvlift("clear", "--store", blue.store)
+    pool.assert_restores(host(cluster_tenant="red"), TOKENS, pool[BLOCKS], tier="cluster")
+
+
+def test_a_host_loads_anothers_packed_copy_of_what_it_saved_raw(cluster, host, pool):
+    cluster.owner(64 * MIB)
+    publish(host(packing="on"))
+    publish(raw := host("5MB"))
+    publish(raw, "to evict it")
+    expected = pool[BLOCKS]
+    assert raw.load(TOKENS, range(128, 192)).result().by_tier["cluster"] > 512
+    assert pool[range(128, 192)].equal(expected)
+    assert raw.stats().cluster_failed_chunks == 0
+
+
+def test_a_clear_that_fails_says_so_and_is_not_carried_out_later(cluster, host, pool):
+    cluster.owner(64 * MIB)
+    cache, saver = host(), host()
+    cluster.master.kill()
+    with pytest.raises(AssertionError, match="maybe not the cluster"):
+        kvlift("clear", "--store", cache.store)
+    cluster.master.start()
+    publish(saver)
+    eventually(lambda: cache.lookup(TOKENS) == 1024, 60)
+    pool.assert_restores(cache, TOKENS, pool[BLOCKS], tier="cluster")
 
 
 def test_clear_takes_only_its_own_deployment_and_model(cluster, host, pool):

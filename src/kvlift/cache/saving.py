@@ -82,14 +82,19 @@ class Saver:
             return Saved(prefix.hit(flags) * prefix.rules[0].chunk_tokens)
 
         missing = partial(self._missing_of_prefix, prefix, pages)
-        return self._start(missing, prefix.chunks * len(pages), self._mover.fence(), DEADLINE_SECONDS, outcome, Saved())
+        job = self._job(missing, prefix.chunks * len(pages), self._mover.fence(), DEADLINE_SECONDS, outcome, Saved())
+        self._worker.add(job)
+        return job
 
     def start_runs(self, runs: Sequence[Run], fence: object) -> Job[bool]:
         """Save chunks that were planned elsewhere, or drop them at once. The result says whether all are stored."""
-        keys = [key for run in runs for key in run.keys]
-        return self._start(
-            partial(self._missing_of_runs, runs), len(keys), fence, 0, lambda got: got.issuperset(keys), False
-        )
+        self._worker.add(job := self._job_of_runs(runs, fence, hurried=False))
+        return job
+
+    def save_runs(self, runs: Sequence[Run], fence: object) -> bool:
+        """Likewise, but on this thread and as quickly as can be, at some cost to the others."""
+        self._link.wake()
+        return self._job_of_runs(runs, fence, hurried=True).result()
 
     def flush(self) -> None:
         self._worker.flush()
@@ -97,7 +102,13 @@ class Saver:
     def close(self) -> None:
         self._worker.close()
 
-    def _start(
+    def _job_of_runs(self, runs: Sequence[Run], fence: object, hurried: bool) -> Job[bool]:
+        # Where nobody waits, large batches are better than an early start: they cost the engine less.
+        head = HEAD_BYTES[self._pack] if hurried else MAX_CHUNK
+        keys, missing = [key for run in runs for key in run.keys], partial(self._missing_of_runs, runs, head)
+        return self._job(missing, len(keys), fence, 0, lambda got: got.issuperset(keys), False, spin=hurried)
+
+    def _job(
         self,
         missing: Missing,
         chunks: int,
@@ -105,6 +116,7 @@ class Saver:
         patience: float,
         outcome: Callable[[set[bytes]], T],
         failed: T,
+        spin: bool = True,
     ) -> Job[T]:
         deadline = time.monotonic() + patience
 
@@ -117,7 +129,7 @@ class Saver:
                         self._one_at_a_time,
                         suppress(StoreDown),
                         self._link.use(deadline - time.monotonic()) as attached,
-                        Holding(attached.store, spin=patience > 0) as holding,
+                        Holding(attached.store, spin) as holding,
                     ):
                         return self._save(holding, missing, outcome, fence, patience, deadline, awaited)
             except Exception as error:  # noqa: BLE001 - whatever failed, the caller must get its blocks back
@@ -127,9 +139,7 @@ class Saver:
             self._metrics.record("dropped_chunks", chunks, reason)
             return failed
 
-        job = Job(run, failed)
-        self._worker.add(job)
-        return job
+        return Job(run, failed)
 
     def _save(
         self,
@@ -196,12 +206,11 @@ class Saver:
                 if absent := {chunk: key for chunk, key in named if key not in stored and (not held or held[chunk])}:
                     yield Run(own.batch([*absent]), [*absent.values()])
 
-    def _missing_of_runs(self, runs: Sequence[Run], holding: Holding, stored: set[bytes]) -> Iterator[Run]:
+    def _missing_of_runs(self, runs: Sequence[Run], head: int, holding: Holding, stored: set[bytes]) -> Iterator[Run]:
         for run in runs:
             stored.update(compress(run.keys, holding.add(run.keys)))
-            # Nobody waits for these, so large batches are better than an early start: they cost the engine less.
             absent = run.select([n for n, key in enumerate(run.keys) if key not in stored])
-            yield from absent.pieces(MAX_CHUNK, 1, self._mover.batch_limit(run.batch))
+            yield from absent.pieces(head, GROWTH, self._mover.batch_limit(run.batch))
 
 
 def _reserve(

@@ -15,7 +15,6 @@ from kvlift.cache.crew import Crew
 from kvlift.cache.jobs import Job, Worker
 from kvlift.cache.rank import Share
 from kvlift.cache.runs import Run
-from kvlift.cache.saving import GROWTH, HEAD_BYTES
 from kvlift.planner import Rule
 from kvlift.transfer.codec import Array
 from kvlift.transfer.mover import Batch, DeviceError, Read, Transfer
@@ -176,11 +175,10 @@ class Solo:
 
 def save_now(crew: Crew, runs: Sequence[Run], fence: object) -> bool:
     """Whether all of these are stored."""
-    # The engine keeps the blocks until the end, so the first copy had better start early.
-    pieces, started = [own for run in runs for own in run.pieces(HEAD_BYTES[crew.packs], GROWTH)], time.monotonic()
-    if not pieces:
+    runs, started = [run for run in runs if run.keys], time.monotonic()
+    if not runs:
         return True
-    if saved := crew.saver.start_runs(pieces, fence).result():
+    if saved := crew.saver.save_runs(runs, fence):
         crew.metrics.record("transfer_seconds", time.monotonic() - started, "save")
     return saved
 

@@ -1,16 +1,18 @@
 """`kvlift clear`: empty a store, in every tier and for good."""
 
 import json
+import sys
 from typing import Annotated
 
 import typer
 
 from kvlift.cli.flags import AsJson
 from kvlift.cli.stores import UNNAMED, connected, names_a_store
+from kvlift.config import load_settings
 from kvlift.errors import KVLiftError, UsageError
 from kvlift.store.protocol import Clear, Report, Survey, Surveyed
 
-ERASED = "cluster_erased_chunks"
+ERASED, CLEARS = "cluster_erased_chunks", "cluster_clears"
 
 
 @names_a_store
@@ -24,16 +26,18 @@ def clear(
         name = "" if model == UNNAMED else model and model.encode(errors="replace").decode()
         before, chunks = store.ask(Report(), dict[str, int]), store.ask(Clear(name), int)
         durable, left = store.flush(), store.ask(Survey(), Surveyed)
-    if not durable:
-        tiers = " or the ".join(tier for tier in ("disk", "cluster") if f"{tier}_errors" in before)
-        raise KVLiftError(
-            f"cleared host memory, but maybe not the {tiers}: {'; '.join(left.problems) or 'it is failing'}"
-        )
+    if not durable or (CLEARS in before and left.gauges[CLEARS] == before[CLEARS]):
+        tier, why = "cluster" if durable else "disk", "; ".join(left.problems) or "it is failing"
+        raise KVLiftError(f"cleared host memory, but maybe not the {tier}: {why}")
     counts = {"chunks": chunks}
     if ERASED in before:
         counts["cluster_chunks"] = left.gauges[ERASED] - before[ERASED]
     if model is not None and not any(counts.values()):
         others = ", ".join(repr(own or UNNAMED) for own in left.models)
         raise UsageError(f"the store has nothing of {model!r}; it has {others or 'no KV'}")
-    pooled = f", and {counts['cluster_chunks']:,} in the cluster" if ERASED in before else ""
+    pooled = (
+        f", and {counts['cluster_chunks']:,} in the cluster, whose SSDs may keep copies" if ERASED in before else ""
+    )
+    if ERASED not in before and load_settings(settings, source="a flag").cluster_master:
+        print("kvlift: the cluster was not cleared: that takes a running store which has joined it", file=sys.stderr)
     print(json.dumps(counts) if as_json else f"Erased {chunks:,} chunks{pooled}.")

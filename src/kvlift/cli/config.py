@@ -4,7 +4,6 @@ import json
 import logging
 import sys
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -13,9 +12,9 @@ from kvlift.cli.flags import AsJson, takes_settings
 from kvlift.cli.terminal import one_line
 from kvlift.config import SETTINGS, Settings, load_settings, to_toml
 from kvlift.errors import UsageError
+from kvlift.tiers.cluster.options import NO_RDMA, rdma_devices
 from kvlift.units import format_size
 
-RDMA_DEVICES = Path("/sys/class/infiniband")
 # The sizes that other programs give for a rank.
 SHARED_BY_RANKS = ("host_size", "disk_size", "cluster_segment_size")
 
@@ -49,8 +48,8 @@ def config(
     logging.basicConfig(format="warning: %(message)s")
     settings = load_settings(flags, source="the command line", ranks=ranks, engine=engine.value if engine else None)
     notices = list(settings.notices)
-    if settings.cluster_protocol == "rdma" and not any(RDMA_DEVICES.glob("*")):
-        notices.append("cluster_protocol is rdma, but this host has no RDMA device: use tcp here")
+    if settings.cluster_protocol == "rdma" and not rdma_devices():
+        notices.append(NO_RDMA)
         log.warning(notices[-1])
 
     rows = {name: _row(settings, name, ranks) for name in SETTINGS}

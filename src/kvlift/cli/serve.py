@@ -60,7 +60,7 @@ def serve(
             log.info("kvlift: %s", tier.problem or f"the {tier.name} has {len(tier.keys):,} chunks")
         log.info("kvlift: serving %s of host memory at %r", format_size(blueprint.capacity), str(path))
         if not server.serve(listener):
-            raise KVLiftError("a lower tier could not be flushed, so what was only in RAM is lost")
+            raise KVLiftError("the disk could not be flushed, so what was only in RAM is lost")
 
 
 def _vacate(path: Path) -> None:

@@ -44,7 +44,11 @@ def load_settings(
     if not master or master.value:
         # Two Mooncake files may describe two pools, so they are never mixed.
         if file.format != "json":
-            foreign = inherited_file(environ, notices, ranks, engine) | foreign
+            inherited = inherited_file(environ, notices, ranks, engine)
+            if not master or not (theirs := inherited.get("cluster_master")) or theirs.value == master.value:
+                foreign = inherited | foreign
+            else:
+                notices.append(f"{theirs} is another pool than {master}, so that file is unused")
         if master or "cluster_master" in foreign:
             foreign |= vllm_variables(environ, notices, strict=bool(master))
             notices += cluster_notices(foreign, own)

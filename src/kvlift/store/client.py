@@ -144,7 +144,7 @@ class Connection:
             self._memory = descriptors[0]
             os.set_inheritable(self._memory, False)
         welcome = self._receive(length, protocol.Welcome)
-        if welcome.version != protocol.VERSION:
+        if welcome.version not in (protocol.VERSION, protocol.CLUSTERED):
             raise StoreDown(f"it speaks protocol {welcome.version}, and this kvlift {protocol.VERSION}")
         if welcome.refusal:
             raise ConfigError(welcome.refusal)

@@ -110,9 +110,9 @@ class StoreDirectory:
         self._due.append((protocol.Welcome, self._check))
 
     def _check(self, welcome: protocol.Welcome) -> None:
-        if welcome.version != protocol.VERSION:
+        if welcome.version not in (protocol.VERSION, protocol.CLUSTERED):
             raise ConnectionError
-        self.clustered = welcome.clustered
+        self.clustered = welcome.version == protocol.CLUSTERED
 
     def _send(self, request: protocol.Request, kind: type | None = None, deliver: Any = None) -> None:
         if not self.up:

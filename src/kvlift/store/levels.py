@@ -51,7 +51,7 @@ class Levels:
         self._models: dict[bytes, str] = {}
         self._problems = {guard: guard.tier.problem for guard in self._guards}
         self._tickets = count(1)
-        self._flushes: dict[int, list[bool | None]] = {}
+        self._flushes: dict[int, dict[Guard, bool | None]] = {}
         self._expired = 0.0
         self._expire()
 
@@ -86,7 +86,7 @@ class Levels:
             return self.index.probe(keys)
         host, fresh = self.index.keys, self._promotion.fresh
         flags = bytearray([FLAGS[fresh.get(key, "host")] if key in host else 0 for key in keys])
-        for below, own in ((guard.tier.keys, FLAGS[guard.tier.name]) for guard in self._guards if guard.readable):
+        for below, own in ((guard.tier.keys, FLAGS[guard.tier.name]) for guard in self._guards if guard.findable):
             flags[:] = [flag or own * (key in below) for key, flag in zip(keys, flags, strict=True)]
         return bytes(flags)
 
@@ -152,7 +152,7 @@ class Levels:
 
     def flush(self, leaving: bool = False) -> int:
         """Returns a ticket for `flushed`. When the store is `leaving`, all in RAM is about to be evicted."""
-        ticket, outcomes = next(self._tickets), list[bool | None]([None] * len(self._guards))
+        ticket, outcomes = next(self._tickets), dict[Guard, bool | None].fromkeys(self._guards)
         self._flushes[ticket] = outcomes
         self._flushes.pop(ticket - MAX_TICKETS, None)
         for cascade in self._cascades.values():
@@ -162,9 +162,10 @@ class Levels:
         return ticket
 
     def flushed(self, ticket: int) -> bool | None:
-        """Whether every tier has made it durable; None until they have all tried."""
-        outcomes = self._flushes.get(ticket, [False])
-        return None if None in outcomes else all(outcomes)
+        """Whether every local tier has made it durable, as no cluster would; None until all have tried."""
+        if (outcomes := self._flushes.get(ticket)) is None:
+            return False
+        return None if None in outcomes.values() else all(ok or own is self._shared for own, ok in outcomes.items())
 
     def clear(self, model: str | None) -> int:
         """Erase all chunks, or one model's. Returns how many this host had. It is for good after a flush."""
@@ -257,13 +258,13 @@ class Levels:
         self.expect(self._promotion.window)
         self._promotion.prefetch(keys, awaited, request)
 
-    def _catch_up(self, cascade: Cascade, outcomes: list[bool | None]) -> None:
+    def _catch_up(self, cascade: Cascade, outcomes: dict[Guard, bool | None]) -> None:
         cascade.catch_up(patient=True)
         cascade.after_all(partial(self._sync, cascade, outcomes))
 
-    def _sync(self, cascade: Cascade, outcomes: list[bool | None]) -> None:
+    def _sync(self, cascade: Cascade, outcomes: dict[Guard, bool | None]) -> None:
         for guard in cascade.guards:
-            guard.sync(partial(outcomes.__setitem__, self._guards.index(guard)))
+            guard.sync(partial(outcomes.__setitem__, guard))
 
     def _erase(self, keys: list[bytes], doomed: Callable[[bytes], bool], scrub: bool = True) -> None:
         """From this host."""

@@ -14,6 +14,8 @@ from kvlift.tiers.arena import MAX_RUNS as MAX_RUNS
 from kvlift.tiers.arena import PAGE as PAGE
 
 VERSION = 2
+CLUSTERED = 3
+"""What a store with a cluster speaks: the same, with a flag and metrics that earlier clients would misread."""
 MAX_KEYS = 1 << 18
 MAX_FRAME = 32 << 20
 MAX_CLIENTS = 256
@@ -47,7 +49,6 @@ class Welcome(msgspec.Struct):
     problems: list[str] = msgspec.field(default_factory=list)
     refusal: str | None = None
     """Why the store can't start with its settings."""
-    clustered: bool = False
 
 
 class _Request(msgspec.Struct, array_like=True, tag=True):

@@ -52,7 +52,7 @@ class Server:
         self._levels = Levels(
             arena, tiers, cluster, blueprint.policies, blueprint.max_age, self._wake, self._note_eviction
         )
-        self._clustered = cluster is not None
+        self._version = protocol.CLUSTERED if cluster else protocol.VERSION
         self._clients: set[_Client] = set()
         self._evicted: dict[_Client, list[bytes]] = {}
         self._resuming: list[tuple[_Client, list[bytes]]] = []
@@ -121,8 +121,7 @@ class Server:
         try:
             if len(self._clients) >= protocol.MAX_CLIENTS:
                 raise _Violation
-            tiers = self._levels.layered, self._levels.problems
-            welcome = protocol.Welcome(protocol.VERSION, self._capacity, *tiers, clustered=self._clustered)
+            welcome = protocol.Welcome(self._version, self._capacity, self._levels.layered, self._levels.problems)
             socket.send_fds(sock, [protocol.frame(welcome)], [self._memory])
         except (OSError, _Violation):
             sock.close()

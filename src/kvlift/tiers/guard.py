@@ -151,6 +151,11 @@ class Guard:
         return bool(self.tier.pages) and self.reads.up and not self.reads.stuck
 
     @property
+    def findable(self) -> bool:
+        """Whether a lookup may count on it. Loads that are under way need only `readable`."""
+        return self.readable
+
+    @property
     def writable(self) -> bool:
         return bool(self.tier.pages) and all(lane.up and not lane.stuck for lane in (self.writes, self._upkeep))
 
@@ -194,11 +199,11 @@ class SharedGuard(Guard):
         self._lanes.append(self._lookups)
 
     @property
-    def readable(self) -> bool:
-        return super().readable and not self._lookups.problem
+    def findable(self) -> bool:
+        return self.readable and not self._lookups.problem
 
     def find(self, keys: Sequence[bytes], then: Callable[[], object]) -> bool:
         """Ask about these, and call `then` by the deadline. False if there is nothing to wait for."""
-        if operation := self.tier.find(keys) if self.readable and self._lookups.has_room else None:
+        if operation := self.tier.find(keys) if self.findable and self._lookups.has_room else None:
             self._lookups.submit(operation, lambda _: then())
         return bool(operation)

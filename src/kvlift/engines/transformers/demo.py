@@ -89,7 +89,7 @@ class _Stage:
 @repeatable()
 def _answer_twice(name: str, progress: Progress) -> Report:
     stage = _Stage(name, progress)
-    with PrefixCache(stage.model, host_size=stage.host_size) as cache:
+    with PrefixCache(stage.model, host_size=stage.host_size, cluster_master="off") as cache:
         cold = stage.answer_cold(cache, progress)
         progress("Dropping the model's KV, and answering again from kvlift")
         reply(cache.generate, stage.prompt, 1)  # The warm-up for this run's shapes.
@@ -99,14 +99,14 @@ def _answer_twice(name: str, progress: Progress) -> Report:
 @repeatable()
 def _answer_cold(name: str, progress: Progress, folder: str) -> float:
     stage = _Stage(name, progress)
-    with PrefixCache(stage.model, host_size=stage.host_size, disk_path=[folder]) as cache:
+    with PrefixCache(stage.model, host_size=stage.host_size, cluster_master="off", disk_path=[folder]) as cache:
         return stage.answer_cold(cache, progress)
 
 
 @repeatable()
 def _answer_from_disk(name: str, progress: Progress, folder: str, cold: float) -> Report:
     stage = _Stage(name, progress)
-    with PrefixCache(stage.model, host_size=stage.host_size, disk_path=[folder]) as cache:
+    with PrefixCache(stage.model, host_size=stage.host_size, cluster_master="off", disk_path=[folder]) as cache:
         reply(cache.generate, stage.prompt[:, -32:], 2)
         return _answer_again(stage, cache, cold, progress)
 

@@ -87,8 +87,8 @@ def main(options: Options, pipe_fd: int, arena_fd: int | None = None) -> None:
     except ImportError as error:
         send([Reply(join.id, NOT_INSTALLED, text=str(error))])
         return
-    client = mooncake.MooncakeDistributedStore()
-    status = _join(client, options, owner=arena_fd is None)
+    client, address = mooncake.MooncakeDistributedStore(), 0
+    status = _join(client, options)
     if not status and arena_fd is not None:
         arena = mmap.mmap(arena_fd, 0)
         arena.madvise(mmap.MADV_DONTDUMP)
@@ -97,13 +97,6 @@ def main(options: Options, pipe_fd: int, arena_fd: int | None = None) -> None:
     send([Reply(join.id, status)])
     if status:
         return
-    if arena_fd is None:
-        with suppress(EOFError, OSError):
-            receive()
-        # Leaving properly takes our objects out of the master's index at once. The alarm needs no GIL.
-        signal.alarm(LEAVE_SECONDS)
-        client.close()
-        return
     pool = Pool(client, mooncake.ReplicateConfig(), address, options)
     chores = Queue(pool.chore, send, 1, 1)
     queues = {
@@ -111,18 +104,27 @@ def main(options: Options, pipe_fd: int, arena_fd: int | None = None) -> None:
         "put": Queue(pool.put, send, 2, BATCH_CHUNKS),
         "find": Queue(pool.chore, send, 2, 1),
     }
-    for call in iter(receive, None):
-        queues.get(call.verb, chores).put(call)
+    with suppress(EOFError, ConnectionError):
+        for call in iter(receive, None):
+            queues.get(call.verb, chores).put(call)
+    if options.segment_size:
+        # Leaving properly takes our objects out of the master's index at once. The alarm needs no GIL.
+        signal.alarm(LEAVE_SECONDS)
+        client.close()
 
 
-def _join(client: Any, options: Options, owner: bool) -> int:
+def _join(client: Any, options: Options) -> int:
     # Older clients take no keywords, so none is passed that isn't needed.
     keywords: dict[str, object] = {} if options.tenant == "default" else {"tenant_id": options.tenant}
-    if owner and options.offload and (options.offload_path or "MOONCAKE_OFFLOAD_FILE_STORAGE_PATH" in os.environ):
+    if (
+        options.segment_size
+        and options.offload
+        and (options.offload_path or "MOONCAKE_OFFLOAD_FILE_STORAGE_PATH" in os.environ)
+    ):
         keywords |= {"enable_ssd_offload": True, "ssd_offload_path": options.offload_path}
-    sizes = (options.segment_size, 0) if owner else (0, options.buffer_size)
+    sizes = options.segment_size, 0 if options.segment_size else options.buffer_size
     network = options.protocol, ",".join(options.devices), options.master
-    return int(client.setup(options.address(owner), options.metadata, *sizes, *network, **keywords))
+    return int(client.setup(options.address, options.metadata, *sizes, *network, **keywords))
 
 
 if __name__ == "__main__":

@@ -25,8 +25,8 @@ from kvlift.tiers.cluster.options import Options
 
 SILENCE_SECONDS = 4.0
 """The longest that calls of one kind may all go unanswered."""
-# Joining registers the whole arena with the network cards.
-JOIN_SECONDS = 600.0
+# Joining registers the whole arena with the network cards, and a wipe goes through all the master's keys.
+SLOW_SECONDS = {"join": 600.0, "wipe": 50.0, "ping": 15.0}
 WATCH_SECONDS = 0.25
 DEFAULT_VARIABLES = {
     "MC_STORE_CLIENT_METRIC": "0",
@@ -49,8 +49,8 @@ class _Pending(NamedTuple):
 class Child:
     """Safe to use from several threads."""
 
-    def __init__(self, options: Options, arena: int | None) -> None:
-        """Without the `arena`'s descriptor, it only holds this host's segment."""
+    def __init__(self, options: Options, arena: int | None = None, **variables: str) -> None:
+        """It can transfer only if it has the `arena`'s descriptor."""
         ours, theirs = socket.socketpair()
         with theirs:
             descriptors = [theirs.fileno()] if arena is None else [theirs.fileno(), arena]
@@ -61,7 +61,7 @@ class Child:
                 stdout=subprocess.DEVNULL,
                 # Ctrl-C is for the store, which then has writes to finish.
                 process_group=0,
-                env=DEFAULT_VARIABLES | dict(os.environ),
+                env=DEFAULT_VARIABLES | dict(os.environ) | variables,
             )
         # In case it freezes halfway through a message.
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(SILENCE_SECONDS), 0))
@@ -91,7 +91,7 @@ class Child:
         self._process.kill()
 
     def _listen(self) -> None:
-        cause: Exception = TimeoutError(f"no answer in {SILENCE_SECONDS:g} seconds")
+        cause: Exception = TimeoutError("Mooncake's client has stopped answering")
         try:
             while not self._is_silent():
                 if self._pipe.poll(WATCH_SECONDS):
@@ -118,6 +118,6 @@ class Child:
         with self._lock:
             oldest = {verb: since for _, verb, since in reversed(self._pending.values())}
         return any(
-            time.monotonic() > max(since, self._heard.get(verb, 0)) + (SILENCE_SECONDS, JOIN_SECONDS)[verb == "join"]
+            time.monotonic() > max(since, self._heard.get(verb, 0)) + SLOW_SECONDS.get(verb, SILENCE_SECONDS)
             for verb, since in oldest.items()
         )

@@ -4,11 +4,12 @@ from typing import Literal
 
 import msgspec
 
-Verb = Literal["join", "find", "get", "put", "size", "erase", "wipe"]
+Verb = Literal["join", "ping", "find", "get", "put", "size", "erase", "wipe"]
 OUTCOMES = MEMORY, DISK, UNKNOWN, FAILED = "memory", "disk", "unknown", "failed"
 UNSIZED = -1
-"""From `find`: the pool has it, on a disk, and `size` will tell how large it is."""
+"""From `find`: the pool has it, and `size` will tell how large it is."""
 SIZED_AT_ONCE = 64
+"""Learning a size takes twenty times as long as finding a chunk, so a long prefix's are learnt while it loads."""
 
 # Mooncake's codes, and below them our own.
 STAGING_FULL, NO_ROOM, BAD_ARGUMENT, UNFINISHED, MISSING, LEASE_EXPIRED = -10, -200, -600, -703, -704, -707

@@ -15,6 +15,7 @@ from kvlift.errors import ConfigError
 from kvlift.units import format_size
 
 RDMA_DEVICES = Path("/sys/class/infiniband")
+NO_RDMA = 'cluster_protocol is rdma, but this host has no RDMA device: add one, or write "tcp"'
 
 
 class Options(msgspec.Struct, frozen=True):
@@ -91,18 +92,24 @@ class Options(msgspec.Struct, frozen=True):
             )
         if self.protocol != "rdma":
             return
-        if not (present := sorted(device.name for device in RDMA_DEVICES.glob("*"))):
-            raise ConfigError('cluster_protocol is rdma, but this host has no RDMA device: add one, or write "tcp"')
+        if not (present := rdma_devices()):
+            raise ConfigError(NO_RDMA)
         if absent := {name for own in self.devices for name in own.split(",")}.difference(present):
             raise ConfigError(f"cluster_device: this host has no {min(absent)!r}; choose from {', '.join(present)}")
 
-    def address(self, owner: bool) -> str:
-        """Our name in the pool. A given port belongs to the segment, if there is one."""
-        if not self.hostname:
-            return _address_towards(self.master)
-        if self.segment_size and not owner and self.hostname.count(":") == 1:
-            return self.hostname.partition(":")[0]
-        return self.hostname
+    @property
+    def address(self) -> str:
+        return self.hostname or _address_towards(self.master)
+
+    @property
+    def as_guest(self) -> Self:
+        """For a further client on this host: it gives no memory, and leaves a given port to the first."""
+        host = self.hostname and (self.hostname.partition(":")[0] if self.hostname.count(":") == 1 else self.hostname)
+        return msgspec.structs.replace(self, segment_size=0, hostname=host)
+
+
+def rdma_devices() -> list[str]:
+    return sorted(device.name for device in RDMA_DEVICES.glob("*"))
 
 
 def _address_towards(master: str) -> str:

@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,6 +23,9 @@ _SETTLED = {
     *(0, *_SHARED, codes.NO_ROOM, codes.UNFINISHED, codes.MISSING, codes.LEASE_EXPIRED),
     *(codes.BAD_CHECKSUM, codes.NO_CONNECTION, codes.TIMED_OUT, codes.WRONG_SIZE, codes.TOO_LARGE),
 }
+
+Outcome = tuple[int, list[int]]
+"""A reply's error and numbers."""
 
 
 class Unsafe(Exception):
@@ -113,30 +116,38 @@ class Pool:
                 time.sleep(pause)
 
     def chore(self, calls: list[Call]) -> Iterator[list[Reply]]:
-        (call,) = calls
-        if call.verb == "find":
-            yield [self._find(call)]
-            return
-        if call.verb == "wipe":
-            numbers = [self._client.remove_by_regex(call.names[0], True)]
-        elif call.verb == "erase":
-            numbers = self._client.batch_remove(call.names, True)
-        else:
-            numbers = [*map(self._client.get_size, call.names)]
-        numbers = [0 if number in (codes.MISSING, codes.UNFINISHED) else number for number in numbers]
-        yield [Reply(call.id, min(0, *numbers), numbers)]
+        chores: dict[str, Callable[[list[str]], Outcome]] = {
+            "ping": lambda _: (0, []),
+            "find": self._find,
+            "size": self._size,
+            "erase": self._erase,
+            "wipe": self._wipe,
+        }
+        yield [Reply(call.id, *chores[call.verb](call.names)) for call in calls]
 
-    def _find(self, call: Call) -> Reply:
-        """Each object's size, or 0."""
-        exist = self._client.batch_is_exist(call.names)
-        if max(exist) < 0:
-            return Reply(call.id, exist[0])
-        found = self._locate([name for name, exists in zip(call.names, exist, strict=True) if exists == 1])
-        sizes = [found[name][1] if name in found else 0 for name in call.names]
-        # Only a call for each object tells the size of one on disk, which is too slow for all of a long prefix.
-        for at in [at for at, size in enumerate(sizes) if size == UNSIZED][:SIZED_AT_ONCE]:
-            sizes[at] = max(0, self._client.get_size(call.names[at]))
-        return Reply(call.id, 0, sizes)
+    def _find(self, names: list[str]) -> Outcome:
+        exist = self._client.batch_is_exist(names)
+        sizes = [UNSIZED * (own == 1) for own in exist]
+        head = [at for at, size in enumerate(sizes) if size][:SIZED_AT_ONCE]
+        for at, size in zip(head, self._size([names[at] for at in head])[1], strict=True):
+            sizes[at] = size
+        return min(0, max(exist)), sizes
+
+    def _erase(self, names: list[str]) -> Outcome:
+        return min({0, *self._client.batch_remove(names, True)} - {codes.MISSING, codes.UNFINISHED}), []
+
+    def _wipe(self, patterns: list[str]) -> Outcome:
+        counts = [self._client.remove_by_regex(pattern, True) for pattern in patterns]
+        return min(0, *counts), counts
+
+    def _size(self, names: list[str]) -> Outcome:
+        """0 for an object that can't be had."""
+        found = self._locate(names)
+        sizes = [found[name][1] if name in found else 0 for name in names]
+        # Only a call for each object tells the size of one on disk.
+        return 0, [
+            max(0, self._client.get_size(n)) if size == UNSIZED else size for n, size in zip(names, sizes, strict=True)
+        ]
 
     def _locate(self, names: list[str]) -> dict[str, tuple[str, int]]:
         """Origin and size. Mooncake reads from memory where it can."""

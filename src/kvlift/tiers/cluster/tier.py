@@ -19,15 +19,19 @@ from kvlift.tiers.tier import Chunk, Damaged, Missing, Operation, Views
 from kvlift.units import format_size
 
 MAX_KNOWN = 1 << 19
+MAX_ASKED = 1 << 15
+"""Of a prefix's chunks, by one lookup, which has to end within its deadline."""
 FRESH_SECONDS = 1.0
 """A chunk that was found isn't asked about again for this long."""
 STALE_SECONDS = 30.0
 """After this, a use of a chunk in host memory sends it again, should the pool have lost it."""
 SHUN_SECONDS = 10.0
 """The master lists a dead owner's objects for this long, so one that could not be read counts as absent."""
+DOUBT_SECONDS = 35.0
+"""For 30 seconds after a put was cut short, another of that object succeeds without storing it."""
 CHECK_SECONDS = 1.0
-_DAMAGE = (codes.WRONG_SIZE, codes.BAD_ARGUMENT, codes.BAD_CHECKSUM, codes.CANT_OPEN, codes.CANT_READ)
-_ABSENCE = (codes.MISSING, codes.UNFINISHED, codes.LEASE_EXPIRED, codes.TOO_LARGE)
+_DAMAGE = (codes.BAD_CHECKSUM, codes.CANT_OPEN, codes.CANT_READ)
+_ABSENCE = (codes.MISSING, codes.UNFINISHED, codes.LEASE_EXPIRED, codes.TOO_LARGE, codes.WRONG_SIZE, codes.BAD_ARGUMENT)
 
 T = TypeVar("T")
 
@@ -46,7 +50,9 @@ class ClusterTier:
             log.warning("kvlift: Mooncake is %s", doubt)
         options.check_host(len(arena))
         self._options, self._arena_start, self._arena_size = options, _address(arena), len(arena)
-        self._prefix = f"kvlift/{sha256(options.deployment.encode()).hexdigest()[:16]}/"
+        # A master keeps tenants apart only if it was started to.
+        owner = sha256(f"{options.tenant}\n{options.deployment}".encode())
+        self._prefix = f"kvlift/{owner.hexdigest()[:16]}/"
         self._membership = Membership(options, descriptor)
         self._known: OrderedDict[bytes, tuple[int, float]] = OrderedDict()
         """Pages, or 0 until they are known, and when it was last heard of. The oldest comes first."""
@@ -56,7 +62,7 @@ class ClusterTier:
         self._wipes: list[str] = []
         self._counts = Counter[str]()
         self._warned = False
-        self._checked = 0.0
+        self._checked = self._doubt_until = 0.0
         self.problem: str | None = None
         self._judge(self._membership.check(self._prefix))
 
@@ -74,11 +80,15 @@ class ClusterTier:
 
     def report(self) -> dict[str, int]:
         names = [f"{origin}_{unit}" for origin in OUTCOMES for unit in ("chunks", "bytes")]
-        counts = {name: self._counts[name] for name in (*names, "written_bytes", "erased_chunks", "errors")}
+        counts = {
+            name: self._counts[name] for name in (*names, "written_bytes", "erased_chunks", "clears", "errors")
+        }
         return {"up": int(bool(self.pages)), **counts, "restarts": self._membership.restarts}
 
     def describe(self, key: bytes) -> Chunk:
-        return Chunk(self._known[key][0], 0, time.time())
+        if not (pages := self._known[key][0]):
+            self._unsized[key] = None
+        return Chunk(pages, 0, time.time())
 
     def touch(self, keys: Sequence[bytes]) -> None:
         stale = time.monotonic() - STALE_SECONDS
@@ -96,7 +106,7 @@ class ClusterTier:
             if (key not in self._known or self._known[key][1] < now - FRESH_SECONDS)
             and key not in self._shunned
             and key not in self._doomed
-        ]
+        ][:MAX_ASKED]
         if not asked or self._wipes:
             return None
         return _then(partial(self._ask, "find", asked), partial(self._learn, asked))
@@ -125,15 +135,26 @@ class ClusterTier:
             return None
         spans, sent = self._spans(views), list[int]()
 
+        def run() -> None:
+            try:
+                size = self._ask("put", [key], spans)
+            except (ConnectionError, TimeoutError):
+                self._doubt_until = time.monotonic() + DOUBT_SECONDS
+                raise
+            if time.monotonic() < self._doubt_until and not any(self._ask("find", [key])):
+                raise Missing
+            sent.extend(size)
+
         def end(ok: bool) -> None:
             self._counts["written_bytes"] += sum(sent)
             if ok:
-                self._remember(key, chunk.pages)
+                # Another host's copy may be packed where ours is raw.
+                self._remember(key, chunk.pages if any(sent) else 0)
             elif sent:
                 # It was erased here while on its way there.
                 self.erase([key])
 
-        return Operation(lambda: sent.extend(self._ask("put", [key], spans)), end)
+        return Operation(run, end)
 
     def erase(self, keys: Sequence[bytes]) -> None:
         for key in keys:
@@ -141,18 +162,22 @@ class ClusterTier:
             self._doomed[key] = None
 
     def wipe(self, spaces: Collection[bytes] | None) -> None:
+        """It is tried once. Any later, it would take what other hosts have saved since."""
         self._known.clear()
         if spaces is None or spaces:
             self._wipes.append(f"^{self._prefix}({'|'.join(space.hex() for space in spaces or ())})")
+        else:
+            self._counts["clears"] += 1
 
     def upkeep(self, durable: bool) -> Operation | None:
-        if time.monotonic() > self._checked + CHECK_SECONDS and not (durable and self.pages):
+        if not (usable := bool(self.pages)):
+            self._wipes.clear()
+        if not durable and time.monotonic() > self._checked + CHECK_SECONDS:
             return _then(partial(self._membership.check, self._prefix), self._judge)
-        if not self.pages:
+        if not usable:
             return None
         if durable or self.erasing:
-            keys, wipes = [*self._doomed], self._wipes[:]
-            return _then(partial(self._erase, keys, wipes), partial(self._erased, keys, len(wipes)))
+            return self._erasure()
         if keys := [*islice(self._unsized, SIZED_AT_ONCE)]:
             return _then(partial(self._ask, "size", keys), partial(self._learn, keys))
         return None
@@ -160,18 +185,23 @@ class ClusterTier:
     def _ask(self, verb: Verb, keys: Sequence[bytes], spans: Sequence[tuple[int, int]] = ()) -> list[int]:
         return _check(self._membership.client.start(verb, [*map(self._name, keys)], spans).result()).numbers
 
-    def _erase(self, keys: list[bytes], wipes: list[str]) -> int:
-        if keys:
-            self._ask("erase", keys)
-        return sum(_check(self._membership.client.start("wipe", [own]).result()).numbers[0] for own in wipes)
+    def _erasure(self) -> Operation:
+        keys, wipes, counts = [*self._doomed], self._wipes[:], list[int]()
 
-    def _erased(self, keys: list[bytes], wipes: int, count: int) -> None:
-        self._counts["erased_chunks"] += count
-        for key in keys:
-            del self._doomed[key]
-        if wipes:
-            del self._wipes[:wipes]
-            self._known.clear()
+        def run() -> None:
+            if keys:
+                self._ask("erase", keys)
+            if wipes:
+                counts.extend(_check(self._membership.wipe(wipes)).numbers)
+
+        def end(ok: bool) -> None:
+            self._counts["erased_chunks"] += sum(counts)
+            self._counts["clears"] += len(counts)
+            del self._wipes[: len(wipes)]
+            for key in keys if ok else ():
+                del self._doomed[key]
+
+        return Operation(run, end)
 
     def _judge(self, why: str | None) -> None:
         self._checked = time.monotonic()
@@ -186,10 +216,12 @@ class ClusterTier:
     def _learn(self, keys: Sequence[bytes], sizes: Sequence[int]) -> None:
         for key, size in zip(keys, sizes, strict=True):
             self._unsized.pop(key, None)
+            if size > 0 and size % PAGE:
+                self.erase([key])
             if not size or size > self._arena_size or key in self._doomed or self._wipes:
                 self._known.pop(key, None)
                 continue
-            pages = self._known.get(key, (0, 0))[0] if size == UNSIZED else -(-size // PAGE)
+            pages = self._known.get(key, (0, 0))[0] if size == UNSIZED else size // PAGE
             self._remember(key, pages)
             if not pages and len(self._unsized) < MAX_KNOWN:
                 self._unsized[key] = None
@@ -207,7 +239,7 @@ class ClusterTier:
         if reply and (not reply.error or reply.error in _DAMAGE):
             return
         self._known.pop(key, None)
-        if not reply or reply.error != codes.MISSING:
+        if not reply or reply.error not in (codes.MISSING, codes.WRONG_SIZE):
             self._shunned.pop(key, None)
             self._shunned[key] = time.monotonic() + SHUN_SECONDS
         if reply and reply.error == codes.TOO_LARGE and not self._warned:
