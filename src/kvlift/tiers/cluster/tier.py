@@ -80,9 +80,7 @@ class ClusterTier:
 
     def report(self) -> dict[str, int]:
         names = [f"{origin}_{unit}" for origin in OUTCOMES for unit in ("chunks", "bytes")]
-        counts = {
-            name: self._counts[name] for name in (*names, "written_bytes", "erased_chunks", "clears", "errors")
-        }
+        counts = {name: self._counts[name] for name in (*names, "written_bytes", "erased_chunks", "clears", "errors")}
         return {"up": int(bool(self.pages)), **counts, "restarts": self._membership.restarts}
 
     def describe(self, key: bytes) -> Chunk:
