@@ -1,80 +1,100 @@
 """Packed chunks from a Mooncake pool into the host tier, beside a bare batched get of the raw KV and a plain socket.
 
+A "bare" client has Mooncake's defaults, and a "tuned" one the variables that kvlift gives its own.
 Usage: tests/real_mooncake/isolated python -m benchmarks.cluster [--json FILE]
 """
 
 import argparse
 import json
 import mmap
+import multiprocessing
 import os
 import socket
 import statistics
 import tempfile
 import time
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from xxhash import xxh3_128
 
 import kvlift
 from kvlift.store.client import POLL_SECONDS, Connection, Holding
 from kvlift.store.protocol import Probe
+from kvlift.tiers.cluster.child import DEFAULT_VARIABLES
 from kvlift.units import MIB
 from tests.real_mooncake.servers import Cluster
 
 # Llama-3-8B's shape.
 LAYERS, HEADS, DIM, CHUNK = 32, 8, 128, 64
 CHUNK_BYTES = LAYERS * 2 * CHUNK * HEADS * DIM * 2
-CHUNKS, PREFIXES, ROUNDS = 32, 4, 5
-BATCHES = (4, 16, 32)
+CHUNKS, ROUNDS = 128, 9
+SIZE = CHUNKS * CHUNK_BYTES
+BATCHES = (4, 16, 64)
 
 
-class Bare:
-    def __init__(self, cluster, kv):
-        os.environ.update(MC_LOG_LEVEL="ERROR", MC_STORE_CLIENT_METRIC="0")
-        from mooncake.store import MooncakeDistributedStore
+def bare_client(pipe, master, variables):
+    """Answers each batch size with the seconds that a get of all raw chunks takes."""
+    os.environ.update(variables, MC_LOG_LEVEL="ERROR", MC_STORE_CLIENT_METRIC="0")
+    from mooncake.store import MooncakeDistributedStore
 
-        self.client = MooncakeDistributedStore()
-        assert not self.client.setup("127.0.0.1", "P2PHANDSHAKE", 0, 16 * MIB, "tcp", "", cluster.address)
-        self._expected = kv.view(torch.uint8).flatten().numpy()
-        # As large as the working set, like the arena, so that neither is helped by the CPU's cache.
-        self._memory = np.frombuffer(mmap.mmap(-1, PREFIXES * len(self._expected)), np.uint8).reshape(PREFIXES, -1)
-        self._memory[:] = self._expected
-        assert not self.client.register_buffer(self._memory.ctypes.data, self._memory.size)
-        for prefix in range(PREFIXES):
-            assert not any(self.client.batch_put_from(*self._objects(prefix, range(CHUNKS))))
+    client, memory = MooncakeDistributedStore(), np.frombuffer(mmap.mmap(-1, SIZE), np.uint8)
+    assert not client.setup("127.0.0.1", "P2PHANDSHAKE", 0, 16 * MIB, "tcp", "", master)
+    assert not client.register_buffer(memory.ctypes.data, SIZE)
 
-    def get(self, batch):
-        self._memory[:] = 0
+    def objects(first, count):
+        chunks = range(first, first + count)
+        return (
+            [f"raw/{n}" for n in chunks],
+            [memory.ctypes.data + CHUNK_BYTES * n for n in chunks],
+            [CHUNK_BYTES] * count,
+        )
+
+    memory[:] = gaussian_kv().view(torch.uint8).flatten().numpy()
+    digest = xxh3_128(memory).digest()
+    assert not any(client.batch_put_from(*objects(0, CHUNKS)))
+    pipe.send("ready")
+    for batch in iter(pipe.recv, None):
+        memory[:] = 0
         start = time.perf_counter()
-        for prefix in range(PREFIXES):
-            for first in range(0, CHUNKS, batch):
-                sizes = self.client.batch_get_into(*self._objects(prefix, range(first, first + batch)))
-                assert sizes == [CHUNK_BYTES] * batch
+        for first in range(0, CHUNKS, batch):
+            assert client.batch_get_into(*objects(first, batch)) == [CHUNK_BYTES] * batch
         seconds = time.perf_counter() - start
-        assert all(np.array_equal(own, self._expected) for own in self._memory)
-        return seconds
-
-    def _objects(self, prefix, chunks):
-        start = self._memory[prefix].ctypes.data
-        places = [start + CHUNK_BYTES * chunk for chunk in chunks]
-        return [f"raw/{prefix}/{chunk}" for chunk in chunks], places, [CHUNK_BYTES] * len(chunks)
+        assert xxh3_128(memory).digest() == digest
+        pipe.send(seconds)
+    pipe.send(None)
+    os._exit(0)
 
 
-def bring_up(store, prefixes):
+def start_bare(master, variables):
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    context.Process(target=bare_client, args=(theirs, master, variables), daemon=True).start()
+    theirs.close()
+    ours.recv()
+    return lambda batch: ours.send(batch) or ours.recv()
+
+
+def gaussian_kv():
+    generator = torch.Generator().manual_seed(0)
+    return torch.empty(LAYERS, 2, CHUNKS, CHUNK, HEADS, DIM, dtype=torch.bfloat16).normal_(generator=generator)
+
+
+def bring_up(store, keys):
     """What a load asks of the store, without the copy to a device that follows."""
     start = time.perf_counter()
-    for keys in prefixes:
-        assert all(store.ask(Probe(keys), bytes))
-        while keys:
-            with Holding(store, spin=False) as holding:
-                places, tiers, gone = holding.fetch(keys)
-            assert not gone
-            assert {*tiers} <= {"cluster"}
-            keys = keys[len(places) :]
-            if not places:
-                time.sleep(POLL_SECONDS)
+    assert all(store.ask(Probe(keys), bytes))
+    while keys:
+        with Holding(store, spin=False) as holding:
+            places, tiers, gone = holding.fetch(keys)
+        assert not gone
+        assert {*tiers} <= {"cluster"}
+        keys = keys[len(places) :]
+        if not places:
+            time.sleep(POLL_SECONDS)
     return time.perf_counter() - start
 
 
@@ -82,7 +102,7 @@ def plain_socket(size):
     memory = memoryview(bytearray(b"\1") * size)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         if not (pid := os.fork()):
-            socket.create_connection(listener.getsockname()).sendall(bytes(memory))
+            socket.create_connection(listener.getsockname()).sendall(memory)
             os._exit(0)
         target, (peer, _) = memoryview(bytearray(b"\2") * size), listener.accept()
         with peer:
@@ -95,36 +115,34 @@ def plain_socket(size):
 
 
 def measure(cluster):
-    tensor = torch.randn(LAYERS, 2, CHUNKS, CHUNK, HEADS, DIM, generator=torch.Generator().manual_seed(0)).bfloat16()
+    tensor = gaussian_kv()
     kv, tokens = kvlift.PagedKV(tensor, "kv block token head dim"), range(CHUNKS * CHUNK)
-    size, salts = PREFIXES * CHUNKS * CHUNK_BYTES, [*map(str, range(PREFIXES))]
-    cluster.owner(2 * size + 256 * MIB)
-    bare = Bare(cluster, tensor)
-    with kvlift.Cache(kv, "bench", host_size=size, packing="on", **cluster.settings()) as saver:
-        for salt in salts:
-            saver.save(tokens, range(CHUNKS), salt).result()
+    cluster.owner(2 * SIZE + 256 * MIB)
+    gets = {"bare": start_bare(cluster.address, {}), "tuned": start_bare(cluster.address, DEFAULT_VARIABLES)}
+    with kvlift.Cache(kv, "bench", host_size=SIZE, packing="on", **cluster.settings()) as saver:
+        saver.save(tokens, range(CHUNKS)).result()
         saver.flush()
-        packing = size / saver.stats().cluster_written_bytes
+        packing = SIZE / saver.stats().cluster_written_bytes
 
-    # Its RAM holds a little less than the four prefixes, so each has been evicted before its turn comes again.
+    # Its RAM holds less than the prefix, so each chunk has been evicted before its turn comes again.
     with (
-        kvlift.Cache(kv, "bench", host_size=int(0.75 * size / packing), **cluster.settings()) as loader,
+        kvlift.Cache(kv, "bench", host_size=SIZE // 2, **cluster.settings()) as loader,
         closing(Connection.to(loader.store)) as store,
     ):
-        prefixes = [loader._geometry.prefix(tokens, salt, kv).keys(CHUNKS) for salt in salts]
-        contenders = {f"bare get, {batch} at a time": lambda batch=batch: bare.get(batch) for batch in BATCHES}
-        contenders |= {"kvlift": lambda: bring_up(store, prefixes), "plain socket": lambda: plain_socket(size)}
-        rounds = [{name: size / run() / 1e9 for name, run in contenders.items()} for _ in range(1 + ROUNDS)][1:]
-        expected = tensor.clone()
+        keys = loader._geometry.prefix(tokens, None, kv).keys(CHUNKS)
+        contenders = {f"{name} get of {n}": partial(get, n) for name, get in gets.items() for n in BATCHES}
+        contenders |= {"kvlift": partial(bring_up, store, keys), "plain socket": partial(plain_socket, SIZE)}
+        rounds = [{name: SIZE / run() / 1e9 for name, run in contenders.items()} for _ in range(1 + ROUNDS)][1:]
         tensor.zero_()
-        assert loader.load(tokens, range(CHUNKS), salts[0]).result().by_tier == {"cluster": len(tokens)}
-        assert torch.equal(tensor.view(torch.int16), expected.view(torch.int16))
-    bare.client.close()
+        assert loader.load(tokens, range(CHUNKS)).result().by_tier == {"cluster": len(tokens)}
+        assert torch.equal(tensor.view(torch.int16), gaussian_kv().view(torch.int16))
+    for get in gets.values():
+        get(None)
     rates = {
-        name: [own(found[name] for found in rounds) for own in (statistics.median, min, max)] for name in rounds[0]
+        name: [own(found[name] for found in rounds) for own in (statistics.median, min, max)] for name in contenders
     }
-    best = max(rate for name, (rate, *_) in rates.items() if name.startswith("bare"))
-    return {"GB/s of KV: median, least, most": rates, "packing": packing, "ratio": rates["kvlift"][0] / best}
+    ratios = {name: rates["kvlift"][0] / max(rates[f"{name} get of {n}"][0] for n in BATCHES) for name in gets}
+    return {"GB/s of KV: median, least, most": rates, "packing": packing, "kvlift / the best batch size": ratios}
 
 
 def main():

@@ -39,18 +39,16 @@ class Promotion:
             if key in self._index.keys:
                 ahead += self._index.describe(key).pages if key in self.fresh else 0
                 continue
-            if not (guard := self.source(key)):
-                return
-            if not (chunk := guard.tier.describe(key)).pages:
-                return
-            if key not in self._reading:
+            if not (pin := self._reading.get(key)):
+                if not (guard := self.source(key)) or not (chunk := guard.tier.describe(key)).pages:
+                    return
                 fits = ahead + chunk.pages <= self.window and self.reading_pages + chunk.pages <= most
                 if not (fits or (awaited and not ahead)) or not guard.reads.has_room:
                     return
                 if not (pin := self._index.make_way(key, chunk)):
                     return
                 self._read(guard, pin, request)
-            ahead += chunk.pages
+            ahead += pin.chunk.pages
 
     def cancel(self, doomed: Callable[[bytes], bool]) -> None:
         self._reading = {key: pin for key, pin in self._reading.items() if not doomed(key)}

@@ -78,6 +78,8 @@ class Lane:
         self._todo.put(task)
 
     def poll(self) -> None:
+        if not self._tasks:
+            return
         now = time.monotonic()
         while not self._done.empty():
             task, self._progressed = self._done.get(), now

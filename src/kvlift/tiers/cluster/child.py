@@ -34,6 +34,8 @@ DEFAULT_VARIABLES = {
     "MC_RPC_CONNECT_TIMEOUT_MS": "1000",
     # Each try takes seconds while the master is down, and we try again anyway.
     "MC_STORE_CLIENT_SETUP_RETRIES": "1",
+    # It reads from its sockets 64 KiB at a time otherwise.
+    "MC_TCP_SLICE_SIZE": str(8 << 20),
     "MC_LOG_LEVEL": "ERROR",
 }
 
