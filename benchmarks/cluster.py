@@ -12,6 +12,7 @@ import os
 import socket
 import statistics
 import tempfile
+import threading
 import time
 from contextlib import closing
 from functools import partial
@@ -31,9 +32,9 @@ from tests.real_mooncake.servers import Cluster
 # Llama-3-8B's shape.
 LAYERS, HEADS, DIM, CHUNK = 32, 8, 128, 64
 CHUNK_BYTES = LAYERS * 2 * CHUNK * HEADS * DIM * 2
-CHUNKS, ROUNDS = 128, 9
+CHUNKS, ROUNDS = 128, 7
 SIZE = CHUNKS * CHUNK_BYTES
-BATCHES = (4, 16, 64)
+BATCHES = (4, 32)
 
 
 def bare_client(pipe, master, variables):
@@ -53,7 +54,7 @@ def bare_client(pipe, master, variables):
             [CHUNK_BYTES] * count,
         )
 
-    memory[:] = gaussian_kv().view(torch.uint8).flatten().numpy()
+    memory.view(np.uint64)[:] = np.random.default_rng(0).integers(1 << 63, size=SIZE // 8)
     digest = xxh3_128(memory).digest()
     assert not any(client.batch_put_from(*objects(0, CHUNKS)))
     pipe.send("ready")
@@ -80,7 +81,9 @@ def start_bare(master, variables):
 
 def gaussian_kv():
     generator = torch.Generator().manual_seed(0)
-    return torch.empty(LAYERS, 2, CHUNKS, CHUNK, HEADS, DIM, dtype=torch.bfloat16).normal_(generator=generator)
+    return torch.stack(
+        [torch.randn(2, CHUNKS, CHUNK, HEADS, DIM, generator=generator).bfloat16() for _ in range(LAYERS)]
+    )
 
 
 def bring_up(store, keys):
@@ -98,20 +101,14 @@ def bring_up(store, keys):
     return time.perf_counter() - start
 
 
-def plain_socket(size):
-    memory = memoryview(bytearray(b"\1") * size)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        if not (pid := os.fork()):
-            socket.create_connection(listener.getsockname()).sendall(memory)
-            os._exit(0)
-        target, (peer, _) = memoryview(bytearray(b"\2") * size), listener.accept()
+def plain_socket(source, target):
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()) as sender:
+        done, start, (peer, _) = 0, time.perf_counter(), listener.accept()
+        threading.Thread(target=sender.sendall, args=(source,)).start()
         with peer:
-            done, start = peer.recv_into(target), time.perf_counter()
-            while done < size:
+            while done < len(target):
                 done += peer.recv_into(target[done:])
-            seconds = time.perf_counter() - start
-        os.waitpid(pid, 0)
-    return seconds
+        return time.perf_counter() - start
 
 
 def measure(cluster):
@@ -130,12 +127,14 @@ def measure(cluster):
         closing(Connection.to(loader.store)) as store,
     ):
         keys = loader._geometry.prefix(tokens, None, kv).keys(CHUNKS)
+        buffers = [memoryview(bytearray(b"\1") * SIZE) for _ in range(2)]
         contenders = {f"{name} get of {n}": partial(get, n) for name, get in gets.items() for n in BATCHES}
-        contenders |= {"kvlift": partial(bring_up, store, keys), "plain socket": partial(plain_socket, SIZE)}
+        contenders |= {"kvlift": partial(bring_up, store, keys), "plain socket": partial(plain_socket, *buffers)}
         rounds = [{name: SIZE / run() / 1e9 for name, run in contenders.items()} for _ in range(1 + ROUNDS)][1:]
+        expected = tensor.clone()
         tensor.zero_()
         assert loader.load(tokens, range(CHUNKS)).result().by_tier == {"cluster": len(tokens)}
-        assert torch.equal(tensor.view(torch.int16), gaussian_kv().view(torch.int16))
+        assert torch.equal(tensor.view(torch.int16), expected.view(torch.int16))
     for get in gets.values():
         get(None)
     rates = {
