@@ -120,3 +120,12 @@ def test_readers_share_the_staging_buffer():
             with pytest.raises(TimeoutError):
                 waiting.result(0.1)
         assert waiting.result(10) == 95
+
+
+@pytest.mark.parametrize(("master", "size"), [(MASTER, 1 << 30), ("127.0.0.1:2", 4 << 30)])
+def test_another_pools_file_is_not_mixed_in(tmp_path, master, size):
+    (file := tmp_path / "m.json").write_text(
+        json.dumps({"master_server_address": MASTER, "global_segment_size": "1GB"})
+    )
+    settings = load_settings({"cluster_master": master}, {"MOONCAKE_CONFIG_PATH": str(file)})
+    assert settings.cluster_segment_size == size
