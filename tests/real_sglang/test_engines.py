@@ -143,6 +143,10 @@ def test_new_weights_get_new_keys_that_no_later_run_has(tmp_path, door):
         assert server.replay(prompt, "host", 320) == after != before
     with Server(old, *TINY, *door, disk_path=tmp_path / "disk") as server:
         assert server.replay(prompt, "disk", 320) == before
+        # Between these two, a trainer writes the weights by RDMA, with no further call.
+        for call in ("begin_weight_update", "end_weight_update"):
+            server.post(call)
+            server.miss(prompt)
 
 
 def test_an_adapter_is_named_by_its_contents(tmp_path):

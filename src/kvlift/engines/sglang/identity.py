@@ -73,9 +73,11 @@ class Epoch:
 
 @cache
 def epoch() -> Epoch:
-    """This process's. SGLang tells its plug-ins nothing of new weights, so this watches two of its methods."""
+    """This process's. SGLang tells its plug-ins nothing of new weights, so this watches its methods."""
     own = Epoch()
-    _after(SchedulerWeightUpdaterManager, "_observe_weight_load", own.update)
+    # Between the last two, a trainer may write the weights by RDMA, which passes through no method.
+    for name in ("_observe_weight_load", "begin_weight_update", "end_weight_update"):
+        _after(SchedulerWeightUpdaterManager, name, own.update)
     _after(UnifiedRadixCache, "reset", own.flush)
     return own
 
