@@ -32,6 +32,7 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from kvlift import ConfigError, LayoutError
 from kvlift.engines.sglang import KVLiftLinker, KVLiftStorage
 from kvlift.engines.sglang.identity import epoch
+from tests.faulty import failing
 from tests.real_sglang.server import report, tokens
 from tests.support import eventually
 
@@ -376,5 +377,8 @@ def test_host_pools_come_back_through_the_storage_backend(cleanup, kind, layout)
     assert storage.batch_get_v2(sides) == {own.name: [True] * len(own.keys) for own in sides}
     assert [contents(hosts[own.name][0], own.host_indices) for own in transfers] == saved
     assert storage.batch_get_v1(keys[2:], kv.host_indices) == [True] * 4 + [False] * 2
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(storage._crew.mover, "load", failing)
+        assert storage.batch_get_v1(kv.keys, kv.host_indices) == [False] * 6
     storage.clear()
     assert storage.batch_exists(keys) == 0

@@ -125,7 +125,8 @@ class KVLiftStorage(HiCacheStorage):
                 read = Read(
                     batch_of(share, blocks[done:], hit), claim.chunks(0, hit), range(len(share.format.segments))
                 )
-                Restoring(self._crew, [claim], [read], None).finish()
+                if not Restoring(self._crew, [claim], [read], None).finish():
+                    break
             if name == PoolName.KV and not (self._config.tp_rank or self._config.pp_rank):
                 for tier, tokens in claim.tokens(hit, tiers).items():
                     self._crew.metrics.record("loaded_tokens", tokens, tier)
