@@ -1,10 +1,14 @@
 """Naming a checkpoint or an adapter by its files, in milliseconds whatever its size."""
 
 import json
+import logging
 import os
+from contextlib import suppress
 from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
+
+from huggingface_hub import try_to_load_from_cache
 
 from kvlift.units import MIB
 
@@ -14,12 +18,48 @@ SAMPLE_BYTES, EVEN_SAMPLES = 256, 256
 MAX_HEADER = 100 * MIB
 _WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors", ".npz"}
 
+log = logging.getLogger("kvlift")
+
 
 class File(NamedTuple):
     path: Path
     size: int
     modified: int
     changed: int
+
+
+def identify(source: str, revision: str | None, started: float, config: str, *also: str) -> str | None:
+    """What an engine that `started` then has loaded from a path or a hub's name. None if there is no telling.
+
+    The hub cache is searched for the file `config`. At a path, the files named `also` count with the weights.
+    """
+    if folder := snapshot(source, config, revision):
+        return f"{source}@{folder.name}"
+    files = listing(Path(source), *also)
+    with suppress(OSError):
+        if files and older_than(files, started):
+            return fingerprint(files)
+    return None
+
+
+def unidentified(source: str, run: str) -> str:
+    """The name for weights that can't be identified: that of the engine's `run`."""
+    log.info("kvlift can't tell these weights from others, so their KV is this engine's alone: %r", source)
+    return run
+
+
+def snapshot(source: str, file: str, revision: str | None = None) -> Path | None:
+    """The hub cache's folder for a model, which is named after its commit."""
+    with suppress(ValueError, OSError):
+        if not Path(source).exists():
+            found = try_to_load_from_cache(source, file, revision=revision)
+            return Path(found).parent if isinstance(found, str) else None
+    return None
+
+
+def older_than(files: list[File], started: float) -> bool:
+    """If not, they may not be what an engine loaded that `started` then, in nanoseconds since 1970."""
+    return all(file.changed < started for file in files)
 
 
 def listing(path: Path, *also: str) -> list[File]:

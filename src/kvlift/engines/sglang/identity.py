@@ -1,15 +1,11 @@
 """What decides a page's KV besides SGLang's hash of it, which covers the tokens, the salt and an adapter's name."""
 
 import json
-import logging
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, wraps
-from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.runtime_context import get_context
@@ -27,8 +23,6 @@ _OPTIONS = (
     *("mm_process_config", "speculative_algorithm", "speculative_draft_model_quantization"),
 )
 _FROM_FILES = ("auto", "safetensors", "fastsafetensors", "pt", "gguf", "mistral", "bitsandbytes", "sharded_state")
-
-log = logging.getLogger("kvlift")
 
 
 def option(name: str) -> Any:
@@ -96,13 +90,6 @@ def _after(owner: type, name: str, then: Callable[[], None]) -> None:
 
 def _files(name: str, revision: str | None = None, form: str = "auto", config: str = "config.json") -> str:
     started = float(this_run().split("-")[2]) * 1e9
-    with suppress(ValueError, OSError):
-        if form in _FROM_FILES and Path(name).exists():
-            files = weights.listing(Path(name), config, "hf_quant_config.json", "params.json")
-            # Newer ones may not be what the engine loaded.
-            if files and all(file.changed < started for file in files):
-                return weights.fingerprint(files)
-        elif form in _FROM_FILES and isinstance(found := try_to_load_from_cache(name, config, revision=revision), str):
-            return f"{name}@{Path(found).parent.name}"
-    log.info("kvlift can't tell these weights from others, so their KV is this engine's alone: %r", name)
-    return this_run()
+    also = config, "hf_quant_config.json", "params.json"
+    known = weights.identify(name, revision, started, config, *also) if form in _FROM_FILES else None
+    return known or weights.unidentified(name, this_run())

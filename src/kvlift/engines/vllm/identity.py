@@ -8,8 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
-
 from kvlift.engines import weights
 from kvlift.engines.vllm.releases import installed
 
@@ -69,12 +67,12 @@ class Adapters:
 
     def name(self, lora: Any) -> str | None:
         """None if there is no telling which weights the workers hold."""
-        adapter, snapshot = (lora.lora_name, lora.lora_path), _snapshot(lora.lora_path, _ADAPTER_CONFIG)
+        adapter, snapshot = (lora.lora_name, lora.lora_path), weights.snapshot(lora.lora_path, _ADAPTER_CONFIG)
         files = weights.listing(snapshot or Path(os.path.expanduser(lora.lora_path)), _ADAPTER_CONFIG)
         if files and adapter not in self._known:
             with suppress(OSError):
                 self._known[adapter] = files, weights.fingerprint(files)
-            if not _older_than_engine(files, self._config):
+            if not weights.older_than(files, _started(self._config)):
                 self._doubtful.add(adapter)
         if adapter not in self._known or adapter in self._changed:
             return None
@@ -101,29 +99,14 @@ def _describe(config: Any, model: Any) -> list[object]:
 
 
 def _weights(config: Any, model: Any) -> str:
-    if config.load_config.load_format != "dummy" and not model.model_weights:
-        if snapshot := _snapshot(model.model, "config.json", model.revision):
-            return f"{model.model}@{snapshot.name}"
-        files = weights.listing(Path(model.model))
-        if files and _older_than_engine(files, config):
-            with suppress(OSError):
-                return weights.fingerprint(files)
-    log.info("kvlift can't tell these weights from others, so their KV is this engine's alone: %r", model.model)
-    return this_run(config)
+    from_files = config.load_config.load_format != "dummy" and not model.model_weights
+    name = weights.identify(model.model, model.revision, _started(config), "config.json") if from_files else None
+    return name or weights.unidentified(model.model, this_run(config))
 
 
-def _older_than_engine(files: list[weights.File], config: Any) -> bool:
-    """If not, they may not be what it loaded. The id is the time at which vLLM read its arguments."""
-    started = int(re.sub(r"\D.*", "", config.instance_id) or 0)
-    return all(file.changed < started for file in files)
-
-
-def _snapshot(name: str, file: str, revision: str | None = None) -> Path | None:
-    """The hub cache's folder for a model, which is named after its commit."""
-    with suppress(ValueError, OSError):
-        if not Path(name).exists() and isinstance(found := try_to_load_from_cache(name, file, revision=revision), str):
-            return Path(found).parent
-    return None
+def _started(config: Any) -> int:
+    """The id is the time at which vLLM read its arguments."""
+    return int(re.sub(r"\D.*", "", config.instance_id) or 0)
 
 
 def _pick(source: object, names: tuple[str, ...]) -> list[object]:
