@@ -31,7 +31,7 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 
 from kvlift import ConfigError, LayoutError
 from kvlift.engines.sglang import KVLiftLinker, KVLiftStorage
-from kvlift.engines.sglang.identity import epoch
+from kvlift.engines.sglang.identity import epoch, model_name, option, this_run
 from tests.faulty import failing
 from tests.real_sglang.server import report, tokens
 from tests.support import eventually
@@ -306,6 +306,32 @@ def test_what_cant_be_served_is_refused_in_one_line(cleanup, params, message):
 def test_a_bad_setting_is_named(cleanup):
     with pytest.raises(ConfigError, match="'host_szie' from SGLang's linker config: did you mean host_size"):
         link(parameters(mha(16)), host_szie="1GB")
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"weight_cache_mode": "client"},
+        {"kt_weight_path": "experts"},
+        {"modelopt_checkpoint_restore_path": "quantised.pt"},
+        {"forward_hooks": [{"hook_factory": "steering:add"}]},
+    ],
+)
+def test_weights_that_the_models_files_dont_name_are_this_runs_alone(cleanup, monkeypatch, given):
+    monkeypatch.setattr("kvlift.engines.weights.identify", lambda *_: "the files")
+    assert this_run() not in model_name()
+    cleanup.enter_context(get_context().override_server_args(**given))
+    assert this_run() in model_name()
+
+
+def test_weights_in_a_download_folder_are_named_by_their_own_commit(cleanup, monkeypatch, tmp_path):
+    monkeypatch.setattr("kvlift.engines.weights.identify", lambda *_: "the config's commit")
+    (ref := tmp_path / f"models--{option('model_path')}/refs/main").parent.mkdir(parents=True)
+    cleanup.enter_context(get_context().override_server_args(download_dir=str(tmp_path)))
+    ref.write_text("a" * 40)
+    stale = model_name()
+    ref.write_text("b" * 40)
+    assert model_name() != stale
 
 
 def host_pools(kind, layout):

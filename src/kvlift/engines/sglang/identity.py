@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable
 from functools import cache, wraps
+from pathlib import Path
 from typing import Any
 
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
@@ -23,6 +24,8 @@ _OPTIONS = (
     *("mm_process_config", "speculative_algorithm", "speculative_draft_model_quantization"),
 )
 _FROM_FILES = ("auto", "safetensors", "fastsafetensors", "pt", "gguf", "mistral", "bitsandbytes", "sharded_state")
+_OTHER_WEIGHTS = ("kt_weight_path", "modelopt_checkpoint_restore_path", "forward_hooks")
+"""With these, the model's files are not all that it computes with."""
 
 
 def option(name: str) -> Any:
@@ -37,6 +40,9 @@ def this_run() -> str:
 
 def model_name() -> str:
     model, form = option("model_path"), option("load_format")
+    # A daemon that outlives engines holds what was in the files when it started.
+    if option("weight_cache_mode") == "client" or any(map(option, _OTHER_WEIGHTS)):
+        form = "unknown"
     description = [installed(), [*map(option, _OPTIONS)], _files(model, option("revision"), form)]
     if draft := option("speculative_draft_model_path"):
         form = option("speculative_draft_load_format") or form
@@ -92,4 +98,12 @@ def _files(name: str, revision: str | None = None, form: str = "auto", config: s
     started = float(this_run().split("-")[2]) * 1e9
     also = config, "hf_quant_config.json", "params.json"
     known = weights.identify(name, revision, started, config, *also) if form in _FROM_FILES else None
-    return known or weights.unidentified(name, this_run())
+    return known + _downloaded(name, revision) if known else weights.unidentified(name, this_run())
+
+
+def _downloaded(name: str, revision: str | None) -> str:
+    """SGLang prefers the weights in --download-dir, even if it has fetched the config of a later commit."""
+    if not (folder := option("download_dir")):
+        return ""
+    commit = Path(folder, f"models--{name.replace('/', '--')}", "refs", revision or "main")
+    return f" {commit.read_text().strip()}" if commit.is_file() else ""
