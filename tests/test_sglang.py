@@ -141,6 +141,13 @@ def test_a_disk_hit_is_awaited_and_counted_however_often_it_is_looked_up(on_disk
     assert torch.equal(linked[range(16, 32)], linked[range(16)])
 
 
+def test_a_tier_is_told_which_request_it_reads_for(on_disk, monkeypatch):
+    (linked, tier), requests = on_disk, set()
+    read = tier.read
+    monkeypatch.setattr(tier, "read", lambda key, into, request: requests.add(request) or read(key, into, request))
+    assert (linked.lookup(KEYS, request="SGLang's id"), requests) == (16, {"SGLang's id"})
+
+
 @pytest.mark.parametrize("fault", [failing, slow(3)])
 def test_a_disk_that_fails_or_hangs_is_a_miss(on_disk, monkeypatch, fault):
     linked, tier = on_disk

@@ -38,9 +38,11 @@ def restorable(rules: Sequence[Rule], stored: Sequence[bytes]) -> list[int]:
 class Claim:
     """A hold on what host memory has of some consecutive chunks, until `close`. For one thread."""
 
-    def __init__(self, crew: Crew, shares: Sequence[Share], rules: Sequence[Rule], digests: Sequence[bytes]) -> None:
-        """`rules` are those of the `shares`."""
-        self._crew, self._shares, self._rules = crew, shares, rules
+    def __init__(
+        self, crew: Crew, shares: Sequence[Share], rules: Sequence[Rule], digests: Sequence[bytes], request: str = ""
+    ) -> None:
+        """`rules` are those of the `shares`. The `request` is for the tiers' logs."""
+        self._crew, self._shares, self._rules, self._request = crew, shares, rules, request
         self._digests = digests[: MAX_KEYS // len(shares)]
         self._keys = [share.space + digest for digest in self._digests for share in shares]
         self._found: list[Stored | None] = [None] * len(self._keys)
@@ -117,7 +119,7 @@ class Claim:
     ) -> None:
         while positions:
             with Holding(attached.store) as arrived:
-                _, sources, gone = arrived.fetch([self._keys[at] for at in positions[:FETCH_KEYS]])
+                _, sources, gone = arrived.fetch([self._keys[at] for at in positions[:FETCH_KEYS]], self._request)
                 come, positions = positions[: len(sources)], positions[len(sources) :]
                 self._lease(attached, holding, come)
             for at, tier in zip(come, sources, strict=True):

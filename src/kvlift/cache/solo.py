@@ -102,7 +102,7 @@ class Solo:
         # A request that stays in the queue is looked up at every step, but only the first time waits.
         waiter, started = (request, digests[-1]), time.monotonic()
         until = None if waiter in self._waiters else started + self._patience
-        claim = Claim(self._crew, self._shares, self._rules, digests)
+        claim = Claim(self._crew, self._shares, self._rules, digests, request)
         lengths = claim.take(self._waiters.setdefault(waiter, {}), until, self._ranks)
         self._patience -= time.monotonic() - started
         self._promise = waiter, claim
