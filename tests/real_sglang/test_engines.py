@@ -107,6 +107,9 @@ def test_pages_of_one_token_are_stored_in_chunks_wherever_prompts_part(tmp_path)
         assert_close(both[1].scored, warm.scored)
         metrics = server.metrics()
         assert (metrics["saved_chunks[raw]"], metrics["leases"]) == (6, 0)
+        counted = [metrics[name] for name in ("engine_tokens", "missed_tokens[absent]", "missed_tokens[tail]")]
+        assert counted == [2 * 100, 192 + 92 + 64, 6 * 18 + 6]
+        assert sum(counted) + metrics["loaded_tokens[host]"] == 6 * 210 + 70
 
         for length, hit in ((1, 0), (63, 0), (64, 0), (65, 64), (128, 64), (129, 128)):
             server.flush()

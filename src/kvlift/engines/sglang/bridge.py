@@ -104,6 +104,15 @@ class Bridge:
         load = self.layer_done_counter.loads.pop(counter_index, None)
         return load is not None and load.finish()
 
+    def count_prompt(self, tokens: int, cached: int, loaded: int) -> None:
+        """A request has started to compute, after so many `cached` tokens, of which we `loaded` some."""
+        chunk = self._span * self._page_size
+        tail = tokens - max(cached, (tokens - 1) // chunk * chunk)
+        if self._counts_tokens:
+            self._crew.metrics.record("engine_tokens", cached - loaded)
+            self._crew.metrics.record("missed_tokens", tail, "tail")
+            self._crew.metrics.record("missed_tokens", tokens - cached - tail, "absent")
+
     def offload(self, transfers: Sequence[Any], session_id: str | None = None) -> bool:
         """Chunks are counted from each transfer's first page. Always true, since the ranks must agree."""
         # Waiting for the slots here would keep the scheduler from running ahead of the GPU.
