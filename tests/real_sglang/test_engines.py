@@ -170,6 +170,16 @@ def test_an_adapter_is_named_by_its_contents(tmp_path):
         changed.miss(prompt, lora_path="x")
 
 
+def test_an_embedding_waits_for_its_hit(tmp_path):
+    prompt = tokens(200)
+    with Server(write_model(tmp_path), *TINY, "--is-embedding") as server:
+        cold = server.post("encode", input_ids=prompt).json()["embedding"]
+        server.flush()
+        restored = server.post("encode", input_ids=prompt).json()["embedding"]
+        server.expect(host=192)
+        assert restored == pytest.approx(cold, abs=1e-5)
+
+
 def test_a_sliding_window(tmp_path):
     with Server(write_model(tmp_path, "cohere2"), *TINY) as server:
         assert "hybrid_swa=True" in server.log

@@ -95,6 +95,8 @@ class Bridge:
             blocks.append(own | {FULL: np.concatenate([on_device, own[FULL]])})
         hits, index = [hit for hit, _ in queued], next(self._indices)
         self.layer_done_counter.loads[index] = self._solo.load(hits, blocks, self._behind_forward())
+        # SGLang does this only for a plain step of generation, and not for embeddings or a split prefill.
+        self.layer_done_counter.set_consumer(index)
         for hit in hits if self._counts_tokens else ():
             for tier, tokens in hit.tokens.items():
                 self._crew.metrics.record("loaded_tokens", tokens, tier)
