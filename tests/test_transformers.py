@@ -309,6 +309,11 @@ def t5():
     return AutoModelForSeq2SeqLM.from_config(config).eval()
 
 
+def prophetnet():
+    sizes = {"vocab_size": 16, "hidden_size": 16, "decoder_ffn_dim": 8, "num_decoder_layers": 1}
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model("prophetnet", **sizes)).eval()
+
+
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "factor": 2.0}
 
 
@@ -322,7 +327,9 @@ LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [
         (lambda: tiny(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "'dynamic' RoPE"),
         (lambda: tiny(rope_parameters=LONGROPE), "'longrope' RoPE"),
         (lambda: tiny(**FAMILIES["hybrid"], use_bidirectional_attention=True), "bidirectional"),
+        (lambda: tiny("bert-generation"), "bidirectional"),
         (lambda: tiny("mistral", sliding_window=1), "cached prefix differs"),
+        (prophetnet, "cached prefix differs"),
         (lambda: tiny("mamba"), "LinearAttentionLayer"),
         (lambda: tiny("jamba", attn_layer_period=2, attn_layer_offset=1, num_experts=2), "untested"),
         (lambda: tiny("qwen3_5_text", layer_types=["linear_attention"] * 2), "no attention layer"),

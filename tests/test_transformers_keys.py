@@ -59,18 +59,21 @@ def test_inputs_that_token_ids_do_not_name_run_uncached(attach):
         assert_as_cold(model, cache, 2 * C, PROMPT)
 
 
-def test_padding_runs_uncached_where_it_could_shift_positions(attach):
-    model = tiny("bloom")
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+@pytest.mark.parametrize(("model_type", "config"), [("bloom", {}), ("git", {"vision_config": VISION})])
+def test_padding_runs_uncached_where_it_could_shift_positions(attach, model_type, config):
+    model = tiny(model_type, **config)
     with attach(model) as cache:
         assert_misses_then_hits(model, cache)
         assert_uncached(model, cache, **left_padded(PROMPT, ids(3)))
 
 
 def gemma3():
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = {
         "text_config": SHAPE | MAIN["gemma3_text"],
-        "vision_config": vision | {"image_size": 8, "patch_size": 4},
+        "vision_config": VISION | {"image_size": 8, "patch_size": 4},
         "mm_tokens_per_image": 4,
         "image_token_index": IMAGE,
     }

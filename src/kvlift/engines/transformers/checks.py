@@ -74,9 +74,10 @@ def _obstacle(model: PreTrainedModel) -> str | None:
         return "it keeps a cache of its own kind"
     text = model.config.get_text_config(decoder=True)
     bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
-    if bidirectional or not getattr(text, "is_causal", True):
+    is_encoder = text.model_type == "bert-generation" and not text.is_decoder
+    if bidirectional or is_encoder or not getattr(text, "is_causal", True):
         return "its attention is bidirectional"
-    if text.model_type in ("doge", "moshi") or getattr(text, "sliding_window", None) == 1:
+    if text.model_type in ("doge", "moshi", "prophetnet") or getattr(text, "sliding_window", None) == 1:
         return "its attention over a cached prefix differs from that over a whole prompt"
     if getattr(model, "is_quantized", False):
         return "its weights are quantised"  # Quantisers keep scales where the identity can't see them.
