@@ -163,6 +163,18 @@ def test_a_disk_that_fails_or_hangs_is_a_miss(on_disk, monkeypatch, fault):
     assert linked.report()["leases"] == 0
 
 
+def test_a_request_that_comes_when_the_steps_time_is_up_waits_in_a_later_step(on_disk, monkeypatch):
+    linked, tier = on_disk
+    tier.faults["read"] = slow(0.05)
+    with monkeypatch.context() as patch:
+        patch.setattr(solo, "WAIT_SECONDS", 0)
+        linked.bridge.num_completed_offloads()
+    assert linked.lookup(KEYS) == 0
+    linked.bridge.num_completed_offloads()
+    linked.queue(KEYS, range(16, 32))
+    assert linked.finish() == {"disk": 256}
+
+
 def test_a_disk_hit_takes_at_most_half_of_host_memory(tmp_path):
     keys = hashes("long", 32)
     with Linked(host_size="4MB", disk_path=tmp_path) as linked:

@@ -99,11 +99,13 @@ class Solo:
         self._withdraw()
         if not digests:
             return []
-        # A request that stays in the queue is looked up at every step, but only the first time waits.
-        waiter, started = (request, digests[-1]), time.monotonic()
-        until = None if waiter in self._waiters else started + self._patience
+        # A request that stays in the queue is looked up at every step, but waits only once.
+        waiter, started, until = (request, digests[-1]), time.monotonic(), None
+        # Even to ask what the lower tiers have may take a cluster's time.
+        if waiter not in self._waiters and self._patience > 0:
+            self._waiters[waiter], until = {}, started + self._patience
         claim = Claim(self._crew, self._shares, self._rules, digests, request)
-        lengths = claim.take(self._waiters.setdefault(waiter, {}), until, self._ranks)
+        lengths = claim.take(self._waiters.get(waiter, {}), until, self._ranks)
         self._patience -= time.monotonic() - started
         self._promise = waiter, claim
         if len(self._waiters) > MAX_WAITERS:
@@ -117,7 +119,7 @@ class Solo:
             return None
         (waiter, claim), self._promise = self._promise, None
         skipped = chunks * self._rules[0].chunk_tokens - tokens
-        return Hit(claim, chunks, claim.tokens(chunks, self._waiters.pop(waiter), skipped))
+        return Hit(claim, chunks, claim.tokens(chunks, self._waiters.pop(waiter, {}), skipped))
 
     def load(self, hits: Sequence[Hit], blocks: Sequence[Mapping[int, Array]], fence: object) -> Restoring:
         """Start to load each hit into its blocks, which are by lane. It writes only after `fence`."""
