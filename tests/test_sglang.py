@@ -141,6 +141,13 @@ def test_a_disk_hit_is_awaited_and_counted_however_often_it_is_looked_up(on_disk
     assert torch.equal(linked[range(16, 32)], linked[range(16)])
 
 
+def test_a_tier_is_told_which_request_it_reads_for(on_disk, monkeypatch):
+    (linked, tier), requests = on_disk, set()
+    read = tier.read
+    monkeypatch.setattr(tier, "read", lambda key, into, request: requests.add(request) or read(key, into, request))
+    assert (linked.lookup(KEYS, request="SGLang's id"), requests) == (16, {"SGLang's id"})
+
+
 @pytest.mark.parametrize("fault", [failing, slow(3)])
 def test_a_disk_that_fails_or_hangs_is_a_miss(on_disk, monkeypatch, fault):
     linked, tier = on_disk
@@ -154,6 +161,18 @@ def test_a_disk_that_fails_or_hangs_is_a_miss(on_disk, monkeypatch, fault):
     linked.bridge.num_completed_offloads()
     assert linked.lookup(KEYS) == 0
     assert linked.report()["leases"] == 0
+
+
+def test_a_request_that_comes_when_the_steps_time_is_up_waits_in_a_later_step(on_disk, monkeypatch):
+    linked, tier = on_disk
+    tier.faults["read"] = slow(0.05)
+    with monkeypatch.context() as patch:
+        patch.setattr(solo, "WAIT_SECONDS", 0)
+        linked.bridge.num_completed_offloads()
+    assert linked.lookup(KEYS) == 0
+    linked.bridge.num_completed_offloads()
+    linked.queue(KEYS, range(16, 32))
+    assert linked.finish() == {"disk": 256}
 
 
 def test_a_disk_hit_takes_at_most_half_of_host_memory(tmp_path):

@@ -107,6 +107,9 @@ def test_pages_of_one_token_are_stored_in_chunks_wherever_prompts_part(tmp_path)
         assert_close(both[1].scored, warm.scored)
         metrics = server.metrics()
         assert (metrics["saved_chunks[raw]"], metrics["leases"]) == (6, 0)
+        counted = [metrics[name] for name in ("engine_tokens", "missed_tokens[absent]", "missed_tokens[tail]")]
+        assert counted == [2 * 100, 192 + 92 + 64, 6 * 18 + 6]
+        assert sum(counted) + metrics["loaded_tokens[host]"] == 6 * 210 + 70
 
         for length, hit in ((1, 0), (63, 0), (64, 0), (65, 64), (128, 64), (129, 128)):
             server.flush()
@@ -143,6 +146,10 @@ def test_new_weights_get_new_keys_that_no_later_run_has(tmp_path, door):
         assert server.replay(prompt, "host", 320) == after != before
     with Server(old, *TINY, *door, disk_path=tmp_path / "disk") as server:
         assert server.replay(prompt, "disk", 320) == before
+        # Between these two, a trainer writes the weights by RDMA, with no further call.
+        for call in ("begin_weight_update", "end_weight_update"):
+            server.post(call)
+            server.miss(prompt)
 
 
 def test_an_adapter_is_named_by_its_contents(tmp_path):
@@ -161,6 +168,16 @@ def test_an_adapter_is_named_by_its_contents(tmp_path):
     write_adapter(adapter, seed=1)
     with server() as changed:
         changed.miss(prompt, lora_path="x")
+
+
+def test_an_embedding_waits_for_its_hit(tmp_path):
+    prompt = tokens(200)
+    with Server(write_model(tmp_path), *TINY, "--is-embedding") as server:
+        cold = server.post("encode", input_ids=prompt).json()["embedding"]
+        server.flush()
+        restored = server.post("encode", input_ids=prompt).json()["embedding"]
+        server.expect(host=192)
+        assert restored == pytest.approx(cold, abs=1e-5)
 
 
 def test_a_sliding_window(tmp_path):

@@ -31,7 +31,8 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 
 from kvlift import ConfigError, LayoutError
 from kvlift.engines.sglang import KVLiftLinker, KVLiftStorage
-from kvlift.engines.sglang.identity import epoch
+from kvlift.engines.sglang.identity import epoch, model_name, option, this_run
+from tests.faulty import failing
 from tests.real_sglang.server import report, tokens
 from tests.support import eventually
 
@@ -307,6 +308,32 @@ def test_a_bad_setting_is_named(cleanup):
         link(parameters(mha(16)), host_szie="1GB")
 
 
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"weight_cache_mode": "client"},
+        {"kt_weight_path": "experts"},
+        {"modelopt_checkpoint_restore_path": "quantised.pt"},
+        {"forward_hooks": [{"hook_factory": "steering:add"}]},
+    ],
+)
+def test_weights_that_the_models_files_dont_name_are_this_runs_alone(cleanup, monkeypatch, given):
+    monkeypatch.setattr("kvlift.engines.weights.identify", lambda *_: "the files")
+    assert this_run() not in model_name()
+    cleanup.enter_context(get_context().override_server_args(**given))
+    assert this_run() in model_name()
+
+
+def test_weights_in_a_download_folder_are_named_by_their_own_commit(cleanup, monkeypatch, tmp_path):
+    monkeypatch.setattr("kvlift.engines.weights.identify", lambda *_: "the config's commit")
+    (ref := tmp_path / f"models--{option('model_path')}/refs/main").parent.mkdir(parents=True)
+    cleanup.enter_context(get_context().override_server_args(download_dir=str(tmp_path)))
+    ref.write_text("a" * 40)
+    stale = model_name()
+    ref.write_text("b" * 40)
+    assert model_name() != stale
+
+
 def host_pools(kind, layout):
     """By name: a pool, and its memory."""
     with get_context().config_bag("memory").override(hicache_mem_layout=layout):
@@ -376,5 +403,8 @@ def test_host_pools_come_back_through_the_storage_backend(cleanup, kind, layout)
     assert storage.batch_get_v2(sides) == {own.name: [True] * len(own.keys) for own in sides}
     assert [contents(hosts[own.name][0], own.host_indices) for own in transfers] == saved
     assert storage.batch_get_v1(keys[2:], kv.host_indices) == [True] * 4 + [False] * 2
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(storage._crew.mover, "load", failing)
+        assert storage.batch_get_v1(kv.keys, kv.host_indices) == [False] * 6
     storage.clear()
     assert storage.batch_exists(keys) == 0

@@ -95,6 +95,8 @@ class Bridge:
             blocks.append(own | {FULL: np.concatenate([on_device, own[FULL]])})
         hits, index = [hit for hit, _ in queued], next(self._indices)
         self.layer_done_counter.loads[index] = self._solo.load(hits, blocks, self._behind_forward())
+        # SGLang does this only for a plain step of generation, and not for embeddings or a split prefill.
+        self.layer_done_counter.set_consumer(index)
         for hit in hits if self._counts_tokens else ():
             for tier, tokens in hit.tokens.items():
                 self._crew.metrics.record("loaded_tokens", tokens, tier)
@@ -103,6 +105,15 @@ class Bridge:
     def finish_layer_wise_loading(self, counter_index: int) -> bool:
         load = self.layer_done_counter.loads.pop(counter_index, None)
         return load is not None and load.finish()
+
+    def count_prompt(self, tokens: int, cached: int, loaded: int) -> None:
+        """A request has started to compute, after so many `cached` tokens, of which we `loaded` some."""
+        chunk = self._span * self._page_size
+        tail = tokens - max(cached, (tokens - 1) // chunk * chunk)
+        if self._counts_tokens:
+            self._crew.metrics.record("engine_tokens", cached - loaded)
+            self._crew.metrics.record("missed_tokens", tail, "tail")
+            self._crew.metrics.record("missed_tokens", tokens - cached - tail, "absent")
 
     def offload(self, transfers: Sequence[Any], session_id: str | None = None) -> bool:
         """Chunks are counted from each transfer's first page. Always true, since the ranks must agree."""

@@ -1,15 +1,12 @@
 """What decides a page's KV besides SGLang's hash of it, which covers the tokens, the salt and an adapter's name."""
 
 import json
-import logging
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.runtime_context import get_context
@@ -27,8 +24,8 @@ _OPTIONS = (
     *("mm_process_config", "speculative_algorithm", "speculative_draft_model_quantization"),
 )
 _FROM_FILES = ("auto", "safetensors", "fastsafetensors", "pt", "gguf", "mistral", "bitsandbytes", "sharded_state")
-
-log = logging.getLogger("kvlift")
+_OTHER_WEIGHTS = ("kt_weight_path", "modelopt_checkpoint_restore_path", "forward_hooks")
+"""With these, the model's files are not all that it computes with."""
 
 
 def option(name: str) -> Any:
@@ -43,6 +40,9 @@ def this_run() -> str:
 
 def model_name() -> str:
     model, form = option("model_path"), option("load_format")
+    # A daemon that outlives engines holds what was in the files when it started.
+    if option("weight_cache_mode") == "client" or any(map(option, _OTHER_WEIGHTS)):
+        form = "unknown"
     description = [installed(), [*map(option, _OPTIONS)], _files(model, option("revision"), form)]
     if draft := option("speculative_draft_model_path"):
         form = option("speculative_draft_load_format") or form
@@ -73,9 +73,11 @@ class Epoch:
 
 @cache
 def epoch() -> Epoch:
-    """This process's. SGLang tells its plug-ins nothing of new weights, so this watches two of its methods."""
+    """This process's. SGLang tells its plug-ins nothing of new weights, so this watches its methods."""
     own = Epoch()
-    _after(SchedulerWeightUpdaterManager, "_observe_weight_load", own.update)
+    # Between the last two, a trainer may write the weights by RDMA, which passes through no method.
+    for name in ("_observe_weight_load", "begin_weight_update", "end_weight_update"):
+        _after(SchedulerWeightUpdaterManager, name, own.update)
     _after(UnifiedRadixCache, "reset", own.flush)
     return own
 
@@ -94,13 +96,14 @@ def _after(owner: type, name: str, then: Callable[[], None]) -> None:
 
 def _files(name: str, revision: str | None = None, form: str = "auto", config: str = "config.json") -> str:
     started = float(this_run().split("-")[2]) * 1e9
-    with suppress(ValueError, OSError):
-        if form in _FROM_FILES and Path(name).exists():
-            files = weights.listing(Path(name), config, "hf_quant_config.json", "params.json")
-            # Newer ones may not be what the engine loaded.
-            if files and all(file.changed < started for file in files):
-                return weights.fingerprint(files)
-        elif form in _FROM_FILES and isinstance(found := try_to_load_from_cache(name, config, revision=revision), str):
-            return f"{name}@{Path(found).parent.name}"
-    log.info("kvlift can't tell these weights from others, so their KV is this engine's alone: %r", name)
-    return this_run()
+    also = config, "hf_quant_config.json", "params.json"
+    known = weights.identify(name, revision, started, config, *also) if form in _FROM_FILES else None
+    return known + _downloaded(name, revision) if known else weights.unidentified(name, this_run())
+
+
+def _downloaded(name: str, revision: str | None) -> str:
+    """SGLang prefers the weights in --download-dir, even if it has fetched the config of a later commit."""
+    if not (folder := option("download_dir")):
+        return ""
+    commit = Path(folder, f"models--{name.replace('/', '--')}", "refs", revision or "main")
+    return f" {commit.read_text().strip()}" if commit.is_file() else ""
