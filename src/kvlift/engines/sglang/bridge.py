@@ -70,6 +70,7 @@ class Bridge:
         self._skipped = on_device // self._page_size % self._span
 
     def lookup(self, rid: str, transfers: Sequence[Any]) -> list[int]:
+        self._crew.link.wake()
         ends = transfers[0].keys[self._span - 1 - self._skipped :: self._span]
         return [hit * self._span - self._skipped for hit in self._solo.lookup(rid, digests(ends, self._epoch()))]
 
