@@ -22,7 +22,7 @@ for _command in (serve.serve, stats.stats, clear.clear, config.config, bench.ben
 
 @app.callback()
 def _root() -> None:
-    """Keep an LLM's KV cache in host RAM and on disk, and restore it instead of recomputing it."""
+    """Keep an LLM's KV cache in host RAM, on disk and across a cluster, and restore it instead of recomputing it."""
 
 
 def main() -> None:

@@ -192,11 +192,12 @@ class ClusterTier:
             if wipes:
                 counts.extend(_check(self._membership.wipe(wipes)).numbers)
 
-        def end(ok: bool) -> None:
+        def end(_: bool) -> None:
             self._counts["erased_chunks"] += sum(counts)
             self._counts["clears"] += len(counts)
             del self._wipes[: len(wipes)]
-            for key in keys if ok else ():
+            # Even on failure: one that the master won't remove must not hold up all writes, and is found out again.
+            for key in keys:
                 del self._doomed[key]
 
         return Operation(run, end)
