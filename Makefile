@@ -21,7 +21,7 @@ format: .venv/.dev
 
 # `make test` has the newest Transformers. 5.17 needs an older hub client, which lacks the newer one's pytest plug-in.
 TRANSFORMERS_RELEASES ?= 5.17.0 5.19.0
-WITH_5.17.0 := "huggingface_hub<2" httpx httpcore
+HUB_5.17.0 := "huggingface_hub<2"
 test-transformers: $(TRANSFORMERS_RELEASES:%=.venv/transformers/%)
 	for release in $^; do \
 		PYTHONPATH=$$release $(BIN)/pytest -q -n 2 --dist loadfile -p no:huggingface_hub tests/test_transformers*.py || exit; \
@@ -101,7 +101,8 @@ gpu-wheels:
 	touch $@
 
 .venv/transformers/%: | .venv/.dev
-	$(BIN)/pip install -q --no-deps --target $@ transformers==$* $(WITH_$*)
+	$(if $(HUB_$*),$(BIN)/pip install -q --target $@ $(HUB_$*))
+	$(BIN)/pip install -q --no-deps --target $@ transformers==$*
 
 .venv/.demo: pyproject.toml | .venv/.torch
 	$(BIN)/pip install -q -e ".[transformers]"

@@ -1,4 +1,4 @@
-"""kvlift keeps an LLM's KV cache in host RAM, on disk and across a cluster, and restores it instead of recomputing it."""
+"""kvlift keeps an LLM's KV cache in host RAM, on disk and across a cluster, to restore instead of recomputing it."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
