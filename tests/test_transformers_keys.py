@@ -62,12 +62,17 @@ def test_inputs_that_token_ids_do_not_name_run_uncached(attach):
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
-@pytest.mark.parametrize(("model_type", "config"), [("bloom", {}), ("git", {"vision_config": VISION})])
-def test_padding_runs_uncached_where_it_could_shift_positions(attach, model_type, config):
-    model = tiny(model_type, **config)
+def test_padding_runs_uncached_where_it_could_shift_positions(attach):
+    model = tiny("bloom")
     with attach(model) as cache:
         assert_misses_then_hits(model, cache)
         assert_uncached(model, cache, **left_padded(PROMPT, ids(3)))
+
+
+def test_a_model_that_misreads_a_filled_cache_runs_uncached(attach):
+    model = tiny("git", vision_config=VISION)
+    with attach(model) as cache:
+        assert_uncached(model, cache, input_ids=PROMPT)
 
 
 def gemma3():

@@ -73,8 +73,11 @@ def parse(model: PreTrainedModel, ids: object, arguments: dict[str, Any]) -> Cal
     width, flags = ids.shape[1], mask.cpu()
     pads = (flags == 0).sum(1)
     left_padded = (flags == (torch.arange(width) >= pads[:, None])).all() and pads.max() < width
-    # Without position_ids, padding may shift a row's positions. GIT shifts the mask of any cache, to cover an image.
-    if not left_padded or (pads.any() and (model.config.model_type == "git" or not accepts(model, "position_ids"))):
+    # Without position_ids, padding may shift a row's positions.
+    if not left_padded or (pads.any() and not accepts(model, "position_ids")):
+        return None
+    # GIT takes any cache to begin with an image, and shifts the mask or the positions for it.
+    if model.config.model_type == "git":
         return None
     prompts = [row[pad:] for row, pad in zip(ids.cpu(), pads.tolist(), strict=True)]
     return Call(ids, mask, prompts, options.num_return_sequences or 1)
