@@ -9,6 +9,9 @@ from multiprocessing import Pipe, get_context
 import pytest
 
 from kvlift.engines.vllm import transfer_config
+from kvlift.store.client import Connection
+from kvlift.store.launch import runtime_folder
+from kvlift.tiers.guard import OPEN_SECONDS
 from tests.real_mooncake.servers import MIB, Cluster
 from tests.real_vllm.engine import C, Engine, assert_close, eventually, in_child, sampling, tokens
 
@@ -99,10 +102,12 @@ def test_a_frozen_owner_and_a_reset(models, cluster):
         other.recv()
 
         def computed_elsewhere(prompt):
-            held = cluster.metric("master_key_count")
             other.send(("answer", prompt))
-            cluster.wait_for("master_key_count", lambda count: count >= held + 4)
-            return other.recv()
+            answer = other.recv()
+            for path in runtime_folder().glob("*.sock"):
+                with closing(Connection.to(path)) as store:
+                    store.flush()
+            return answer
 
         references = [*map(computed_elsewhere, prompts[:2])]
         os.kill(cluster.first_owner.process.pid, signal.SIGSTOP)
@@ -114,8 +119,9 @@ def test_a_frozen_owner_and_a_reset(models, cluster):
             assert (counted["failed_loads"], counted["loaded_tokens[cluster]"]) == (failed, 0)
         cluster.wait_for("master_total_capacity_bytes", lambda size: not size)
         os.kill(cluster.first_owner.process.pid, signal.SIGCONT)
-        # Once its own two prompts are in the pool, it is using that again.
+        # Once its own two prompts are in the pool, it is writing again. Reads have a breaker of their own.
         eventually(lambda: cluster.metric("master_key_count") == 8)
+        time.sleep(OPEN_SECONDS)
 
         reference = computed_elsewhere(prompts[2])
         answer, counted = engine.replay(prompts[2])
