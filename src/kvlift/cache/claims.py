@@ -3,7 +3,6 @@
 A claim keeps the arena mapped too, so its chunks can be loaded even if the store has died since.
 """
 
-import logging
 import time
 from bisect import bisect_right
 from collections import Counter
@@ -17,12 +16,10 @@ from kvlift.cache.link import Attachment
 from kvlift.cache.rank import Share
 from kvlift.planner import Rule
 from kvlift.store.client import POLL_SECONDS, Holding, StoreDown
-from kvlift.store.protocol import IN_HOST, MAX_KEYS, Discard, Probe
+from kvlift.store.protocol import IN_HOST, MAX_KEYS, Probe
 from kvlift.transfer.chunk import Stored
 
 FETCH_KEYS = 1024
-
-log = logging.getLogger("kvlift")
 
 
 def restorable(rules: Sequence[Rule], stored: Sequence[bytes]) -> list[int]:
@@ -89,13 +86,7 @@ class Claim:
 
     def _lease(self, attached: Attachment, holding: Holding, positions: Sequence[int]) -> None:
         for at, place in zip(positions, holding.add([self._keys[at] for at in positions]), strict=True):
-            if place:
-                format = self._shares[at % len(self._shares)].format
-                self._found[at] = format.inspect(attached.arena, place, self._keys[at])
-                if not self._found[at]:
-                    attached.store.tell(Discard(self._keys[at]))
-                    self._crew.metrics.record("errors", 1)
-                    log.warning("kvlift dropped a stored chunk whose header is damaged")
+            self._found[at] = attached.inspect(self._shares[at % len(self._shares)].format, place, self._keys[at])
 
     def _below(self, attached: Attachment, room: int) -> list[int]:
         """The chunks that must come up for the longest hit that fits in `room`."""

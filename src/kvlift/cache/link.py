@@ -10,7 +10,8 @@ from kvlift.errors import ConfigError
 from kvlift.metrics import Recorder
 from kvlift.store.client import Connection, StoreDown
 from kvlift.store.launch import Launcher, NamedStore
-from kvlift.store.protocol import Expect, Name
+from kvlift.store.protocol import Discard, Expect, Name, Place
+from kvlift.transfer.chunk import ChunkFormat, Stored
 from kvlift.transfer.mover import DeviceError, Mover
 
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.1, 5.0
@@ -25,6 +26,17 @@ log = logging.getLogger("kvlift")
 class Attachment:
     store: Connection
     arena: memoryview
+    metrics: Recorder
+
+    def inspect(self, format: ChunkFormat, place: Place | None, key: bytes) -> Stored | None:
+        """A leased chunk, if it is there and fit to load. A damaged one is dropped and counted."""
+        if not place:
+            return None
+        if not (chunk := format.inspect(self.arena, place, key)):
+            self.store.tell(Discard(key))
+            self.metrics.record("errors", 1)
+            log.warning("kvlift could not load a prefix whole: a stored chunk's header is damaged")
+        return chunk
 
 
 class Link:
@@ -103,7 +115,7 @@ class Link:
         except BaseException:
             self._detach(store)
             raise
-        return Attachment(store, arena)
+        return Attachment(store, arena, self._metrics)
 
     def _detach(self, store: Connection | None) -> None:
         try:

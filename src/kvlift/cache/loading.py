@@ -16,8 +16,8 @@ from kvlift.cache.streaming import Stream
 from kvlift.errors import UsageError
 from kvlift.metrics import Recorder
 from kvlift.store.client import Holding, StoreDown
-from kvlift.store.protocol import IN_HOST, Discard, Place, Probe
-from kvlift.transfer.chunk import ChunkFormat, Stored
+from kvlift.store.protocol import IN_HOST, Probe
+from kvlift.transfer.chunk import Stored
 from kvlift.transfer.mover import DeviceError, Mover, Read, Transfer
 from kvlift.units import MIB
 
@@ -106,7 +106,7 @@ class Loader:
         def run(awaited: bool) -> Loaded:
             try:
                 with self._link.use() as attached:
-                    by_tier = load(Stream(attached, self._mover, partial(self._inspect, attached), layers, fence))
+                    by_tier = load(Stream(attached, self._mover, layers, fence))
                 return Loaded(sum(by_tier.values()), by_tier)
             except StoreDown:
                 pass
@@ -155,7 +155,7 @@ class Loader:
     ) -> Iterator[tuple[int, Transfer]]:
         pieces = [piece for run in runs for piece in run.pieces(HEAD_BYTES, GROWTH)]
         for number, (batch, keys) in enumerate(pieces, 1):
-            found = map(partial(self._inspect, attached, batch.format), holding.add(keys), keys)
+            found = map(partial(attached.inspect, batch.format), holding.add(keys), keys)
             if len(chunks := [*filter(None, found)]) < len(keys):
                 return
             read = Read(batch, chunks, range(len(batch.format.segments)))
@@ -195,7 +195,7 @@ class Loader:
             needed = prefix.needed(hit, part.start)
             unknown = sorted({*chain(*needed)}.difference(found))
             for at, place in zip(unknown, holding.add([keys[at] for at in unknown]), strict=True):
-                if chunk := self._inspect(attached, pages[at % groups].format, place, keys[at]):
+                if chunk := attached.inspect(pages[at % groups].format, place, keys[at]):
                     found[at] = chunk
                 else:
                     stored[at], shortened = 0, True
@@ -203,14 +203,6 @@ class Loader:
             Read(own.batch(slice(hit - len(ats), hit)), [found[at] for at in ats], track.layer_ids)
             for track, own, ats in zip(prefix.tracks, pages, needed, strict=True)
         ]
-
-    def _inspect(self, attached: Attachment, format: ChunkFormat, place: Place | None, key: bytes) -> Stored | None:
-        if not place:
-            return None
-        if not (chunk := format.inspect(attached.arena, place, key)):
-            attached.store.tell(Discard(key))
-            self._fault("a stored chunk's header is damaged")
-        return chunk
 
     def _finish(
         self, tokens: int, transfers: list[Transfer], pages: Sequence[Pages], held: ExitStack, awaited: bool

@@ -5,7 +5,7 @@ A part is leased only while it is copied, so the prefix may be larger than the a
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import chain
 
 from kvlift.cache.link import Attachment
@@ -13,9 +13,9 @@ from kvlift.cache.prefix import Pages, Prefix
 from kvlift.cache.runs import Run
 from kvlift.store.client import POLL_SECONDS, Holding
 from kvlift.store.promotion import MAX_WINDOW
-from kvlift.store.protocol import FLAGS, Place, Probe, Touch
+from kvlift.store.protocol import FLAGS, Probe, Touch
 from kvlift.tiers.guard import DEADLINE_SECONDS
-from kvlift.transfer.chunk import ChunkFormat, Stored
+from kvlift.transfer.chunk import Stored
 from kvlift.transfer.mover import Mover, Read
 
 STALL_SECONDS = DEADLINE_SECONDS + 2
@@ -26,15 +26,8 @@ Position = tuple[int, int]
 
 
 class Stream:
-    def __init__(
-        self,
-        attached: Attachment,
-        mover: Mover,
-        inspect: Callable[[ChunkFormat, Place, bytes], Stored | None],
-        layers: range | None,
-        fence: object,
-    ) -> None:
-        self._store, self._mover, self._inspect = attached.store, mover, inspect
+    def __init__(self, attached: Attachment, mover: Mover, layers: range | None, fence: object) -> None:
+        self._store, self._mover, self._inspect = attached.store, mover, attached.inspect
         self._layers, self._fence = layers, fence
 
     def whole(self, runs: Sequence[Run], request: str) -> bool:

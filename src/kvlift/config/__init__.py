@@ -2,7 +2,7 @@
 
 from kvlift.config.files import MAX_FILE_SIZE, read_small_file
 from kvlift.config.foreign import Engine
-from kvlift.config.load import load_settings
+from kvlift.config.load import for_engine, load_settings
 from kvlift.config.settings import SETTINGS, SETTINGS_WITH_CONFIG, Setting, Settings
 from kvlift.config.toml import to_toml
 from kvlift.config.values import LEAST_DISK, MAX_FOLDERS, Writes
@@ -17,6 +17,7 @@ __all__ = [
     "Setting",
     "Settings",
     "Writes",
+    "for_engine",
     "load_settings",
     "read_small_file",
     "to_toml",

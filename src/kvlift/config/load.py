@@ -4,10 +4,12 @@ keywords, `KVLIFT_*` variables, kvlift's TOML, vLLM's variables, another program
 file of MOONCAKE_CONFIG_PATH.
 """
 
+import json
 import logging
 import os
 from collections.abc import Mapping
 from functools import cache
+from typing import Any
 
 from kvlift.config.cluster import cluster_notices, settle_cluster
 from kvlift.config.entries import Entry, parse_entries
@@ -78,3 +80,9 @@ def _check_disk(given: Mapping[str, Entry]) -> None:
 @cache
 def _warn_once(notice: str) -> None:
     logging.getLogger("kvlift").warning("%s", notice)
+
+
+def for_engine(keywords: Mapping[str, object]) -> Any:
+    """The keywords that are given, checked, as the plain JSON that an engine's arguments can carry."""
+    load_settings(keywords)
+    return json.loads(json.dumps({key: value for key, value in keywords.items() if value is not None}, default=str))

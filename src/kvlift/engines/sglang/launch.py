@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from kvlift.config import load_settings
+from kvlift.config import for_engine
 from kvlift.errors import ConfigError
 
 TESTED = "0.5.23"
@@ -36,7 +36,7 @@ def server_args(**settings: object) -> dict[str, Any]:
         "unified_cache_external_linker_config": {
             "linker": LINKER,
             "linker_module_path": MODULE,
-            "linker_extra_config": _plain(settings),
+            "linker_extra_config": for_engine(settings),
         },
     }
 
@@ -61,7 +61,7 @@ def attach(command: Sequence[str], settings: Mapping[str, object]) -> list[str]:
             kept.append(word)
     if HIERARCHICAL in kept:
         ours = {"backend_name": "kvlift", "module_path": MODULE, "class_name": STORAGE, "interface_v1": 1}
-        config = _as_object("{}" if extra is None else extra) | ours | {"kvlift": _plain(settings)}
+        config = _as_object("{}" if extra is None else extra) | ours | {"kvlift": for_engine(settings)}
         return [*kept, BACKEND, "dynamic", EXTRA, json.dumps(config)]
     if extra is not None:
         raise ConfigError(f"{EXTRA} does nothing without {HIERARCHICAL}: add that, or drop it")
@@ -87,11 +87,6 @@ def check_release() -> None:
 
 def release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:3]))
-
-
-def _plain(settings: Mapping[str, object]) -> Any:
-    load_settings(settings)
-    return json.loads(json.dumps({key: value for key, value in settings.items() if value is not None}, default=str))
 
 
 def _as_object(text: str) -> dict[str, Any]:

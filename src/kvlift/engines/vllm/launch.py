@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from kvlift.config import load_settings, read_small_file
+from kvlift.config import for_engine, read_small_file
 from kvlift.errors import ConfigError
 
 FLAG = "--kv-transfer-config"
@@ -18,14 +18,12 @@ _SHORTEST = len("--kv-t")
 
 def transfer_config(**settings: object) -> dict[str, Any]:
     """The `kv_transfer_config` that attaches kvlift with these settings, as in `vllm.LLM(model, ...)`."""
-    load_settings(settings)
-    given = {key: value for key, value in settings.items() if value is not None}
     return {
         "kv_connector": NAME,
         "kv_connector_module_path": MODULE,
         "kv_role": "kv_both",
         "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": json.loads(json.dumps(given, default=str)),
+        "kv_connector_extra_config": for_engine(settings),
     }
 
 
