@@ -5,7 +5,7 @@ from kvlift.config.foreign import Engine
 from kvlift.config.load import for_engine, load_settings
 from kvlift.config.settings import SETTINGS, SETTINGS_WITH_CONFIG, Setting, Settings
 from kvlift.config.toml import to_toml
-from kvlift.config.values import LEAST_DISK, MAX_FOLDERS, Writes
+from kvlift.config.values import LEAST_DISK, MAX_FOLDERS, Eviction, Writes
 
 __all__ = [
     "LEAST_DISK",
@@ -14,6 +14,7 @@ __all__ = [
     "SETTINGS",
     "SETTINGS_WITH_CONFIG",
     "Engine",
+    "Eviction",
     "Setting",
     "Settings",
     "Writes",

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, get_type_hints
 
 from kvlift.config import values
-from kvlift.config.values import Mode, Writes
+from kvlift.config.values import Eviction, Mode, Writes
 from kvlift.units import GIB, MIB
 
 MOONCAKE_FILE = "MOONCAKE_CONFIG_PATH"
@@ -67,6 +67,18 @@ class Settings:
         float | None,
         Setting(values.duration, "How long KV may stay in any tier after it was saved, such as 90s, 30m, 12h or 7d."),
     ] = None
+    eviction: Annotated[
+        Eviction,
+        Setting(values.eviction, "What to evict first: learned, from when prefixes come back, or lru."),
+    ] = "learned"
+    trace_path: Annotated[
+        Path | None,
+        Setting(values.absolute, "A file to which the store adds an anonymous line for each request, for kvlift plan."),
+    ] = None
+    trace_size: Annotated[
+        int,
+        Setting(values.memory, "The size of that file at which recording stops."),
+    ] = 256 * MIB
     offload_prompt_only: Annotated[
         bool,
         Setting(values.boolean, "In an engine, save no generated tokens. A chat's next turn then computes them again."),
@@ -109,7 +121,7 @@ class Settings:
     ] = False
     cluster_offload_path: Annotated[
         Path | None,
-        Setting(values.folder, "This host's folder for that offload, when it is embedded."),
+        Setting(values.absolute, "This host's folder for that offload, when it is embedded."),
     ] = None
     cluster_preferred_segment: Annotated[
         str | None,

@@ -15,6 +15,7 @@ from kvlift.units import MIB, parse_size
 MAX_FOLDERS, LEAST_DISK = 16, 8 * MIB
 
 Writes = Literal["all", "hit", "evicted"]
+Eviction = Literal["learned", "lru"]
 Mode = Literal["embedded", "standalone-store"]
 
 _BOOLEANS = {
@@ -81,12 +82,12 @@ def path(value: object) -> Path:
     return Path(os.path.expanduser(text.strip()))
 
 
-def folder(value: object) -> Path:
+def absolute(value: object) -> Path:
     return path(value).absolute()
 
 
 def folders(value: object) -> tuple[Path, ...]:
-    paths = tuple(map(folder, items(value)))
+    paths = tuple(map(absolute, items(value)))
     if not 0 < len(set(map(os.path.realpath, paths))) == len(paths) <= MAX_FOLDERS:
         raise ValueError(f"write 1 to {MAX_FOLDERS} different folders")
     return paths
@@ -103,6 +104,12 @@ def disk_size(value: object) -> int | None:
 def writes(value: object) -> str:
     if _word(value) not in get_args(Writes):
         raise ValueError('write "all", "hit" or "evicted"')
+    return _word(value)
+
+
+def eviction(value: object) -> str:
+    if _word(value) not in get_args(Eviction):
+        raise ValueError('write "learned" or "lru"')
     return _word(value)
 
 

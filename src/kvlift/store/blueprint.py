@@ -7,9 +7,10 @@ from typing import Self
 
 import msgspec
 
-from kvlift.config import Settings, Writes
+from kvlift.config import Eviction, Settings, Writes
 from kvlift.errors import ConfigError
 from kvlift.store.cascade import Policy
+from kvlift.store.recording import Recording
 from kvlift.tiers.cluster import ClusterTier, Options
 from kvlift.tiers.disk import DiskTier
 from kvlift.tiers.tier import LocalTier
@@ -24,15 +25,22 @@ class Blueprint(msgspec.Struct, frozen=True):
     writes: Writes = "all"
     max_age: float | None = None
     cluster: Options | None = None
+    eviction: Eviction = "learned"
+    trace: tuple[bytes, int] | None = None
 
     @classmethod
     def of(cls, settings: Settings, capacity: int) -> Self:
         folders = tuple(map(os.fsencode, settings.disk_path or ()))
-        return cls(capacity, folders, settings.disk_size, settings.disk_writes, settings.max_age, Options.of(settings))
+        trace = (os.fsencode(settings.trace_path), settings.trace_size) if settings.trace_path else None
+        disk = folders, settings.disk_size, settings.disk_writes
+        return cls(capacity, *disk, settings.max_age, Options.of(settings), settings.eviction, trace)
 
     @property
     def policies(self) -> dict[str, Policy]:
         return {"disk": self.writes, "cluster": "all" if self.cluster and self.cluster.writes else "none"}
+
+    def open_recording(self) -> Recording | None:
+        return Recording(Path(os.fsdecode(self.trace[0])), self.trace[1]) if self.trace else None
 
     def join_cluster(self, descriptor: int, arena: memoryview) -> ClusterTier | None:
         try:

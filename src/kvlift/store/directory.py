@@ -70,8 +70,8 @@ class StoreDirectory:
     def promise(self, keys: list[bytes], request: str) -> None:
         self._send(protocol.Promise(keys, protocol.label(request)))
 
-    def touch(self, keys: list[bytes]) -> None:
-        self._send(protocol.Touch(keys))
+    def touch(self, keys: list[bytes], ends: bool | None = None) -> None:
+        self._send(protocol.Touch(keys, ends))
 
     def ask_changes(self, evictions: bool) -> None:
         self._send(protocol.Changes(evictions), Changed, self._changes.append)

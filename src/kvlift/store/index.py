@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from kvlift.store.protocol import NOWHERE, PAGE, PLACE
 from kvlift.tiers.arena import Arena, Run
-from kvlift.tiers.eviction import LRU
+from kvlift.tiers.eviction import Order, Verdict
 from kvlift.tiers.tier import Chunk, Tally
 
 PROMISE_SECONDS = 5.0
@@ -47,7 +47,7 @@ class Index:
     ) -> None:
         self._arena = Arena(capacity // PAGE)
         self._clock, self._on_discard = clock, on_discard
-        self._policy = LRU()
+        self._order = Order[bytes]()
         self._entries: dict[bytes, bytes] = {}
         self.pages = self._arena.pages
         self.tally = Tally()
@@ -78,18 +78,21 @@ class Index:
         return [key for key, entry in self._entries.items() if _chunk(entry).born < time]
 
     def victims(self) -> Iterator[bytes]:
-        return self._policy.victims()
+        return self._order.victims()
 
     def probe(self, keys: Sequence[bytes]) -> bytes:
         return bytes(map(self._entries.__contains__, keys))
 
     def touch(self, keys: Sequence[bytes]) -> None:
-        self._policy.touch([key for key in keys if key in self._entries])
+        self._order.touch([key for key in keys if key in self._entries])
+
+    def settle(self, prefix: Sequence[bytes], verdict: Verdict) -> None:
+        self._order.settle(prefix, verdict)
 
     def promise(self, keys: Sequence[bytes]) -> None:
         self._expire_promises()
         stored = [key for key in keys if key in self._entries]
-        self._policy.touch(stored)
+        self._order.touch(stored)
         deadline = self._clock() + PROMISE_SECONDS
         for key in stored:
             if key in self._promises:
@@ -185,7 +188,7 @@ class Index:
         if key in self._promises:
             self._unpromise(key)
         entry = self._entries.pop(key)
-        self._policy.forget(key)
+        self._order.forget(key)
         self._on_discard(key)
         self._kv_bytes -= _chunk(entry).kv_bytes
         self.tally.add(key, -_pages(entry))
@@ -240,7 +243,7 @@ class Index:
     def _evict(self, pages: int) -> bool:
         """Free `pages` more pages, or as many as nobody relies on. False if nothing was evicted."""
         victims = []
-        for key in self._policy.victims():
+        for key in self.victims():
             if pages <= 0 or (self.must_wait_for and self.must_wait_for(key)):
                 break
             entry = self._entries[key]

@@ -7,12 +7,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count, islice
 
+from kvlift.config import Eviction
 from kvlift.keys import KEY_BYTES
 from kvlift.store import protocol
 from kvlift.store.cascade import Cascade, Policy
 from kvlift.store.index import Hold, Index, Pin
 from kvlift.store.promotion import Promotion
 from kvlift.store.protocol import FLAGS, PAGE
+from kvlift.store.recording import Recording
+from kvlift.store.uses import Uses
+from kvlift.tiers.eviction import POLICIES
 from kvlift.tiers.guard import Guard, SharedGuard
 from kvlift.tiers.tier import LocalTier, SharedTier, Tally, Views
 
@@ -33,6 +37,8 @@ class Levels:
         shared: SharedTier | None,
         policies: Mapping[str, Policy],
         max_age: float | None,
+        eviction: Eviction,
+        recording: Recording | None,
         wake: Callable[[], object],
         on_eviction: Callable[[bytes], None],
     ) -> None:
@@ -48,6 +54,11 @@ class Levels:
         self._promotion = Promotion(self._guards, self.index, self._views)
         if late := self._taking("evicted"):
             self.index.must_wait_for = lambda key: any(own.is_pending(key) for own in late)
+        # Writing ahead of eviction needs an order that holds still. A disk that takes only some chunks isn't the
+        # cache that a policy takes it for.
+        self._host_policy = POLICIES["lru" if late else eviction]()
+        self._disk_policy = POLICIES[eviction if policies["disk"] == "all" else "lru"]()
+        self._recording, self._uses = recording, Uses(time.monotonic, self._used)
         self._models: dict[bytes, str] = {}
         self._problems = {guard: guard.tier.problem for guard in self._guards}
         self._tickets = count(1)
@@ -96,10 +107,11 @@ class Levels:
             self._touch_below(keys)
             self._prefetch(keys, request, awaited=False)
 
-    def touch(self, keys: Sequence[bytes]) -> None:
+    def touch(self, keys: Sequence[bytes], ends: bool | None) -> None:
         self.index.touch(keys)
         self._touch_below(keys)
         self._offer(keys, "all", patient=False)
+        self._uses.touched(keys, ends)
 
     def fetch(self, hold: Hold, keys: Sequence[bytes], request: str) -> tuple[bytes, list[str], bool]:
         """Lease the leading chunks that are in host memory, and read ahead. See `protocol.Fetched`."""
@@ -118,11 +130,16 @@ class Levels:
         if self._guards and not hold.reserved:
             self._touch_below(hold.keys)
             self._offer(hold.keys, "all", "hit", "evicted", patient=False)
+        if not hold.reserved:
+            self._uses.loaded([*filter(self.index.keys.__contains__, hold.keys)])
 
     def commit(self, hold: Hold, patient: bool, goes_on: bool) -> None:
         self.index.release(hold, commit=True, goes_on=goes_on)
         self._touch_below(hold.keys)
         self._offer(hold.keys[:], "all", patient=patient)
+        # Only a `Cache` is patient, and its lease names the whole prefix.
+        if patient and not goes_on:
+            self._uses.ended(hold.keys)
         self.expect(0)
         for key in hold.keys if self._promotion.fresh else ():
             self._promotion.fresh.pop(key, None)
@@ -153,6 +170,8 @@ class Levels:
     def flush(self, leaving: bool = False) -> int:
         """Returns a ticket for `flushed`. When the store is `leaving`, all in RAM is about to be evicted."""
         ticket, outcomes = next(self._tickets), dict[Guard, bool | None].fromkeys(self._guards)
+        if leaving:
+            self._uses.close()
         self._flushes[ticket] = outcomes
         self._flushes.pop(ticket - MAX_TICKETS, None)
         for cascade in self._cascades.values():
@@ -233,6 +252,20 @@ class Levels:
         for cascade in self._cascades.values():
             cascade.owed.pop(key, None)
         self._on_eviction(key)
+
+    def _used(self, prefix: Sequence[bytes]) -> None:
+        index = self.index
+        if self._recording:
+            self._recording.add(prefix, lambda key: index.describe(key).kv_bytes if key in index.keys else 0)
+        if not (chunks := len(index.keys)):
+            return
+        pages = index.tally.pages.total()
+        index.settle(prefix, self._host_policy.judge(prefix, index.pages * chunks // pages))
+        if room := sum(tier.pages for tier in self._local):
+            # One verdict for all drives, since a prefix needs them all. It waits for the prefix to be written.
+            verdict = self._disk_policy.judge(prefix, room * chunks // pages)
+            for tier in self._local:
+                self._cascades[tier.name].after_all(partial(tier.settle, prefix, verdict))
 
     def _touch_below(self, keys: Sequence[bytes]) -> None:
         for guard in self._guards:

@@ -72,9 +72,11 @@ class Promise(_Request):
 
 
 class Touch(_Request):
-    """These chunks were used just now."""
+    """These chunks were used just now. They are all that a hit needs, from the prefix's head on."""
 
     keys: Keys
+    ends: bool | None = None
+    """Whether it is the last word of its request, if the client can tell. Earlier stores pass over it."""
 
 
 class Lease(_Request):

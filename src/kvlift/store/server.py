@@ -48,9 +48,18 @@ class Server:
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._wake = partial(os.eventfd_write, self._bell, 1)
         arena = map_shared(self._memory, self._capacity)
+        self._recording = blueprint.open_recording()
         cluster = blueprint.join_cluster(self._memory, arena)
         self._levels = Levels(
-            arena, tiers, cluster, blueprint.policies, blueprint.max_age, self._wake, self._note_eviction
+            arena,
+            tiers,
+            cluster,
+            blueprint.policies,
+            blueprint.max_age,
+            blueprint.eviction,
+            self._recording,
+            self._wake,
+            self._note_eviction,
         )
         self._version = protocol.CLUSTERED if cluster else protocol.VERSION
         self._clients: set[_Client] = set()
@@ -82,6 +91,8 @@ class Server:
             client.sock.close()
         self._clients.clear()
         ticket = self._levels.flush(leaving=True)
+        if self._recording:
+            self._recording.close()
         self._wake()
         while (flushed := self._levels.flushed(ticket)) is None:
             self._turn(listener)
@@ -182,8 +193,8 @@ class Server:
             case protocol.Expect(room):
                 levels.expect(room // protocol.PAGE)
                 index.make_room(room)
-            case protocol.Touch(keys):
-                levels.touch(keys)
+            case protocol.Touch(keys, ends):
+                levels.touch(keys, ends)
             case protocol.Promise(keys, label):
                 levels.promise(keys, label)
             case protocol.Discard(key):

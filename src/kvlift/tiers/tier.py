@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from kvlift.keys import KEY_BYTES
+from kvlift.tiers.eviction import Verdict
 
 Views = Sequence[memoryview]
 """A chunk's pages in the arena, in order."""
@@ -109,6 +110,9 @@ class LocalTier(Tier, Protocol):
 
     def name_models(self, models: Mapping[bytes, str]) -> None:
         """Keep the name of each space's model."""
+
+    def settle(self, prefix: Sequence[bytes], verdict: Verdict) -> None:
+        """A request has ended, and the level's policy has judged it."""
 
     def older_than(self, time: float) -> list[bytes]: ...
 

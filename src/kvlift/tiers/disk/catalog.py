@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 
 from kvlift.tiers.arena import MAX_RUNS, Arena, Run
-from kvlift.tiers.eviction import LRU
+from kvlift.tiers.eviction import Order
 from kvlift.tiers.tier import Chunk, Tally
 
 RECORD = struct.Struct(f"<32s{12 + 8 * MAX_RUNS}sII")
@@ -34,14 +34,14 @@ class Catalog:
         self.doomed: list[Run] = []
         """Erased pages, which must be destroyed before they are used again."""
         self._littered = True
-        self._policy = LRU()
+        self.order = Order[bytes]()
         self._slots = len(records) // RECORD.size
         self._free_slots: list[int] = []
         self.entries = dict(self._parse(records))
         self.arena = Arena(pages, self._claim_runs(written_pages))
         # Of those last used in one minute, the younger go first: they are a prefix's tail.
         fronts = {key: _FRONT.unpack_from(entry) for key, entry in self.entries.items()}
-        self._policy.touch(sorted(fronts, key=lambda key: (-fronts[key][1], fronts[key][2])))
+        self.order.touch(sorted(fronts, key=lambda key: (-fronts[key][1], fronts[key][2])))
 
     def describe(self, key: bytes) -> Chunk:
         _, _, born, kv_bytes = _FRONT.unpack_from(entry := self.entries[key])
@@ -55,7 +55,7 @@ class Catalog:
 
     def touch(self, keys: Sequence[bytes]) -> None:
         entries, minute = self.entries, _minute().to_bytes(4, "little")
-        self._policy.touch(stored := [*filter(entries.__contains__, keys)])
+        self.order.touch(stored := [*filter(entries.__contains__, keys)])
         for key in stored:
             if not (entry := entries[key]).startswith(minute, 4):
                 self._record(key, entry[:4] + minute + entry[8:])
@@ -63,7 +63,7 @@ class Catalog:
     def take(self, pages: int, evict: bool = True) -> list[Run] | None:
         """Room for a chunk, by eviction if need be."""
         while (runs := self.arena.take(pages)) is None:
-            if not evict or (oldest := next(self._policy.victims(), None)) is None or pages > self.arena.pages:
+            if not evict or (oldest := next(self.order.victims(), None)) is None or pages > self.arena.pages:
                 return None
             # Smaller chunks have left only small holes, and going on by age could empty most of the file.
             shredded = self.arena.free >= max(2 * pages, self.arena.pages // 16)
@@ -79,7 +79,7 @@ class Catalog:
             self._slots += 1
         front = _FRONT.pack(self._free_slots.pop(), _minute(), chunk.born, chunk.kv_bytes)
         self._record(key, front + b"".join(_RUN.pack(*run) for run in runs))
-        self._policy.touch([key])
+        self.order.touch([key])
         self.tally.add(key, chunk.pages)
 
     def scrub(self) -> None:
@@ -107,7 +107,7 @@ class Catalog:
 
     def _remove(self, key: bytes) -> list[Run]:
         runs = _runs(entry := self.entries.pop(key))
-        self._policy.forget(key)
+        self.order.forget(key)
         self.tally.add(key, -sum(pages for _, pages in runs))
         self._clear(_FRONT.unpack_from(entry)[0])
         return runs

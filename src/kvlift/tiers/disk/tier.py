@@ -12,6 +12,7 @@ from kvlift.errors import ConfigError
 from kvlift.tiers.arena import PAGE, Run
 from kvlift.tiers.disk.catalog import EMPTY, RECORD, Catalog
 from kvlift.tiers.disk.files import Files, Held, Vanished
+from kvlift.tiers.eviction import Verdict
 from kvlift.tiers.tier import Chunk, Operation, Tally, Views
 from kvlift.units import KIB
 
@@ -83,6 +84,9 @@ class DiskTier:
 
     def touch(self, keys: Sequence[bytes]) -> None:
         self._catalog.touch(keys)
+
+    def settle(self, prefix: Sequence[bytes], verdict: Verdict) -> None:
+        self._catalog.order.settle(prefix, verdict)
 
     def read(self, key: bytes, into: Views, request: str) -> Operation:
         assert self._files

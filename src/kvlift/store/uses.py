@@ -1,0 +1,89 @@
+"""From the store's many calls for a request, to one use of its prefix, which is what a policy learns from.
+
+A request is looked up, loaded in parts and saved in batches, and an engine mixes the saves of several. Counted as they
+come, those would look like a prefix that returns again and again within moments.
+
+| client | names the whole prefix | and so it counts |
+|---|---|---|
+| `Cache` | in a save's last commit | at once |
+| vLLM | in the touch that closes the request | at once |
+| SGLang, and a `Cache` that only loads | in each touch or load | when nothing has extended it for a while |
+"""
+
+from collections.abc import Callable, Sequence
+from math import inf
+
+from kvlift.keys import KEY_BYTES
+from kvlift.store.protocol import MAX_KEYS
+
+QUIET_SECONDS = 30.0
+MAX_OPEN, MAX_SPACES = 256, 4096
+
+_HALF = KEY_BYTES // 2
+
+
+class Uses:
+    """A state machine: time is an argument."""
+
+    def __init__(self, clock: Callable[[], float], on_use: Callable[[Sequence[bytes]], None]) -> None:
+        self._clock, self._on_use = clock, on_use
+        self._open: dict[bytes, tuple[float, Sequence[bytes]]] = {}
+        """By a key that any longer prefix has too: when it will count, and the prefix. The earliest first."""
+        self._open_keys = 0
+        self._reported: set[bytes] = set()
+        """The spaces of engines that say when a request ends. Their loads tell nothing more."""
+
+    def ended(self, prefix: Sequence[bytes]) -> None:
+        if prefix:
+            self._absorb(prefix)
+            self.close(self._clock())
+            self._on_use(prefix)
+
+    def touched(self, prefix: Sequence[bytes], ends: bool | None) -> None:
+        if ends is None:
+            self._extend(prefix)
+            return
+        if len(self._reported) > MAX_SPACES:
+            self._reported.clear()
+        # Every group and shard has the last chunk.
+        for key in reversed(prefix):
+            if key[_HALF:] != prefix[-1][_HALF:]:
+                break
+            self._reported.add(key[:_HALF])
+        if ends:
+            self.ended(prefix)
+        else:
+            self._absorb(prefix)
+
+    def loaded(self, keys: Sequence[bytes]) -> None:
+        if keys and keys[0][:_HALF] not in self._reported:
+            self._extend(keys)
+
+    def close(self, until: float = inf) -> None:
+        """Count the prefixes that are due by then, and the oldest of too many."""
+        while self._open:
+            anchor, (due, prefix) = next(iter(self._open.items()))
+            if due > until and len(self._open) <= MAX_OPEN and self._open_keys <= MAX_KEYS:
+                return
+            self._drop(anchor)
+            self._on_use(prefix)
+
+    def _extend(self, prefix: Sequence[bytes]) -> None:
+        if not prefix:
+            return
+        # A longer prefix has moved on from this one's windows and states, but not from the group that leads.
+        space = prefix[0][:_HALF]
+        anchor = next(key for key in reversed(prefix) if key.startswith(space))
+        # A mere repeat doesn't put it off, or the most popular prefix would never count.
+        if anchor not in self._open or len(self._open[anchor][1]) < len(prefix):
+            self._absorb(prefix)
+            self._open[anchor] = self._clock() + QUIET_SECONDS, prefix
+            self._open_keys += len(prefix)
+        self.close(self._clock())
+
+    def _absorb(self, prefix: Sequence[bytes]) -> None:
+        for anchor in filter(self._open.__contains__, prefix) if self._open else ():
+            self._drop(anchor)
+
+    def _drop(self, anchor: bytes) -> None:
+        self._open_keys -= len(self._open.pop(anchor)[1])
