@@ -51,7 +51,7 @@ def _hazards(evidence: Mapping[Kind, Evidence]) -> Generator[None, None, dict[Ki
         _total([own.exposure for own in evidence.values()]),
     )
     pooled = [(back + 1e-3) / (waited + width) for back, waited, width in zip(returns, exposure, _WIDTHS, strict=False)]
-    hazards = {kind: pooled[:] for kind in evidence}
+    hazards = dict.fromkeys(evidence, pooled)
     for trait in _GROUPINGS:
         groups = defaultdict(list)
         for kind in evidence:

@@ -30,8 +30,13 @@ class Shadow:
     def add(self, runs: Sequence[int], sizes: Sequence[int], verdict: Verdict, capacity: int) -> None:
         """The verdict counts runs, where a store's counts chunks."""
         self._chunks += sum(sizes)
-        while self._chunks > capacity and (victim := self.next_victim) is not None:
-            self.take(victim, self._chunks - capacity)
+        victims, excess = [], self._chunks - capacity
+        for run in self._order.victims() if excess > 0 else ():
+            victims.append((run, excess))
+            if (excess := excess - self._held[run]) <= 0:
+                break
+        for victim in victims:
+            self.take(*victim)
         self._held.update(zip(runs, sizes, strict=True))
         self._order.touch(runs)
         self._order.settle(runs, verdict)
