@@ -31,7 +31,7 @@ class Store:
     def promise(self, keys, request):
         pass
 
-    def touch(self, keys):
+    def touch(self, keys, ends):
         self.touched = keys
 
 

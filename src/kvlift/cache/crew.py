@@ -40,7 +40,9 @@ class Crew:
         self.chunk_bytes = sum(room_for(format) for _, format in groups)
         self.metrics = Recorder()
         if settings.store and (
-            ignored := [key for key in ("disk_path", "max_age", "cluster_master") if getattr(settings, key)]
+            ignored := [
+                key for key in ("disk_path", "max_age", "cluster_master", "trace_path") if getattr(settings, key)
+            ]
         ):
             log.warning("kvlift ignores %s beside `store`: give them to that store instead", " and ".join(ignored))
         with ExitStack() as parts:

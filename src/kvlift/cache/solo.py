@@ -16,6 +16,8 @@ from kvlift.cache.jobs import Job, Worker
 from kvlift.cache.rank import Share
 from kvlift.cache.runs import Run
 from kvlift.planner import Rule
+from kvlift.store.client import StoreDown
+from kvlift.store.protocol import MAX_KEYS, Touch
 from kvlift.transfer.codec import Array
 from kvlift.transfer.mover import Batch, DeviceError, Read, Transfer
 
@@ -172,7 +174,11 @@ class Solo:
             self._crew.metrics.record("dropped_chunks", chunks, "error")
             log.warning("kvlift dropped a save: %s", error)
             return False
-        return save_now(self._crew, runs, fence)
+        saved = save_now(self._crew, runs, fence)
+        # The store can't tell a save that starts at the root from any other, and learns only from those.
+        with suppress(StoreDown), self._crew.link.use() as attached:
+            attached.store.tell(Touch([key for run in runs for key in run.keys][:MAX_KEYS]))
+        return saved
 
 
 def save_now(crew: Crew, runs: Sequence[Run], fence: object) -> bool:

@@ -29,6 +29,9 @@ log = logging.getLogger("kvlift")
     "disk_size",
     "disk_writes",
     "max_age",
+    "eviction",
+    "trace_path",
+    "trace_size",
     *(name for name in SETTINGS if name.startswith("cluster_")),
     store="The socket to listen on, which engines name.",
 )

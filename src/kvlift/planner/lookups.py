@@ -99,10 +99,10 @@ class Lookups:
             tokens["host"] -= own
         return dict(+tokens)
 
-    def touch(self, request: Request, hit: int) -> None:
+    def touch(self, request: Request, hit: int, ends: bool) -> None:
         """Tell the store of one use of what a hit needs. It then evicts the tail first, and the rest before that."""
         if hit:
-            self._directory.touch(self._keys(request, 0, hit))
+            self._directory.touch(self._keys(request, 0, hit), ends)
 
     def _is_coming(self, request: Request, lookup: Lookup) -> bool:
         """A prefill host answers before its last chunks have reached the cluster."""

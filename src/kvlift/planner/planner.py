@@ -123,7 +123,7 @@ class Planner:
             self._offer(request, ends, tables(), states)
             if start < request.prompt.length:
                 # Or a prompt that takes many steps would lose its head to make room for its tail.
-                self._lookups.touch(request, request.offered)
+                self._lookups.touch(request, request.offered, ends=False)
         return (request.offered + 1) * self._chunk
 
     def finish(self, name: str, final: int, tables: Callable[[], Tables], states: Sequence[State] = ()) -> None:
@@ -220,5 +220,5 @@ class Planner:
     def _close_if_drained(self, request: Request) -> None:
         if request in self._draining and not request.jobs:
             self._draining.remove(request)
-            self._lookups.touch(request, request.offered)
+            self._lookups.touch(request, request.offered, ends=True)
             request.prompt.closed()

@@ -23,8 +23,8 @@ class Directory(Protocol):
     def promise(self, keys: list[bytes], request: str) -> None:
         """Keep these for a load that is about to start."""
 
-    def touch(self, keys: list[bytes]) -> None:
-        """These were just used."""
+    def touch(self, keys: list[bytes], ends: bool) -> None:
+        """These were just used, by a request that `ends` with that or goes on."""
 
 
 class Pool(Protocol):
