@@ -131,7 +131,7 @@ class Levels:
             self._touch_below(hold.keys)
             self._offer(hold.keys, "all", "hit", "evicted", patient=False)
         if not hold.reserved:
-            self._uses.loaded([*filter(self.index.keys.__contains__, hold.keys)])
+            self._uses.loaded(hold.keys, self.index.keys)
 
     def commit(self, hold: Hold, patient: bool, goes_on: bool) -> None:
         self.index.release(hold, commit=True, goes_on=goes_on)

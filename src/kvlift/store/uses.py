@@ -7,17 +7,19 @@ come, those would look like a prefix that returns again and again within moments
 |---|---|---|
 | `Cache` | in a save's last commit | at once |
 | vLLM | in the touch that closes the request | at once |
-| SGLang, and a `Cache` that only loads | in each touch or load | when nothing has extended it for a while |
+| SGLang | in a touch after each save | once it goes beyond the prompt that was looked up, which only the last does |
+| any other | in each touch or load | when nothing has extended it for a while |
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from math import inf
 
 from kvlift.keys import KEY_BYTES
 from kvlift.store.protocol import MAX_KEYS
+from kvlift.tiers.eviction import last_chunk
 
 QUIET_SECONDS = 30.0
-MAX_OPEN, MAX_SPACES = 256, 4096
+MAX_OPEN, MAX_PROMPTS, MAX_SPACES = 256, 4096, 4096
 
 _HALF = KEY_BYTES // 2
 
@@ -30,6 +32,8 @@ class Uses:
         self._open: dict[bytes, tuple[float, Sequence[bytes]]] = {}
         """By a key that any longer prefix has too: when it will count, and the prefix. The earliest first."""
         self._open_keys = 0
+        self._prompt_ends: dict[bytes, None] = {}
+        """Of lookups that missed."""
         self._reported: set[bytes] = set()
         """The spaces of engines that say when a request ends. Their loads tell nothing more."""
 
@@ -37,27 +41,31 @@ class Uses:
         if prefix:
             self._absorb(prefix)
             self.close(self._clock())
-            self._on_use(prefix)
+            self._count(prefix)
 
     def touched(self, prefix: Sequence[bytes], ends: bool | None) -> None:
-        if ends is None:
-            self._extend(prefix)
+        if not prefix:
             return
-        if len(self._reported) > MAX_SPACES:
-            self._reported.clear()
-        # Every group and shard has the last chunk.
-        for key in reversed(prefix):
-            if key[_HALF:] != prefix[-1][_HALF:]:
-                break
-            self._reported.add(key[:_HALF])
-        if ends:
+        if ends is not None:
+            self._reported = self._reported if len(self._reported) < MAX_SPACES else set()
+            self._reported.update(key[:_HALF] for key in prefix[-last_chunk(prefix) :])
+        if ends or (ends is None and (self._prompt_ends.keys() & prefix) - {_anchor(prefix)}):
             self.ended(prefix)
+        elif ends is None:
+            self._extend(prefix)
         else:
             self._absorb(prefix)
 
-    def loaded(self, keys: Sequence[bytes]) -> None:
-        if keys and keys[0][:_HALF] not in self._reported:
-            self._extend(keys)
+    def loaded(self, keys: Sequence[bytes], stored: Container[bytes]) -> None:
+        """A load, or one of SGLang's lookups, asked for these."""
+        if not keys or keys[0][:_HALF] in self._reported:
+            return
+        if (end := _anchor(keys)) not in stored:
+            self._prompt_ends[end] = None
+            if len(self._prompt_ends) > MAX_PROMPTS:
+                del self._prompt_ends[next(iter(self._prompt_ends))]
+        if hit := [*filter(stored.__contains__, keys)]:
+            self._extend(hit)
 
     def close(self, until: float = inf) -> None:
         """Count the prefixes that are due by then, and the oldest of too many."""
@@ -66,14 +74,15 @@ class Uses:
             if due > until and len(self._open) <= MAX_OPEN and self._open_keys <= MAX_KEYS:
                 return
             self._drop(anchor)
-            self._on_use(prefix)
+            self._count(prefix)
+
+    def _count(self, prefix: Sequence[bytes]) -> None:
+        for key in filter(self._prompt_ends.__contains__, prefix) if self._prompt_ends else ():
+            del self._prompt_ends[key]
+        self._on_use(prefix)
 
     def _extend(self, prefix: Sequence[bytes]) -> None:
-        if not prefix:
-            return
-        # A longer prefix has moved on from this one's windows and states, but not from the group that leads.
-        space = prefix[0][:_HALF]
-        anchor = next(key for key in reversed(prefix) if key.startswith(space))
+        anchor = _anchor(prefix)
         # A mere repeat doesn't put it off, or the most popular prefix would never count.
         if anchor not in self._open or len(self._open[anchor][1]) < len(prefix):
             self._absorb(prefix)
@@ -87,3 +96,9 @@ class Uses:
 
     def _drop(self, anchor: bytes) -> None:
         self._open_keys -= len(self._open.pop(anchor)[1])
+
+
+def _anchor(prefix: Sequence[bytes]) -> bytes:
+    """The last key of the group that leads. A longer prefix has moved on from the windows and states of this one."""
+    space = prefix[0][:_HALF]
+    return next(key for key in reversed(prefix) if key.startswith(space))

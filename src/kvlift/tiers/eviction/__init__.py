@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping
 
 from kvlift.config import Eviction
+from kvlift.tiers.eviction.kinds import last_chunk
 from kvlift.tiers.eviction.learned import Learned
 from kvlift.tiers.eviction.order import LRU, Order, Policy, Verdict
 
 POLICIES: Mapping[Eviction, Callable[[], Policy]] = {"learned": Learned, "lru": LRU}
 
-__all__ = ["POLICIES", "Order", "Policy", "Verdict"]
+__all__ = ["POLICIES", "Order", "Policy", "Verdict", "last_chunk"]

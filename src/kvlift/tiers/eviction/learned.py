@@ -7,60 +7,34 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import count, groupby, islice, repeat
-from typing import NamedTuple
 
-from kvlift.keys import KEY_BYTES
+from kvlift.tiers.eviction.kinds import LAST, OWN, Kind, Part, Past, last_chunk, split
 from kvlift.tiers.eviction.lifetimes import fit
 from kvlift.tiers.eviction.order import Verdict
-from kvlift.tiers.eviction.returns import AGES, Kind, Returns
+from kvlift.tiers.eviction.returns import AGES, Returns
 from kvlift.tiers.eviction.shadow import Shadow
 
 MEMORY = 16
 """In capacities of new chunks: how long a key is remembered, and the half-life of what was learned."""
-HALF = 16
 MAX_KEYS = 1 << 18
 """To remember. A larger store looks at only every second key of a prefix, or every third, and so on."""
-PATIENCE = 0.5
-"""In capacities of hits: how far a lead or a lag over LRU counts, and so how soon the other can take over."""
+PATIENCE = 0.25
+"""In capacities of hits: the most that a lead or a lag over LRU counts, and so how soon the other takes over."""
 STEPS = 2
-KEEP = 1
-TURNS = 4
-
-OWN, SHARED, LAST = range(3)
-"""A run's role: part of one conversation; a head from which others branch; or a new last chunk, which often differs."""
-
-
-class _Past(NamedTuple):
-    """A run's last use."""
-
-    time: int
-    role: int
-    uses: int
-    due: int
-    """Until when it, and so all that follows it, was to be kept."""
-    turn: int
-    length: int
-    """Of the whole prefix."""
-
-
-class _Part(NamedTuple):
-    size: int
-    kind: Kind
-    uses: int = 0
-    due: int = 0
+"""Of learning, for each request."""
 
 
 class Learned:
     def __init__(self) -> None:
-        self._stride, self._capacity = 1, 0
+        self._stride = self._capacity = 1
         self._history: dict[bytes, int] = {}
         """Each key's run, the least recently used first."""
-        # Plain tuples, which the garbage collector stops tracking.
         self._pasts: dict[int, tuple[int, ...]] = {}
+        """Each run's `Past`, as a plain tuple, which the garbage collector stops tracking."""
         self._run_ids = count()
         self._returns = Returns()
         self._lifetimes: dict[Kind, int] = {}
-        self._new_chunks = 0
+        self._new_keys = 0
         self._learning = self._learn()
         self._ours, self._lru = Shadow(), Shadow()
         self._lead = 0.0
@@ -72,56 +46,30 @@ class Learned:
         self._capacity = max(1, capacity // self._stride)
         keys = [*dict.fromkeys(prefix[self._stride - 1 :: self._stride])]
         self._returns.tick()
-        verdict = self._remember(keys, *self._split(keys))
+        verdict = self._remember(keys, *split(self._recall(keys), max(1, last_chunk(keys)), self._returns.now))
         self._forget()
         for _ in range(STEPS):
             next(self._learning)
-        if self._lead < 0 or not verdict.lifetimes:
-            return verdict._replace(lifetimes=())
+        if not verdict.lifetimes or len(keys) == len(prefix):
+            return verdict
         *head, (last, lifetime) = [(size * self._stride, lifetime) for size, lifetime in verdict.lifetimes]
         return verdict._replace(lifetimes=[*head, (last + len(prefix) - len(keys) * self._stride, lifetime)])
 
-    def _split(self, keys: list[bytes]) -> tuple[list[_Part], int]:
-        """Note what has come back. Returns the prefix's parts, head first, and which turn of a conversation it is."""
-        found: list[tuple[int, _Past | None]] = []
-        deepest, seen = None, 0
+    def _recall(self, keys: list[bytes]) -> list[tuple[int, Past | None]]:
+        """Take these out of the history, and note those that have come back."""
+        found = []
         for run, members in groupby(map(self._history.pop, keys, repeat(None))):
-            size = len([*members])
+            found.append((size := len([*members]), None if run is None else Past(*self._pasts[run])))
             if run is None:
-                found.append((size, None))
-                continue
-            found.append((size, deepest := _Past(*self._pasts[run])))
-            seen += size
-            self._lead += self._end(run, size, returned=True)
-        most = PATIENCE * self._capacity
-        self._lead = max(-most, min(self._lead, most))
-        self._new_chunks += len(keys) - seen
-
-        # A conversation goes on if this repeats most of an earlier request, beyond the head that others have too.
-        before = deepest if deepest and deepest.role != SHARED and 2 * seen > deepest.length else None
-        turn = before.turn + 1 if before else 0
-        own = OWN, min(turn.bit_length(), TURNS), (len(keys) - seen + 1).bit_length()
-        parts: list[_Part] = []
-        for size, past in found:
-            if not past:
-                part = _Part(size, own)
-            elif before and past.time == before.time and past.role != SHARED:
-                part = _Part(size, own, past.uses + 1, past.due * KEEP)
+                self._new_keys += size
             else:
-                idle = (self._returns.now - past.time).bit_length() // 2
-                part = _Part(size, (SHARED, min((past.uses + 1).bit_length(), 6), idle), past.uses + 1, past.due)
-            if parts and (last := parts[-1]).kind == part.kind:
-                parts[-1] = _Part(last.size + size, part.kind, max(last.uses, part.uses), max(last.due, part.due))
-            else:
-                parts.append(part)
-        if found and not found[-1][1] and (size := min(found[-1][0], _last_chunk(keys))):
-            last = parts.pop()
-            parts += [last._replace(size=last.size - size)] * (last.size > size) + [_Part(size, (LAST, *own[1:]))]
-        return parts, turn
+                self._lead += self._end(run, size, returned=True)
+        self._lead = max(-PATIENCE * self._capacity, min(self._lead, PATIENCE * self._capacity))
+        return found
 
-    def _remember(self, keys: list[bytes], parts: list[_Part], turn: int) -> Verdict:
+    def _remember(self, keys: list[bytes], parts: list[Part], turn: int) -> Verdict:
         now, oldest = self._returns.now, self._lru.next_victim
-        usual = now - self._pasts[oldest][0] + 1 if oldest is not None else 1
+        usual = 1 if oldest is None else now - self._pasts[oldest][0] + 1
         runs, sizes, lifetimes = [*islice(self._run_ids, len(parts))], [part.size for part in parts], []
         due, end = now + 1, len(keys)
         # From the tail, since a chunk must outlast all that follow it: in this prefix, and in earlier ones.
@@ -130,6 +78,7 @@ class Learned:
             if kind[0] == LAST:
                 lifetime = min(lifetime, self._lifetimes.get((OWN, *kind[1:]), usual))
             due = max(due, promised, now + lifetime)
+            # Few different lifetimes make for few queues in an `Order`.
             lifetimes.append(AGES[min(bisect_left(AGES, due - now), len(AGES) - 1)])
             self._history.update(zip(reversed(keys[end - size : end]), repeat(run)))
             self._pasts[run] = now, kind[0], uses, due, turn, len(keys)
@@ -138,7 +87,7 @@ class Learned:
         lifetimes = lifetimes[::-1] if self._lifetimes else []
         self._lru.add(runs, sizes, Verdict(now), self._capacity)
         self._ours.add(runs, sizes, Verdict(now, usual, [(1, own) for own in lifetimes]), self._capacity)
-        return Verdict(now, usual, [*zip(sizes, lifetimes, strict=False)])
+        return Verdict(now, usual, [*zip(sizes, lifetimes, strict=False)], trusted=self._lead > 0)
 
     def _forget(self) -> None:
         # In batches, since finding a dict's first key means passing all that were removed before it.
@@ -159,19 +108,13 @@ class Learned:
         requests, then = 0.0, 0
         while True:
             now, evidence = self._returns.now, {}
-            fade, self._new_chunks = 0.5 ** (self._new_chunks / (HALF * self._capacity)), 0
+            fade, self._new_keys = 0.5 ** (self._new_keys / (MEMORY * self._capacity)), 0
             requests, then = requests + now - then, now
             bands = min(bisect_right(AGES, now), len(AGES) - 1)
-            for number, kind in enumerate(self._returns.kinds):
+            for number, kind in enumerate(self._returns.kinds, 1):
                 evidence[kind] = self._returns.read(kind, bands, fade)
-                if number % 4 == 3:
+                if not number % 4:
                     yield
             self._lifetimes = yield from fit(evidence, requests, self._capacity)
             requests *= fade
             yield
-
-
-def _last_chunk(keys: list[bytes]) -> int:
-    """How many keys at the end are the groups and shards of one chunk."""
-    digest = keys[-1][KEY_BYTES // 2 :]
-    return next((size for size, key in enumerate(reversed(keys)) if not key.endswith(digest)), len(keys))

@@ -4,14 +4,15 @@ The work is done by generators that yield between short steps, so that no reques
 """
 
 from collections import defaultdict
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from math import exp, expm1
 from operator import itemgetter, mul
 
-from kvlift.tiers.eviction.returns import AGES, Evidence, Kind
+from kvlift.tiers.eviction.kinds import Kind
+from kvlift.tiers.eviction.returns import AGES, Evidence
 
-DOUBT = 8.0
+DOUBT = 4.0
 """The returns that it takes for a group's own record to weigh as much as that of the wider group."""
 BLUR = 2
 """The bands on either side whose returns count for a band too."""
@@ -23,7 +24,8 @@ _GROUPINGS = (itemgetter(0), itemgetter(0, 1), itemgetter(0, 2), itemgetter(0, 1
 def fit(evidence: Mapping[Kind, Evidence], requests: float, capacity: int) -> Generator[None, None, dict[Kind, int]]:
     """The lifetimes that get the most hits from the room, or none if there is room for all.
 
-    Keeping a kind for longer costs room and buys hits. Room goes to the best offers until it has run out.
+    Keeping a kind for longer costs room and buys hits. Room goes to the best offers until the next doesn't fit.
+    Erring on that side is cheaper: too little kept stretches all lifetimes, and too much cuts short the best too.
     """
     hazards = yield from _hazards(evidence)
     offers = []
@@ -34,7 +36,6 @@ def fit(evidence: Mapping[Kind, Evidence], requests: float, capacity: int) -> Ge
     lifetimes, room = dict.fromkeys(evidence, 1), float(capacity)
     for _, end, cost, kind in sorted(offers):
         if cost > room:
-            lifetimes[kind] += round((AGES[end] - lifetimes[kind]) * room / cost)
             return lifetimes
         lifetimes[kind], room = AGES[end], room - cost
     return {}
@@ -46,10 +47,9 @@ def _hazards(evidence: Mapping[Kind, Evidence]) -> Generator[None, None, dict[Ki
     All start with the rate of all together. Each group of kinds that share a trait then corrects it, as far as its
     evidence goes. So kinds differ only where that is plain to see, and a rare one follows those like it.
     """
-    returns, exposure = (
-        _total([own.returns for own in evidence.values()]),
-        _total([own.exposure for own in evidence.values()]),
-    )
+    returns = _total([own.returns for own in evidence.values()])
+    exposure = _total([own.exposure for own in evidence.values()])
+    # Never quite zero, so that room which nothing needs is spread over all kinds alike.
     pooled = [(back + 1e-3) / (waited + width) for back, waited, width in zip(returns, exposure, _WIDTHS, strict=False)]
     hazards = dict.fromkeys(evidence, pooled)
     for trait in _GROUPINGS:
@@ -70,7 +70,7 @@ def _hazards(evidence: Mapping[Kind, Evidence]) -> Generator[None, None, dict[Ki
     return hazards
 
 
-def _offers(hazard: Sequence[float]) -> Iterator[tuple[float, float, int]]:
+def _offers(hazard: Sequence[float]) -> list[tuple[float, float, int]]:
     """For one chunk: the hits and the cost of each further stretch of life, and the band before which that ends.
 
     Each is worth less than the last. A quiet time before a busy one is only worth anything together with it.
@@ -84,7 +84,7 @@ def _offers(hazard: Sequence[float]) -> Iterator[tuple[float, float, int]]:
             earlier = offers.pop()
             hits, cost = hits + earlier[0], cost + earlier[1]
         offers.append((hits, cost, end))
-    return iter(offers)
+    return offers
 
 
 def _total(rows: Sequence[Sequence[float]]) -> list[float]:

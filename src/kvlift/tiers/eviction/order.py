@@ -18,6 +18,8 @@ class Verdict(NamedTuple):
     """The lifetime of chunks that were given none: what LRU would give all."""
     lifetimes: Sequence[tuple[int, int]] = ()
     """For the prefix from its head on: so many keys, and how long they are worth keeping."""
+    trusted: bool = True
+    """If not, all lifetimes count as equal until a later verdict is."""
 
 
 class Policy(Protocol):
@@ -39,7 +41,7 @@ class Order(Generic[Key]):
     """
 
     def __init__(self) -> None:
-        self._now, self._usual = 0, 1
+        self._now, self._usual, self._trusted = 0, 1, True
         # Each queue has the time of each key's last use, the oldest first.
         self._plain: OrderedDict[Key, int] = OrderedDict()
         self._queues: defaultdict[int, OrderedDict[Key, int]] = defaultdict(OrderedDict)
@@ -56,7 +58,7 @@ class Order(Generic[Key]):
 
     def settle(self, prefix: Sequence[Key], verdict: Verdict) -> None:
         """A request has ended. Those of its keys that aren't stored are passed over."""
-        self._now, self._usual, stretches = verdict
+        self._now, self._usual, stretches, self._trusted = verdict
         plain, lifetimes, queues, now = self._plain, self._lifetimes, self._queues, self._now
         end = sum(keys for keys, _ in stretches)
         for keys, lifetime in reversed(stretches):
@@ -81,5 +83,5 @@ class Order(Generic[Key]):
         return map(itemgetter(2), merge(self._spent(self._usual, self._plain), *judged))
 
     def _spent(self, lifetime: int, queue: OrderedDict[Key, int]) -> Iterator[tuple[float, int, Key]]:
-        end = self._now + 1
-        return (((used - end) / lifetime, lifetime, key) for key, used in queue.items())
+        end, scale = self._now + 1, lifetime if self._trusted else 1
+        return (((used - end) / scale, lifetime, key) for key, used in queue.items())

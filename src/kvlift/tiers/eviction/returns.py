@@ -8,10 +8,11 @@ from bisect import bisect_right
 from collections import deque
 from typing import NamedTuple
 
+from kvlift.tiers.eviction.kinds import Kind
+
 AGES = (0, *sorted({round(2 ** (n / 2)) for n in range(2, 57)}))
 """Where each band of ages starts. The last has no end."""
 
-Kind = tuple[int, int, int]
 _Run = tuple[int, int, int, int]
 """Its last use, its id, its kind's number and its first size."""
 
