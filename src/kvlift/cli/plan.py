@@ -152,7 +152,7 @@ def _show(trace: Trace, rows: Sequence[Row], packing: float) -> None:
     print(f"{len(trace.requests):,} requests name {trace.blocks:,} blocks, of which {trace.unique_blocks:,} differ.")
     print(f"With room for them all, {trace.ceiling:.1%} would hit.")
     packed = [f"{policy}\npacked" for policy in rows[0].packed_hit_ratios]
-    table = Table(caption=f"Packed, {packing:g} times as many blocks fit." if packed else None, padding=(0, 1, 0, 0))
+    table = Table(caption=f"Packed, {packing:g} times as many blocks fit." if packed else None, box=None)
     for heading in ["blocks", *["size"] * bool(rows[0].capacity_bytes), *rows[0].hit_ratios, *packed]:
         table.add_column(heading, justify="right", overflow="fold")
     for row in rows:
