@@ -6,6 +6,7 @@ Time is counted in requests, so a replay at any speed gives the same order.
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
 from heapq import merge
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -80,8 +81,10 @@ class Order(Generic[Key]):
         if not self._lifetimes:
             return iter(self._plain)
         judged = [self._spent(lifetime, queue) for lifetime, queue in self._queues.items() if queue]
-        return map(itemgetter(2), merge(self._spent(self._usual, self._plain), *judged))
+        runs = merge(self._spent(self._usual, self._plain), *judged, key=itemgetter(0))
+        return chain.from_iterable(map(itemgetter(1), runs))
 
-    def _spent(self, lifetime: int, queue: OrderedDict[Key, int]) -> Iterator[tuple[float, int, Key]]:
+    def _spent(self, lifetime: int, queue: OrderedDict[Key, int]) -> Iterator[tuple[tuple[float, int], Iterator[Key]]]:
+        """Keys that were used together come as one, so that merging costs by the request and not by the chunk."""
         end, scale = self._now + 1, lifetime if self._trusted else 1
-        return (((used - end) / scale, lifetime, key) for key, used in queue.items())
+        return ((((used - end) / scale, lifetime), keys) for used, keys in groupby(queue, queue.__getitem__))
