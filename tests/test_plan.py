@@ -85,6 +85,13 @@ def test_sizes_become_blocks_by_the_models_config(trace, tmp_path):
     assert report(trace, "--token-size", "1MB", "--block-tokens", 64, *flags)["rows"] == [host, disk]
 
 
+def test_a_recorded_trace_knows_the_size_of_its_blocks(trace):
+    trace.write_text(LINES.replace("}", ', "block_bytes": 1024}'))
+    assert report(trace, "--host-size", "2KB")["rows"][0]["capacity_blocks"] == 2
+    with pytest.raises(UsageError, match="give --block-tokens"):
+        plan(trace, "--token-size", "1KB")
+
+
 def test_a_sweep_is_shown_and_drawn(trace, tmp_path):
     trace.write_text("".join(trace.read_text().splitlines(keepends=True)[:30]))
     lines = plan(trace, "--token-size", "128KB", "--plot", tmp_path / "chart.svg").stdout.splitlines()

@@ -28,7 +28,8 @@ PACKING = 1.46
 """Of bf16 KV."""
 MOST = 1 << 62
 PLOTS = (".svg", ".png", ".pdf")
-LOG_SECONDS = 5.0
+LOG_SECONDS = 2.0
+BLOCK_TOKENS = 512
 
 
 def plan(
@@ -42,7 +43,9 @@ def plan(
         Path | None, typer.Option(metavar="CONFIG", help="A model's config.json or folder, for a token's size.")
     ] = None,
     token_size: Annotated[str | None, typer.Option(metavar="SIZE", help="Or that size, such as 128KB.")] = None,
-    block_tokens: Annotated[int, typer.Option(min=1, max=1 << 20, help="The tokens in a block of the trace.")] = 512,
+    block_tokens: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=1 << 20, help=f"The tokens in a block, if not {BLOCK_TOKENS}.")
+    ] = None,
     packing_ratio: Annotated[float, typer.Option(help="How much more fits when packed.")] = PACKING,
     policy: Annotated[str | None, typer.Option(metavar="NAME", help=f"Only one of {', '.join(REPLAYS)}.")] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help=f"Draw a chart: {', '.join(PLOTS)}.")] = None,
@@ -66,7 +69,9 @@ def plan(
         trace = read_trace(path.expanduser(), lambda: advance(None))
     for notice, line in trace.notices.items():
         print(f"kvlift: at line {line} {notice}", file=sys.stderr)
-    block_bytes = each * block_tokens if each else trace.block_bytes
+    if each and trace.block_bytes and not block_tokens:
+        raise UsageError("this trace's blocks are a store's chunks: give --block-tokens, or leave the token's size out")
+    block_bytes = each * (block_tokens or BLOCK_TOKENS) if each else trace.block_bytes
     asked = [Row(blocks, block_bytes and blocks * block_bytes) for blocks in capacity_blocks or ()]
     asked += [_row_of(flag, size, block_bytes) for flag, size in sizes.items()]
     rows = sorted(asked, key=lambda row: row.capacity_blocks) or doublings(trace, block_bytes)
