@@ -11,6 +11,7 @@ Usage: python -m benchmarks.eviction PART [TRACE], from the repository's root.
 
 import json
 import logging
+import multiprocessing
 import random
 import resource
 import statistics
@@ -18,7 +19,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import tracemalloc
 from collections import defaultdict, deque
 from itertools import islice
 from pathlib import Path
@@ -74,16 +74,21 @@ def store(path, requests=4000, capacity=4000):
 
 
 def scale():
-    print("| chunks | policy | µs a chunk | a request, µs: median, 99.9%, worst | bytes a chunk |")
+    print("| chunks | policy | µs a chunk | a request, µs: median, 99.9%, worst | peak memory, MiB |", flush=True)
     for capacity in (10_000, 1_000_000):
         for name in POLICIES:
-            chunks, times = zip(*_churn(name, capacity), strict=True)
-            tracemalloc.start()
-            size = max(tracemalloc.get_traced_memory()[0] for _ in _churn(name, capacity))
-            tracemalloc.stop()
-            each, times = sum(times) / sum(chunks), sorted(times)
-            spread = ", ".join(f"{times[int(part * (len(times) - 1))]:.0f}" for part in (0.5, 0.999, 1))
-            print(f"| {capacity:,} | {name} | {each:.2f} | {spread} | {size / capacity:.0f} |", flush=True)
+            # A process each, whose memory is then this store's.
+            (child := multiprocessing.get_context("fork").Process(target=_scale, args=(name, capacity))).start()
+            child.join()
+
+
+def _scale(name, capacity):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    chunks, times = zip(*_churn(name, capacity), strict=True)
+    size = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    each, times = sum(times) / sum(chunks), sorted(times)
+    spread = ", ".join(f"{times[int(part * (len(times) - 1))]:.0f}" for part in (0.5, 0.999, 1))
+    print(f"| {capacity:,} | {name} | {each:.2f} | {spread} | {size >> 10} |", flush=True)
 
 
 def _churn(name, capacity):
@@ -91,7 +96,7 @@ def _churn(name, capacity):
     policy, order, stored, chance = POLICIES[name](), Order(), set(), random.Random(0)
     # Only seeds are kept, so that the keys in memory are the policy's.
     waiting = deque(maxlen=capacity // 50)
-    for number in range(-max(4000, capacity // 6), 6000):
+    for number in range(-max(4000, capacity // (50 if name == "lru" else 6)), 6000):
         returns = waiting and chance.random() < 0.4
         seed, length = waiting.popleft() if returns else (chance.randbytes(28), 120)
         waiting += [(seed, length + 16)] * (chance.random() < (0.7 if returns else 0.3))
