@@ -96,7 +96,7 @@ def _churn(name, capacity):
     policy, order, stored, chance = POLICIES[name](), Order(), set(), random.Random(0)
     # Only seeds are kept, so that the keys in memory are the policy's.
     waiting = deque(maxlen=capacity // 50)
-    for number in range(-max(4000, capacity // (50 if name == "lru" else 6)), 6000):
+    for number in range(-max(4000, capacity // 6), 6000):
         returns = waiting and chance.random() < 0.4
         seed, length = waiting.popleft() if returns else (chance.randbytes(28), 120)
         waiting += [(seed, length + 16)] * (chance.random() < (0.7 if returns else 0.3))

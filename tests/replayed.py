@@ -156,7 +156,8 @@ def by_solo(prompts, capacity, ranks=2, **settings):
         solos = []
         for share in device.shares:
             groups, store, name = [(share.group, share.format)], EngineStore("replay", settings), Name([], "model")
-            crew = stack.enter_context(closing(Crew(torch.device("cpu"), groups, settings, store, name, True)))
+            crew = Crew(torch.device("cpu"), groups, settings, store, name, for_engine=True)
+            stack.callback(crew.close)
             solos.append(stack.enter_context(closing(Solo(crew, [share], [LANE.rule], ranks))))
         for number, prompt in enumerate(prompts):
             digests, blocks = _digests(prompt), np.arange(len(prompt))

@@ -71,6 +71,9 @@ class Order(Generic[Key]):
                     del queues[lifetimes[key]][key]
                 lifetimes[key], queue[key] = lifetime, now
             end -= keys
+        # An empty queue keeps the memory of its longest.
+        for lifetime in [lifetime for lifetime, queue in queues.items() if not queue]:
+            del queues[lifetime]
 
     def forget(self, key: Key) -> None:
         lifetime = self._lifetimes.pop(key, None)
