@@ -50,7 +50,7 @@ class _Stream:
 class InterpretedDriver(nullcontext):
     maps_host_memory = True
     stream = callers_stream = _Stream
-    upload = staticmethod(torch.from_numpy)
+    upload = mapped = staticmethod(torch.from_numpy)
 
     def event(self, sleeping=False):
         return _Done()

@@ -25,11 +25,33 @@ for packed in (False, True):
     tables.build_parts(offline, group._layers, ChunkFormat(group, 64), packed)
 kernel(copying.cross_link, 16, SAVE=False, BYTES=32768)
 """
+COMPILE_SPARSE = """
+import sys
+from contextlib import nullcontext
+import torch
+from kvlift.sparse import SparseKV, core, cuda
+from kvlift.transfer.cuda import driver
+
+class Offline(nullcontext):
+    maps_host_memory, mapped, stream = True, staticmethod(torch.from_numpy), object
+
+    def kernel(self, source, warps, **constants):
+        compiled = driver.compile_kernel(source, warps, constants, int(sys.argv[1]))
+        if "UNIT" in constants:
+            print(compiled.metadata.name, "st.global.v4." in compiled.asm["ptx"])
+
+core.swapper_for = lambda tables, pool: cuda.CudaSwapper(tables, pool, Offline())
+sizes = dict(max_requests=1, max_tokens=4096, host_size="8MB", resident_size="1MB")
+SparseKV(layers=1, row_bytes=656, top_k=2048, device="cpu", **sizes)
+"""
 
 
 @pytest.mark.parametrize("capability", ["80", "90"])
 def test_the_kernels_compile_and_move_16_bytes_at_a_time(capability):
     environment = os.environ | {"TRITON_INTERPRET": "0"}
-    output = subprocess.check_output([sys.executable, "-c", COMPILE, capability], env=environment, text=True)
+    output = subprocess.check_output(
+        [sys.executable, "-c", COMPILE + COMPILE_SPARSE, capability], env=environment, text=True
+    )
     names = ["copy_tiles", "copy_tiles", "pack_tiles", "unpack_tiles", "measure_tiles", "cross_link"]
+    names += ["mirror", "fetch", "append", "gather"]
     assert output.splitlines() == [f"{name} True" for name in names]

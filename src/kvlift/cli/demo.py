@@ -14,16 +14,23 @@ from rich.text import Text
 
 from kvlift.cli.terminal import one_line
 from kvlift.errors import KVLiftError, UsageError
+from kvlift.units import format_size
 
 if TYPE_CHECKING:
     from kvlift.engines.transformers.demo import Report
+    from kvlift.engines.transformers.sparse_demo import SparseReport
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def demo(
     model: Annotated[
         str, typer.Option(metavar="NAME", help="A causal language model: a Hugging Face name, or a folder.")
-    ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    ] = MODEL,
     disk: Annotated[bool, typer.Option("--disk", help="Restore from a temporary folder, in a new process.")] = False,
+    sparse: Annotated[
+        bool, typer.Option("--sparse", help="Instead, decode from host memory with a small random sparse model.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, not a table.")] = False,
 ) -> None:
     """Answer a question about a long text cold, and then again from restored KV."""
@@ -32,13 +39,28 @@ def demo(
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Read when huggingface_hub is imported.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if not sparse:
+        _restore(model, disk, as_json)
+    elif disk or model != MODEL:
+        raise UsageError("--sparse makes its own model and uses no disk: leave --model and --disk out")
+    else:
+        _decode_sparsely(as_json)
+
+
+def _decode_sparsely(as_json: bool) -> None:
+    from kvlift.engines.transformers.sparse_demo import run
+
+    report = run(progress=_say)
+    _show(asdict(report), _sparse_rows(report), as_json)
+    if not report.identical:
+        raise KVLiftError("the tokens differ from those of the run with all KV on the device")
+
+
+def _restore(model: str, disk: bool, as_json: bool) -> None:
     from kvlift.engines.transformers.demo import run
 
     report = run(model, progress=_say, disk=disk)
-    if as_json:
-        print(json.dumps(asdict(report)))
-    else:
-        Console().print(_table(report))
+    _show(asdict(report), _rows(report), as_json)
     if not report.restored_tokens:
         raise KVLiftError("nothing was restored: the second answer was computed cold too")
     if not report.identical:
@@ -49,9 +71,9 @@ def _say(step: str) -> None:
     print(f"{one_line(step)} ...", file=sys.stderr)
 
 
-def _table(report: "Report") -> Table:
+def _rows(report: "Report") -> dict[str, str]:
     tiers = ", ".join(report.restored_by_tier) or "no tier"
-    rows = {
+    return {
         "Model": f"{report.model} ({report.dtype}, {report.device})",
         "Question": report.question,
         "Answer": report.answer,
@@ -60,9 +82,26 @@ def _table(report: "Report") -> Table:
         "First token, restored": f"{report.ttft_restored_s * 1000:,.0f} ms ({report.speedup:.1f}x sooner)",
         "Identical": "yes: the same tokens and logits as with the KV in place" if report.identical else "NO",
     }
+
+
+def _sparse_rows(report: "SparseReport") -> dict[str, str]:
+    share, full = report.device_bytes / report.full_device_bytes, format_size(report.full_device_bytes)
+    return {
+        "Model": f"{report.model} ({report.device}). Its tokens mean nothing, nor does its hit ratio.",
+        "Generated": f"{len(report.tokens)} tokens after {report.prompt_tokens:,}",
+        "Latent KV on the device": f"{format_size(report.device_bytes)} in place of {full} ({share:.0%})",
+        "Hot buffer hits": f"{report.hot_hit_ratio:.0%}",
+        "Identical": "yes: the same tokens as with all KV on the device" if report.identical else "NO",
+    }
+
+
+def _show(report: dict[str, object], rows: dict[str, str], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report))
+        return
     table = Table(show_header=False)
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
     for label, value in rows.items():
         table.add_row(label, Text(one_line(value)))
-    return table
+    Console().print(table)

@@ -7,9 +7,10 @@ And no C compiler is needed at run time.
 
 import ctypes
 import mmap
+import weakref
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,26 +69,29 @@ class Stream:
     def wait(self, event: Event) -> None:
         self._driver.enqueue("cuStreamWaitEvent", self.handle, event.handle, 0)
 
+    def launch(self, kernel: Kernel, x: int, y: int, arguments: Sequence[int]) -> None:
+        values, pointers = self._arguments
+        # Triton appends arguments of its own, for scratch memory that these kernels don't use. They stay 0.
+        values[:] = [*arguments, *[0] * (_MAX_ARGUMENTS - len(arguments))]
+        shape = x, y, 1, kernel.threads, 1, 1, kernel.shared
+        self._driver.enqueue("cuLaunchKernel", kernel.function, *shape, self.handle, pointers, None)
+
+    @cached_property
+    def _arguments(self) -> tuple[Any, Any]:
+        first = ctypes.addressof(values := (c_uint64 * _MAX_ARGUMENTS)())
+        return values, (c_void_p * _MAX_ARGUMENTS)(*range(first, first + 8 * _MAX_ARGUMENTS, 8))
+
 
 class OwnStream(Stream):
     def __init__(self, driver: "Driver") -> None:
         # The highest priority: our kernels are brief, and the link idles while one waits its turn.
         super().__init__(driver, driver.create("cuStreamCreateWithPriority", _STREAM_NON_BLOCKING, -100))
-        # Triton appends arguments of its own, for scratch memory that these kernels don't use. They stay 0.
-        self._values = (c_uint64 * _MAX_ARGUMENTS)()
-        first = ctypes.addressof(self._values)
-        self._pointers = (c_void_p * _MAX_ARGUMENTS)(*range(first, first + 8 * _MAX_ARGUMENTS, 8))
 
     def copy(self, target: int, source: int, size: int, pinned: bool = True) -> None:
         (self._driver.enqueue if pinned else self._driver.block)("cuMemcpyAsync", target, source, size, self.handle)
 
     def zero(self, address: int, size: int) -> None:
         self._driver.enqueue("cuMemsetD32Async", address, 0, size // 4, self.handle)
-
-    def launch(self, kernel: Kernel, x: int, y: int, arguments: Sequence[int]) -> None:
-        self._values[:] = [*arguments, *[0] * (_MAX_ARGUMENTS - len(arguments))]
-        shape = x, y, 1, kernel.threads, 1, 1, kernel.shared
-        self._driver.enqueue("cuLaunchKernel", kernel.function, *shape, self.handle, self._pointers, None)
 
     def synchronize(self) -> None:
         self._driver.block("cuStreamSynchronize", self.handle)
@@ -143,6 +147,11 @@ class Driver:
         self.pin(memory.ctypes.data, size)
         return memory
 
+    def mapped(self, memory: Array) -> torch.Tensor:
+        """Host memory as a tensor of this GPU. It stays pinned for as long as the tensor, or a view of it, lives."""
+        self.pin(memory.ctypes.data, memory.nbytes)
+        return torch.as_tensor(_Mapped(self, memory), device=self.device)
+
     def pin(self, address: int, size: int) -> None:
         self.block("cuMemHostRegister_v2", address, size, _REGISTER_PORTABLE_AND_MAPPED)
 
@@ -189,6 +198,18 @@ class Driver:
         text = c_char_p()
         self.entry("cuGetErrorString", 2)(status, byref(text))
         return DeviceError(f"{name}: {(text.value or b'unknown error').decode()} ({status})")
+
+
+class _Mapped:
+    def __init__(self, driver: Driver, memory: Array) -> None:
+        self.__cuda_array_interface__ = {**memory.__array_interface__, "version": 2}
+        weakref.finalize(self, self._unpin, driver, memory).atexit = False
+
+    @staticmethod
+    def _unpin(driver: Driver, memory: Array) -> None:
+        with driver:
+            driver.block("cuCtxSynchronize")
+            driver.unpin(memory.ctypes.data)
 
 
 driver_for = cache(Driver)
