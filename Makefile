@@ -70,7 +70,7 @@ test-gpu:
 # Without torch's pool, each tensor is an allocation of its own, whose bounds the checker knows.
 memcheck:
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(MAKE) test-gpu UNDER="compute-sanitizer --tool memcheck --error-exitcode 1" \
-		PYTEST_ARGS="tests/test_movers.py tests/test_layouts.py $(PYTEST_ARGS)"
+		PYTEST_ARGS="tests/test_movers.py tests/test_layouts.py tests/sparse/test_against_gather.py $(PYTEST_ARGS)"
 
 # For a GPU machine with no network: run this elsewhere, and copy .wheels/ along.
 GPU_PYTHON_VERSION ?= 3.12

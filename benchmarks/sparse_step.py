@@ -27,7 +27,8 @@ ROW, TOKENS = 2 * WIDTH, CONTEXT + 4 * len(RHOS) * (WARM_UP + STEPS)
 BF16 = {"dtype": torch.bfloat16, "device": "cuda"}
 
 
-def attend(queries, rows):
+def attend(queries, kv, indices):
+    rows = kv.index_select(0, indices.flatten()).view(*indices.shape, WIDTH)
     return torch.softmax(queries @ rows.mT * WIDTH**-0.5, -1) @ rows[..., :LATENT]
 
 
@@ -42,15 +43,16 @@ class OnDevice:
         self.rows = torch.empty(LAYERS, batch, TOKENS, WIDTH, **BF16)
         for entry in range(batch):
             self.rows[:, entry, :CONTEXT] = prompt(entry)
-        self._entries, self._last = torch.arange(batch, device="cuda"), torch.full((1,), CONTEXT - 1, device="cuda")
+        self._starts = torch.arange(batch, device="cuda") * TOKENS
+        self._last = torch.full((1,), CONTEXT - 1, device="cuda")
 
     def begin(self, batch):
         self._last += bool(batch)
 
     def read(self, layer, new, positions):
-        entries = self._entries[: len(new)]
-        self.rows[layer][entries, self._last] = new
-        return self.rows[layer][entries[:, None], positions]
+        rows, starts = self.rows[layer].flatten(0, 1), self._starts[: len(new)]
+        rows.index_copy_(0, starts + self._last, new)
+        return rows, starts[:, None] + positions
 
 
 class Sparse:
@@ -74,7 +76,7 @@ class Sparse:
 
     def read(self, layer, new, positions):
         self.kv.append(layer, new)
-        return self.kv.rows[layer][self.kv.resolve(layer, positions)]
+        return self.kv.rows[layer], self.kv.resolve(layer, positions)
 
 
 def decode(side, batch, rho):
@@ -84,9 +86,9 @@ def decode(side, batch, rho):
     scores = torch.randn(LAYERS, batch, CONTEXT, device="cuda")
     positions = scores.topk(TOP_K).indices.int()
     side.begin(0)
-    attend(queries[0], queries.new_zeros(batch, TOP_K, WIDTH))  # cuBLAS can't start up within a capture.
+    attend(queries[0], new[0], torch.zeros_like(positions[0]))  # cuBLAS can't start up within a capture.
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        output = [attend(queries[n], side.read(n, new[n], positions[n])) for n in range(LAYERS)]
+        output = [attend(queries[n], *side.read(n, new[n], positions[n])) for n in range(LAYERS)]
     times, misses = [], []
     for _ in range(WARM_UP + STEPS):
         scores = rho * scores + (1 - rho**2) ** 0.5 * torch.randn_like(scores)

@@ -1,12 +1,15 @@
+import inspect
 import json
+import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 from kvlift import LayoutError, UsageError, cli
 from kvlift.engines.transformers import SparseModel, sparse_demo
-from kvlift.sparse import SparseKV
+from kvlift.sparse import Request, SparseKV
 
 MODELS = {"deepseek_v32": {}, "glm_moe_dsa": {"indexer_types": ["full", "shared", "full"]}}
 GREEDY = {"max_new_tokens": 8, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
@@ -93,3 +96,15 @@ def test_the_demo_fails_on_zeroed_host_rows(device, monkeypatch, capsys):
     assert "the tokens differ" in status
     assert "randomly initialised" in output
     assert "leave --model and --disk out" in demo(monkeypatch, capsys, "--disk")[0]
+
+
+def test_the_manual_runs_and_names_every_argument_and_call(device, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
+    page = (Path(__file__).parents[1] / "docs/sparse.md").read_text()
+    in_transformers, direct = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(in_transformers, names := {"model": sparse_demo.random_model("deepseek_v32", "cpu", num_hidden_layers=2)})
+    assert names["output"].shape == (1, 408)
+    exec(direct, names := {})
+    assert names["found"][0, 3] == -1
+    for name in [*inspect.signature(SparseKV).parameters, *vars(SparseKV), *vars(Request)]:
+        assert name.startswith("_") or re.search(rf"`(kv\.|request\.)?{name}\b", page), name
