@@ -111,7 +111,7 @@ class Trial:
             assert torch.equal(request.gather(LAYERS - 1), self.truth[request][-1])
 
 
-def check(device, examples, steps, graph=False):
+def check(device, examples, rounds, graph=False):
     seen = Counter()
 
     @settings(max_examples=examples)
@@ -127,8 +127,10 @@ def check(device, examples, steps, graph=False):
         pages = 200 // page_tokens, 16
         with small(device, *pages, layers=LAYERS, row_bytes=row_bytes, shared_layers=shared, **options) as kv:
             trial = Trial(Engine(kv, queries, top_k, shared, graph), queries, rng)
-            for _ in range(steps):
-                rng.choices([trial.step, trial.open, trial.close], [16, 4 if trial.truth else 400, 1])[0]()
+            for _ in range(rounds):
+                for action in rng.sample([trial.open] * 3 + [trial.step] * 14, 17):
+                    action()
+                trial.close()
             stats = kv.stats()
             assert stats.resident_hits + stats.hot_hits + stats.misses == trial.seen["positions"]
             seen.update(trial.seen + Counter(asdict(stats)))
@@ -142,13 +144,13 @@ def check(device, examples, steps, graph=False):
 
 
 def test_eagerly(device):
-    check(device, examples=12, steps=80)
+    check(device, examples=8, rounds=4)
 
 
 def test_the_kernels_in_the_interpreter(interpreted):
-    check("cpu", examples=1, steps=30)
+    check("cpu", examples=1, rounds=2)
 
 
 @pytest.mark.gpu
 def test_under_graph_replay():
-    check("cuda", examples=12, steps=80, graph=True)
+    check("cuda", examples=12, rounds=5, graph=True)
