@@ -21,9 +21,9 @@ from kvlift.sparse import SparseKV
 from kvlift.units import parse_size
 
 ALL_LAYERS, LAYERS, HEADS, WIDTH, LATENT, INDEXER_BYTES = 61, 4, 128, 576, 512, 132
-CONTEXT, TOP_K, HOT, RESIDENT, WARM_UP, STEPS = 128 * 1024, 2048, 4096, 8192, 24, 40
+CONTEXT, TOP_K, HOT, RESIDENT, WARM_UP, STEPS = 128 * 1024, 2048, 4096, 8192, 24, 64
 RHOS = (0.999, 0.99, 0.97)
-ROW, TOKENS = 2 * WIDTH, CONTEXT + 4 * len(RHOS) * (WARM_UP + STEPS)
+ROW, TOKENS = 2 * WIDTH, CONTEXT + 1024
 BF16 = {"dtype": torch.bfloat16, "device": "cuda"}
 
 
@@ -103,7 +103,7 @@ def decode(side, batch, rho):
         times.append(start.elapsed_time(end) * 1000 / LAYERS)
         misses.append(side.kv.stats().misses if isinstance(side, Sparse) else 0)
     missed = statistics.mean(later - earlier for earlier, later in pairwise(misses[WARM_UP:])) / positions.numel()
-    return statistics.median(times[WARM_UP:]), missed, torch.stack(output)
+    return statistics.mean(times[WARM_UP:]), missed, torch.stack(output)
 
 
 def main():
@@ -112,7 +112,7 @@ def main():
     parser.add_argument("--json", type=Path)
     arguments = parser.parse_args()
     print(torch.cuda.get_device_name())
-    budget, results, expected = arguments.budget // ALL_LAYERS, [], {}
+    budget, results, expected = arguments.budget // ALL_LAYERS, [], None
     fit = {k: (budget - k.fixed_bytes) // (k.request_bytes + TOKENS * INDEXER_BYTES) for k in (OnDevice, Sparse)}
     for kind in (OnDevice, Sparse):
         before = torch.cuda.memory_allocated()
@@ -125,7 +125,9 @@ def main():
         for batch in sorted({fit[OnDevice], fit[kind]}):
             for rho in RHOS if kind is Sparse else RHOS[:1]:
                 microseconds, missed, output = decode(side, batch, rho)
-                if not torch.equal(expected.setdefault((batch, rho), output), output):
+                if kind is OnDevice:
+                    expected = output
+                elif (batch, rho) == (fit[OnDevice], RHOS[0]) and not torch.equal(output, expected):
                     raise AssertionError("the two sides' attention differs")
                 row = {"kv": kind.__name__, "fit": fit[kind], "budget_used": round(used, 3), "batch": batch, "rho": rho}
                 results.append(row | {"missed": round(missed, 3), "us_a_layer": round(microseconds, 1)})

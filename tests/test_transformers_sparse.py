@@ -9,7 +9,7 @@ import torch
 
 from kvlift import LayoutError, UsageError, cli
 from kvlift.engines.transformers import SparseModel, sparse_demo
-from kvlift.sparse import Request, SparseKV
+from kvlift.sparse import PoolFull, Request, SparseKV
 
 MODELS = {"deepseek_v32": {}, "glm_moe_dsa": {"indexer_types": ["full", "shared", "full"]}}
 GREEDY = {"max_new_tokens": 8, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
@@ -54,6 +54,15 @@ def test_drafts_are_verified_as_a_union_and_rolled_back(device, monkeypatch):
     assert queries.count(4) > 4
 
 
+def test_a_request_that_fits_reads_nothing_from_the_host_and_a_full_batch_prefills_within_the_pages():
+    model, sparse = build("deepseek_v32", "cpu", max_requests=5)
+    with sparse:
+        sparse.generate(torch.randint(1, 512, (1, 36)), **GREEDY)
+        assert (sparse.kv.stats().spilled_pages, sparse.kv.stats().misses) == (0, 0)
+        prompts = torch.randint(1, 512, (3, 30))
+        assert torch.equal(sparse.generate(prompts, **GREEDY).sequences, model.generate(prompts, **GREEDY).sequences)
+
+
 def test_what_it_cannot_do_is_refused_and_leaves_the_model_as_it_was():
     with pytest.raises(LayoutError, match="deepseek_v32 and glm_moe_dsa models, not Linear"):
         SparseModel(torch.nn.Linear(1, 1), max_tokens=1, resident_size="1MB")
@@ -65,6 +74,12 @@ def test_what_it_cannot_do_is_refused_and_leaves_the_model_as_it_was():
             sparse.generate(prompt, num_beams=2, max_new_tokens=3)
         with pytest.raises(UsageError, match="keeps the cache itself"):
             sparse.generate(prompt, use_cache=False)
+        with pytest.raises(UsageError, match="a second sequence"):
+            sparse.generate(prompt, guidance_scale=1.5, max_new_tokens=3)
+        with pytest.raises(UsageError, match="no hidden states"):
+            sparse.generate(prompt, output_hidden_states=True, **GREEDY)
+        with pytest.raises(PoolFull, match="raise max_requests"):
+            sparse.generate(prompt.repeat(3, 1), **GREEDY)
         with pytest.raises(UsageError, match="opened for 120 tokens"):
             sparse.generate(prompt.repeat(1, 6), **GREEDY)
         assert torch.equal(sparse.generate(prompt, **GREEDY).sequences, expected)

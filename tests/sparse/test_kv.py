@@ -1,3 +1,6 @@
+import signal
+
+import numpy as np
 import pytest
 import torch
 
@@ -113,6 +116,42 @@ def test_a_rejected_row_is_never_served_and_final_ones_stay(device):
         prefill(kv, request, accepted := random_rows(kv, 3, seed=2))
         spilled(kv)
         assert same(read_all(kv, request), torch.cat([rows, accepted], 1))
+
+
+def test_a_request_never_gets_the_hot_rows_of_the_one_that_had_its_slot_and_pages(device):
+    with small(device, host_pages=25) as kv:
+        for seed in range(2):
+            with kv.open(100) as request:
+                prefill(kv, request, rows := random_rows(kv, 100, seed))
+                assert same(read(kv, request, range(4)), rows[0, :4])
+        assert kv.stats().misses == 8
+
+
+def test_ctrl_c_between_sealing_and_copying_loses_nothing(monkeypatch):
+    with small("cpu") as kv:
+        request, rows = kv.open(100), random_rows(kv, 100)
+        prefill(kv, request, rows[:, :8])
+        with monkeypatch.context() as patch:
+            mirror = kv._core.swapper.mirror
+            patch.setattr(kv._core.swapper, "mirror", lambda *own: (signal.raise_signal(signal.SIGINT), mirror(*own)))
+            with pytest.raises(KeyboardInterrupt):
+                kv.begin({request: 5})
+        assert request.length == 8
+        prefill(kv, request, rows[:, 8:])
+        assert same(read_all(kv, request), rows)
+
+
+def test_numpy_counts_and_inference_mode():
+    with torch.inference_mode():
+        kv = small("cpu", max_tokens=np.int64(128))
+    with kv, kv.open(np.int32(9)) as request:
+        kv.begin({request: np.int64(3)})
+        kv.append(np.int64(0), rows := random_rows(kv, 3)[0])
+        request.rollback(np.int64(1))
+        assert same(read(kv, request, range(2)), rows[:2])
+        request.close()
+        with pytest.raises(UsageError, match="call `begin` first"):
+            kv.append(0, rows)
 
 
 def test_a_full_pool_refuses_a_new_request_and_the_running_one_goes_on_to_its_end(device):

@@ -51,6 +51,8 @@ def test_pages_that_are_still_resident_are_read_in_place_until_they_are_needed(d
         with kv.open(40) as first:
             prefill(kv, first, rows := random_rows(kv, 34))
             saving = first.save(cache, TOKENS)
+            with pytest.raises(kvlift.UsageError, match="call `begin` first"):
+                kv.append(0, rows[0])
         saving.result()
         second, third = kv.open(40), kv.open(40)
         for request in (second, third):
@@ -63,6 +65,9 @@ def test_pages_that_are_still_resident_are_read_in_place_until_they_are_needed(d
         for request in (second, third):
             assert same(read_all(kv, request), rows[:, :32])
         assert kv.stats().misses > 0
+        with kv.open(40) as late:
+            late.fill(cache, TOKENS)
+            assert same(read_all(kv, late), rows[:, :32])
 
 
 def test_another_models_resident_pages_are_not_taken_for_the_same_tokens(device):
@@ -134,11 +139,27 @@ def test_two_processes_read_one_pool_that_the_first_writes(device):
         rank.join()
 
 
+def test_a_reader_that_lags_gets_the_result_of_each_fill():
+    with (
+        small("cpu", **BF16) as writer,
+        small("cpu", pool=writer.pool, **BF16) as reader,
+        cache_of(writer.host) as cache,
+    ):
+        for kv in (writer, reader):
+            with kv.open(100) as request:
+                prefill(kv, request, random_rows(kv, 64))
+                request.save(cache, TOKENS).result()
+            for tokens in (64, 32, 0):
+                with kv.open(100) as request:
+                    assert request.fill(cache, TOKENS[:tokens]).result() == tokens
+
+
 def test_a_reader_gives_up_on_a_writer_that_has_stopped(monkeypatch):
     monkeypatch.setattr(host, "WRITER_SECONDS", 0.05)
     with small("cpu") as writer, small("cpu", pool=writer.pool) as kv:
         with pytest.raises(kvlift.KVLiftError, match="has not kept up"):
-            prefill(kv, kv.open(100), random_rows(kv, 100))
+            prefill(kv, request := kv.open(100), random_rows(kv, 100))
+        assert request.length == 12
         with pytest.raises(kvlift.UsageError, match="call `begin` first"):
             kv.append(0, random_rows(kv, 12)[0])
 
@@ -147,6 +168,6 @@ def test_a_pool_of_another_shape_or_that_has_gone_is_refused():
     with small("cpu") as writer:
         pool = writer.pool
         with pytest.raises(kvlift.ConfigError, match="made with other arguments"):
-            small("cpu", layers=3, pool=pool)
+            small("cpu", resident_pages=9, pool=pool)
     with small("cpu"), pytest.raises(kvlift.ConfigError, match="can't open the pool"):
         small("cpu", pool=pool)

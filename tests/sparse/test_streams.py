@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import kvlift
 from kvlift.sparse import SparseKV
 from tests.sparse.support import prefill, random_rows, read_all, same, small
 
@@ -28,6 +29,26 @@ def test_a_page_is_not_reused_before_its_copy_has_finished(waits, monkeypatch):
         prefill(kv, request, rows)
         torch.cuda.synchronize()
         assert same(read_all(kv, request), rows) == waits
+
+
+def test_a_save_reads_and_a_fill_writes_only_after_the_mirrors():
+    with small("cuda", 4, row_bytes=256) as kv, kvlift.Cache(kv.host, "m", host_size="16MB", chunk_tokens=4) as cache:
+        # The first round loads the kernels, which waits for the device.
+        for seed in range(2):
+            rows, tokens = random_rows(kv, 12, seed), [seed] * 12
+            with kv.open(16) as request:
+                prefill(kv, request, rows)
+                delay_the_mirrors(kv)
+                request.save(cache, tokens).result()
+            with kv.open(16) as request:
+                prefill(kv, request, random_rows(kv, 12, seed=9))
+                delay_the_mirrors(kv)
+                kv.begin({})
+            with kv.open(16) as request:
+                assert request.fill(cache, tokens).result() == 12
+                torch.cuda.synchronize()
+                pages = kv._core.swapper.host.unflatten(1, (4, 4))[:, request._own.host[:3]]
+                assert same(pages.flatten(1, 2), rows)
 
 
 def test_steps_neither_wait_for_the_device_nor_allocate_and_a_mirror_follows_its_step():

@@ -3,5 +3,6 @@
 from kvlift.sparse.errors import PoolFull
 from kvlift.sparse.kv import SparseKV
 from kvlift.sparse.request import Request
+from kvlift.sparse.stats import SparseStats
 
-__all__ = ["PoolFull", "Request", "SparseKV"]
+__all__ = ["PoolFull", "Request", "SparseKV", "SparseStats"]

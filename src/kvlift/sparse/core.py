@@ -1,4 +1,7 @@
-"""Keeps the device and the host pool in line with the bookkeeping. Arguments have been checked."""
+"""Keeps the device and the host pool in line with the bookkeeping. Arguments have been checked.
+
+Ctrl-C is held back while the two differ: a page that counts as sealed but was never copied would be served wrong.
+"""
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, wait
@@ -6,6 +9,7 @@ from typing import Any
 
 import torch
 
+from kvlift.cache.signals import guard
 from kvlift.layout import PagedKV
 from kvlift.sparse.host import HostPool
 from kvlift.sparse.pages import Pages, Tenant
@@ -32,31 +36,34 @@ class Core:
         self._jobs: dict[Future[Any], list[int]] = {}
 
     def open(self, tokens: int) -> Tenant:
-        tenant = self.pages.open(tokens)
         self._jobs = {job: pages for job, pages in self._jobs.items() if not job.done()}
         if self._jobs:
             # Waiting here, rather than choosing other pages, keeps the ranks in agreement.
-            given = set(tenant.host)
+            given = self.pages.next_host_pages(tokens)
             wait([job for job, pages in self._jobs.items() if not given.isdisjoint(pages)])
-        return tenant
+        with guard:
+            return self.pages.open(tokens)
 
     def begin(self, step: Mapping[Tenant, int]) -> None:
-        pages = self.pages
+        """If this raises, no request has gained a row."""
+        pages, lengths = self.pages, [tenant.length for tenant in step]
         pages.check(step)
-        self.step = None
-        self.seal(pages.tenants.values())
-        pages.extend(step)
-        if self.pool.writes:
-            self.follow(pages.awaited)
-        else:
-            self.pool.await_mirror(pages.awaited)
-        # Not when it opens: a graph may still be replayed for the slot's last request, until the tables change.
-        for tenant in step.keys() - self._started:
-            self.tables.empty_hot_buffer(tenant.slot)
-        self._started.update(step)
-        self.swapper.edit(self.tables.edits(step, pages.changes))
-        pages.changes.clear()
-        self.step, self.appended = step, sum(step.values())
+        try:
+            with guard:
+                self.step = None
+                self.seal(pages.tenants.values())
+                pages.extend(step)
+            if self.pool.writes:
+                self.follow(pages.awaited)
+            else:
+                self.pool.await_mirror(pages.awaited)
+            with guard:
+                self._publish(step)
+        except BaseException:
+            self.step = None
+            for tenant, length in zip(step, lengths, strict=True):
+                pages.roll_back(tenant, tenant.length - length)
+            raise
 
     def end_step_of(self, tenant: Tenant) -> None:
         if self.step and tenant in self.step:
@@ -75,9 +82,10 @@ class Core:
         self._jobs[job] = tenant.host
 
     def release(self, tenant: Tenant) -> None:
-        self.end_step_of(tenant)
-        self._started.discard(tenant)
-        self.pages.close(tenant)
+        with guard:
+            self.end_step_of(tenant)
+            self._started.discard(tenant)
+            self.pages.close(tenant)
 
     def close(self) -> None:
         self.closed = True
@@ -86,3 +94,12 @@ class Core:
         self.pool.close()
         # Requests outlive this, and must not keep the memory.
         del self.swapper, self.tables, self.pool, self.rows, self.host
+
+    def _publish(self, step: Mapping[Tenant, int]) -> None:
+        # Not when it opens: a graph may still be replayed for the slot's last request, until the tables change.
+        for tenant in step.keys() - self._started:
+            self.tables.empty_hot_buffer(tenant.slot)
+        self._started.update(step)
+        self.swapper.edit(self.tables.edits(step, self.pages.changes))
+        self.pages.changes.clear()
+        self.step, self.appended = step, sum(step.values())

@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, replace
+from dataclasses import astuple
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ import torch
 from kvlift import keys
 from kvlift.errors import ConfigError, KVLiftError
 from kvlift.memory import arena_size
-from kvlift.sparse.shape import Shape
+from kvlift.sparse.shape import MAX_REQUESTS, MAX_TOKENS, Shape
 from kvlift.store.mapping import map_shared, populate
 from kvlift.store.protocol import PAGE
 from kvlift.transfer.chunk import round_up
@@ -29,17 +29,15 @@ WRITER_SECONDS = 120.0
 """How long a rank waits for the one that writes. A fill from a slow disk must fit."""
 
 _PIECE, _THREADS = 64 * MIB, 8
-_FILLS = 1
-_TOKEN_BITS = 25
+_FILLS, _TOKEN_BITS = 2 * MAX_REQUESTS, MAX_TOKENS.bit_length()
 
 
 class HostPool:
     def __init__(self, shape: Shape, handle: str | None) -> None:
         self.writes = handle is None
-        front = round_up(8 * (_FILLS + shape.max_requests), PAGE)
+        front = round_up(8 * (1 + _FILLS), PAGE)
         size = front + shape.host_pages * shape.page_bytes
-        # Ranks may differ in what is on their own device.
-        digest = keys.space(astuple(replace(shape, hot_rows=0, resident_pages=0))).hex()[:8]
+        digest = keys.space(astuple(shape)).hex()[:8]
         if handle is None:
             arena_size(size, 0)
             name = f"kvlift-rows-{digest}-{secrets.token_hex(8)}"
@@ -52,7 +50,7 @@ class HostPool:
         self.handle = handle
         memory = np.frombuffer(map_shared(descriptor, size), np.uint8)
         self.counters = memory[:front].view(np.int64)
-        """The last mirror that has finished, then the last fill of each slot."""
+        """The last mirror that has finished, then a ring of the latest fills."""
         self.memory = torch.from_numpy(memory)
         self.front = front
 
@@ -70,16 +68,15 @@ class HostPool:
     def await_mirror(self, number: int) -> None:
         self._await(lambda: self.mirrored >= number, pause=1e-5)
 
-    def post_fill(self, slot: int, number: int, tokens: int) -> None:
+    def post_fill(self, number: int, tokens: int) -> None:
         # One word, so that no reader sees half of it.
-        self.counters[_FILLS + slot] = number << _TOKEN_BITS | tokens
+        self.counters[1 + number % _FILLS] = number << _TOKEN_BITS | tokens
 
-    def await_fill(self, slot: int, number: int) -> int:
+    def await_fill(self, number: int) -> int:
         """The tokens that the writer's fill of this number restored."""
-        self._await(lambda: self.counters[_FILLS + slot] >> _TOKEN_BITS >= number, pause=1e-3)
-        posted, tokens = divmod(int(self.counters[_FILLS + slot]), 1 << _TOKEN_BITS)
-        # Otherwise the request was closed before any step, and its slot has been filled again.
-        return tokens if posted == number else 0
+        word = self.counters[1 + number % _FILLS :]
+        self._await(lambda: word[0] >> _TOKEN_BITS == number, pause=1e-3)
+        return int(word[0]) % (1 << _TOKEN_BITS)
 
     def _await(self, ready: Callable[[], bool], pause: float) -> None:
         deadline = time.monotonic() + WRITER_SECONDS
@@ -98,7 +95,7 @@ def _open(handle: str, digest: str) -> int:
         raise ConfigError(f"pool is {handle!r}: pass the `pool` of the first rank's SparseKV")
     process, descriptor, name, theirs = match.groups()
     if theirs != digest:
-        raise ConfigError("pool was made with other arguments: only device, hot_rows and resident_size may differ")
+        raise ConfigError("pool was made with other arguments: only device may differ between ranks")
     path = f"/proc/{process}/fd/{descriptor}"
     try:
         if os.readlink(path) == f"/memfd:{name} (deleted)":

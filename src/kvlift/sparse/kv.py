@@ -11,7 +11,7 @@ from kvlift.errors import ConfigError, UsageError
 from kvlift.layout import PagedKV
 from kvlift.sparse.core import Core
 from kvlift.sparse.request import Request
-from kvlift.sparse.shape import Shape
+from kvlift.sparse.shape import MAX_TOKENS, Shape, is_within
 from kvlift.sparse.stats import SparseStats, stats_of
 
 
@@ -45,7 +45,9 @@ class SparseKV:
         if not isinstance(dtype, torch.dtype) or row_bytes % dtype.itemsize:
             raise ConfigError(f"dtype is {dtype!r}: name a torch dtype whose size divides row_bytes, {row_bytes}")
         try:
-            self._core = Core(shape, dtype, _checked(device), pool)
+            # Tensors that are made in inference mode can't be written outside it.
+            with torch.inference_mode(False):
+                self._core = Core(shape, dtype, _checked(device), pool)
         except torch.OutOfMemoryError:
             raise ConfigError(
                 f"{device} has no room for {shape.device_rows:,} rows in each layer: "
@@ -76,19 +78,19 @@ class SparseKV:
     def open(self, tokens: int) -> Request:
         """Set host memory aside for a request's prompt and all that it may generate, or raise `PoolFull`."""
         most = min(self._shape.max_tokens, self._shape.host_rows)
-        if type(tokens) is not int or not 0 < tokens <= most:
+        if not is_within(tokens, 1, most):
             raise UsageError(f"max_tokens and host_size allow a request 1 to {most:,} tokens, not {tokens!r}")
-        return Request(self._open, self._core.open(tokens))
+        return Request(self._open, self._core.open(int(tokens)))
 
     def begin(self, batch: Mapping[Request, int]) -> None:
         """Start a step. `batch` has its requests in order, each with the number of rows that it appends."""
         core = self._open
         if not isinstance(batch, Mapping) or not all(
-            isinstance(request, Request) and request._core is core and type(rows) is int and rows >= 0
+            isinstance(request, Request) and request._core is core and is_within(rows, 0, MAX_TOKENS)
             for request, rows in batch.items()
         ):
             raise UsageError("batch must map requests of this SparseKV to the numbers of their new rows")
-        core.begin({request._tenant: rows for request, rows in batch.items()})
+        core.begin({request._tenant: int(rows) for request, rows in batch.items()})
 
     def append(self, layer: int, rows: Tensor) -> None:
         """Write a layer's new rows: each request's, in the batch's order, and then any padding."""

@@ -4,12 +4,13 @@ A page is *open* while a step may still write or roll back its rows, and then li
 step it is *sealed*, and its copy to the host starts. Only sealed pages spill, so a rejected row never reaches the
 host or a hot buffer, and nothing there ever needs invalidating.
 
-Host pages follow from the calls alone, so all ranks agree on them. What is resident is each rank's own business.
+All of it follows from the calls alone, so ranks that make the same calls agree on it.
 """
 
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from kvlift.errors import UsageError
 from kvlift.sparse.errors import PoolFull
@@ -64,13 +65,16 @@ class Pages:
     def resident_used(self) -> int:
         return len(self._pages) - len(self._free) - len(self._unheld)
 
+    def next_host_pages(self, tokens: int) -> set[int]:
+        return set(islice(self._host, self._shape.pages_for(tokens)))
+
     def open(self, tokens: int) -> Tenant:
         shape, pages = self._shape, self._shape.pages_for(tokens)
+        if not self._slots:
+            raise PoolFull(f"{shape.max_requests} requests are open already: raise max_requests or wait")
         if pages > len(self._host):
             need, left = (format_size(count * shape.page_bytes) for count in (pages, len(self._host)))
             raise PoolFull(f"{tokens:,} tokens need {need} of host memory, and {left} is free: raise host_size or wait")
-        if not self._slots:
-            raise PoolFull(f"{shape.max_requests} requests are open already: raise max_requests or wait")
         tenant = Tenant(self._slots.pop(), tokens, [self._host.popleft() for _ in range(pages)])
         self.tenants[tenant.slot] = tenant
         return tenant

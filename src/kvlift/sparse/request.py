@@ -11,11 +11,13 @@ from torch import Tensor
 from kvlift.cache import Cache
 from kvlift.cache.cache import Integers
 from kvlift.cache.saving import Saved
+from kvlift.cache.signals import guard
 from kvlift.errors import KVLiftError, UsageError
 from kvlift.keys import Hashes
 from kvlift.sparse.core import Core
 from kvlift.sparse.host import HostPool
 from kvlift.sparse.pages import Tenant
+from kvlift.sparse.shape import is_within
 
 
 class Request:
@@ -33,13 +35,14 @@ class Request:
     def rollback(self, rows: int) -> None:
         """Take back the last `rows` of those that the latest step appended. That ends the step."""
         tenant = self._tenant
-        if type(rows) is not int or not 0 <= rows <= tenant.length - tenant.final:
+        if not is_within(rows, 0, tenant.length - tenant.final):
             raise UsageError(
                 f"can't roll back {rows!r} rows, but 0 to {tenant.length - tenant.final}: "
                 "rows are final once they are saved, or the next step begins"
             )
-        self._core.end_step_of(tenant)
-        self._core.pages.roll_back(tenant, rows)
+        with guard:
+            self._core.end_step_of(tenant)
+            self._core.pages.roll_back(tenant, int(rows))
 
     def gather(self, layer: int) -> Tensor:
         """All its rows of one layer, in a new tensor on the device: for a prefill, whose queries are too many."""
@@ -61,15 +64,15 @@ class Request:
         """
         core, tenant = self._core, self._tenant
         tokens, names = self._pages_of(cache, tokens, salt, tenant.length)
-        core.end_step_of(tenant)
-        core.seal([tenant])
-        core.pages.name(tenant, names)
-        if not core.pool.writes:
-            skipped = Future[Saved]()
-            skipped.set_result(Saved())
-            return skipped
-        core.follow(core.pages.mirrors)
-        core.track(saving := cache.save(tokens, tenant.host, salt, kv=core.host), tenant)
+        with guard:
+            core.end_step_of(tenant)
+            core.seal([tenant])
+            core.pages.name(tenant, names)
+            if core.pool.writes:
+                core.follow(core.pages.mirrors)
+                core.track(saving := cache.save(tokens, tenant.host, salt, kv=core.host), tenant)
+            else:
+                (saving := Future[Saved]()).set_result(Saved())
         return saving
 
     def fill(self, cache: Cache, tokens: "Integers | Hashes", salt: str | None = None) -> Future[int]:
@@ -78,23 +81,25 @@ class Request:
         if tenant.length:
             raise UsageError(f"only an empty request can be filled, and this one has {tenant.length:,} rows")
         tokens, names = self._pages_of(cache, tokens, salt, tenant.reserved)
-        core.end_step_of(tenant)
         filled, pool, number = Future[int](), core.pool, core.fills + 1
         filled.set_running_or_notify_cancel()
 
         def finish(loading: Future[Any]) -> None:
-            pool.post_fill(tenant.slot, number, loading.result().tokens)
+            pool.post_fill(number, loading.result().tokens)
             filled.set_result(loading.result().tokens)
 
-        if pool.writes:
-            # A closed request's mirror may still be writing to these pages.
-            core.follow(core.pages.mirrors)
-            cache.load(tokens, tenant.host, salt, kv=core.host).add_done_callback(finish)
-            core.track(filled, tenant)
-        else:
-            arguments = pool, tenant.slot, number, filled
-            threading.Thread(target=_await_fill, args=arguments, name="kvlift-fill", daemon=True).start()
-        core.fills, self._filling = number, (filled, names)
+        with guard:
+            core.end_step_of(tenant)
+            if pool.writes:
+                # A closed request's mirror may still be writing to these pages.
+                core.follow(core.pages.mirrors)
+                cache.load(tokens, tenant.host, salt, kv=core.host).add_done_callback(finish)
+                core.track(filled, tenant)
+            else:
+                threading.Thread(
+                    target=_await_fill, args=(pool, number, filled), name="kvlift-fill", daemon=True
+                ).start()
+            core.fills, self._filling = number, (filled, names)
         return filled
 
     def close(self) -> None:
@@ -118,8 +123,10 @@ class Request:
             raise UsageError("the request is closed")
         if self._filling:
             filled, names = self._filling
-            self._core.pages.adopt(self._own, names[: filled.result() // self._core.shape.page_tokens])
-            self._filling = None
+            pages = filled.result() // self._core.shape.page_tokens
+            with guard:
+                self._core.pages.adopt(self._own, names[:pages])
+                self._filling = None
         return self._own
 
     def _pages_of(self, cache: Cache, tokens: Any, salt: str | None, limit: int) -> tuple[Any, list[Hashable]]:
@@ -135,8 +142,8 @@ class Request:
         return tokens, [(key, page) for key in prefix.keys(prefix.chunks) for page in range(each)]
 
 
-def _await_fill(pool: HostPool, slot: int, number: int, filled: Future[int]) -> None:
+def _await_fill(pool: HostPool, number: int, filled: Future[int]) -> None:
     try:
-        filled.set_result(pool.await_fill(slot, number))
+        filled.set_result(pool.await_fill(number))
     except KVLiftError as error:
         filled.set_exception(error)

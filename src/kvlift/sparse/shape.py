@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self
 
+import numpy as np
+
 from kvlift.errors import ConfigError, UsageError
 from kvlift.layout.paged import MAX_LAYERS
 from kvlift.units import format_size, parse_size
@@ -34,16 +36,16 @@ class Shape:
         max_queries: int, hot_rows: int | None, host_size: object, resident_size: object,
         shared_layers: Collection[int],
     ) -> Self:  # fmt: skip
-        _within("layers", layers, 1, MAX_LAYERS)
-        _within("row_bytes", row_bytes, 4, MAX_ROW_BYTES)
-        _within("top_k", top_k, 1, MAX_HOT_ROWS)
-        _within("page_tokens", page_tokens, 1, MAX_PAGE_TOKENS)
-        _within("max_requests", max_requests, 1, MAX_REQUESTS)
-        _within("max_tokens", max_tokens, 1, min(MAX_TOKENS, MAX_ROWS // 2 // max_requests * page_tokens))
-        _within("max_queries", max_queries, 1, MAX_HOT_ROWS // top_k)
+        layers = _within("layers", layers, 1, MAX_LAYERS)
+        row_bytes = _within("row_bytes", row_bytes, 4, MAX_ROW_BYTES)
+        top_k = _within("top_k", top_k, 1, MAX_HOT_ROWS)
+        page_tokens = _within("page_tokens", page_tokens, 1, MAX_PAGE_TOKENS)
+        max_requests = _within("max_requests", max_requests, 1, MAX_REQUESTS)
+        max_tokens = _within("max_tokens", max_tokens, 1, min(MAX_TOKENS, MAX_ROWS // 2 // max_requests * page_tokens))
+        max_queries = _within("max_queries", max_queries, 1, MAX_HOT_ROWS // top_k)
         if hot_rows is None:
             hot_rows = min((max_queries + 1) * top_k, MAX_HOT_ROWS)
-        _within("hot_rows", hot_rows, max_queries * top_k, MAX_HOT_ROWS)
+        hot_rows = _within("hot_rows", hot_rows, max_queries * top_k, MAX_HOT_ROWS)
         if row_bytes % 4:
             raise ConfigError(f"row_bytes is {row_bytes}: pad the rows to a multiple of 4 bytes")
         if not isinstance(shared_layers, Collection) or not all(n in range(1, layers) for n in shared_layers):
@@ -93,13 +95,19 @@ class Shape:
         return -(-tokens // self.page_tokens)
 
     def check_layer(self, layer: int) -> None:
-        if type(layer) is not int or not 0 <= layer < self.layers:
+        if not is_within(layer, 0, self.layers - 1):
             raise UsageError(f"layer must be from 0 to {self.layers - 1}, not {layer!r}")
 
 
-def _within(name: str, value: object, low: int, high: int) -> None:
-    if type(value) is not int or not low <= value <= high:
+def is_within(value: object, low: int, high: int) -> bool:
+    """Engines keep their counts in numpy, whose integers are no `int`s."""
+    return isinstance(value, int | np.integer) and low <= int(value) <= high
+
+
+def _within(name: str, value: int, low: int, high: int) -> int:
+    if not is_within(value, low, high):
         raise ConfigError(f"{name} is {value!r}: write a whole number from {low:,} to {high:,}")
+    return int(value)
 
 
 def _pages(name: str, size: object, page_bytes: int, least: int, most: int) -> int:

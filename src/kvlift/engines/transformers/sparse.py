@@ -5,7 +5,8 @@ latents unexpanded, its cache keeps only their count, and an attention function 
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -16,52 +17,66 @@ from transformers.masking_utils import sdpa_mask
 from kvlift.engines.transformers.slots import CACHE_ARGUMENT
 from kvlift.errors import LayoutError, UsageError
 from kvlift.sparse import Request, SparseKV
+from kvlift.sparse.shape import MAX_ROWS, is_within
 
 MODEL_TYPES = ("deepseek_v32", "glm_moe_dsa")
 _ATTENTION = "kvlift_sparse"
-_PAGE_TOKENS = 64
 
 
 class SparseModel:
-    """Generates for up to `max_requests` sequences of `max_tokens` each. `options` go to its `SparseKV`, `kv`."""
+    """Generates for up to `max_requests` sequences of `max_tokens` each. The keywords are those of its `SparseKV`."""
 
-    def __init__(self, model: Any, *, max_tokens: int, resident_size: int | str, max_requests: int = 1, **options: Any):
+    def __init__(
+        self,
+        model: Any,
+        *,
+        max_tokens: int,
+        resident_size: int | str,
+        max_requests: int = 1,
+        max_queries: int = 1,
+        hot_rows: int | None = None,
+        page_tokens: int = 64,
+    ) -> None:
         config = getattr(model, "config", None)
         if config is None or config.model_type not in MODEL_TYPES:
             found = getattr(config, "model_type", type(model).__name__)
             raise LayoutError(f"sparse decode serves {' and '.join(MODEL_TYPES)} models, not {found}")
         if len({parameter.device for parameter in model.parameters()}) > 1:
             raise LayoutError("sparse decode needs the whole model on one device")
-        self._model, self._max_tokens = model, max_tokens
+        self._model = model
         self._attentions = [layer.self_attn for layer in model.base_model.layers]
-        layers, row_bytes = (
-            len(self._attentions),
-            (config.kv_lora_rank + config.qk_rope_head_dim) * model.dtype.itemsize,
-        )
-        if "host_size" not in options:
-            page = options.get("page_tokens", _PAGE_TOKENS)
-            options["host_size"] = max_requests * (max_tokens + page - 1) * layers * row_bytes
+        layers, width = len(self._attentions), config.kv_lora_rank + config.qk_rope_head_dim
+        sizes = max_requests, max_tokens, page_tokens
+        # `SparseKV` names whichever of these is no number.
+        rows = max_requests * (max_tokens + page_tokens - 1) if all(is_within(n, 1, MAX_ROWS) for n in sizes) else 0
         self.kv = SparseKV(
             layers=layers,
-            row_bytes=row_bytes,
+            row_bytes=width * model.dtype.itemsize,
             top_k=config.index_topk,
             max_requests=max_requests,
             max_tokens=max_tokens,
+            host_size=rows * layers * width * model.dtype.itemsize,
             resident_size=resident_size,
             device=model.device,
             dtype=model.dtype,
+            max_queries=max_queries,
+            hot_rows=hot_rows,
+            page_tokens=page_tokens,
             shared_layers=[n for n, own in enumerate(self._attentions) if own.indexer is None],
-            **options,
         )
 
     def generate(self, *inputs: Any, **arguments: Any) -> Any:
-        """`model.generate`, but for beam search and a cache of the caller's."""
-        if {"cache", "past_key_values"} & arguments.keys() or arguments.get("use_cache") is False:
-            raise UsageError("sparse decode keeps the cache itself: leave that argument out")
-        with ExitStack() as requests:
-            cache = _SparseCache(self._model.config, self.kv, self._max_tokens, requests)
-            with self._attending_to(cache), self._model.register_forward_pre_hook(self._prefill, with_kwargs=True):
-                return self._model.generate(*inputs, **{**arguments, "use_cache": True, CACHE_ARGUMENT: cache})
+        """`model.generate`, less what `docs/sparse.md` lists."""
+        if {"cache", "past_key_values", "prefill_chunk_size"} & arguments.keys() or arguments.get("use_cache") is False:
+            raise UsageError("sparse decode keeps the cache itself, and prefills in parts: leave that argument out")
+        cache = _SparseCache(self._model.config, self.kv)
+        prepare = partial(self._prepare, cache, arguments.get("max_new_tokens"))
+        with (
+            closing(cache),
+            self._attending_to(cache),
+            self._model.register_forward_pre_hook(prepare, with_kwargs=True),
+        ):
+            return self._model.generate(*inputs, **{**arguments, "use_cache": True, CACHE_ARGUMENT: cache})
 
     def close(self) -> None:
         self.kv.close()
@@ -72,19 +87,27 @@ class SparseModel:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _prefill(self, model: Any, inputs: Any, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def _prepare(
+        self, cache: "_SparseCache", new_tokens: int | None, model: Any, inputs: Any, arguments: dict[str, Any]
+    ) -> tuple[Any, dict[str, Any]]:
         """Run all but the end of a long prompt in parts. `prefill_chunk_size` would, but not in assisted decoding."""
-        tokens = "inputs_embeds" if arguments.get("input_ids") is None else "input_ids"
+        if arguments.get(CACHE_ARGUMENT) is not cache:
+            raise UsageError("sparse decode can't run the model on a second sequence, as guidance and self-drafting do")
+        if arguments.get("output_hidden_states") or arguments.get("output_attentions"):
+            raise UsageError("sparse decode returns no hidden states or attention weights: don't ask for them")
+        shape, tokens = self.kv._shape, "inputs_embeds" if arguments.get("input_ids") is None else "input_ids"
         batch, length = arguments[tokens].shape[:2]
+        # Asking for no more than it needs lets a short request stay on the device.
+        cache.open(batch, min(shape.max_tokens, length + new_tokens) if new_tokens else shape.max_tokens)
 
         def part(start: int, end: int) -> dict[str, Any]:
             spans = {tokens: slice(start, end), "position_ids": slice(start, end)}
             spans["attention_mask"] = slice(end - length or None)
             return {name: arguments[name][:, span] for name, span in spans.items() if arguments.get(name) is not None}
 
-        start, size = 0, max(self.kv.max_append // batch, 1)
+        start, size = 0, max(shape.max_append // shape.page_tokens // batch, 1) * shape.page_tokens
         while length - start > size and (end := min(start + size, length - arguments.get("logits_to_keep", 1))) > start:
-            model.base_model(**part(start, end), use_cache=True, **{CACHE_ARGUMENT: arguments[CACHE_ARGUMENT]})
+            model.base_model(**part(start, end), use_cache=True, **{CACHE_ARGUMENT: cache})
             start = end
         return inputs, arguments | part(start, length)
 
@@ -105,17 +128,23 @@ class SparseModel:
 class _SparseCache(DynamicCache):
     """Holds the indexer's keys as usual, and sends the latents on."""
 
-    def __init__(self, config: Any, kv: SparseKV, tokens: int, stack: ExitStack) -> None:
+    def __init__(self, config: Any, kv: SparseKV) -> None:
         super().__init__(config=config)
-        self._kv, self._tokens, self._stack = kv, tokens, stack
+        self._kv = kv
         self._requests: list[Request] = []
         self._found = torch.empty(0)
+
+    def open(self, batch: int, tokens: int) -> None:
+        while len(self._requests) < batch:
+            self._requests.append(self._kv.open(tokens))
+
+    def close(self) -> None:
+        for request in self._requests:
+            request.close()
 
     def update(self, latent: Tensor, rope: Tensor, layer: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         (batch, _heads, new, _width), before = latent.shape, int(self.get_seq_length(layer))
         if layer == 0:
-            while len(self._requests) < batch:
-                self._requests.append(self._stack.enter_context(self._kv.open(self._tokens)))
             # Assisted decoding has cropped the cache by the drafts that it rejected.
             for request in self._requests:
                 request.rollback(request.length - before)
@@ -134,8 +163,18 @@ class _SparseCache(DynamicCache):
         """`queries` are by sequence, head and query; the result is by sequence, query and head."""
         batch, _, count, _ = queries.shape
         if count > self._kv._shape.max_queries:
-            context = torch.stack([request.gather(attention.layer_idx) for request in self._requests])
-            return _attend(attention, queries, context, _chosen(positions, context.shape[1]), scale)
+            # A sequence at a time, so that the device never holds more than one layer of one.
+            outputs = [
+                _attend(
+                    attention,
+                    own[None],
+                    request.gather(attention.layer_idx)[None],
+                    _chosen(top_k[None], request.length),
+                    scale,
+                )
+                for request, own, top_k in zip(self._requests, queries, positions, strict=True)
+            ]
+            return torch.cat(outputs)
         if attention.indexer is not None:
             self._found = self._kv.resolve(attention.layer_idx, positions.int().contiguous())
         # Each query has keys of its own, so it goes as a sequence of its own.
