@@ -143,19 +143,34 @@ def _expect(tokens: int, wanted: int) -> None:
         raise KVLiftError(f"only {tokens} of {wanted} tokens were transferred")
 
 
-def survey(size: int, device: torch.device, repeats: int = 5) -> dict[str, Any]:
-    """What `kvlift bench` reports: the link, and a cache with packing off and on. GB/s are 10**9 bytes."""
+def _pci_address(index: int) -> str:
+    gpu: Any = torch.cuda.get_device_properties(index)
+    return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+
+
+def _check_room(size: int, device: torch.device) -> None:
     room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else memory.available() // 2
     if 4 * size > room:
         raise UsageError(f"moving {format_size(size)} takes four times that, of {format_size(room)}: lower --size")
+
+
+def _name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+
+
+def _rows(raw: Comparison, packed: Comparison) -> dict[str, dict[str, float]]:
+    return {"link": Comparison(raw.link, raw.link).figures(), "raw": raw.figures(), "packed": packed.figures()}
+
+
+def survey(size: int, device: torch.device, repeats: int = 5) -> dict[str, Any]:
+    """What `kvlift bench` reports: the link, and a cache with packing off and on. GB/s are 10**9 bytes."""
+    _check_room(size, device)
     work = Workload(LLAMA_3_8B, size, device)
     link = Link(work.size, device)
-    comparisons = {}
-    for name, packing in (("raw", "off"), ("packed", "on")):
+    comparisons = []
+    for packing in ("off", "on"):
         with Cache(
             work.kv, "bench", host_size=2 * size, packing=packing, chunk_tokens=64, cluster_master="off"
         ) as cache:
-            comparisons[name] = work.compare(cache, link, repeats)
-    comparisons = {"link": Comparison(comparisons["raw"].link, comparisons["raw"].link)} | comparisons
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
-    return {"device": name, "bytes": work.size} | {key: found.figures() for key, found in comparisons.items()}
+            comparisons.append(work.compare(cache, link, repeats))
+    return {"device": _name(device), "bytes": work.size} | _rows(*comparisons)

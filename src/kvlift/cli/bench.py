@@ -23,6 +23,9 @@ def bench(
         Path, typer.Option(metavar="FOLDER", help="Measure this folder's drive, with files that are then removed.")
     ] = Path(),
     as_json: AsJson = False,
+    all_gpus: Annotated[
+        bool, typer.Option("--all-gpus", help="Load every visible GPU at once, each with --size, through one store.")
+    ] = False,
 ) -> None:
     """Time loads and saves of Gaussian KV in Llama-3-8B's shape, beside a plain copy and the plain disk."""
     wanted = None if size is None else _checked(size)
@@ -30,12 +33,18 @@ def bench(
     import torch
 
     from kvlift.bench import survey
+    from kvlift.bench_all import survey_all
     from kvlift.bench_disk import survey_disk
 
+    if all_gpus and not torch.cuda.is_available():
+        raise UsageError("--all-gpus found no GPU: leave it out to measure the CPU, or see `kvlift doctor`")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     logging.getLogger("kvlift").setLevel(logging.WARNING)
     with Console(stderr=True).status("Measuring"):
-        report = survey(wanted or (GIB if device.type == "cuda" else 64 * MIB), device)
+        if all_gpus:
+            report = survey_all(wanted or GIB, [f"cuda:{index}" for index in range(torch.cuda.device_count())])
+        else:
+            report = survey(wanted or (GIB if device.type == "cuda" else 64 * MIB), device)
         size_used = wanted or GIB // 2
         try:
             report["disk"] = survey_disk(size_used, device, disk_path.expanduser())
@@ -44,17 +53,25 @@ def bench(
     if as_json:
         print(json.dumps(report))
         return
+    _show(report, on_gpu=device.type == "cuda")
+
+
+def _show(report: dict[str, Any], on_gpu: bool) -> None:
     table = Table(title=f"{format_size(report['bytes'])} of KV on {report['device']}")
     table.add_column("path")
     for heading in ("load GB/s", "save GB/s", "load / link", "save / link"):
         table.add_column(heading, justify="right")
     names = {
-        "link": "the link" if device.type == "cuda" else "memcpy (the link)",
+        "link": "the link" if on_gpu else "memcpy (the link)",
         "raw": "kvlift, raw",
         "packed": "kvlift, packed",
     }
     for key, name in names.items():
         table.add_row(name, *(f"{figure:.2f}" for figure in report[key].values()))
+    for index, own in enumerate(report.get("gpus", ())):
+        table.add_section()
+        for key, name in names.items():
+            table.add_row(f"GPU {index}: {name}", *(f"{figure:.2f}" for figure in own[key].values()))
     Console().print(table)
     print(_disk_line(report["disk"]))
 
