@@ -21,5 +21,6 @@ def test_an_empty_pool_a_working_one_and_a_dead_master(cluster):
     assert cluster.metric("master_key_count") == 4
 
     cluster.master.kill()
-    assert (dead := last()).status == "failure"
+    dead = last()
+    assert dead.status == "failure"
     assert cluster.address in dead.fact
