@@ -1,0 +1,95 @@
+"""kvlift as its users get it: installed outside the checkout, and beside an engine. This needs the package index."""
+
+import json
+import os
+import subprocess
+import sys
+import venv
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+from kvlift.engines.sglang.launch import TESTED
+from kvlift.engines.vllm.releases import NEWEST, OLDEST
+
+ROOT = Path(__file__).parents[2]
+ENGINES = [*(f"vllm=={major}.{minor}.0" for major, minor in (OLDEST, NEWEST)), f"sglang=={TESTED}"]
+UNSET = "PYTHONPATH", "PYTHONDONTWRITEBYTECODE"
+
+
+def run(*words, cwd, **options):
+    variables = {name: value for name, value in os.environ.items() if name not in UNSET}
+    done = subprocess.run([*map(str, words)], cwd=cwd, env=variables, capture_output=True, text=True, **options)
+    assert not done.returncode, done.stdout + done.stderr
+    return done.stdout
+
+
+def uv(*words, cwd, **options):
+    return run("uv", "--quiet", "--no-config", *words, cwd=cwd, **options)
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """By way of the source distribution, which must then be complete too."""
+    folder = tmp_path_factory.mktemp("dist")
+    uv("build", "--python", sys.executable, "--out-dir", folder, ROOT, cwd=folder)
+    (built,) = folder.glob("*-py3-none-any.whl")
+    return built
+
+
+def lend(name, folder):
+    """Link a package of this environment, and all that it needs, into a folder.
+
+    That must never be one that an installer writes to, or it would write through the links.
+    """
+    found = metadata.distribution(name)
+    for top in {file.parts[0] for file in found.files} - {"..", "__pycache__"}:
+        if not (folder / top).exists():
+            (folder / top).symlink_to(found.locate_file(top))
+    for need in map(Requirement, found.requires or ()):
+        if not need.marker or need.marker.evaluate({"extra": ""}):
+            lend(need.name, folder)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_doctor_and_demo_run(source, tmp_path, request):
+    venv.create(tmp_path / "venv", symlinks=True)
+    python, kvlift = tmp_path / "venv/bin/python", tmp_path / "venv/bin/kvlift"
+    (site,), lent = tmp_path.glob("venv/lib/*/site-packages"), tmp_path / "lent"
+    (site / "lent.pth").write_text(str(lent))
+    lent.mkdir()
+    # Installing torch would take a minute, and say nothing about kvlift.
+    lend("torch", lent)
+    address = request.getfixturevalue("wheel") if source == "wheel" else f"git+{ROOT.as_uri()}"
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", address, cwd=tmp_path)
+    assert not (site / "torch").exists()
+    assert run(python, "-c", "import kvlift; print(kvlift.__file__)", cwd=tmp_path).startswith(str(site))
+
+    findings = json.loads(run(kvlift, "doctor", "--json", cwd=tmp_path))["findings"]
+    assert (findings[-1]["check"], findings[-1]["status"]) == ("round trip", "ok")
+
+    # Only now, since it brings some of what kvlift must declare itself.
+    lend("transformers", lent)
+    report = json.loads(run(kvlift, "demo", "--json", cwd=tmp_path))
+    assert report["identical"]
+    assert report["restored_by_tier"]["host"] == report["restored_tokens"] > 0
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_an_engine_keeps_its_packages_and_gains_few(engine, wheel, tmp_path):
+    """The official CUDA release, resolved from the index's metadata: its wheels are gigabytes."""
+
+    def resolve(*needs):
+        flags = "--python", sys.executable, "--python-version", "3.12", "--no-header", "--no-annotate", "-o", "pins"
+        uv("pip", "compile", *flags, "-", cwd=tmp_path, input="\n".join(needs))
+        return {*(tmp_path / "pins").read_text().splitlines()}
+
+    alone = resolve(engine)
+    # The file's pins now stand for what is installed: they are kept, unless kvlift rules one out.
+    beside = resolve(engine, f"kvlift @ {wheel.as_uri()}")
+    print(f"{engine} has {len(alone)} packages, and gains {sorted(own.split()[0] for own in beside - alone)}")
+    assert engine in alone
+    assert alone < beside
+    assert len(beside - alone) <= 10
