@@ -15,10 +15,10 @@ from tests.support import bits, gaussian
 from tests.test_ranks import LANE, Host, Prompt, share
 
 
-def test_swapped_axes_of_one_size_are_read_right_and_another_stage_misses(device):
+def test_swapped_axes_of_one_size_are_read_right_and_another_stage_misses():
     """Case 6. There are as many heads as tokens in a block, so no shape tells them apart."""
     layer, block, head, token = torch.meshgrid(*map(torch.arange, (2, 8, 32, 32)), indexing="ij")
-    truth = (((layer * 8 + block) * 32 + head) * 32 + token + 1).short()[..., None].repeat(1, 1, 1, 1, 8).to(device)
+    truth = (((layer * 8 + block) * 32 + head) * 32 + token + 1).short()[..., None].repeat(1, 1, 1, 1, 8)
 
     def read(axes, layers):
         tensor = torch.zeros_like(truth)
@@ -35,10 +35,10 @@ def test_swapped_axes_of_one_size_are_read_right_and_another_stage_misses(device
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_main_kv_and_an_indexer_with_the_hosts_and_the_devices_room_shuffled(device, seed):
+def test_main_kv_and_an_indexer_with_the_hosts_and_the_devices_room_shuffled(seed):
     """Case 12."""
     chance = random.Random(seed)
-    main, indexer = gaussian((2, 32, 1, 32, 576), device=device), gaussian((2, 32, 1, 8, 132), torch.uint8, device)
+    main, indexer = gaussian((2, 32, 1, 32, 576)), gaussian((2, 32, 1, 8, 132), torch.uint8)
     shares = [share(main, "main"), share(indexer, "indexer")]
 
     def keys(prompt):

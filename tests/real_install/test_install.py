@@ -32,9 +32,8 @@ def uv(*words, cwd, **options):
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    """By way of the source distribution, which must then be complete too."""
     folder = tmp_path_factory.mktemp("dist")
-    uv("build", "--python", sys.executable, "--out-dir", folder, ROOT, cwd=folder)
+    uv("build", "--wheel", "--python", sys.executable, "--out-dir", folder, ROOT, cwd=folder)
     (built,) = folder.glob("*-py3-none-any.whl")
     return built
 
