@@ -8,6 +8,7 @@ import resource
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import tomllib
 from pathlib import Path
@@ -96,6 +97,19 @@ def test_a_check_that_hangs_keeps_its_findings_and_leaves_no_process():
     first, last = run_apart(check, 1.0)
     assert (last.status, last.fact) == ("failure", "the check didn't end within 1 seconds")
     eventually(lambda: not psutil.pid_exists(pid := int(first.fact)) or psutil.Process(pid).status() == "zombie")
+
+
+def test_ctrl_c_leaves_no_scratch_folder(tmp_path):
+    def check():
+        with tempfile.TemporaryDirectory(dir=tmp_path):
+            yield Finding("ok", "made")
+            time.sleep(600)
+
+    next(findings := run_apart(check, 60))
+    assert [*tmp_path.iterdir()]
+    with pytest.raises(KeyboardInterrupt):
+        findings.throw(KeyboardInterrupt())
+    assert not [*tmp_path.iterdir()]
 
 
 def raising(error):

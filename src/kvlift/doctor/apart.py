@@ -7,7 +7,6 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import NoReturn
 
 import msgspec
 
@@ -15,7 +14,7 @@ from kvlift.config.settings import MOONCAKE_FILE
 from kvlift.doctor.finding import Finding
 from kvlift.errors import ConfigError
 
-EXIT_SECONDS = 1.0
+TIDY_SECONDS, EXIT_SECONDS = 5.0, 1.0
 LAST_WORDS_BYTES = 300
 
 Check = Callable[[], Iterable[Finding]]
@@ -27,7 +26,10 @@ def run_apart(check: Check, seconds: float) -> Iterator[Finding]:
     with ours, ours.makefile("rb") as lines, open(os.memfd_create("kvlift-doctor"), "rb") as output:
         with theirs:
             if not (pid := os.fork()):
-                _as_child(check, theirs, output.fileno())
+                try:
+                    _as_child(check, theirs, output.fileno())
+                finally:
+                    os._exit(0)
         deadline = time.monotonic() + seconds
         try:
             while True:
@@ -41,6 +43,9 @@ def run_apart(check: Check, seconds: float) -> Iterator[Finding]:
             advice = "look in `dmesg` for a hung drive, mount or GPU, and in `top` for a host that is overloaded"
             yield Finding("failure", f"the check didn't end within {seconds:.0f} seconds", advice)
             return
+        except KeyboardInterrupt:
+            _interrupt(pid, ours)
+            raise
         finally:
             code = _end(pid)
         output.seek(0)
@@ -49,7 +54,7 @@ def run_apart(check: Check, seconds: float) -> Iterator[Finding]:
         yield Finding("failure", fact, "repair or reinstall what this check is about")
 
 
-def _as_child(check: Check, parent: socket.socket, output: int) -> NoReturn:
+def _as_child(check: Check, parent: socket.socket, output: int) -> None:
     try:
         os.setpgid(0, 0)
         # One that can't be killed must not keep open the pipe that our reader waits on.
@@ -61,10 +66,8 @@ def _as_child(check: Check, parent: socket.socket, output: int) -> NoReturn:
         for finding in _with_refusals(check):
             parent.sendall(msgspec.json.encode(_printable(finding)) + b"\n")
         parent.sendall(b"\n")
-    except BaseException as error:  # noqa: BLE001 - nothing may return into the parent's code
+    except BaseException as error:  # noqa: BLE001 - the parent reports it
         os.write(output, " ".join(traceback.format_exception_only(error)[0].split()).encode(errors="replace"))
-    finally:
-        os._exit(0)
 
 
 def _with_refusals(check: Check) -> Iterator[Finding]:
@@ -78,6 +81,15 @@ def _printable(finding: Finding) -> Finding:
     """A path need not be UTF-8."""
     texts = (text and text.encode(errors="backslashreplace").decode() for text in (finding.fact, finding.advice))
     return Finding(finding.status, next(texts) or "", next(texts))
+
+
+def _interrupt(pid: int, child: socket.socket) -> None:
+    """Give it a moment to remove its scratch files."""
+    os.kill(pid, signal.SIGINT)
+    child.settimeout(TIDY_SECONDS)
+    with suppress(OSError):
+        while child.recv(1 << 16):
+            pass
 
 
 def _end(pid: int) -> int:
