@@ -52,6 +52,19 @@ def lend(name, folder):
             lend(need.name, folder)
 
 
+def tiny_model(path):
+    """The demo's own takes most of a test's time, so only one has that."""
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
+    LlamaForCausalLM(LlamaConfig(**sizes, vocab_size=len(tokenizer), max_position_embeddings=8192)).save_pretrained(
+        path
+    )
+    tokenizer.save_pretrained(path)
+    return path
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_doctor_and_demo_run(source, tmp_path, request):
     venv.create(tmp_path / "venv", symlinks=True)
@@ -71,7 +84,8 @@ def test_doctor_and_demo_run(source, tmp_path, request):
 
     # Only now, since it brings some of what kvlift must declare itself.
     lend("transformers", lent)
-    report = json.loads(run(kvlift, "demo", "--json", cwd=tmp_path))
+    model = () if source == "wheel" else ("--model", tiny_model(tmp_path / "model"))
+    report = json.loads(run(kvlift, "demo", "--json", *model, cwd=tmp_path))
     assert report["identical"]
     assert report["restored_by_tier"]["host"] == report["restored_tokens"] > 0
 
