@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format test-transformers test-vllm test-sglang test-mooncake test-gpu test-vllm-gpu memcheck gpu-wheels
+.PHONY: demo test lint format docs test-install test-deploy test-transformers test-vllm test-sglang test-mooncake test-gpu test-vllm-gpu memcheck gpu-wheels
 
 demo: .venv/.demo
 	$(BIN)/kvlift demo
@@ -18,6 +18,9 @@ lint: .venv/.dev
 format: .venv/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: .venv/.dev
+	$(BIN)/python -m tests.commands_page
 
 # `make test` has the newest Transformers. 5.17 needs an older hub client, which lacks the newer one's pytest plug-in.
 TRANSFORMERS_RELEASES ?= 5.17.0 5.19.0
@@ -55,6 +58,17 @@ test-mooncake: .venv/.dev .venv-vllm/.oldest
 	$(ISOLATED) $(BIN)/pytest -q -n 3 tests/real_mooncake $(PYTEST_ARGS)
 	.venv-vllm/bin/pip install -q ".[mooncake]"
 	$(ISOLATED) .venv-vllm/bin/python $(VLLM_PYTEST) -m mooncake
+
+# The git URL installs the last commit, not the working tree.
+test-install: .venv/.dev
+	PATH=$(CURDIR)/$(BIN):$$PATH $(BIN)/pytest -q -n 2 --dist loadgroup tests/real_install $(PYTEST_ARGS)
+
+DEPLOY_TOOLS := $(CURDIR)/.venv/deploy-tools
+test-deploy: .venv/.dev $(DEPLOY_TOOLS)/bin/prometheus
+	PATH=$$PATH:$(DEPLOY_TOOLS)/bin $(ISOLATED) $(BIN)/pytest -q tests/real_deploy $(PYTEST_ARGS)
+
+$(DEPLOY_TOOLS)/bin/prometheus: | .venv/.torch
+	micromamba create -qy -p $(DEPLOY_TOOLS) -c conda-forge prometheus kubernetes-server=1.34 kubernetes-client=1.34 etcd bubblewrap
 
 # Uses $(PYTHON)'s own vLLM, and needs 24 GB of GPU memory.
 test-vllm-gpu:
