@@ -1,0 +1,15 @@
+"""python -m tests.soak SECONDS, inside tests/real_mooncake/isolated. The logs are left in build/soak."""
+
+import shutil
+import sys
+from pathlib import Path
+
+from tests.soak.run import soak
+
+if __name__ == "__main__":
+    shutil.rmtree(logs := Path("build/soak").absolute(), ignore_errors=True)
+    logs.mkdir(parents=True)
+    verdict = soak(float(sys.argv[1]), logs)
+    for check, (ok, text) in verdict.items():
+        print(f"{'ok' if ok else 'FAILED':6}  {check:11}  {text}")
+    sys.exit(not all(finding.ok for finding in verdict.values()))

@@ -1,0 +1,292 @@
+"""The three ways in which a process uses a store: as a `Cache`, as vLLM does, and as SGLang does."""
+
+import logging
+import os
+import random
+import sys
+import time
+from collections import Counter
+from contextlib import closing, suppress
+from functools import partial
+
+import numpy as np
+
+import kvlift
+from kvlift import keys
+from kvlift.cache.crew import Crew
+from kvlift.cache.rank import Rank, Share
+from kvlift.cache.solo import Solo
+from kvlift.config import Settings
+from kvlift.planner import Lane, Planner, Rule
+from kvlift.store.directory import StoreDirectory
+from kvlift.store.launch import NamedStore
+from kvlift.store.protocol import Name
+from tests.soak.slate import CALLS
+from tests.soak.truth import BLOCK, CHUNK, LONGEST, Pages, prompt
+from tests.support import AXES
+
+EACH, BLOCKS, WINDOW = CHUNK // BLOCK, LONGEST // BLOCK, 128
+LANE = Lane(Rule(CHUNK, BLOCK, None))
+GROUPS = {
+    "full": partial(kvlift.Group, axes=AXES),
+    "window": partial(kvlift.Group, axes=AXES, window=WINDOW),
+    "state": partial(kvlift.Group, axes="kv block opaque:state", state=True, block_size=BLOCK),
+}
+
+
+def run(kind, options, store, slate, log):
+    with log.open("a") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    sys.stdout.reconfigure(line_buffering=True)
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    with closing(kind(store, slate, random.Random(), **options)) as client:
+        while not slate.stopped:
+            slate.idle = client.step(busy=not slate.paused)
+            time.sleep(client.rng.expovariate(client.STEPS_A_SECOND))
+
+
+class Library:
+    STEPS_A_SECOND = 6
+
+    def __init__(self, store, slate, rng, model, packing):
+        self.store, self.slate, self.rng, self.model, self.packing = store, slate, rng, model, packing
+        names = [*GROUPS] if model == "hybrid" else ["full"]
+        self.pages = {name: Pages(f"{model} {name}", 2 * BLOCKS, 2, slate) for name in names}
+        self.kv = kvlift.PagedKV({name: GROUPS[name](pages.tensor) for name, pages in self.pages.items()})
+        self.cache = None
+
+    def step(self, busy):
+        if not self.cache:
+            with suppress(kvlift.ConfigError), self.slate.timing("open"):
+                self.cache = kvlift.Cache(self.kv, self.model, store=self.store, packing=self.packing)
+        elif busy and (luck := self.rng.random()) < 0.005:
+            self.close()
+            self.slate.resets += 1
+        elif busy and luck < 0.01:
+            with self.slate.timing("flush"):
+                self.cache.flush()
+        elif busy:
+            self._serve(prompt(self.rng), abort=luck > 0.85)
+        return bool(self.cache) and not busy
+
+    def close(self):
+        if self.cache:
+            with self.slate.timing("flush"):
+                self.cache.close()
+        self.cache = None
+
+    def _serve(self, tokens, abort):
+        tokens = tokens[: len(tokens) // BLOCK * BLOCK]
+        table = self.rng.sample(range(2 * BLOCKS), len(tokens) // BLOCK)
+        tables = dict.fromkeys(self.pages, table)
+        if abort or self.rng.random() < 0.5:
+            with self.slate.timing("lookup"):
+                self.cache.lookup(tokens)
+        if abort:
+            self.slate.aborts += 1
+            return
+        for pages in self.pages.values():
+            pages.spoil(table)
+        with self.slate.timing("load"):
+            loaded = self.cache.load(tokens, tables).result()
+        self.slate.count(loaded.by_tier)
+        for name, pages in self.pages.items():
+            reach = {"full": loaded.tokens, "window": WINDOW, "state": BLOCK}[name]
+            pages.check("", tokens, table, range(max(0, loaded.tokens - reach) // BLOCK, loaded.tokens // BLOCK))
+            pages.compute("", tokens, table, range(len(table)))
+        with self.slate.timing("save"):
+            self.cache.save(tokens, tables).result()
+
+
+class Request:
+    loads = True
+
+    def __init__(self, name, tokens):
+        self.name, self.tokens, self.length, self.save_limit = name, tokens, len(tokens), len(tokens)
+        self.phase, self.table, self.computed, self.weights, self.tiers = "waiting", [], 0, "", {}
+
+    def hashes(self, epoch):
+        return keys.of_tokens(self.tokens.tobytes(), CHUNK, epoch)
+
+    def saved(self, *_):
+        pass
+
+    def closed(self):
+        pass
+
+
+class Scheduler:
+    """A planner and two ranks. Blocks are spoilt as they are freed, so a copy that outlives its hold saves rubbish."""
+
+    STEPS_A_SECOND = 25
+
+    def __init__(self, store, slate, rng):
+        self.slate, self.rng, self.weights = slate, rng, ""
+        self.pages = [Pages(f"engine {rank}", 4 * BLOCKS, 1, slate) for rank in range(2)]
+        shares = [Share(0, LANE, kvlift.Group(own.tensor, AXES), "engine", n, True) for n, own in enumerate(self.pages)]
+        self.ranks = [Rank([share], Settings(store=store), "", "engine") for share in shares]
+        self.directory = StoreDirectory(store)
+        self.planner = Planner([LANE], [[share.space for share in shares]], 2, self.directory, self)
+        self.free, self.uses = [*range(4 * BLOCKS)], Counter()
+        self.requests, self.jobs, self.arrived, self.failed = {}, {}, Counter(), set()
+
+    def hold(self, blocks):
+        self.uses.update(blocks)
+
+    def release(self, blocks):
+        self.uses -= Counter(blocks)
+        self.free += (freed := [block for block in {*blocks} if block not in self.uses])
+        for pages in self.pages:
+            pages.spoil(freed)
+
+    def step(self, busy):
+        with self.slate.timing("engine step"):
+            self.directory.poll()
+            if busy and len(self.requests) < 4 and self.rng.random() < 0.3:
+                request = Request(os.urandom(8).hex(), prompt(self.rng))
+                self.requests[request.name] = request
+                self.planner.arrive(request.name, request, request.length - 1)
+            if busy and self.rng.random() < 0.003:
+                self.weights = os.urandom(8).hex()
+                self.planner.reset(self.weights)
+                self.slate.resets += 1
+            for request in [*self.requests.values()]:
+                self._schedule(request)
+        orders = self.planner.orders(idle=not self.requests)
+        self.jobs |= {job.id: [time.monotonic(), len(self.ranks)] for job in (*orders.loads, orders.save) if job}
+        self.slate.began[CALLS.index("engine job")] = min((began for began, _ in self.jobs.values()), default=0)
+        for rank in self.ranks:
+            with self.slate.timing("engine step"):
+                for load in orders.loads:
+                    rank.load(load, rank.fence())
+                if orders.save:
+                    rank.save(orders.save, rank.fence())
+                self._collect(rank)
+        self.planner.metrics.take()
+        self.slate.held = len(self.uses)
+        return not (busy or self.requests or self.planner.busy)
+
+    def close(self):
+        self.directory.close()
+        for rank in self.ranks:
+            rank.close()
+
+    def _schedule(self, request):
+        luck = self.rng.random()
+        if request.phase == "aborted":
+            return
+        if luck < 0.03:
+            self.slate.aborts += 1
+            self._finish(request)
+        elif request.phase == "waiting":
+            self._admit(request)
+        elif request.phase == "running" and luck < 0.06:
+            self._preempt(request)
+        elif request.phase == "running" and request.computed < request.length:
+            start, request.computed = request.computed, min(request.length, request.computed + 8 * CHUNK)
+            request.weights = request.weights if start else self.weights
+            for pages in self.pages:
+                which = range(start // BLOCK, request.computed // BLOCK)
+                pages.compute(request.weights, request.tokens, request.table, which)
+            self.planner.advance(request.name, start, request.computed, lambda: [request.table])
+        elif request.phase == "running":
+            self._finish(request)
+
+    def _admit(self, request):
+        blocks = -(-request.length // BLOCK)
+        if len(self.free) < blocks or (hit := self.planner.lookup(request.name, 0, request.length - 1)) is None:
+            return
+        request.table, self.free[-blocks:] = self.free[-blocks:], []
+        self.hold(request.table)
+        request.phase, request.computed, request.weights = "loading" if hit else "running", hit, self.weights
+        if hit:
+            request.tiers = self.planner.admit(request.name, hit, [request.table])
+
+    def _collect(self, rank):
+        arrived, failed = rank.progress()
+        self.arrived.update(arrived)
+        self.failed |= failed
+        for request in [self.requests[name] for name in arrived if self.arrived[name] == len(self.ranks)]:
+            self._end_load(request)
+        for job, ok in rank.take_ended().items():
+            self.planner.report(job, ok)
+            self.jobs[job][1] -= 1
+            if not self.jobs[job][1]:
+                self.slate.ended("engine job", self.jobs.pop(job)[0])
+        rank.metrics.take()
+
+    def _end_load(self, request):
+        del self.arrived[request.name]
+        if whole := request.name not in self.failed:
+            self.slate.count(request.tiers)
+            for pages in self.pages:
+                pages.check(request.weights, request.tokens, request.table, range(request.computed // BLOCK))
+        self.failed.discard(request.name)
+        if request.phase == "aborted":
+            self.release(self.requests.pop(request.name).table)
+        elif whole:
+            request.phase = "running"
+        else:
+            self._preempt(request)
+
+    def _preempt(self, request):
+        self.release(request.table)
+        request.phase, request.table, request.computed = "waiting", [], 0
+
+    def _finish(self, request):
+        self.planner.finish(request.name, request.computed, lambda: [request.table])
+        # As in vLLM, the blocks of a request that is aborted while it loads are freed when the load ends.
+        if request.phase == "loading":
+            request.phase = "aborted"
+        else:
+            self.release(self.requests.pop(request.name).table)
+
+
+class Claimant:
+    """A rank whose lookups lease what they find, and whose loads must not fail."""
+
+    STEPS_A_SECOND = 6
+
+    def __init__(self, store, slate, rng):
+        self.slate, self.rng, self.pages = slate, rng, Pages("solo", BLOCKS, 2, slate)
+        share = Share(0, LANE, kvlift.Group(self.pages.tensor, AXES), "solo", 0, True)
+        groups, name = [(share.group, share.format)], Name([share.space], "solo")
+        self.crew = Crew(self.pages.tensor.device, groups, Settings(), NamedStore(store), name, for_engine=True)
+        self.solo, self.hit = Solo(self.crew, [share], [LANE.rule], 1), None
+
+    def step(self, busy):
+        self.solo.step()
+        self.crew.metrics.take()
+        # A step after its lookup, so that the store has had time to die.
+        if self.hit is not None:
+            self._serve(*self.hit)
+            self.hit = None
+        if busy:
+            tokens = prompt(self.rng)
+            digests = [*keys.of_tokens(tokens.tobytes(), CHUNK, None)]
+            with self.slate.timing("claim"):
+                lengths = self.solo.lookup(os.urandom(8).hex(), digests)
+            if self.rng.random() < 0.15:
+                self.slate.aborts += 1
+            else:
+                self.hit = tokens, digests, lengths and self.solo.accept(digests[lengths[-1] - 1], lengths[-1] * CHUNK)
+        return not busy
+
+    def close(self):
+        self.step(busy=False)
+        self.solo.close()
+        self.crew.close()
+
+    def _serve(self, tokens, digests, hit):
+        table = np.array(self.rng.sample(range(BLOCKS), len(digests) * EACH))
+        self.pages.spoil(table)
+        if hit:
+            with self.slate.timing("claim"):
+                assert self.solo.load([hit], [{0: table}], None).finish()
+            self.slate.count(hit.tokens)
+            self.pages.check("", tokens, table, range(hit.chunks * EACH))
+        self.pages.compute("", tokens, table, range(len(table)))
+        with self.slate.timing("engine job"):
+            self.solo.save(lambda: {0: (digests, table)}, len(digests))
+            self.solo.pop_save()

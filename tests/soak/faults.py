@@ -1,0 +1,136 @@
+"""What goes wrong. Each fault lasts for about so many seconds, and then undoes itself.
+
+Faults overlap, unless they have the same victim. One that returns False found nothing to harm, and is dealt again.
+"""
+
+import os
+import random
+import shutil
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from math import inf
+from typing import NamedTuple
+
+import psutil
+
+from kvlift.store.client import Connection, StoreDown
+from kvlift.store.protocol import Clear
+from kvlift.tiers.disk.files import DATA, INDEX
+from kvlift.units import KIB
+from tests.soak.rig import DISK
+
+FILL_SECONDS = 30
+
+
+class Fault(NamedTuple):
+    victim: str
+    inject: Callable
+    ends_store: bool = False
+
+
+def freeze(process, seconds):
+    process.send_signal(signal.SIGSTOP)
+    time.sleep(seconds)
+    process.send_signal(signal.SIGCONT)
+
+
+def kill_client(rig, seconds):
+    client = rig.clients[random.choice(["mortal cache", "mortal scheduler"])]
+    assert (status := client.end()) == -signal.SIGKILL, f"{client.name} had exited with {status}"
+    time.sleep(seconds / 4)
+    client.start()
+
+
+def freeze_client(rig, seconds):
+    client = random.choice([*rig.clients.values()])
+    client.slate.thawed = inf
+    freeze(client.process, seconds)
+    client.slate.thawed = time.monotonic()
+
+
+def end_store(how, expected):
+    def inject(rig, seconds):
+        assert (status := rig.store.end(how)) in expected, f"the store exited with {status}"
+        time.sleep(seconds / 4)
+        rig.store.start()
+
+    return inject
+
+
+def restart(server, seconds):
+    server.kill()
+    time.sleep(seconds)
+    server.start()
+
+
+def signal_mooncakes_client(how):
+    def inject(rig, seconds):
+        """The store has to notice, and to start another."""
+        with suppress(psutil.NoSuchProcess):
+            for child in rig.store.process.children():
+                child.send_signal(how)
+                rig.store.children.add(child)
+                return True
+        return False
+
+    return inject
+
+
+def fill_disk(rig, seconds):
+    """The store has long had all its room, so it is made to begin again, on a drive with half of its quota left."""
+    (taken := rig.drive / "taken").mkdir()
+    try:
+        rig.disk.rename(taken / "kv")
+        (taken / "filler").write_bytes(bytes(max(0, rig.free_bytes - DISK // 2)))
+        deadline = time.monotonic() + FILL_SECONDS
+        while rig.free_bytes > 64 * KIB:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.02)
+        time.sleep(seconds)
+        return True
+    except FileNotFoundError:
+        return False
+    finally:
+        shutil.rmtree(taken)
+
+
+def damage_disk(rig, seconds):
+    with suppress(FileNotFoundError, ValueError):
+        for name in (DATA, INDEX):
+            with (rig.disk / name).open("r+b", buffering=0) as file:
+                for _ in range(40):
+                    os.pwrite(file.fileno(), os.urandom(8), random.randrange(os.fstat(file.fileno()).st_size - 8))
+        return True
+    return False
+
+
+def clear(rig, seconds):
+    with suppress(StoreDown):
+        store = Connection.to(rig.store.path)
+        try:
+            return bool(store.ask(Clear(random.choice(["dense", "hybrid", "engine", "solo", None])), int))
+        finally:
+            store.close()
+    return False
+
+
+FAULTS = {
+    "store killed": Fault("store", end_store(signal.SIGKILL, [-signal.SIGKILL]), ends_store=True),
+    # It exits with 1 if the disk is not there to be flushed.
+    "store stopped": Fault("store", end_store(signal.SIGTERM, [0, 1]), ends_store=True),
+    "store frozen": Fault("store", lambda rig, seconds: freeze(rig.store.process, seconds)),
+    "client killed": Fault("client", kill_client),
+    "client frozen": Fault("client", freeze_client),
+    "master killed": Fault("master", lambda rig, seconds: restart(rig.cluster.master, seconds)),
+    "master frozen": Fault("master", lambda rig, seconds: freeze(rig.cluster.master.process, seconds)),
+    "owner killed": Fault("owner", lambda rig, seconds: restart(rig.owner, seconds)),
+    "owner frozen": Fault("owner", lambda rig, seconds: freeze(rig.owner.process, seconds)),
+    "Mooncake's client killed": Fault("child", signal_mooncakes_client(signal.SIGKILL)),
+    "Mooncake's client frozen": Fault("child", signal_mooncakes_client(signal.SIGSTOP)),
+    "disk filled": Fault("disk", fill_disk),
+    "disk damaged": Fault("disk", damage_disk),
+    "cache cleared": Fault("cache", clear),
+}
