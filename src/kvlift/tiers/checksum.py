@@ -9,6 +9,9 @@ from kvlift.tiers.tier import Damaged, Views
 
 _LAYERS, _SIZE, _SUM, _KEY = slice(8, 12), slice(12, 16), slice(16, 32), slice(32, 64)
 _SHAPE = struct.Struct("<4xIIIH22x")
+_MAX_HEADER = 1 << 16
+MAX_KV_BYTES = (1 << 32) - 1
+"""What a disk's record can hold, and four times the largest chunk."""
 
 
 def seal(views: Views) -> None:
@@ -25,9 +28,12 @@ def verify(views: Views, key: bytes) -> None:
 
 
 def kv_bytes(views: Views) -> int:
-    """The size on the device of a chunk that has been verified."""
+    """The size on the device, or 0 if the header can't be right: a checksum is made for whatever a client wrote."""
     end = _KEY.stop + _SHAPE.size * int.from_bytes(views[0][_LAYERS], "little")
-    return sum(map(prod, _SHAPE.iter_unpack(b"".join(view[:end] for view in views)[_KEY.stop : end])))
+    if end > min(_MAX_HEADER, sum(map(len, views))):
+        return 0
+    size: int = sum(map(prod, _SHAPE.iter_unpack(b"".join(view[:end] for view in views)[_KEY.stop : end])))
+    return size if size <= MAX_KV_BYTES else 0
 
 
 def _size(views: Views) -> int:

@@ -93,7 +93,7 @@ class Files:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def read_models(self) -> dict[bytes, str]:
-        with suppress(OSError, ValueError):
+        with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
             return msgspec.msgpack.decode((self._folder / MODELS).read_bytes(), type=dict[bytes, str])
         return {}
 
