@@ -40,11 +40,11 @@ def slow(seconds):
 
 
 @contextmanager
-def serving(tier, capacity):
+def serving(tier, capacity, **blueprint):
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(path := Path(folder, "s")))
         listener.listen()
-        server = Server(Blueprint(capacity), [tier])
+        server = Server(Blueprint(capacity, **blueprint), [tier] if tier else [])
         thread = threading.Thread(target=server.serve, args=(listener,), daemon=True)
         thread.start()
         try:

@@ -31,10 +31,12 @@ def gone(process):
         return True
 
 
-def arenas(process):
-    """Its mappings and descriptors of any arena."""
-    descriptors = [os.path.realpath(path) for path in Path(f"/proc/{process.pid}/fd").iterdir()]
-    return [name for name in [*descriptors, *(m.path for m in process.memory_maps())] if "kvlift-arena" in name]
+def arenas(process, besides=()):
+    """The inode of each of its mappings and descriptors of any arena. Other tests' stores may have left some."""
+    proc = Path(f"/proc/{process.pid}")
+    opened = [own.stat().st_ino for own in (proc / "fd").iterdir() if "kvlift-arena" in os.path.realpath(own)]
+    mapped = {int(line.split()[4]) for line in (proc / "maps").read_text().splitlines() if "kvlift-arena" in line}
+    return [inode for inode in [*opened, *mapped] if inode not in besides]
 
 
 def start_client(body, *arguments):
@@ -51,7 +53,7 @@ def test_close_leaves_no_process_socket_memory_or_thread(pool):
         pool.assert_restores(cache, TOKENS, pool[range(16)])
     assert not store.is_running()
     assert not cache.store.exists()
-    assert (threading.enumerate(), arenas(psutil.Process())) == before
+    assert (threading.enumerate(), arenas(psutil.Process(), before[1])) == (before[0], [])
 
 
 def test_a_forgotten_cache_closes_itself():
@@ -107,7 +109,7 @@ cache.save(range(256), range(16), "torn")
 def test_a_lost_store_costs_misses_and_is_replaced(pool, monkeypatch, fault, first_call):
     monkeypatch.setattr(client, "DEADLINE_SECONDS", 1.0)
     monkeypatch.setattr("kvlift.store.launch.EXIT_SECONDS", 0.1)
-    before = len(arenas(psutil.Process()))
+    before = arenas(psutil.Process())
     with pool.cache() as cache:
         cache.save(TOKENS, range(16)).result()
         store = store_process(cache)
@@ -120,7 +122,7 @@ def test_a_lost_store_costs_misses_and_is_replaced(pool, monkeypatch, fault, fir
         pool.assert_restores(cache, TOKENS, pool[range(16, 32)])
         assert (cache.stats().errors, cache.stats().reconnects) == (1, 1)
         assert not store.is_running()
-        assert len(arenas(psutil.Process())) == before + 2
+        assert len(arenas(psutil.Process(), before)) == 2
 
 
 def test_a_load_under_way_outlives_the_store(monkeypatch):

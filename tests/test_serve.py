@@ -177,7 +177,7 @@ def test_bad_input_gets_one_line(folder):
             ("serve", "--store", folder / "s", "--http", "port"): "write PORT or HOST:PORT",
             ("serve", "--store", folder / "s", "--group", "no such group"): "no group",
             ("serve", "--store", folder / "s", "--disk-size", "1GB"): "needs a disk_path",
-            ("stats",): "choose one of your stores",
+            ("clear",): "choose one of your stores",
             ("clear", "--store", folder / "none"): "No such file",
             ("clear", "--disk-path", folder / "none"): "not a kvlift folder",
         }.items():

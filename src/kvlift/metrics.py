@@ -71,6 +71,12 @@ METRICS: Mapping[str, Metric] = {
 }
 
 
+_FOR_THE_STORE = frozenset(
+    {"loaded_tokens", "engine_tokens", "missed_tokens", "dropped_chunks", "moved_bytes", "transfer_seconds", "errors"}
+)
+"""What only a client knows, and tells its store for `kvlift top`."""
+
+
 class Recorder:
     """Gathers readings from any thread."""
 
@@ -79,6 +85,7 @@ class Recorder:
         self._readings: Readings = {}
         self._totals: dict[str, int] = {}
         self._gauges: dict[tuple[str, ...], float] = {}
+        self._news: dict[tuple[str, ...], float] = {}
 
     def record(self, name: str, value: float, *labels: str) -> None:
         """Add to a counter, set a gauge or give a histogram a sample. What changes nothing is left out."""
@@ -90,6 +97,20 @@ class Recorder:
                 self._gauges[name, *labels] = value
             if value or kind != "counter":
                 merge(self._readings, {name: {",".join(labels): [value] if kind == "histogram" else value}})
+                if name in _FOR_THE_STORE:
+                    self._note(name, value, labels)
+
+    def note(self, name: str, value: float, *labels: str) -> None:
+        """Record for `take_news` alone: where nobody calls `take`, a histogram's samples would pile up."""
+        with self._lock:
+            self._note(name, value, labels)
+
+    def take_news(self) -> dict[str, float]:
+        """What the store has not been told, by name and label: "missed_tokens absent". Times are summed."""
+        with self._lock:
+            news, self._news = self._news, {}
+        # An engine's numbers may be of any type, and the store hangs up on a count that makes no sense.
+        return {" ".join(key): float(value) for key, value in news.items() if value > 0}
 
     def follow(self, report: Mapping[str, int]) -> None:
         """Record a store's report, in which counters are totals since it started."""
@@ -108,6 +129,12 @@ class Recorder:
         with self._lock:
             found = self._readings.get(name, {})
             return int(found.get(",".join(labels), 0) if labels else sum(found.values()))
+
+    def _note(self, name: str, value: float, labels: tuple[str, ...]) -> None:
+        key = name, *labels
+        self._news[key] = self._news.get(key, 0) + value
+        if name == "transfer_seconds":
+            self._note("transfers", 1, labels)
 
 
 def merge(into: Readings, later: Readings) -> None:

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests.commands import namespaces, reading
 from tests.real_sglang import on_cpu
 from tests.real_sglang.server import HICACHE, Server, forked, report, stores, tokens, zero_store
 from tests.support import eventually
@@ -144,12 +145,18 @@ def test_new_weights_get_new_keys_that_no_later_run_has(tmp_path, door):
         server.post("update_weights_from_disk", model_path=str(new))
         after = server.reference(prompt, 320)
         assert server.replay(prompt, "host", 320) == after != before
-    with Server(old, *TINY, *door, disk_path=tmp_path / "disk") as server:
+    with Server(old, *TINY, *door, disk_path=tmp_path / "disk", log_requests=True) as server:
         assert server.replay(prompt, "disk", 320) == before
+        assert f"tokens={320 if door else 330} engine=0 matched=320 disk=320 ended=tail" in server.log
+        assert reading()["total"]["tiers"]["disk"]["loaded_tokens"] == 320
+        # The first run's, as the disk has kept it, and this one's.
+        earlier, own = namespaces()
+        assert (own["fields"]["engine"], own["differs"]) == (["SGLang"], {earlier["id"]: ["epoch"]})
         # Between these two, a trainer writes the weights by RDMA, with no further call.
         for call in ("begin_weight_update", "end_weight_update"):
             server.post(call)
             server.miss(prompt)
+        assert server.log.count("matched=0 ended=absent") == 2
 
 
 def test_an_adapter_is_named_by_its_contents(tmp_path):

@@ -15,7 +15,8 @@ from vllm.v1.request import Request
 from kvlift.config import Settings
 from kvlift.engines.vllm.prompts import Prompt
 from kvlift.store.launch import PrivateStore
-from tests.real_vllm.engine import C, Engine, assert_close, in_child, sampling, tokens
+from tests.commands import kvlift, namespaces, reading
+from tests.real_vllm.engine import C, Engine, assert_close, eventually, in_child, sampling, tokens
 from tests.real_vllm.models import write_adapter
 
 PROMPT = tokens(4 * C + 1)
@@ -57,6 +58,8 @@ def test_other_weights_or_rope_at_the_same_path(models, shared, tmp_path):
     save_file(tensors, file, {"format": "pt"})
     os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
     assert visit(path, shared)[0] == 0
+    first, *others = namespaces()
+    assert [first["differs"][own["id"]] for own in others] == [["config.rope_parameters.rope_theta"], ["weights"]]
 
 
 @pytest.mark.cpu
@@ -69,6 +72,28 @@ def test_another_split_or_block_size_misses_or_is_right(models, shared):
         assert hit == 0
         assert_close([answer], [reference])
     assert visit(models["llama"], shared)[0] == 0
+    for difference in ("shard.ranks (2 against 1)", "shard.layers.page_order (", "dtype (torch.bfloat16 against"):
+        assert difference in kvlift("stats")
+
+
+@pytest.mark.each_release
+@in_child
+def test_an_operator_sees_each_request_and_no_salt(models):
+    engine = Engine(models["llama"], {"log_requests": True})
+    for prompt in (PROMPT, PROMPT + tokens(C + 9, seed=1)):
+        engine.hit({"prompt_token_ids": prompt, "cache_salt": "tenant-7"})
+    assert [line.split("' ")[1] for line in engine.log.splitlines() if "request=" in line] == [
+        f"tokens={4 * C + 1} engine=0 matched=0 ended=absent",
+        f"tokens={5 * C + 10} engine=0 matched={4 * C} host={4 * C} ended=absent",
+    ]
+    assert reading()["total"]["missed_tokens"] == {"absent": 5 * C, "tail": 11}
+    assert reading()["total"]["hit_ratio"] == 4 * C / (9 * C + 11)
+    eventually(lambda: reading()["total"]["tiers"]["host"]["read"]["mean_seconds"])
+    (namespace,) = namespaces()
+    clients = reading()["clients"]
+    assert [(own["engine"], own["namespace"]) for own in clients] == [("vLLM", namespace["id"])] * 2
+    assert clients[1]["role"] == "scheduler"
+    assert "tenant-7" not in engine.log + str(namespace)
 
 
 @pytest.mark.cpu
@@ -85,6 +110,8 @@ def test_what_follows_a_reset_stays_with_that_engine(models, shared):
     after_a_reset()
     after_a_reset()
     assert visit(models["llama"], shared)[0] == 0
+    *reset, plain = namespaces()
+    assert [plain["differs"][own["id"]] for own in reset] == [["epoch"]] * 2
 
 
 @pytest.mark.cpu

@@ -1,7 +1,6 @@
 """`Cache`, which checks each call and hands it to the loader or the saver."""
 
-import logging
-import sys
+import time
 import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -10,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeAlias
 
+from kvlift.cache.accounts import Accounts
 from kvlift.cache.crew import Crew, holds
 from kvlift.cache.jobs import Jobs
 from kvlift.cache.loading import Loading
@@ -20,6 +20,8 @@ from kvlift.config import load_settings
 from kvlift.errors import UsageError
 from kvlift.keys import Hashes
 from kvlift.layout import PagedKV
+from kvlift.namespaces import Origin
+from kvlift.planner.outcomes import announce
 from kvlift.stats import Stats
 from kvlift.store.client import StoreDown
 from kvlift.store.launch import NamedStore, PrivateStore
@@ -30,8 +32,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Integers: TypeAlias = "Sequence[int] | Array | Tensor"
-
-log = logging.getLogger("kvlift")
 
 
 class Cache:
@@ -44,18 +44,22 @@ class Cache:
     are the cache's until its future is done.
     """
 
+    _origin: Origin | None = None
+    """For an adapter that knows more of its model than a name."""
+
     def __init__(self, kv: PagedKV, model: str, **settings: object) -> None:
         config = load_settings(settings)
         self._geometry = geometry = Geometry(kv, model, config.chunk_tokens)
         self._jobs = Jobs()
         launcher = NamedStore(config.store) if config.store else PrivateStore(config)
         name = Name([track.space for track in geometry.tracks], model.encode(errors="replace").decode())
-        crew = Crew(
-            kv.device, [(kv.groups[track.name], track.format) for track in geometry.tracks], config, launcher, name
-        )
+        groups = [(kv.groups[track.name], track.format) for track in geometry.tracks]
+        origin = self._origin or Origin("Cache", "", {"model": model})
+        crew = Crew(kv.device, groups, config, launcher, name, origin, [track.layout for track in geometry.tracks])
+        self._herald, self._accounts = crew.herald, Accounts(crew.metrics, config.log_requests, self.chunk_tokens)
         self._metrics, self._link, self._loader, self._saver = crew.metrics, crew.link, crew.loader, crew.saver
         try:
-            _announce(holds(crew.link.capacity, crew.chunk_bytes, self.chunk_tokens, crew.packs))
+            announce(holds(crew.link.capacity, crew.chunk_bytes, self.chunk_tokens, crew.packs))
         except BaseException:
             crew.close()
             raise
@@ -79,12 +83,16 @@ class Cache:
         with guard, self._jobs:
             prefix = self._geometry.prefix(tokens, salt, self._geometry.kv)
             self._metrics.record("lookups", 1)
-            with suppress(StoreDown), self._link.use() as attached:
-                keys = prefix.keys(prefix.chunks)
-                if hit := prefix.hit(attached.store.ask(Probe(keys), bytes)):
-                    attached.store.tell(Promise([keys[at] for at in sorted(chain(*prefix.needed(hit)))]))
-                return hit * self.chunk_tokens
-            return 0
+            try:
+                with self._link.use() as attached:
+                    keys = prefix.keys(prefix.chunks)
+                    flags: bytes | None = attached.store.ask(Probe(keys), bytes)
+                    if hit := prefix.hit(flags or b""):
+                        attached.store.tell(Promise([keys[at] for at in sorted(chain(*prefix.needed(hit)))]))
+            except StoreDown:
+                hit, flags = 0, None
+            self._accounts.lookup(prefix, hit, flags)
+            return hit * self.chunk_tokens
 
     def load(
         self,
@@ -106,7 +114,9 @@ class Cache:
             prefix = self._geometry.prefix(tokens, salt, kv)
             pages = self._geometry.pages(blocks, prefix.chunks, kv)
             self._geometry.check_layers(layers)
-            return self._jobs.follow(self._loader.start(prefix, pages, layers))
+            started, loading = time.monotonic(), self._loader.start(prefix, pages, layers)
+            self._accounts.load(prefix, layers, started, self._link.up, loading)
+            return self._jobs.follow(loading)
 
     def save(
         self,
@@ -122,7 +132,9 @@ class Cache:
             kv = self._geometry.accept(kv)
             prefix = self._geometry.prefix(tokens, salt, kv)
             pages = self._geometry.pages(blocks, prefix.chunks, kv)
-            return self._jobs.follow(self._saver.start(prefix, pages))
+            started, saving = time.monotonic(), self._saver.start(prefix, pages)
+            self._accounts.save(started, saving)
+            return self._jobs.follow(saving)
 
     def flush(self) -> None:
         """Wait for all saves started so far, and until the lower tiers have them."""
@@ -149,13 +161,3 @@ class Cache:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _announce(what: str) -> None:
-    # Worth seeing by default, so it gets through unless the program has said otherwise about our logger.
-    if log.level == logging.NOTSET:
-        log.setLevel(logging.INFO)
-    if log.hasHandlers():
-        log.info("kvlift: %s", what)
-    elif log.isEnabledFor(logging.INFO):
-        print(f"kvlift: {what}", file=sys.stderr)

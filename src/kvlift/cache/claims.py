@@ -44,6 +44,9 @@ class Claim:
         self._keys = [share.space + digest for digest in self._digests for share in shares]
         self._found: list[Stored | None] = [None] * len(self._keys)
         self._certain: list[int] = []
+        self._answered = False
+        self.offered = 0
+        """The longest hit in any tier, if `take` asked the lower tiers."""
         self._held = ExitStack()
         self.close = self._held.close
 
@@ -59,10 +62,17 @@ class Claim:
             self._lease(attached, holding, range(len(self._keys)))
             if until is not None and attached.store.welcome.layered:
                 self._fetch(attached, holding, self._below(attached, len(attached.arena) // (2 * ranks)), tiers, until)
-            self._certain = self._lengths(bytes(map(bool, self._found)))
+            self._certain, self._answered = self._lengths(bytes(map(bool, self._found))), True
             if self._certain:
                 self._held.push(held.pop_all())
         return self._certain
+
+    def why_no_more(self, offered: int) -> str:
+        """Why `take` found no longer hit, given what the lower tiers have `offered`."""
+        if not self._answered:
+            return "store_down"
+        hit, count = self._certain[-1] if self._certain else 0, len(self._shares)
+        return "late" if offered > hit else "incomplete" if any(self._found[hit * count :][:count]) else "absent"
 
     def ending_at(self, digest: bytes) -> int:
         """The length of the certain hit whose last chunk this is, or 0."""
@@ -92,6 +102,7 @@ class Claim:
         """The chunks that must come up for the longest hit that fits in `room`."""
         flags, count = attached.store.ask(Probe(self._keys), bytes), len(self._shares)
         lengths = self._lengths(flags)
+        self.offered = lengths[-1] if lengths else 0
         if not (fitting := bisect_right(lengths, room, key=self._room)):
             return []
         needed = (

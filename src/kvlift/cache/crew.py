@@ -1,10 +1,11 @@
 """All that moves one device's KV, started and ended together: a mover, a link to a store, a loader and a saver."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
+from kvlift.cache.herald import Herald
 from kvlift.cache.link import Link
 from kvlift.cache.loading import Loader
 from kvlift.cache.saving import Saver
@@ -12,6 +13,7 @@ from kvlift.config import Settings
 from kvlift.errors import ConfigError
 from kvlift.layout import Group
 from kvlift.metrics import Recorder
+from kvlift.namespaces import Origin
 from kvlift.store.launch import Launcher, PrivateStore
 from kvlift.store.protocol import PAGE, Name
 from kvlift.transfer import mover_for, selfcheck
@@ -34,11 +36,16 @@ class Crew:
         settings: Settings,
         launcher: Launcher,
         name: Name,
+        origin: Origin | None = None,
+        layouts: Sequence[Mapping[str, object]] = (),
+        *,
         for_engine: bool = False,
     ) -> None:
+        """`origin` and the groups' `layouts` say what the spaces in `name` are made of."""
         self.packs = settings.packing == "on" or (settings.packing == "auto" and device.type == "cuda")
         self.chunk_bytes = sum(room_for(format) for _, format in groups)
         self.metrics = Recorder()
+        self.herald = Herald(name, origin, layouts, device, self.metrics)
         if settings.store and (
             ignored := [
                 key for key in ("disk_path", "max_age", "cluster_master", "trace_path") if getattr(settings, key)
@@ -51,7 +58,7 @@ class Crew:
             for group, format in groups:
                 selfcheck.run(self.mover, group, format.tokens, self.packs)
                 self.mover.prepare(group, format)
-            self.link = Link(launcher, self.mover, self.metrics, name, for_engine)
+            self.link = Link(launcher, self.mover, self.metrics, self.herald, for_engine)
             parts.callback(self.link.close)
             # An engine that is told to stop is soon killed, and its store finishes the writes by itself.
             within = ENGINE_FLUSH_SECONDS if for_engine else float("inf")

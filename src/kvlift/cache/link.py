@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from kvlift.cache.herald import Herald
 from kvlift.errors import ConfigError
 from kvlift.metrics import Recorder
 from kvlift.store.client import Connection, StoreDown
 from kvlift.store.launch import Launcher, NamedStore
-from kvlift.store.protocol import Discard, Expect, Name, Place
+from kvlift.store.protocol import Discard, Expect, Place
 from kvlift.transfer.chunk import ChunkFormat, Stored
 from kvlift.transfer.mover import DeviceError, Mover
 
@@ -40,10 +41,10 @@ class Attachment:
 
 
 class Link:
-    def __init__(self, launcher: Launcher, mover: Mover, metrics: Recorder, name: Name, for_engine: bool) -> None:
+    def __init__(self, launcher: Launcher, mover: Mover, metrics: Recorder, herald: Herald, for_engine: bool) -> None:
         """An engine has a shorter deadline, and starts without a named store if it has to."""
         self._launcher, self._mover, self._metrics = launcher, mover, metrics
-        self._name, self._for_engine = name, for_engine
+        self._herald, self._for_engine = herald, for_engine
         self.path = launcher.path
         self._changed = threading.Condition()
         self._users = 0
@@ -62,6 +63,10 @@ class Link:
         self.capacity = first.capacity if first else 0
         self._keeper = threading.Thread(target=self._keep, args=(first,), name="kvlift-link", daemon=True)
         self._keeper.start()
+
+    @property
+    def up(self) -> bool:
+        return self._attached is not None
 
     @contextmanager
     def use(self, patience: float = 0) -> Iterator[Attachment]:
@@ -98,6 +103,8 @@ class Link:
         self._alarm.set()
         self._keeper.join()
         if self._attached:
+            with suppress(StoreDown):
+                self._herald.update(self._attached.store)
             self._detach(self._attached.store)
             self._attached = None
 
@@ -109,7 +116,7 @@ class Link:
                 store.set_deadline(ENGINE_DEADLINE_SECONDS)
             for problem in store.welcome.problems:
                 log.warning("kvlift: %s", problem)
-            store.tell(self._name)
+            self._herald.greet(store)
             arena = store.map()
             self._mover.attach(arena)
         except BaseException:
@@ -133,7 +140,8 @@ class Link:
             self._metrics.record("errors", 1)
             self._attached = None
         self._alarm.set()
-        log.warning("kvlift lost its store (%s). Lookups miss until it is back.", down)
+        # As text: a handler that keeps the record would keep the traceback, and through it the old arena.
+        log.warning("kvlift lost its store (%s). Lookups miss until it is back.", str(down))
 
     def _keep(self, store: Connection | None) -> None:
         """Watch the store even while idle: a dead one's arena stays in memory until all have let go of it."""
@@ -145,6 +153,11 @@ class Link:
                 self._lose(store, StoreDown("it closed the connection"))
             elif self._alarm.wait(WATCH_SECONDS):
                 self._alarm.clear()
+            else:
+                try:
+                    self._herald.update(store)
+                except StoreDown as down:
+                    self._lose(store, down)
 
     def _recover(self, lost: Connection | None) -> Connection | None:
         with self._changed:

@@ -29,6 +29,8 @@ class Track:
     reach: int | None
     layer_ids: Sequence[int]
     space: bytes
+    layout: Mapping[str, object]
+    """What the space is made of, besides the model."""
 
 
 class Prefix:
@@ -37,8 +39,9 @@ class Prefix:
     They are hashed as they are asked for, so that a job's head can be on its way while its tail is hashed.
     """
 
-    def __init__(self, tracks: Sequence[Track], rules: Sequence[Rule], hashes: Iterator[bytes], chunks: int) -> None:
-        self.tracks, self.rules, self.chunks = tracks, rules, chunks
+    def __init__(self, tracks: Sequence[Track], rules: Sequence[Rule], hashes: Iterator[bytes], tokens: int) -> None:
+        self.tracks, self.rules, self.tokens = tracks, rules, tokens
+        self.chunks = tokens // rules[0].chunk_tokens
         self._hashes = hashes
         self._keys: list[bytes] = []
 
@@ -103,8 +106,16 @@ class Geometry:
             layer_ids = group._layer_ids or range(first_layer, first_layer + len(format.segments))
             first_layer += len(format.segments)
             layers = [[int(n), *astuple(segment)] for n, segment in zip(layer_ids, format.segments, strict=True)]
-            description = [VERSION, model, str(kv.shard), self.chunk_tokens, name, group.window, group.state, layers]
-            self.tracks.append(Track(name, format, _reach(group), layer_ids, keys.space(description)))
+            layout = {
+                "shard": str(kv.shard),
+                "chunk_tokens": self.chunk_tokens,
+                "group": name,
+                "window": group.window,
+                "state": group.state,
+            }
+            space = keys.space([VERSION, model, *layout.values(), layers])
+            shown = layout | {"format": VERSION, "layer_ids": [own[0] for own in layers], "layers": [*format.segments]}
+            self.tracks.append(Track(name, format, _reach(group), layer_ids, space, shown))
 
     def prefix(self, tokens: Any, salt: str | None, kv: PagedKV) -> Prefix:
         if not isinstance(salt, str | None):
@@ -112,16 +123,16 @@ class Geometry:
         if isinstance(tokens, keys.Hashes):
             if self.chunk_tokens % tokens.tokens_each:
                 raise UsageError(f"tokens_each must divide a chunk's {self.chunk_tokens}, but is {tokens.tokens_each}")
-            chunks = self._chunks_in(len(tokens.values) * tokens.tokens_each)
+            length = self._checked(len(tokens.values) * tokens.tokens_each)
             hashes = keys.of_hashes(tokens, self.chunk_tokens, salt)
         else:
             ids = _integers(tokens, "tokens")
-            chunks = self._chunks_in(len(ids))
+            length = self._checked(len(ids))
             if not 0 <= int(np.bitwise_or.reduce(ids)) < 1 << 32:
                 raise UsageError(f"tokens must be from 0 to 2**32 - 1, but run from {ids.min()} to {ids.max()}")
             hashes = keys.of_tokens(ids.astype("<u4").tobytes(), self.chunk_tokens, salt)
         rules = [Rule(self.chunk_tokens, kv.groups[t.name].block_size, t.reach) for t in self.tracks]
-        return Prefix(self.tracks, rules, hashes, chunks)
+        return Prefix(self.tracks, rules, hashes, length)
 
     def pages(self, blocks: Any, chunks: int, kv: PagedKV) -> list[Pages]:
         names = [track.name for track in self.tracks]
@@ -158,10 +169,10 @@ class Geometry:
             for name, group in kv.groups.items()
         }
 
-    def _chunks_in(self, tokens: int) -> int:
+    def _checked(self, tokens: int) -> int:
         if tokens > (limit := MAX_KEYS // len(self.tracks) * self.chunk_tokens):
             raise UsageError(f"a prefix may have {limit:,} tokens at this chunk size, and this one has {tokens:,}")
-        return tokens // self.chunk_tokens
+        return tokens
 
     def _pages(self, track: Track, group: Group, blocks: Any, chunks: int) -> Pages:
         label = "blocks" if len(self.tracks) == 1 else f"blocks[{track.name!r}]"

@@ -16,6 +16,7 @@ from kvlift.cache.crew import Crew, room_for
 from kvlift.cache.runs import Run
 from kvlift.config import Settings
 from kvlift.layout import Group
+from kvlift.namespaces import Origin
 from kvlift.planner import NOT_HELD, Lane, Load, Save, Stretch
 from kvlift.store.launch import EngineStore, NamedStore
 from kvlift.store.protocol import Name
@@ -26,8 +27,9 @@ from kvlift.transfer.mover import Batch, DeviceError
 class Share:
     """Layers of one lane that this rank holds, and that are stored as one chunk.
 
-    `shard` is any JSON value that says which part of the model they are. Ranks with the same data give the
-    same shard, and only one of them `saves`. The group's blocks may be equal parts of the lane's.
+    `shard` is any JSON value that says which part of the model they are; a named tuple's names are shown to
+    operators, and are not in the key. Ranks with the same data give the same shard, and only one of them `saves`.
+    The group's blocks may be equal parts of the lane's.
     """
 
     def __init__(self, number: int, lane: Lane, group: Group, model: str, shard: object, saves: bool) -> None:
@@ -35,7 +37,9 @@ class Share:
         self.format = ChunkFormat(group, lane.span * lane.rule.block_size)
         self._split = lane.rule.block_size // group.block_size
         layers = [astuple(segment) for segment in self.format.segments]
-        self.space = keys.space([VERSION, model, shard, lane.rule.chunk_tokens, lane.rule.reach, lane.state, layers])
+        layout = {"shard": shard, "chunk_tokens": lane.rule.chunk_tokens, "reach": lane.rule.reach, "state": lane.state}
+        self.space = keys.space([VERSION, model, *layout.values(), layers])
+        self.layout = layout | {"format": VERSION, "layers": [*self.format.segments]}
 
     def run(self, stretches: Sequence[Stretch]) -> Run:
         own = [stretch for stretch in stretches if stretch.lane == self.lane]
@@ -69,14 +73,21 @@ class Progress(NamedTuple):
 class Rank:
     """For the engine's own thread. No method waits for a copy but `drain` and `close`."""
 
-    def __init__(self, shares: Sequence[Share], settings: Settings, engine: str, model: str) -> None:
-        """All ranks that give the same `engine` share a store. `model` is the name that its operator sees."""
+    def __init__(
+        self,
+        shares: Sequence[Share],
+        settings: Settings,
+        engine: str,
+        model: str,
+        origin: Origin | None = None,
+        ranks: int = 1,
+    ) -> None:
+        """The `ranks` that give the same `engine` share a store. `model` is the name that its operator sees."""
         device = shares[0].group._tensors[0][0].device
-        launcher = NamedStore(settings.store) if settings.store else EngineStore(engine, settings)
+        launcher = NamedStore(settings.store) if settings.store else EngineStore(engine, settings, ranks)
         name = Name([share.space for share in shares], model)
-        self._crew = Crew(
-            device, [(share.group, share.format) for share in shares], settings, launcher, name, for_engine=True
-        )
+        groups, layouts = [(share.group, share.format) for share in shares], [share.layout for share in shares]
+        self._crew = Crew(device, groups, settings, launcher, name, origin, layouts, for_engine=True)
         self._shares = shares
         self._has_streams = device.type == "cuda"
         self._jobs: dict[int, Future[Any]] = {}

@@ -5,6 +5,7 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -36,6 +37,14 @@ class Hit(NamedTuple):
     """Its holder's to load, or to close."""
     chunks: int
     tokens: Mapping[str, int]
+
+
+@dataclass
+class _Waiter:
+    """What a request's first lookup learnt of the lower tiers."""
+
+    tiers: dict[bytes, str] = field(default_factory=dict)
+    offered: int = 0
 
 
 class Restoring:
@@ -88,7 +97,7 @@ class Solo:
         self._crew, self._shares, self._rules, self._ranks = crew, shares, rules, ranks
         self._promise: tuple[tuple[str, bytes], Claim] | None = None
         self._patience = WAIT_SECONDS
-        self._waiters: OrderedDict[tuple[str, bytes], dict[bytes, str]] = OrderedDict()
+        self._waiters: OrderedDict[tuple[str, bytes], _Waiter] = OrderedDict()
         self._saves: deque[Job[bool]] = deque()
         self._worker = Worker("kvlift-offload")
 
@@ -96,24 +105,26 @@ class Solo:
         self._withdraw()
         self._patience = WAIT_SECONDS
 
-    def lookup(self, request: str, digests: Sequence[bytes]) -> list[int]:
-        """Promise each length of hit, in chunks, that this rank can restore."""
+    def lookup(self, request: str, digests: Sequence[bytes]) -> tuple[list[int], str]:
+        """Promise each length of hit, in chunks, that this rank can restore. Also says why there is no longer one."""
         self._withdraw()
         if not digests:
-            return []
+            return [], "tail"
         # A request that stays in the queue is looked up at every step, but waits only once.
         waiter, started, until = (request, digests[-1]), time.monotonic(), None
         # Even to ask what the lower tiers have may take a cluster's time.
         if waiter not in self._waiters and self._patience > 0:
-            self._waiters[waiter], until = {}, started + self._patience
+            self._waiters[waiter], until = _Waiter(), started + self._patience
         claim = Claim(self._crew, self._shares, self._rules, digests, request)
-        lengths = claim.take(self._waiters.get(waiter, {}), until, self._ranks)
+        known = self._waiters.get(waiter) or _Waiter()
+        lengths = claim.take(known.tiers, until, self._ranks)
+        known.offered = max(known.offered, claim.offered)
         self._patience -= time.monotonic() - started
         self._promise = waiter, claim
         if len(self._waiters) > MAX_WAITERS:
             self._waiters.popitem(last=False)
         self._crew.metrics.record("lookups", 1)
-        return lengths
+        return lengths, claim.why_no_more(known.offered)
 
     def accept(self, last: bytes, tokens: int) -> Hit | None:
         """Turn the promise into a hit that ends with the chunk `last`, of which the device lacks so many `tokens`."""
@@ -121,7 +132,7 @@ class Solo:
             return None
         (waiter, claim), self._promise = self._promise, None
         skipped = chunks * self._rules[0].chunk_tokens - tokens
-        return Hit(claim, chunks, claim.tokens(chunks, self._waiters.pop(waiter, {}), skipped))
+        return Hit(claim, chunks, claim.tokens(chunks, self._waiters.pop(waiter, _Waiter()).tiers, skipped))
 
     def load(self, hits: Sequence[Hit], blocks: Sequence[Mapping[int, Array]], fence: object) -> Restoring:
         """Start to load each hit into its blocks, which are by lane. It writes only after `fence`."""

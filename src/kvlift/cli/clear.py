@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from kvlift.cli.flags import AsJson
-from kvlift.cli.stores import UNNAMED, connected, names_a_store
+from kvlift.cli.stores import UNNAMED, chosen, connected, names_a_store
 from kvlift.config import load_settings
 from kvlift.errors import KVLiftError, UsageError
 from kvlift.store.protocol import Clear, Report, Survey, Surveyed
@@ -22,7 +22,12 @@ def clear(
     **settings: object,
 ) -> None:
     """Erase all of a store's KV, or one model's, from every tier."""
-    with connected(settings) as store:
+    launcher, *more = chosen(settings)
+    if more:
+        raise UsageError(
+            f"choose one of your stores with --store: {', '.join(str(own.path) for own in (launcher, *more))}"
+        )
+    with connected(launcher) as store:
         name = "" if model == UNNAMED else model and model.encode(errors="replace").decode()
         before, chunks = store.ask(Report(), dict[str, int]), store.ask(Clear(name), int)
         durable, left = store.flush(), store.ask(Survey(), Surveyed)

@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from kvlift.cli.flags import takes_settings
+from kvlift.cli.stores import signposted
 from kvlift.config import SETTINGS, load_settings
 from kvlift.errors import ConfigError, KVLiftError
 from kvlift.store.blueprint import Blueprint
@@ -59,6 +60,7 @@ def serve(
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: server.stop())
         listener = stack.enter_context(_listen(path, gid))
+        stack.enter_context(signposted(path))
         for tier in tiers:
             log.info("kvlift: %s", tier.problem or f"the {tier.name} has {len(tier.keys):,} chunks")
         log.info("kvlift: serving %s of host memory at %r", format_size(blueprint.capacity), str(path))

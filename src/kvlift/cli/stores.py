@@ -1,35 +1,76 @@
-"""Finding the store that a command is about."""
+"""Finding the stores that a command is about."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from kvlift.cli.flags import takes_settings
-from kvlift.config import Settings, load_settings
+from kvlift.config import load_settings
 from kvlift.errors import KVLiftError, UsageError
+from kvlift.namespaces import digest
 from kvlift.store.client import Connection, StoreDown
 from kvlift.store.launch import START_SECONDS, Launcher, NamedStore, PrivateStore, runtime_folder
+from kvlift.store.observed import Observed
+from kvlift.store.protocol import Observe, Survey, Surveyed
 from kvlift.tiers.disk.files import DATA, INDEX
 from kvlift.units import MIB
 
 UNNAMED = "(unnamed)"
+PATIENCE_SECONDS = 1.0
+"""For a store that nobody asked for by name, or that is being watched."""
+STORE_HELP = "The store's socket. Without it, your running stores are found."
 
-names_a_store = takes_settings(
-    store="The store's socket. It can be left out if you run only one.",
-    disk_path="The folders of a store that is not running.",
-)
+names_a_store = takes_settings(store=STORE_HELP, disk_path="The folders of a store that is not running.")
+
+
+class Sight(NamedTuple):
+    """One look at a store."""
+
+    surveyed: Surveyed
+    observed: Observed
+
+    @classmethod
+    def of(cls, store: Connection) -> "Sight":
+        observed = store.ask(Observe(), Observed) if store.welcome.observes else Observed()
+        return cls(store.ask(Survey(), Surveyed), observed)
+
+
+def look(path: Path) -> Sight | str:
+    """At a running store, or else why that failed."""
+    try:
+        with closing(Connection.to(path, PATIENCE_SECONDS)) as store:
+            store.set_deadline(PATIENCE_SECONDS)
+            return Sight.of(store)
+    except StoreDown as down:
+        return f"it doesn't answer: {down}"
+
+
+def chosen(flags: Mapping[str, object]) -> list[Launcher]:
+    """The store that the settings name, or else all that are running."""
+    settings = load_settings(flags, source="a flag")
+    if settings.store and (flags["store"] or not flags["disk_path"]):
+        return [NamedStore(settings.store)]
+    # Settings that name a folder are about that folder, whatever else is running.
+    if not settings.disk_path:
+        if not (found := running()):
+            raise none_found("name its socket with --store, or its folder with --disk-path")
+        return [*map(NamedStore, found)]
+    if missing := [folder for folder in settings.disk_path if not any((folder / n).exists() for n in (INDEX, DATA))]:
+        raise UsageError(f"disk_path: {str(missing[0])!r} is not a kvlift folder")
+    # Without a quota or an age, so that merely looking drops nothing, and about that folder alone.
+    return [PrivateStore(replace(settings, host_size=MIB, disk_size=None, max_age=None, cluster_master=None))]
 
 
 @contextmanager
-def connected(flags: Mapping[str, object]) -> Iterator[Connection]:
-    launcher = _choose(load_settings(flags, source="a flag"), flags)
+def connected(launcher: Launcher) -> Iterator[Connection]:
     try:
         with ExitStack() as stack:
             stack.callback(launcher.reap)
             store = stack.enter_context(closing(launcher.start()))
             if isinstance(launcher, PrivateStore) and store.welcome.problems:
-                others = "".join(f" {path}" for path in _running() if path != launcher.path)
+                others = "".join(f" {path}" for path in running() if path != launcher.path)
                 raise UsageError(f"{store.welcome.problems[0]}. If a store runs there, name it: --store{others}")
             # Clearing millions of chunks takes seconds.
             store.set_deadline(START_SECONDS)
@@ -38,27 +79,39 @@ def connected(flags: Mapping[str, object]) -> Iterator[Connection]:
         raise KVLiftError(f"can't use the store {str(launcher.path)!r}: {down}") from None
 
 
-def _choose(settings: Settings, flags: Mapping[str, object]) -> Launcher:
-    if settings.store and (flags["store"] or not flags["disk_path"]):
-        return NamedStore(settings.store)
-    # Settings that name a folder are about that folder, whatever else is running.
-    if not settings.disk_path:
-        if len(running := _running()) == 1:
-            return NamedStore(running[0])
-        if running:
-            raise UsageError(f"choose one of your stores with --store: {', '.join(map(str, running))}")
-        raise UsageError("found no store of yours: name its socket with --store, or its folder with --disk-path")
-    if missing := [folder for folder in settings.disk_path if not any((folder / n).exists() for n in (INDEX, DATA))]:
-        raise UsageError(f"disk_path: {str(missing[0])!r} is not a kvlift folder")
-    # Without a quota or an age, so that merely looking drops nothing, and about that folder alone.
-    return PrivateStore(replace(settings, host_size=MIB, disk_size=None, max_age=None, cluster_master=None))
+def running() -> list[Path]:
+    """This user's stores, frozen ones included: those are what an operator is looking for."""
+    folder = runtime_folder()
+    paths = {*folder.glob("*.sock")}
+    for sign in folder.glob("*.link"):
+        with suppress(OSError):
+            paths.add(sign.readlink())
+    return sorted(filter(_listens, paths))
 
 
-def _running() -> list[Path]:
-    return [*filter(_answers, sorted(runtime_folder().glob("*.sock")))]
+def none_found(advice: str) -> UsageError:
+    return UsageError(f"found no store of yours in {str(runtime_folder())!r}: {advice}")
 
 
-def _answers(path: Path) -> bool:
-    with suppress(StoreDown), closing(Connection.to(path, within=1.0)):
-        return True
-    return False
+@contextmanager
+def signposted(path: Path) -> Iterator[None]:
+    """Let `running` find a store, wherever its socket is. A sign that a killed one leaves leads nowhere."""
+    sign = runtime_folder() / f"{digest(str(path))}.link"
+    with suppress(OSError):
+        if not (path.parent.samefile(sign.parent) and path.suffix == ".sock"):
+            sign.symlink_to(path.resolve())
+    try:
+        yield
+    finally:
+        # Its successor may be listening already, while this one finishes its writes.
+        with suppress(OSError):
+            if not path.exists():
+                sign.unlink()
+
+
+def _listens(path: Path) -> bool:
+    try:
+        Connection.to(path, PATIENCE_SECONDS).close()
+    except StoreDown as down:
+        return isinstance(down.__cause__, TimeoutError | BlockingIOError)
+    return True

@@ -83,6 +83,10 @@ class Settings:
         bool,
         Setting(values.boolean, "In an engine, save no generated tokens. A chat's next turn then computes them again."),
     ] = False
+    log_requests: Annotated[
+        bool,
+        Setting(values.boolean, "Log a line for each request: the tokens matched, their tiers, and why the hit ended."),
+    ] = False
     cluster_master: Annotated[
         str | None,
         Setting(values.master, "Mooncake's master, as HOST:PORT, which turns the cluster tier on; or off."),

@@ -17,6 +17,7 @@ from kvlift.planner.jobs import Orders, Stretch
 from kvlift.planner.lanes import Lane
 from kvlift.planner.ledger import Entry, Ledger
 from kvlift.planner.lookups import Lookups
+from kvlift.planner.outcomes import Outcomes
 from kvlift.planner.ports import Directory, Pool, Prompt
 from kvlift.planner.request import Phase, Request, State
 from kvlift.store.protocol import MAX_KEYS
@@ -42,6 +43,7 @@ class Planner:
         *,
         shares_blocks: bool = True,
         role: Role = "both",
+        log_requests: bool = False,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`spaces` has each lane's shards. An engine `shares_blocks` if one request's loaded KV can serve another."""
@@ -49,6 +51,7 @@ class Planner:
         self._chunk = lanes[0].rule.chunk_tokens
         self._has_state = any(lane.state for lane in lanes)
         self.metrics = Recorder()
+        self._outcomes = Outcomes(self.metrics, log_requests)
         self._lookups = Lookups(lanes, spaces, directory, self.metrics, clock, awaits=role == "consumer")
         self._produces = role == "producer"
         self._most_tokens = MAX_KEYS // sum(map(len, spaces)) * self._chunk
@@ -211,11 +214,9 @@ class Planner:
         if request.counted:
             return
         request.counted = True
-        prompt, loaded = request.prompt.length, min(sum(request.loaded.values()), start)
-        tail = prompt - max(start, (prompt - 1) // self._chunk * self._chunk)
-        self.metrics.record("engine_tokens", start - loaded)
-        self.metrics.record("missed_tokens", tail, "tail")
-        self.metrics.record("missed_tokens", prompt - start - tail, request.why_missed)
+        prompt = request.prompt.length
+        reachable = (prompt - 1) // self._chunk * self._chunk
+        self._outcomes.count(request.id, prompt, reachable, start, request.loaded, request.why_missed)
 
     def _close_if_drained(self, request: Request) -> None:
         if request in self._draining and not request.jobs:

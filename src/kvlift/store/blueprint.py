@@ -9,7 +9,9 @@ import msgspec
 
 from kvlift.config import Eviction, Settings, Writes
 from kvlift.errors import ConfigError
+from kvlift.numa import Node
 from kvlift.store.cascade import Policy
+from kvlift.store.nodes import nodes_for
 from kvlift.store.recording import Recording
 from kvlift.tiers.cluster import ClusterTier, Options
 from kvlift.tiers.disk import DiskTier
@@ -27,13 +29,14 @@ class Blueprint(msgspec.Struct, frozen=True):
     cluster: Options | None = None
     eviction: Eviction = "learned"
     trace: tuple[bytes, int] | None = None
+    nodes: tuple[Node, ...] = ()
 
     @classmethod
-    def of(cls, settings: Settings, capacity: int) -> Self:
+    def of(cls, settings: Settings, capacity: int, ranks: int = 1) -> Self:
         folders = tuple(map(os.fsencode, settings.disk_path or ()))
         trace = (os.fsencode(settings.trace_path), settings.trace_size) if settings.trace_path else None
         disk = folders, settings.disk_size, settings.disk_writes
-        return cls(capacity, *disk, settings.max_age, Options.of(settings), settings.eviction, trace)
+        return cls(capacity, *disk, settings.max_age, Options.of(settings), settings.eviction, trace, nodes_for(ranks))
 
     @property
     def policies(self) -> dict[str, Policy]:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Literal
 
 from kvlift.config import Writes
+from kvlift.store.activity import Activity
 from kvlift.store.index import Index, Pin
 from kvlift.tiers import checksum
 from kvlift.tiers.arena import PAGE
@@ -30,8 +31,11 @@ class _Batch:
 class Cascade:
     """To one level: tiers of one name, any of which may take a chunk. A chunk is pinned until it is written."""
 
-    def __init__(self, guards: Sequence[Guard], policy: Policy, index: Index, views: Callable[[Pin], Views]) -> None:
+    def __init__(
+        self, guards: Sequence[Guard], policy: Policy, index: Index, views: Callable[[Pin], Views], activity: Activity
+    ) -> None:
         self.guards, self.policy, self._index, self._views = deque(guards), policy, index, views
+        self._activity = activity
         self._batches: deque[_Batch] = deque()
         self._pending: dict[bytes, Pin] = {}
         self._pending_pages = 0
@@ -116,7 +120,8 @@ class Cascade:
             views = self._views(pin)
             if guard.writes.has_room and (operation := guard.tier.write(pin.key, pin.chunk, views)):
                 sealed = Operation(partial(_seal_then, views, operation.run), partial(self._end, pin, operation))
-                guard.writes.submit(sealed, partial(self._answer, batch, pin), partial(self._release, pin))
+                timed = self._activity.timed(sealed, f"{guard.tier.name}_write", PAGE * pin.chunk.pages)
+                guard.writes.submit(timed, partial(self._answer, batch, pin), partial(self._release, pin))
                 batch.writing += 1
                 self.guards.rotate(-1)
                 return True

@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from kvlift.namespaces import Origin
 from kvlift.store import protocol
 from kvlift.store.protocol import Changed
 
@@ -39,7 +40,8 @@ class StoreDirectory:
         self._inbox, self._outbox = bytearray(), bytearray()
         self._due: deque[tuple[type, Callable[[Any], None]]] = deque()
         self._changes: list[Changed] = []
-        self._was_full = self.clustered = False
+        self._was_full = self._observed = self.clustered = False
+        self._introduction: protocol.Introduce | None = None
         self._heard = self._tried = -float("inf")
         self.poll()
 
@@ -73,6 +75,17 @@ class StoreDirectory:
     def touch(self, keys: list[bytes], ends: bool | None = None) -> None:
         self._send(protocol.Touch(keys, ends))
 
+    def introduce(self, origin: Origin) -> None:
+        """To this store and to any that follows it."""
+        self._introduction = protocol.Introduce.of(origin, "scheduler")
+        if self._observed:
+            self._send(self._introduction)
+
+    def account(self, take_news: Callable[[], dict[str, float]]) -> None:
+        """What was missed for want of a store is kept for the next."""
+        if self._observed and self.up and (news := take_news()):
+            self._send(protocol.Account(news))
+
     def ask_changes(self, evictions: bool) -> None:
         self._send(protocol.Changes(evictions), Changed, self._changes.append)
 
@@ -95,7 +108,7 @@ class StoreDirectory:
     def close(self) -> None:
         if self._sock is not None:
             self._sock.close()
-        self._sock = None
+        self._sock, self._observed = None, False
         for kind, deliver in self._due:
             if kind is bytes:
                 deliver(b"")
@@ -112,7 +125,9 @@ class StoreDirectory:
     def _check(self, welcome: protocol.Welcome) -> None:
         if welcome.version not in (protocol.VERSION, protocol.CLUSTERED):
             raise ConnectionError
-        self.clustered = welcome.version == protocol.CLUSTERED
+        self.clustered, self._observed = welcome.version == protocol.CLUSTERED, welcome.observes
+        if self._observed and self._introduction:
+            self._outbox += protocol.frame(self._introduction)
 
     def _send(self, request: protocol.Request, kind: type | None = None, deliver: Any = None) -> None:
         if not self.up:

@@ -12,6 +12,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from kvlift.store.nodes import SplitArena
 from kvlift.store.protocol import NOWHERE, PAGE, PLACE
 from kvlift.tiers.arena import Arena, Run
 from kvlift.tiers.eviction import Order, Verdict
@@ -43,9 +44,13 @@ class Pin:
 
 class Index:
     def __init__(
-        self, capacity: int, clock: Callable[[], float], on_discard: Callable[[bytes], None] = lambda _: None
+        self,
+        capacity: int,
+        clock: Callable[[], float],
+        on_discard: Callable[[bytes], None] = lambda _: None,
+        split: SplitArena | None = None,
     ) -> None:
-        self._arena = Arena(capacity // PAGE)
+        self._arena, self._split = split or Arena(capacity // PAGE), split
         self._clock, self._on_discard = clock, on_discard
         self._order = Order[bytes]()
         self._entries: dict[bytes, bytes] = {}
@@ -242,8 +247,12 @@ class Index:
 
     def _evict(self, pages: int) -> bool:
         """Free `pages` more pages, or as many as nobody relies on. False if nothing was evicted."""
-        victims = []
-        for key in self.victims():
+        victims, order = [], self.victims()
+        if self._split and pages > 0:
+            order = self._split.nearest_first(
+                order, len(self._entries), lambda key: _RUN.unpack_from(self._entries[key])[0]
+            )
+        for key in order:
             if pages <= 0 or (self.must_wait_for and self.must_wait_for(key)):
                 break
             entry = self._entries[key]

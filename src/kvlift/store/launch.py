@@ -101,8 +101,8 @@ class EngineStore:
     It leaves its starter's process tree, since engines kill those, and since the other ranks may live on.
     """
 
-    def __init__(self, name: str, settings: Settings) -> None:
-        self.path = runtime_folder() / _socket_name(name)
+    def __init__(self, name: str, settings: Settings, ranks: int = 1) -> None:
+        self.path, self._ranks = runtime_folder() / _socket_name(name), ranks
         self._settings, self._host_size = settings, settings.host_size
 
     def start(self) -> Connection:
@@ -113,7 +113,7 @@ class EngineStore:
                 # One that is frozen, or just leaving, still owns the path.
                 if not isinstance(down.__cause__, ConnectionRefusedError | FileNotFoundError):
                     raise
-                blueprint = Blueprint.of(self._settings, arena_size(self._host_size))
+                blueprint = Blueprint.of(self._settings, arena_size(self._host_size), self._ranks)
                 parent, sock = _spawn(self.path, blueprint, detached=True)
                 connection = Connection(sock, START_SECONDS)
                 parent.wait()

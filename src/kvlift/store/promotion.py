@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
+from kvlift.store.activity import Activity
 from kvlift.store.index import Index, Pin
 from kvlift.tiers import checksum
 from kvlift.tiers.arena import PAGE
@@ -19,8 +20,10 @@ MAX_WINDOW = 512 * MIB
 
 
 class Promotion:
-    def __init__(self, guards: Sequence[Guard], index: Index, views: Callable[[Pin], Views]) -> None:
-        self._guards, self._index, self._views = guards, index, views
+    def __init__(
+        self, guards: Sequence[Guard], index: Index, views: Callable[[Pin], Views], activity: Activity
+    ) -> None:
+        self._guards, self._index, self._views, self._activity = guards, index, views, activity
         self.window = min(MAX_WINDOW // PAGE, index.pages // 4)
         self._reading: dict[bytes, Pin] = {}
         self.reading_pages = 0
@@ -59,7 +62,8 @@ class Promotion:
         self._reading[pin.key] = pin
         self.reading_pages += pin.chunk.pages
         checked = Operation(partial(_then_verify, operation.run, views, pin.key), operation.end)
-        guard.reads.submit(checked, partial(self._answer, guard, pin), partial(self._index.unpin, pin))
+        timed = self._activity.timed(checked, f"{guard.tier.name}_read", PAGE * pin.chunk.pages)
+        guard.reads.submit(timed, partial(self._answer, guard, pin), partial(self._index.unpin, pin))
 
     def _answer(self, guard: Guard, pin: Pin, error: Exception | None) -> None:
         self.reading_pages -= pin.chunk.pages

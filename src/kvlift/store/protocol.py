@@ -5,11 +5,13 @@ answers requests in order. Those that don't name an answer get none.
 """
 
 import struct
-from typing import Annotated, Any
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Self
 
 import msgspec
 
 from kvlift.keys import KEY_BYTES
+from kvlift.namespaces import MAX_FIELDS, MAX_VALUES, Origin, digest
 from kvlift.tiers.arena import MAX_RUNS as MAX_RUNS
 from kvlift.tiers.arena import PAGE as PAGE
 
@@ -37,6 +39,10 @@ MAX_LABEL = 200
 Label = Annotated[str, msgspec.Meta(max_length=MAX_LABEL)]
 """Names an engine's request in the store's log."""
 Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 40)]
+Spaces = Annotated[list[Annotated[bytes, msgspec.Meta(max_length=KEY_BYTES // 2)]], msgspec.Meta(max_length=1024)]
+Fields = Annotated[
+    dict[Label, Annotated[list[Label], msgspec.Meta(max_length=MAX_VALUES)]], msgspec.Meta(max_length=MAX_FIELDS)
+]
 
 
 class Welcome(msgspec.Struct):
@@ -49,6 +55,8 @@ class Welcome(msgspec.Struct):
     problems: list[str] = msgspec.field(default_factory=list)
     refusal: str | None = None
     """Why the store can't start with its settings."""
+    observes: bool = False
+    """Whether it knows `Introduce`, `Account` and `Observe`. A store that doesn't would hang up."""
 
 
 class _Request(msgspec.Struct, array_like=True, tag=True):
@@ -173,8 +181,34 @@ class Changed(msgspec.Struct, array_like=True):
 class Name(_Request):
     """The keys in these spaces are this model's."""
 
-    spaces: Annotated[list[Annotated[bytes, msgspec.Meta(max_length=KEY_BYTES // 2)]], msgspec.Meta(max_length=1024)]
+    spaces: Spaces
     model: str
+
+
+class Introduce(_Request):
+    """Who this client is, and what the spaces that it has named are made of. A run's fields add up."""
+
+    run: Label
+    role: Label
+    fields: Fields
+    node: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    """The NUMA node on which its saves are best placed."""
+
+    @classmethod
+    def of(
+        cls, origin: Origin, role: str, layouts: Iterable[Mapping[str, object]] = (), node: int | None = None
+    ) -> Self:
+        return cls(origin.run and digest(origin.run), role, origin.fields(layouts), node)
+
+
+class Account(_Request):
+    """What this client has counted since it last told: see `Recorder.take_news`."""
+
+    news: Annotated[dict[Label, Annotated[float, msgspec.Meta(ge=0, le=1 << 60)]], msgspec.Meta(max_length=64)]
+
+
+class Observe(_Request):
+    """Answered with `Observed`."""
 
 
 class Flush(_Request):
@@ -207,7 +241,7 @@ class Surveyed(msgspec.Struct):
 
 
 _OfJobs = Probe | Promise | Touch | Lease | Fetch | Reserve | Release | Commit | Discard | Expect
-Request = _OfJobs | Report | Changes | Name | Flush | Flushed | Clear | Survey
+Request = _OfJobs | Report | Changes | Name | Flush | Flushed | Clear | Survey | Introduce | Account | Observe
 
 
 def label(request: str) -> str:

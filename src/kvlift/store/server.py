@@ -17,6 +17,9 @@ from kvlift.store.blueprint import Blueprint
 from kvlift.store.index import Hold
 from kvlift.store.levels import Levels
 from kvlift.store.mapping import map_shared
+from kvlift.store.nodes import SplitArena
+from kvlift.store.observatory import Observatory
+from kvlift.store.reports import report, survey
 from kvlift.tiers.tier import LocalTier
 
 # A job that takes a lease is back within moments, with the link waiting. Polling saves waking up for it.
@@ -35,6 +38,7 @@ class _Client:
         self.inbox = bytearray()
         self.outbox = memoryview(b"")
         self.holds: dict[int, Hold] = {}
+        self.node: int | None = None
         self.parked = False
         """It waits for the cluster, and is not listened to meanwhile."""
 
@@ -48,6 +52,7 @@ class Server:
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._wake = partial(os.eventfd_write, self._bell, 1)
         arena = map_shared(self._memory, self._capacity)
+        self._split = SplitArena.over(blueprint.nodes, arena)
         self._recording = blueprint.open_recording()
         cluster = blueprint.join_cluster(self._memory, arena)
         self._levels = Levels(
@@ -60,7 +65,9 @@ class Server:
             self._recording,
             self._wake,
             self._note_eviction,
+            self._split,
         )
+        self._observatory = Observatory(self._levels, self._split)
         self._version = protocol.CLUSTERED if cluster else protocol.VERSION
         self._clients: set[_Client] = set()
         self._evicted: dict[_Client, list[bytes]] = {}
@@ -94,7 +101,7 @@ class Server:
         if self._recording:
             self._recording.close()
         self._wake()
-        while (flushed := self._levels.flushed(ticket)) is None:
+        while (flushed := self._levels.flushes.worked(ticket)) is None:
             self._turn(listener)
         return flushed
 
@@ -132,7 +139,9 @@ class Server:
         try:
             if len(self._clients) >= protocol.MAX_CLIENTS:
                 raise _Violation
-            welcome = protocol.Welcome(self._version, self._capacity, self._levels.layered, self._levels.problems)
+            welcome = protocol.Welcome(
+                self._version, self._capacity, self._levels.layered, self._levels.problems, observes=True
+            )
             socket.send_fds(sock, [protocol.frame(welcome)], [self._memory])
         except (OSError, _Violation):
             sock.close()
@@ -170,6 +179,8 @@ class Server:
         levels, index, holds = self._levels, self._levels.index, client.holds
         if isinstance(request, protocol.Expect | protocol.Lease):
             self._alert_until = time.monotonic() + ALERT_SECONDS
+        if self._split:
+            self._split.home = client.node
         match request:
             case protocol.Probe(keys):
                 client.parked = levels.look_further(keys, partial(self._resuming.append, (client, keys)))
@@ -200,22 +211,29 @@ class Server:
             case protocol.Discard(key):
                 levels.discard(key)
             case protocol.Report():
-                return levels.report()
+                return report(levels)
             case protocol.Changes(evictions):
                 evicted = self._evicted.pop(client, None)
                 if evictions:
                     self._evicted[client] = []
-                return protocol.Changed(levels.report(), evicted)
-            case protocol.Name(spaces, model):
-                levels.name(spaces, model)
+                return protocol.Changed(report(levels), evicted)
+            case protocol.Name():
+                self._observatory.name(client.sock, holds, request)
+            case protocol.Introduce():
+                client.node = request.node
+                self._observatory.introduce(client.sock, holds, request)
+            case protocol.Account(news):
+                self._observatory.account(client.sock, news)
+            case protocol.Observe():
+                return self._observatory.observe()
             case protocol.Flush(leaving):
                 return levels.flush(leaving)
             case protocol.Flushed(ticket):
-                return [] if (worked := levels.flushed(ticket)) is None else [worked]
+                return [] if (worked := levels.flushes.worked(ticket)) is None else [worked]
             case protocol.Clear(model):
                 return levels.clear(model)
             case protocol.Survey():
-                return levels.survey()
+                return survey(levels)
             case _:
                 raise _Violation
         return None
@@ -236,6 +254,7 @@ class Server:
         for hold in client.holds.values():
             self._levels.index.release(hold, commit=False)
         self._clients.remove(client)
+        self._observatory.leave(client.sock)
         self._evicted.pop(client, None)
         self._selector.unregister(client.sock)
         client.sock.close()

@@ -3,7 +3,7 @@
 A chunk is named by the hash of its last page, which stands for all that comes before.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from hashlib import sha256
 from itertools import count
@@ -17,6 +17,7 @@ from kvlift.cache.solo import Hit, Restoring, Solo
 from kvlift.engines.sglang.pools import FULL, LANES, STATE, Captured
 from kvlift.keys import KEY_BYTES
 from kvlift.planner import NOT_HELD
+from kvlift.planner.outcomes import Outcomes
 from kvlift.transfer.codec import Array
 
 
@@ -53,6 +54,7 @@ class Bridge:
         epoch: Callable[[], str] = str,
         forward_stream: "torch.cuda.Stream | None" = None,
         rank: int = 0,
+        log_requests: bool = False,
     ) -> None:
         self._crew, self._epoch, self._counts_tokens = crew, epoch, rank == 0
         self._solo = Solo(crew, captured.shares, captured.rules, max(captured.copies))
@@ -60,6 +62,9 @@ class Bridge:
         self._span = captured.rules[0].chunk_tokens // captured.page_size
         self._device = captured.shares[0].group._tensors[0][0].device
         self._queued: dict[str, tuple[Hit, Sequence[Any]]] = {}
+        self._outcomes = Outcomes(crew.metrics, log_requests)
+        self._whys: dict[str, str] = {}
+        self._tiers: dict[str, Mapping[str, int]] = {}
         self._indices = count()
         self._skipped = 0
         self.forward_stream = forward_stream
@@ -72,12 +77,13 @@ class Bridge:
     def lookup(self, rid: str, transfers: Sequence[Any]) -> list[int]:
         self._crew.link.wake()
         ends = transfers[0].keys[self._span - 1 - self._skipped :: self._span]
-        return [hit * self._span - self._skipped for hit in self._solo.lookup(rid, digests(ends, self._epoch()))]
+        hits, self._whys[rid] = self._solo.lookup(rid, digests(ends, self._epoch()))
+        return [hit * self._span - self._skipped for hit in hits]
 
     def load(self, rid: str, transfers: Sequence[Any]) -> bool:
         hashes = transfers[0].keys
         if hit := self._solo.accept(digests(hashes[-1:], self._epoch())[0], len(hashes) * self._page_size):
-            self._queued[rid] = hit, transfers
+            self._queued[rid], self._tiers[rid] = (hit, transfers), hit.tokens
         return hit is not None
 
     def cancel_queued_load(self, rid: str) -> bool:
@@ -107,14 +113,20 @@ class Bridge:
         load = self.layer_done_counter.loads.pop(counter_index, None)
         return load is not None and load.finish()
 
-    def count_prompt(self, tokens: int, cached: int, loaded: int) -> None:
+    def count_prompt(self, rid: str, tokens: int, cached: int, loaded: int) -> None:
         """A request has started to compute, after so many `cached` tokens, of which we `loaded` some."""
         chunk = self._span * self._page_size
-        tail = tokens - max(cached, (tokens - 1) // chunk * chunk)
         if self._counts_tokens:
-            self._crew.metrics.record("engine_tokens", cached - loaded)
-            self._crew.metrics.record("missed_tokens", tail, "tail")
-            self._crew.metrics.record("missed_tokens", tokens - cached - tail, "absent")
+            tiers = self._tiers.get(rid, {})
+            # SGLang may have taken over what was loaded for another request.
+            tiers = tiers if sum(tiers.values()) == loaded else {"host": loaded}
+            why = self._whys.get(rid, "absent")
+            self._outcomes.count(rid, tokens, (tokens - 1) // chunk * chunk, cached, tiers, why)
+
+    def forget_prompts(self) -> None:
+        """Those that were not counted will be looked up again."""
+        self._whys.clear()
+        self._tiers.clear()
 
     def offload(self, transfers: Sequence[Any], session_id: str | None = None) -> bool:
         """Chunks are counted from each transfer's first page. Always true, since the ranks must agree."""

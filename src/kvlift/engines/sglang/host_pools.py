@@ -1,7 +1,7 @@
 """SGLang's host pools, captured once as shares. A page is copied as it lies, so its layout is part of its key."""
 
 import ctypes
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,6 +13,18 @@ from kvlift.transfer.chunk import MAX_SEGMENT
 
 # Subclasses can't be trusted to be the same on all ranks, so each is listed.
 _REPLICATED = ("MLATokenToKVPoolHost", "DSAIndexerPoolHost")
+
+
+class _Shard(NamedTuple):
+    pool: str
+    pool_class: str
+    dtype: str
+    rank: int
+    ranks: int
+    pp_rank: int
+    pp_size: int
+    cp_rank: int
+    cp_size: int
 
 
 def is_replicated(pool: Any) -> bool:
@@ -36,4 +48,4 @@ def share_of(name: str, pool: Any, model: str, shard: list[int]) -> Share:
         memory = torch.frombuffer((ctypes.c_uint8 * (last + length - start)).from_address(start), dtype=torch.uint8)
         layers += torch.split(memory.as_strided((pages, length), (second - start, 1)), MAX_SEGMENT // 2, dim=1)
     group = Group(layers, f"block opaque:{pool.layout}", state=state, block_size=size)
-    return Share(0, Lane(Rule(size, size, None)), group, model, [name, kind, str(pool.dtype), *shard], saves=True)
+    return Share(0, Lane(Rule(size, size, None)), group, model, _Shard(name, kind, str(pool.dtype), *shard), saves=True)

@@ -11,6 +11,7 @@ from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWei
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.runtime_context import get_context
 
+from kvlift import namespaces
 from kvlift.engines import weights
 from kvlift.engines.sglang.launch import installed
 
@@ -52,6 +53,16 @@ def model_name() -> str:
     # Adapters that are loaded later get random names, but these keep theirs from run to run.
     description += [_files(own.lora_path, config="adapter_config.json") for own in option("lora_paths") or ()]
     return json.dumps(description, default=str)
+
+
+def origin(name: str) -> namespaces.Origin:
+    """The parts of a `model_name`, by their names."""
+    run = this_run()
+    version, options, *files = json.loads(name)
+    kinds = ["weights", *(own for own in ("speculative_draft_model_path", "quantization_param_path") if option(own))]
+    kinds += [f"lora_paths.{number}" for number in range(len(files) - len(kinds))]
+    named = {kind: namespaces.private(run) if own == run else own for kind, own in zip(kinds, files, strict=True)}
+    return namespaces.Origin("SGLang", run, {"version": version, **named, **dict(zip(_OPTIONS, options, strict=True))})
 
 
 class Epoch:

@@ -30,6 +30,13 @@ class Buffer(NamedTuple):
     """Whether all tensor-parallel ranks have the same data."""
 
 
+class _Shard(NamedTuple):
+    lane: int
+    layers: list[int]
+    rank: int
+    ranks: int
+
+
 class Captured(NamedTuple):
     page_size: int
     shares: list[Share]
@@ -78,7 +85,7 @@ def capture(
             tensors, [buffer.axes for buffer in own], state=lane.state, block_size=page_size, layer_ids=layers
         )
         copies.append(1 if replicated else ranks)
-        shard = [number, layers, rank % copies[-1], copies[-1]]
+        shard = _Shard(number, layers, rank % copies[-1], copies[-1])
         shares.append(Share(number, lane, group, model, shard, saves=rank < copies[-1]))
         rules.append(lane.rule)
     return Captured(page_size, shares, rules, copies, max(buffer.layer for buffer in buffers) + 1)

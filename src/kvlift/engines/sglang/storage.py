@@ -18,8 +18,9 @@ from kvlift.engines.sglang.identity import epoch, model_name, option
 from kvlift.engines.sglang.tenant import Tenant, checked_settings
 from kvlift.errors import ConfigError
 from kvlift.planner import Rule
+from kvlift.planner.outcomes import Outcomes
 from kvlift.store.client import StoreDown
-from kvlift.store.protocol import MAX_KEYS, Probe, Promise
+from kvlift.store.protocol import FLAGS, MAX_KEYS, Probe, Promise
 from kvlift.transfer.mover import Read
 
 _WHOLE = Rule(1, 1, None)
@@ -56,8 +57,9 @@ class KVLiftStorage(HiCacheStorage):
             self._shares[name] = share_of(str(name), pool, self._model, shard)
             copies.append(ranks * config.pp_size)
         # The new one first, or the store would exit with its last client.
-        earlier, self._tenant = self._tenant, Tenant([*self._shares.values()], self._settings, copies)
+        earlier, self._tenant = self._tenant, Tenant([*self._shares.values()], self._settings, copies, self._model)
         self._crew = self._tenant.crew
+        self._outcomes = Outcomes(self._crew.metrics, self._settings.log_requests)
         if earlier:
             earlier.close()
 
@@ -81,7 +83,10 @@ class KVLiftStorage(HiCacheStorage):
             attached.store.tell(Promise([names[at] for at in sorted(needed)]))
             each = zip(rules.items(), stored, strict=True)
             alone = {name: max(restorable([_WHOLE, rule], [stored[0], own]), default=0) for (name, rule), own in each}
+            partly = any(flags[hit * len(rules) :][: len(rules)])
+            self._count(len(keys), stored[0][:hit], "incomplete" if partly else "absent")
             return PoolTransferResult(hit, {name: pages for name, pages in alone.items() if pages}, lengths)
+        self._count(len(keys), b"", "store_down")
         return PoolTransferResult.empty()
 
     def batch_get_v1(self, keys: list[str], host_indices: torch.Tensor, extra_info: object = None) -> list[bool]:
@@ -109,6 +114,13 @@ class KVLiftStorage(HiCacheStorage):
         raise NotImplementedError("kvlift has only the zero-copy interface")
 
     get = set = exists = batch_get = batch_set = _copying
+
+    def _count(self, pages: int, hit: bytes, why: str) -> None:
+        """SGLang asks about the pages that its own tiers lack, and doesn't say for which request."""
+        if not (self._config.tp_rank or self._config.pp_rank):
+            size = self._shares[PoolName.KV].format.tokens
+            tiers = {tier: size * hit.count(flag) for tier, flag in FLAGS.items()}
+            self._outcomes.count("prefetch", size * pages, size * pages, size * len(hit), tiers, why)
 
     def _get(self, name: Any, keys: list[str] | None, slots: torch.Tensor | None) -> list[bool]:
         if not keys or slots is None:

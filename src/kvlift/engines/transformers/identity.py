@@ -6,12 +6,14 @@ read, as in a decode step. Only a change pays for the digest, in which each word
 """
 
 import hashlib
+import json
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from kvlift.engines.transformers.adapters import in_use, switches
+from kvlift.namespaces import Origin, digest
 
 _PLAIN = (bool, int, float)
 _RUN_WORDS = 1021  # A prime, so that runs straddle a matrix's rows and reordered columns show.
@@ -28,7 +30,9 @@ class Identity:
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
         self._stamp: object = None
-        self._weights = ""
+        self._weights = self._name = ""
+        self.origin = Origin("Transformers", "", {})
+        """The parts of the latest name."""
 
     def current(self) -> str:
         """64 hex digits that are equal for equal models, in any process."""
@@ -38,9 +42,12 @@ class Identity:
         if stamp != self._stamp:
             self._weights, self._stamp = _digest(tensors), stamp
         config = model.config.to_json_string(use_diff=False)
-        return _sha256(
-            (type(model).__name__, config, model.config._attn_implementation, _structure(modules), self._weights)
-        )
+        kind, attention, structure = type(model).__name__, model.config._attn_implementation, _structure(modules)
+        if (name := _sha256((kind, config, attention, structure, self._weights))) != self._name:
+            parts = {"class": kind, "weights": self._weights, "modules": f"#{digest(structure)}"}
+            self._name = name
+            self.origin = self.origin._replace(model=parts | {"attention": attention, "config": json.loads(config)})
+        return name
 
 
 def _parts(model: PreTrainedModel) -> tuple[list[nn.Module], dict[str, Tensor]]:

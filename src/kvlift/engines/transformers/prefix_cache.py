@@ -19,6 +19,8 @@ from kvlift.engines.transformers.identity import Identity
 from kvlift.engines.transformers.recorder import Recorder, ReplySnapshots
 from kvlift.engines.transformers.spans import allocate, paged
 from kvlift.errors import UsageError
+from kvlift.layout import PagedKV
+from kvlift.namespaces import Origin
 from kvlift.stats import Stats
 
 
@@ -26,6 +28,19 @@ from kvlift.stats import Stats
 class PrefixStats(Stats):
     uncached_calls: int = 0
     """Calls that went straight to the model, because token ids don't name their input."""
+
+
+class _ModelCache(Cache):
+    """One whose store is told what the model is, whenever that changes."""
+
+    def __init__(self, kv: PagedKV, model: str, origin: Origin, /, **settings: object) -> None:
+        self._origin = origin
+        super().__init__(kv, model=model, **settings)
+
+    def follow(self, origin: Origin) -> None:
+        if origin is not self._origin:
+            self._origin = origin
+            self._herald.describe(origin)
 
 
 class PrefixCache:
@@ -52,7 +67,7 @@ class PrefixCache:
         self._uncached_calls = 0
         self._closed = False
         kv, _ = paged(allocate(self._template, end=1, chunk=1), end=1, chunk=1)
-        self._cache = Cache(kv, model=f"transformers/{type(self._model).__name__}", **settings)
+        self._cache = _ModelCache(kv, f"transformers/{type(self._model).__name__}", self._identity.origin, **settings)
         self._chunk = self._cache.chunk_tokens
 
     def generate(self, inputs: Tensor | None = None, *, salt: str | None = None, **arguments: Any) -> Any:
@@ -71,9 +86,11 @@ class PrefixCache:
             self._last = Loaded(0, {})
             if call is None:
                 self._uncached_calls += 1
+                self._cache._accounts.skip(inputs.numel() if isinstance(inputs, Tensor) else 0)
                 return self._outer.generate(inputs, **arguments)
             # The identity can change while the Cache lives, so it goes in the salt and not in the namespace.
             scope = f"{self._identity.current()}:{salt!r}"
+            self._cache.follow(self._identity.origin)
             forget_images(self._model)
             # Transformers skips the cached tokens only when the mask is as long as the prompt.
             arguments["attention_mask"] = call.mask

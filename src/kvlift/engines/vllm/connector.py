@@ -17,6 +17,7 @@ from kvlift.config import Settings, load_settings
 from kvlift.engines.vllm import launch, multi, releases
 from kvlift.engines.vllm.checks import refuse_unservable
 from kvlift.engines.vllm.groups import lanes_of
+from kvlift.engines.vllm.identity import ranks_on_host
 from kvlift.engines.vllm.messages import Handshake, Reports, Step
 from kvlift.engines.vllm.scheduler import Scheduler
 from kvlift.engines.vllm.stats import Prometheus, Stats
@@ -170,8 +171,7 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
 
 
 def _settings_of(config: Any) -> Settings:
-    transfer, parallel = config.kv_transfer_config, config.parallel_config
-    ranks = parallel.world_size * max(1, parallel.data_parallel_size_local)
+    transfer, ranks = config.kv_transfer_config, ranks_on_host(config)
     settings = load_settings(
         transfer.kv_connector_extra_config, source="vLLM's connector config", ranks=ranks, engine="vllm"
     )

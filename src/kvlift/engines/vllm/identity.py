@@ -8,12 +8,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from kvlift import namespaces
 from kvlift.engines import weights
 from kvlift.engines.vllm.releases import installed
 
+ENGINE = "vLLM"
 # Releases differ in which of these they have.
 _MODEL = ("dtype", "quantization", "quantization_config", "disable_sliding_window", "model_impl", "code_revision")
-_CACHE = ("cache_dtype", "kv_cache_dtype_skip_layers", "mamba_cache_dtype", "mamba_ssm_cache_dtype")
+_CACHE = (
+    "cache_dtype",
+    "kv_cache_dtype_skip_layers",
+    "mamba_cache_dtype",
+    "mamba_ssm_cache_dtype",
+    "kv_sharing_fast_prefill",
+)
 _MEDIA = (
     "mm_processor_kwargs",
     "media_io_kwargs",
@@ -37,6 +45,10 @@ def this_run(config: Any) -> str:
     return f"{engine_name(config)} {config.instance_id.partition('_dp')[0]}"
 
 
+def ranks_on_host(config: Any) -> int:
+    return int(config.parallel_config.world_size * max(1, config.parallel_config.data_parallel_size_local))
+
+
 def model_name(config: Any) -> str:
     speculative = config.speculative_config
     draft = speculative and speculative.draft_model_config
@@ -44,11 +56,28 @@ def model_name(config: Any) -> str:
         # A release may change what the same pages mean.
         installed(),
         _describe(config, config.model_config),
-        _pick(config.cache_config, (*_CACHE, "kv_sharing_fast_prefill")),
+        _pick(config.cache_config, _CACHE),
         speculative and speculative.method,
         draft and _describe(config, draft),
     ]
     return _text(description)
+
+
+def origin(config: Any, name: str) -> namespaces.Origin:
+    """The parts of a `model_name`, by their names."""
+    run = this_run(config)
+
+    def named(weights: str, settings: object, by_length: object, own: list[object], media: list[object]) -> Any:
+        return {
+            "weights": namespaces.private(run) if weights == run else weights,
+            **dict(zip(_MODEL + _MEDIA, own + media, strict=True)),
+            "max_model_len": by_length,
+            "config": settings,
+        }
+
+    version, model, cache, method, draft = json.loads(name)
+    fields = {"version": version, **named(*model), **dict(zip(_CACHE, cache, strict=True))}
+    return namespaces.Origin(ENGINE, run, fields | {"speculative_method": method, "draft": draft and named(*draft)})
 
 
 class Adapters:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,6 +18,17 @@ AXES = "block head token dim"
 _PLAIN_BACKENDS = {"FLASH_ATTN", "FLASHINFER", "TRITON_ATTN"}
 # vLLM holds these as bytes. Knowing better lets them be packed.
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+
+
+class _Layer(NamedTuple):
+    name: str
+    page_order: object
+
+
+class _Shard(NamedTuple):
+    rank: int
+    ranks: int
+    layers: list[_Layer]
 
 
 def shares_of(
@@ -39,8 +50,8 @@ def shares_of(
         for (split, replicas), tensors in alike.items():
             axes = "block opaque:state" if lane.state else AXES
             group = Group(tensors.values(), axes, state=lane.state, block_size=lane.rule.block_size // split)
-            layers = [[name, _page_order(config, name, specs[name], tensor)] for name, tensor in tensors.items()]
-            shard = [tp_rank // replicas, ranks // replicas, layers]
+            layers = [_Layer(name, _page_order(config, name, specs[name], own)) for name, own in tensors.items()]
+            shard = _Shard(tp_rank // replicas, ranks // replicas, layers)
             shares.append(Share(number, lane, group, model, shard, saves=tp_rank % replicas == 0))
     return shares
 

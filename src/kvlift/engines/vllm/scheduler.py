@@ -12,11 +12,12 @@ from kvlift.cache.crew import holds
 from kvlift.config import Settings
 from kvlift.engines.vllm.checks import spans_hosts
 from kvlift.engines.vllm.events import Announcer
-from kvlift.engines.vllm.identity import Adapters, this_run
+from kvlift.engines.vllm.identity import ENGINE, Adapters, this_run
 from kvlift.engines.vllm.messages import Handshake
 from kvlift.engines.vllm.pool import HeldBlocks
 from kvlift.engines.vllm.prompts import Prompt
 from kvlift.metrics import Readings
+from kvlift.namespaces import Origin, private
 from kvlift.planner import NOT_HELD, Lane, Orders, Planner, State
 from kvlift.store.directory import StoreDirectory
 from kvlift.units import format_size
@@ -44,10 +45,18 @@ class Scheduler:
         self._adapters = Adapters(config)
         self._blocks = HeldBlocks(manager, self._adapters.reset)
         self._directory = StoreDirectory(rank.store)
+        self._directory.introduce(Origin(ENGINE, this_run(config), {}))
         caching = config.cache_config.enable_prefix_caching
         role = config.kv_transfer_config.kv_role.removeprefix("kv_")
         self.planner = Planner(
-            [*lanes.values()], spaces, len(workers), self._directory, self._blocks, shares_blocks=caching, role=role
+            [*lanes.values()],
+            spaces,
+            len(workers),
+            self._directory,
+            self._blocks,
+            shares_blocks=caching,
+            role=role,
+            log_requests=settings.log_requests,
         )
         events = config.kv_events_config
         self._announcer: Announcer | None = None
@@ -56,7 +65,7 @@ class Scheduler:
         cacheable = manager.kv_cache_config.prefix_cacheable_group_ids
         self._left_alone = [number for number in cacheable if number not in lanes]
         self._requests: dict[str, tuple[Any, Prompt]] = {}
-        self._resets = 0
+        self._resets, self._accounted = 0, 0.0
         self._ask_changes()
 
     @property
@@ -111,6 +120,9 @@ class Scheduler:
             self.planner.finish(
                 name, prompt.final(processed), partial(self._tables_of, name), self._last_states(request)
             )
+            # No more steps may come.
+            if not self._requests:
+                self._directory.account(self.planner.metrics.take_news)
 
     def report(self, ended: Sequence[tuple[int, bool]]) -> None:
         for job, ok in ended:
@@ -122,8 +134,10 @@ class Scheduler:
 
     def reset(self) -> None:
         self._resets += 1
+        run = this_run(self._config)
         # Data-parallel ranks are reset together, so counting keeps them on the same keys.
-        self.planner.reset(f"{this_run(self._config)} {self._resets}")
+        self.planner.reset(f"{run} {self._resets}")
+        self._directory.introduce(Origin(ENGINE, run, {"epoch": private(run)}))
         if self._announcer:
             self._announcer.clear()
 
@@ -152,6 +166,10 @@ class Scheduler:
 
     def _ask_changes(self) -> None:
         self._asked_changes = time.monotonic()
+        # Each transfer's end comes here too, and once a second is enough.
+        if self._asked_changes > self._accounted + CHANGES_SECONDS:
+            self._accounted = self._asked_changes
+            self._directory.account(self.planner.metrics.take_news)
         self._directory.ask_changes(evictions=bool(self._announcer))
 
     def _take_changes(self) -> None:

@@ -8,7 +8,7 @@ from vllm.distributed import get_tensor_model_parallel_rank
 
 from kvlift.cache.rank import Rank
 from kvlift.config import Settings
-from kvlift.engines.vllm.identity import engine_name, model_name
+from kvlift.engines.vllm.identity import engine_name, model_name, origin, ranks_on_host
 from kvlift.engines.vllm.messages import Handshake
 from kvlift.engines.vllm.pages import shares_of
 from kvlift.planner import Lane, Orders
@@ -26,8 +26,16 @@ class Worker:
         """Also where the rank starts. Earlier, its buffers would be in the pool that sleep mode throws away."""
         if self.rank is None:
             config, tp_rank = self._config, get_tensor_model_parallel_rank()
-            shares = shares_of(config, self._kv_cache_config, self._lanes, self.caches, model_name(config), tp_rank)
-            self.rank = Rank(shares, self._settings, engine_name(config), config.model_config.model)
+            model = model_name(config)
+            shares = shares_of(config, self._kv_cache_config, self._lanes, self.caches, model, tp_rank)
+            self.rank = Rank(
+                shares,
+                self._settings,
+                engine_name(config),
+                config.model_config.model,
+                origin(config, model),
+                ranks_on_host(config),
+            )
         return Handshake(self.rank.introduce(), Path("/proc/sys/kernel/random/boot_id").read_text())
 
     def begin_step(self, orders: Orders) -> None:

@@ -1,0 +1,33 @@
+"""What a store holds and has moved, as gauges. Clients make a `Stats` of them, and older ones refuse a new name."""
+
+from collections import Counter, defaultdict
+
+from kvlift.store.levels import Levels
+from kvlift.store.protocol import PAGE, Surveyed
+
+
+def report(levels: Levels) -> dict[str, int]:
+    gauges, promotion = levels.index.report(), levels.promotion
+    for name, cascade in levels.cascades.items():
+        own = Counter[str]()
+        for guard in cascade.guards:
+            own.update(guard.tier.report(), errors=guard.errors)
+        moved = {
+            "read_bytes": promotion.read_bytes[name],
+            "written_bytes": cascade.written_bytes,
+            "skipped_chunks": cascade.skipped_chunks,
+            "damaged_chunks": promotion.damaged_chunks[name],
+        }
+        gauges |= {f"{name}_{metric}": value for metric, value in (moved | own).items()}
+    return gauges | ({"prefetching_bytes": PAGE * promotion.reading_pages} if levels.layered else {})
+
+
+def survey(levels: Levels) -> Surveyed:
+    models: dict[str, dict[str, tuple[int, int]]] = defaultdict(dict)
+    names = levels.names.models
+    for tier, tally in levels.tallies():
+        for space, chunks in tally.chunks.items():
+            own = models[names.get(space, "")]
+            before = own.get(tier, (0, 0))
+            own[tier] = before[0] + chunks, before[1] + PAGE * tally.pages[space]
+    return Surveyed(report(levels), models, levels.problems + [line for own in levels.guards for line in own.pauses])

@@ -1,0 +1,185 @@
+"""`kvlift top`, and how it, `stats` and `clear` find stores."""
+
+import os
+import pty
+import signal
+import subprocess
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvlift.errors import KVLiftError
+from kvlift.store import protocol
+from kvlift.store.activity import MAX_NAMES, RECENT_SECONDS, Activity
+from kvlift.store.client import Connection, StoreDown
+from kvlift.units import MIB
+from tests import faulty
+from tests.commands import kvlift, reading, report
+from tests.support import Pool, eventually, store_process
+from tests.test_serve import KVLIFT, serving
+
+TOKENS, BLOCKS = range(256), range(16)
+KV_BYTES = 4 * 64 * 1024
+
+
+@pytest.fixture
+def folder(monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        monkeypatch.setenv("TMPDIR", name)
+        monkeypatch.setattr(tempfile, "tempdir", name)
+        yield Path(name)
+
+
+def test_it_shows_what_clients_and_tiers_have_done(folder):
+    pool, model = Pool(), "[red]org/a\x1b"
+    with pool.cache(model, disk_path=folder / "disk", packing="on") as cache:
+        cache.save(TOKENS, BLOCKS)
+    with pool.cache(model, disk_path=folder / "disk", packing="on") as cache:
+        pool.assert_restores(cache, TOKENS, pool[BLOCKS], tier="disk")
+        assert cache.lookup(range(394)) == 256
+        pool.assert_restores(cache, TOKENS, pool[BLOCKS])
+        cache.save(range(1, 257), BLOCKS)
+        cache.flush()
+        eventually(lambda: reading()["total"]["tiers"]["host"]["write"]["bytes"] == KV_BYTES)
+        own, stats, screen = reading(), cache.stats(), kvlift("top")
+
+    total = own["total"]
+    host, disk = total["tiers"].values()
+    assert total["missed_tokens"] == {"absent": 128, "tail": 10}
+    assert (total["hit_ratio"], host["hit_ratio"], disk["hit_ratio"]) == (512 / 650, 256 / 650, 256 / 650)
+    assert host["read"]["bytes"] == 2 * KV_BYTES
+    assert (disk["read"]["bytes"], disk["write"]["bytes"]) == (stats.disk_read_bytes, stats.disk_written_bytes)
+    for way in (host["read"], host["write"], disk["read"], disk["write"]):
+        assert way["bytes_per_second"] == way["bytes"] / total["seconds"]
+        assert 0 < way["mean_seconds"] < total["seconds"]
+    assert own["tiers"]["host"] == {"capacity_bytes": 8 * MIB, "stored_bytes": stats.stored_bytes, "chunks": 8}
+    assert own["packing_ratio"] == stats.kv_bytes / stats.stored_bytes > 1.1
+    assert own["breakers"] == {"disk reads": "closed", "disk writes": "closed"}
+    (client,) = own["clients"]
+    assert [client[key] for key in ("engine", "role", "model", "pid")] == ["Cache", "cpu", model, os.getpid()]
+    for text in (r"[red]org/a\x1b", "79% in all", "tokens: absent", "disk reads closed"):
+        assert text in screen
+
+
+def test_a_failing_disk_opens_its_breaker_and_evictions_are_counted(folder):
+    tier, pool = faulty.FaultyTier(folder), Pool()
+    tier.faults["write"] = faulty.failing
+    with faulty.serving(tier, MIB) as path, pool.cache(store=path) as cache:
+        cache.save(TOKENS, BLOCKS).result()
+        eventually(lambda: reading("--store", path)["breakers"] == {"disk reads": "closed", "disk writes": "open"})
+        assert "disk writes are paused: an injected fault" in kvlift("top", "--store", path)
+        for first in range(1, 5):
+            cache.save(range(first, first + 256), BLOCKS).result()
+        own = reading("--store", path)
+        assert own["total"]["evicted_chunks"] == 20 - own["tiers"]["host"]["chunks"] > 0
+
+
+def test_several_stores_are_found_wherever_they_listen_even_if_frozen(folder):
+    pool = Pool()
+    with serving("--store", folder / "elsewhere") as standalone:
+        alone = report("stats")
+        assert alone.keys() == {"tiers", "models", "problems"}
+        with pool.cache() as private, pool.cache(store=standalone.path):
+            private.save(TOKENS, BLOCKS).result()
+            found = {own.pop("store"): own for own in report("stats")["stores"]}
+            assert found == {str(standalone.path): alone, str(private.store): report("stats", "--store", private.store)}
+            assert "is in two stores, which share nothing" in kvlift("stats")
+            with pytest.raises(KVLiftError, match="choose one of your stores"):
+                kvlift("clear")
+            store_process(private).suspend()
+            try:
+                problems = {own["store"]: own["problems"] for own in report("top")["stores"]}
+            finally:
+                store_process(private).resume()
+            assert problems == {
+                str(standalone.path): [],
+                str(private.store): ["it doesn't answer: it missed its deadline"],
+            }
+        assert report("clear") == {"chunks": 0}
+    # It was killed, and has left its sign.
+    with pytest.raises(KVLiftError, match="found no store"):
+        kvlift("top")
+
+
+def test_in_a_terminal_it_follows_the_store_until_ctrl_c(folder):
+    pool, (ours, theirs) = Pool(), pty.openpty()
+    command, environment = [*KVLIFT, "top", "--interval", "0.1"], os.environ | {"TERM": "xterm", "COLUMNS": "100"}
+    with open(ours, "rb", 0) as terminal, pool.cache() as cache:
+
+        def shows(text):
+            seen = b""
+            while text.encode() not in seen:
+                seen += terminal.read(1 << 16)
+
+        with subprocess.Popen(command, stdin=theirs, stdout=theirs, env=environment) as top:
+            os.close(theirs)
+            try:
+                shows("hits - now")
+                cache.lookup(TOKENS)
+                shows("tokens: absent")
+                cache.close()
+                shows("No store of yours is running.")
+                top.send_signal(signal.SIGINT)
+                shows("\x1b[?1049l")  # the shell's screen is back
+                assert top.wait(30) == 0
+            finally:
+                top.kill()
+
+
+def test_a_store_that_cannot_observe_is_told_nothing_new(folder, monkeypatch):
+    welcome, pool = protocol.Welcome, Pool()
+    with faulty.serving(faulty.FaultyTier(folder), 8 * MIB) as path:
+        frame = protocol.frame
+
+        def released(message):
+            if isinstance(message, welcome):
+                message.observes = False
+            assert not isinstance(message, protocol.Introduce | protocol.Account | protocol.Observe)
+            return frame(message)
+
+        monkeypatch.setattr(protocol, "frame", released)
+        with pool.cache(store=path) as cache:
+            cache.save(TOKENS, BLOCKS).result()
+            pool.assert_restores(cache, TOKENS, pool[BLOCKS])
+            assert "an earlier kvlift" in kvlift("top", "--store", path)
+            assert report("stats", "--store", path)["tiers"]["host"]["chunks"] == 4
+
+
+@pytest.mark.parametrize("news", [{"errors": float("nan")}, {"errors": -1}, dict.fromkeys(map(str, range(65)), 1)])
+def test_an_account_that_makes_no_sense_costs_its_sender_the_connection(folder, news):
+    with faulty.serving(faulty.FaultyTier(folder), MIB) as path, closing(Connection.to(path)) as store:
+        store.tell(protocol.Account(news))
+        with pytest.raises(StoreDown):
+            store.ask(protocol.Report(), dict[str, int])
+        assert reading("--store", path)["total"]["hit_ratio"] is None
+
+
+@pytest.mark.parametrize("arguments", [("--interval", "0"), ("--interval", "nan"), ("--store", "none")])
+def test_bad_input_is_named(folder, monkeypatch, arguments):
+    monkeypatch.chdir(folder)
+    with pytest.raises(KVLiftError, match=r"--interval must be|can't use the store .*none"):
+        kvlift("top", *arguments)
+
+
+@given(st.lists(st.tuples(st.floats(0, 8), st.integers(0, 9))))
+def test_recent_sums_are_those_of_the_seconds_that_they_claim(steps):
+    now, added = 0.0, []
+    activity = Activity(lambda: now)
+    for wait, amount in steps:
+        activity.add({"tokens": amount})
+        added.append((now, amount))
+        now += wait
+        sums, seconds = activity.recent()
+        assert min(now, RECENT_SECONDS) <= seconds < RECENT_SECONDS + 1
+        assert sums["tokens"] == sum(own for then, own in added if then >= round(now - seconds))
+    assert activity.totals["tokens"] == sum(own for _, own in added)
+
+
+def test_clients_cannot_make_it_count_without_end():
+    activity = Activity()
+    activity.add(dict.fromkeys(map(str, range(2 * MAX_NAMES)), 1))
+    assert len(activity.totals) == len(activity.recent()[0]) == MAX_NAMES
