@@ -4,6 +4,7 @@ A chunk's record is written after its bytes, and cleared some time after it is e
 its bytes, which the chunk's checksum shows, but a chunk that was synced is never lost to a crash.
 """
 
+import math
 import struct
 import time
 import zlib
@@ -131,7 +132,7 @@ class Catalog:
     def _claim_runs(self, written_pages: int) -> list[Run]:
         """The runs in use, in order."""
         runs = sorted((start, pages, key) for key, entry in self.entries.items() for start, pages in _runs(entry))
-        bad, end = {key for key, entry in self.entries.items() if len(entry) == _FRONT.size}, 0
+        bad, end = {key for key, entry in self.entries.items() if not _is_plausible(entry)}, 0
         for start, pages, key in runs:
             if start < end or not start < start + pages <= written_pages:
                 bad.add(key)
@@ -142,6 +143,11 @@ class Catalog:
         for key in self.entries:
             self.tally.add(key, self.describe(key).pages)
         return [(start, pages) for start, pages, key in runs if key not in bad]
+
+
+def _is_plausible(entry: bytes) -> bool:
+    """One without a time of birth would never expire."""
+    return len(entry) > _FRONT.size and math.isfinite(_FRONT.unpack_from(entry)[2])
 
 
 def _minute() -> int:

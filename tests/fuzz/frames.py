@@ -1,0 +1,179 @@
+"""Two clients send anything to a real server with a disk. A third holds a chunk, and must lose nothing by it."""
+
+import socket
+import tempfile
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from unittest.mock import patch
+
+import msgspec
+from msgspec import inspect
+
+from kvlift.store import protocol
+from kvlift.store.blueprint import Blueprint
+from kvlift.store.protocol import LENGTH, PAGE
+from kvlift.store.server import Server
+from kvlift.tiers import guard
+from kvlift.tiers.disk import DiskTier
+from kvlift.units import MIB
+from tests.fuzz.choices import Choices
+
+REQUESTS = inspect.type_info(protocol.Request).types
+# Most of the store's state comes of saves.
+REQUESTS += 3 * tuple(kind for kind in REQUESTS if kind.cls in (protocol.Reserve, protocol.Commit))
+HELD = b"h" * 32
+
+
+def request(choices, lease):
+    """Mostly about the client's own lease and with lists of one length, or it would be dropped before it got far."""
+    kind, length = choices.one_of(REQUESTS), choices.below(4)
+    fields = (
+        lease if field.name in ("lease", "extends") and choices.below(8) else value(choices, field.type, length)
+        for field in kind.fields
+    )
+    return protocol.frame(kind.cls(*fields))
+
+
+def value(choices, kind, length):
+    """One of the right type, though not always within its limits."""
+    match kind:
+        case inspect.StructType():
+            return kind.cls(*(value(choices, field.type, length) for field in kind.fields))
+        case inspect.UnionType():
+            return value(choices, choices.one_of(kind.types), length)
+        case inspect.ListType() | inspect.VarTupleType():
+            return [value(choices, kind.item_type, length) for _ in range(length + (choices.below(32) == 1))]
+        case inspect.TupleType():
+            return [value(choices, own, length) for own in kind.item_types]
+        case inspect.DictType():
+            return {value(choices, kind.key_type, 0): value(choices, kind.value_type, length) for _ in range(length)}
+        case inspect.BytesType():
+            return choices.one_of([b"a", b"b", b"c", b"h"]) * (kind.min_length or choices.below(17))
+        case inspect.StrType():
+            return choices.one_of(["", "model", "é" * 150, choices.blob().decode(errors="replace")])
+        case inspect.IntType():
+            return choices.number()
+        case inspect.FloatType():
+            return choices.one_of([0.0, 1.5, 2.0**60, -1.0, 1e308, float("inf"), float("nan")])
+        case inspect.BoolType():
+            return bool(choices.below(2))
+        case inspect.LiteralType():
+            return choices.one_of(kind.values)
+    return None
+
+
+def message(choices, lease):
+    if (form := choices.below(16)) > 1:
+        return request(choices, lease)
+    if not form:
+        return choices.blob()
+    body = bytearray(request(choices, lease)[LENGTH.size :])
+    at = choices.below(len(body))
+    body[at : at + choices.below(8)] = choices.blob()
+    return LENGTH.pack(len(body)) + body
+
+
+class Peer:
+    """A client on the server's own thread, so that what the server raises reaches the fuzzer."""
+
+    def __init__(self, server):
+        self._server, (self._sock, self._theirs), self._inbox = server, socket.socketpair(), bytearray()
+        self._sock.setblocking(False)
+        server._admit(self._theirs)
+        self.answer(protocol.Welcome)
+
+    @property
+    def dropped(self):
+        return self._theirs.fileno() < 0
+
+    def send(self, data):
+        with suppress(OSError):
+            self._sock.send(data)
+        self._turn()
+
+    def ask(self, request, kind):
+        self._sock.sendall(protocol.frame(request))
+        return self.answer(kind)
+
+    def close(self):
+        self._sock.close()
+
+    def _turn(self):
+        self._server._wake()
+        self._server._turn(None)
+
+    def answer(self, kind):
+        while (body := protocol.next_frame(self._inbox)) is None:
+            self._turn()
+            with suppress(BlockingIOError):
+                data = self._sock.recv(1 << 16)
+                assert data, "the good client was dropped"
+                self._inbox += data
+        return msgspec.msgpack.decode(body, type=kind)
+
+
+class Stranger:
+    """It comes back whenever it is dropped."""
+
+    def __init__(self, server):
+        self._server, self._peer, self._lease = server, None, None
+
+    def act(self, choices):
+        if not self._peer or self._peer.dropped:
+            self.close()
+            self._peer = Peer(self._server)
+            self._lease = self._peer.ask(protocol.Lease([b"a" * 32, b"b" * 32]), protocol.Leased).lease
+        self._peer.send(message(choices, self._lease))
+
+    def close(self):
+        if self._peer:
+            self._peer.close()
+
+
+class InlineLane(guard.Lane):
+    """Without threads, an input always takes the same path, and much less time."""
+
+    def submit(self, *task):
+        super().submit(*task)
+        self._run(self._todo.get())
+
+    def _work(self):
+        pass
+
+
+@contextmanager
+def target():
+    # In memory, or syncing would take most of the time.
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, patch.object(guard, "Lane", InlineLane):
+        server = Server(Blueprint(64 * PAGE), [DiskTier(Path(folder), MIB)])
+        good = Peer(server)
+
+        def flush():
+            ticket = good.ask(protocol.Flush(), int)
+            while not (worked := good.ask(protocol.Flushed(ticket), list[bool])):
+                pass
+            assert worked == [True]
+
+        def run(data):
+            lease = good.ask(protocol.Lease([HELD]), protocol.Leased).lease
+            place = good.ask(protocol.Reserve(lease, [HELD], [PAGE], PAGE), protocol.Reserved).places
+            good.send(protocol.frame(protocol.Commit(lease)))
+            held = good.ask(protocol.Lease([HELD]), protocol.Leased)
+            assert held.places == place != protocol.NOWHERE
+
+            choices = Choices(data)
+            with closing(Stranger(server)) as one, closing(Stranger(server)) as other:
+                while choices:
+                    choices.one_of([one, other]).act(choices)
+
+            flush()
+            good.ask(protocol.Survey(), protocol.Surveyed)
+            good.ask(protocol.Clear(None), int)
+            flush()
+            while (report := good.ask(protocol.Report(), dict[str, int]))["prefetching_bytes"]:
+                pass
+            assert (report["leases"], report["stored_bytes"], report["disk_chunks"]) == (1, PAGE, 0)
+            good.send(protocol.frame(protocol.Release(held.lease)))
+
+        yield run
+        good.close()
