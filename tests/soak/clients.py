@@ -1,5 +1,6 @@
 """The three ways in which a process uses a store: as a `Cache`, as vLLM does, and as SGLang does."""
 
+import ctypes
 import logging
 import os
 import random
@@ -21,10 +22,12 @@ from kvlift.planner import Lane, Planner, Rule
 from kvlift.store.directory import StoreDirectory
 from kvlift.store.launch import NamedStore
 from kvlift.store.protocol import Name
+from kvlift.units import KIB
 from tests.soak.slate import CALLS
 from tests.soak.truth import BLOCK, CHUNK, LONGEST, Pages, prompt
 from tests.support import AXES
 
+M_MMAP_THRESHOLD = -3
 EACH, BLOCKS, WINDOW = CHUNK // BLOCK, LONGEST // BLOCK, 128
 LANE = Lane(Rule(CHUNK, BLOCK, None))
 GROUPS = {
@@ -38,6 +41,8 @@ def run(kind, options, store, slate, log):
     with log.open("a") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
+    # Otherwise malloc keeps a long prompt's arrays for a while, which is more than the growth that is looked for.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 256 * KIB)
     sys.stdout.reconfigure(line_buffering=True)
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     with closing(kind(store, slate, random.Random(), **options)) as client:
@@ -266,7 +271,7 @@ class Claimant:
             tokens = prompt(self.rng)
             digests = [*keys.of_tokens(tokens.tobytes(), CHUNK, None)]
             with self.slate.timing("claim"):
-                lengths = self.solo.lookup(os.urandom(8).hex(), digests)
+                lengths, _ = self.solo.lookup(os.urandom(8).hex(), digests)
             if self.rng.random() < 0.15:
                 self.slate.aborts += 1
             else:

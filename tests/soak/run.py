@@ -70,12 +70,12 @@ class _Run:
         self.started, deck, under_way = time.monotonic(), [], {}
         gap = min(FAULT_EVERY_SECONDS, self.seconds / (len(self.faults) + 1))
         with ThreadPoolExecutor(len(self.faults)) as threads:
-            while self.elapsed < self.seconds or self._owed() or under_way:
+            while ((self.elapsed < self.seconds or self._owed()) and not self.crashes) or under_way:
                 self._until(lambda: False, random.uniform(0.5, 1.5) * gap)
                 for victim in [victim for victim, (_, outcome) in under_way.items() if outcome.done()]:
                     self._note(*under_way.pop(victim))
-                if not deck or self.elapsed > self.seconds:
-                    deck = self._shuffle()
+                if not deck or self.elapsed > self.seconds or self.crashes:
+                    deck = [] if self.crashes else self._shuffle()
                 if name := next((name for name in deck if self.faults[name].victim not in under_way), None):
                     deck.remove(name)
                     # Most are shorter than any deadline, and some longer than all.
@@ -145,7 +145,7 @@ class _Run:
         """From the second quarter of each process's life, when it is warm, to the last."""
         growth, sizes = {}, []
         for name, process in self.rig.survivors.items():
-            if not (quarter := len(samples := self.memory[process]) // 4):
+            if not (quarter := len(samples := self.memory[process]) // 4) or not alive(process):
                 return Finding(False, f"{name} did not live long enough to tell")
             warm, last = statistics.median(samples[quarter : 2 * quarter]), statistics.median(samples[-quarter:])
             growth[name] = last - warm
@@ -176,6 +176,8 @@ class _Run:
         return handles
 
     def _descriptors(self, before):
+        if dead := [name for name, process in self.rig.survivors.items() if not alive(process)]:
+            return Finding(False, f"{dead[0]} is dead")
         if more := self._handles() - before:
             return Finding(False, ", ".join(f"{what} are up by {count}" for what, count in more.items()))
         return Finding(True, "no more descriptors, threads or mapped arenas than at the start")
