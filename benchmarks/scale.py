@@ -104,7 +104,8 @@ def disk(length):
         assert cache.lookup(tokens) == length
         yield "lookup"
         loaded = cache.load(tokens, blocks).result()
-        assert loaded.tokens == length and loaded.by_tier["disk"] >= length - SMALL // 4
+        assert loaded.tokens == length
+        assert loaded.by_tier["disk"] >= length - SMALL // 4
         yield "load"
 
 
@@ -176,7 +177,7 @@ def claims(length):
 
 
 def measure(steps):
-    """For each step: the client's seconds, the store's, the client's peak of memory, and the store's memory after it."""
+    """For each step: the client's seconds, the store's, the client's peak of memory, and the store's memory."""
     store, costs = next(steps), {}
     while True:
         tracemalloc.reset_peak()
