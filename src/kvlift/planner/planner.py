@@ -124,7 +124,9 @@ class Planner:
         ends = self._ends(request, final, states)
         if ends and (states or ends[-1] > request.offered) and not self._refusal():
             self._offer(request, ends, tables(), states)
-            if start < request.prompt.length:
+            # A touch names the whole prefix, so one for each step of a long prompt would take quadratic time.
+            if start < request.prompt.length and 16 * request.offered >= 17 * request.touched:
+                request.touched = request.offered
                 # Or a prompt that takes many steps would lose its head to make room for its tail.
                 self._lookups.touch(request, request.offered, ends=False)
         return (request.offered + 1) * self._chunk

@@ -62,12 +62,14 @@ class Request:
     has_gaps: bool = False
     offered: int = 0
     """The longest hit, in chunks, that saves have been ordered for."""
+    touched: int = 0
+    """What `offered` was when the store was last told of the prefix's use."""
     _digests: list[bytes] = field(default_factory=list)
     _hashes: Iterator[bytes] = field(default_factory=lambda: iter(()))
 
     def enter(self, epoch: str, lanes: int) -> None:
         self.lookup, self.sent, self.offered = None, [bytearray() for _ in range(lanes)], 0
-        self._digests, self._hashes = [], self.prompt.hashes(epoch)
+        self._digests, self._hashes, self.touched = [], self.prompt.hashes(epoch), 0
 
     def digests(self, chunks: int) -> list[bytes]:
         """At least those of the first `chunks` chunks."""

@@ -48,8 +48,8 @@ class Cascade:
     def writable(self) -> bool:
         return any(guard.writable for guard in self.guards)
 
-    def offer(self, prefix: Sequence[bytes], patient: bool) -> None:
-        """Write those chunks that host memory has and this level lacks.
+    def offer(self, prefix: Sequence[bytes], patient: bool, after_pages: int = 0) -> None:
+        """Write those chunks that host memory has and this level lacks. They may continue a longer prefix.
 
         Unless their saver is `patient`, they may pin only half of the arena, so that a slow tier doesn't slow RAM.
         """
@@ -59,6 +59,7 @@ class Cascade:
         if not (lacking := {key for key in lacking if key in self._index.keys}):
             return
         batch, room = _Batch(prefix), sum(guard.tier.pages for guard in self.guards if guard.writable)
+        room -= after_pages
         for key in prefix:
             # Beyond the level's size, a prefix's tail would only evict its head.
             room -= (pages := self._pages(key))

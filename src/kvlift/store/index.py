@@ -31,6 +31,21 @@ class Hold:
     keys: list[bytes] = field(default_factory=list)
     entries: list[bytes] = field(default_factory=list)
     reserved: list[tuple[bytes, bytes]] = field(default_factory=list)
+    after_pages: int = 0
+    """Of the prefix, before `keys`."""
+    _committed_pages: int = 0
+    _untended: int = 0
+
+    def take_part(self) -> "Hold":
+        """For a commit that goes on. It names the whole prefix only now and then, or a long save would be quadratic."""
+        self._untended += len(self.reserved)
+        if self.entries or 16 * self._untended >= len(self.keys):
+            part, self._untended = Hold(self.keys, self.entries, self.reserved), 0
+        else:
+            part = Hold([key for key, _ in self.reserved], [], self.reserved, self._committed_pages)
+        self._committed_pages += sum(_pages(entry) for _, entry in self.reserved)
+        self.entries, self.reserved = [], []
+        return part
 
 
 @dataclass(eq=False)
@@ -176,9 +191,7 @@ class Index:
                 self._arena.give(_runs(entry))
         for entry in hold.entries:
             self._unread(entry)
-        if goes_on:
-            hold.reserved, hold.entries = [], []
-        else:
+        if not goes_on:
             self._holds.remove(hold)
         self.touch(hold.keys)
         # A load uses up one promise. Others may have been made the same, and a save was made none.

@@ -130,9 +130,11 @@ class Levels:
             self._uses.loaded([*filter(self.index.keys.__contains__, hold.keys)])
 
     def commit(self, hold: Hold, patient: bool, goes_on: bool) -> None:
+        hold = hold.take_part() if goes_on else hold
         self.index.release(hold, commit=True, goes_on=goes_on)
         self._touch_below(hold.keys)
-        self._offer(hold.keys[:], "all", patient=patient)
+        for cascade in self._taking("all"):
+            cascade.offer(hold.keys[:], patient, hold.after_pages)
         # Only a `Cache` is patient, and its lease names the whole prefix.
         if patient and not goes_on:
             self._uses.ended(hold.keys)

@@ -21,7 +21,7 @@ CLUSTERED = 3
 MAX_KEYS = 1 << 18
 MAX_FRAME = 32 << 20
 MAX_CLIENTS = 256
-MAX_LEASES = 4096
+MAX_LEASES, MAX_LEASED_KEYS = 4096, 8 * MAX_KEYS
 
 PLACE = struct.Struct(f"<{2 * MAX_RUNS}I")
 Place = tuple[int, ...]
@@ -121,8 +121,9 @@ class Reserve(_Request):
 
     lease: int
     keys: Keys
-    sizes: list[Size]
-    kv_bytes: Size
+    sizes: Annotated[list[Size], msgspec.Meta(max_length=MAX_KEYS)]
+    kv_bytes: Annotated[int, msgspec.Meta(gt=0, lt=1 << 32)]
+    """Within what a disk's record can hold."""
 
 
 class Reserved(msgspec.Struct, array_like=True):

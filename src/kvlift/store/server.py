@@ -24,6 +24,8 @@ from kvlift.tiers.tier import LocalTier
 
 # A job that takes a lease is back within moments, with the link waiting. Polling saves waking up for it.
 ALERT_SECONDS = 0.001
+# One read can hold thousands, and the other clients wait meanwhile.
+REQUESTS_A_TURN = 16
 
 _decode = msgspec.msgpack.Decoder(protocol.Request).decode
 
@@ -37,10 +39,16 @@ class _Client:
         self.sock = sock
         self.inbox = bytearray()
         self.outbox = memoryview(b"")
+        self.turn = REQUESTS_A_TURN
+        """The requests left of its turn. At 0 its inbox may hold more, and it is not listened to."""
         self.holds: dict[int, Hold] = {}
         self.node: int | None = None
         self.parked = False
         """It waits for the cluster, and is not listened to meanwhile."""
+
+    @property
+    def leased_keys(self) -> int:
+        return sum(len(hold.keys) for hold in self.holds.values())
 
 
 class Server:
@@ -154,11 +162,17 @@ class Server:
         try:
             if client.outbox:
                 self._flush(client)
+            elif not client.turn:
+                pass
             elif data := client.sock.recv(1 << 16):
                 client.inbox += data
             else:
                 raise ConnectionResetError
-            while not (client.outbox or client.parked) and (body := protocol.next_frame(client.inbox)) is not None:
+            client.turn = REQUESTS_A_TURN
+            while client.turn and not (client.outbox or client.parked):
+                if (body := protocol.next_frame(client.inbox)) is None:
+                    break
+                client.turn -= 1
                 if (answer := self._answer(client, _decode(body))) is not None:
                     client.outbox = memoryview(protocol.frame(answer))
                     self._flush(client)
@@ -168,7 +182,8 @@ class Server:
         if client.parked:
             self._selector.unregister(client.sock)
         else:
-            self._selector.modify(client.sock, selectors.EVENT_WRITE if client.outbox else selectors.EVENT_READ, client)
+            goes_on = client.outbox or not client.turn
+            self._selector.modify(client.sock, selectors.EVENT_WRITE if goes_on else selectors.EVENT_READ, client)
 
     def _resume(self, client: _Client, keys: list[bytes]) -> None:
         if client in self._clients:
@@ -185,6 +200,8 @@ class Server:
             case protocol.Probe(keys):
                 client.parked = levels.look_further(keys, partial(self._resuming.append, (client, keys)))
                 return None if client.parked else levels.probe(keys)
+            case protocol.Lease() | protocol.Fetch() if client.leased_keys > protocol.MAX_LEASED_KEYS:
+                raise _Violation
             case protocol.Lease(keys, None) if len(holds) < protocol.MAX_LEASES:
                 lease = next(self._lease_ids)
                 return protocol.Leased(lease, index.lease(holds.setdefault(lease, Hold()), keys))
