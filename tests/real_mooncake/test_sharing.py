@@ -164,6 +164,9 @@ def test_the_file_of_vllms_users_is_enough(cluster, pool, tmp_path, monkeypatch,
         pool.assert_restores(loader, TOKENS, pool[BLOCKS], tier="cluster")
         shown = kvlift("stats", "--store", loader.store)
         assert f"cluster chunks: memory {CHUNKS} (4.06 MiB), disk 0 (0 B), unknown 0 (0 B), failed 0 (0 B)" in shown
+        (seen,) = kvlift("top", "--store", loader.store, "--json")["stores"]
+        assert seen["total"]["tiers"]["cluster"]["read"]["bytes"] == CHUNKS * CHUNK_BYTES
+        assert re.search(r"cluster reads closed.*\ncluster +- +- ", kvlift("top", "--store", loader.store), re.DOTALL)
     logged = re.findall(r"cluster chunks for a load: memory \d+ \((\d+) B\), disk 0", capfd.readouterr().err)
     assert sum(map(int, logged)) == CHUNKS * CHUNK_BYTES
 
