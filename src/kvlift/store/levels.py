@@ -127,7 +127,7 @@ class Levels:
             self._touch_below(hold.keys)
             self._offer(hold.keys, "all", "hit", "evicted", patient=False)
         if not hold.reserved:
-            self._uses.loaded([*filter(self.index.keys.__contains__, hold.keys)])
+            self._uses.loaded(hold.keys, self.index.keys)
 
     def commit(self, hold: Hold, patient: bool, goes_on: bool) -> None:
         hold = hold.take_part() if goes_on else hold

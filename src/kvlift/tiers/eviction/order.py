@@ -6,6 +6,7 @@ Time is counted in requests, so a replay at any speed gives the same order.
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
 from heapq import merge
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -18,6 +19,8 @@ class Verdict(NamedTuple):
     """The lifetime of chunks that were given none: what LRU would give all."""
     lifetimes: Sequence[tuple[int, int]] = ()
     """For the prefix from its head on: so many keys, and how long they are worth keeping."""
+    trusted: bool = True
+    """If not, all lifetimes count as equal until a later verdict is."""
 
 
 class Policy(Protocol):
@@ -39,7 +42,7 @@ class Order(Generic[Key]):
     """
 
     def __init__(self) -> None:
-        self._now, self._usual = 0, 1
+        self._now, self._usual, self._trusted = 0, 1, True
         # Each queue has the time of each key's last use, the oldest first.
         self._plain: OrderedDict[Key, int] = OrderedDict()
         self._queues: defaultdict[int, OrderedDict[Key, int]] = defaultdict(OrderedDict)
@@ -56,7 +59,7 @@ class Order(Generic[Key]):
 
     def settle(self, prefix: Sequence[Key], verdict: Verdict) -> None:
         """A request has ended. Those of its keys that aren't stored are passed over."""
-        self._now, self._usual, stretches = verdict
+        self._now, self._usual, stretches, self._trusted = verdict
         plain, lifetimes, queues, now = self._plain, self._lifetimes, self._queues, self._now
         end = sum(keys for keys, _ in stretches)
         for keys, lifetime in reversed(stretches):
@@ -78,8 +81,10 @@ class Order(Generic[Key]):
         if not self._lifetimes:
             return iter(self._plain)
         judged = [self._spent(lifetime, queue) for lifetime, queue in self._queues.items() if queue]
-        return map(itemgetter(2), merge(self._spent(self._usual, self._plain), *judged))
+        runs = merge(self._spent(self._usual, self._plain), *judged, key=itemgetter(0))
+        return chain.from_iterable(map(itemgetter(1), runs))
 
-    def _spent(self, lifetime: int, queue: OrderedDict[Key, int]) -> Iterator[tuple[float, int, Key]]:
-        end = self._now + 1
-        return (((used - end) / lifetime, lifetime, key) for key, used in queue.items())
+    def _spent(self, lifetime: int, queue: OrderedDict[Key, int]) -> Iterator[tuple[tuple[float, int], Iterator[Key]]]:
+        """Keys that were used together come as one, so that merging costs by the request and not by the chunk."""
+        end, scale = self._now + 1, lifetime if self._trusted else 1
+        return ((((used - end) / scale, lifetime), keys) for used, keys in groupby(queue, queue.__getitem__))
