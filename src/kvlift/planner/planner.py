@@ -17,6 +17,7 @@ from kvlift.planner.jobs import Orders, Stretch
 from kvlift.planner.lanes import Lane
 from kvlift.planner.ledger import Entry, Ledger
 from kvlift.planner.lookups import Lookups
+from kvlift.planner.outcomes import Outcomes
 from kvlift.planner.ports import Directory, Pool, Prompt
 from kvlift.planner.request import Phase, Request, State
 from kvlift.store.protocol import MAX_KEYS
@@ -42,6 +43,7 @@ class Planner:
         *,
         shares_blocks: bool = True,
         role: Role = "both",
+        log_requests: bool = False,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`spaces` has each lane's shards. An engine `shares_blocks` if one request's loaded KV can serve another."""
@@ -49,6 +51,7 @@ class Planner:
         self._chunk = lanes[0].rule.chunk_tokens
         self._has_state = any(lane.state for lane in lanes)
         self.metrics = Recorder()
+        self._outcomes = Outcomes(self.metrics, log_requests)
         self._lookups = Lookups(lanes, spaces, directory, self.metrics, clock, awaits=role == "consumer")
         self._produces = role == "producer"
         self._most_tokens = MAX_KEYS // sum(map(len, spaces)) * self._chunk
@@ -121,9 +124,11 @@ class Planner:
         ends = self._ends(request, final, states)
         if ends and (states or ends[-1] > request.offered) and not self._refusal():
             self._offer(request, ends, tables(), states)
-            if start < request.prompt.length:
+            # A touch names the whole prefix, so one for each step of a long prompt would take quadratic time.
+            if start < request.prompt.length and 16 * request.offered >= 17 * request.touched:
+                request.touched = request.offered
                 # Or a prompt that takes many steps would lose its head to make room for its tail.
-                self._lookups.touch(request, request.offered)
+                self._lookups.touch(request, request.offered, ends=False)
         return (request.offered + 1) * self._chunk
 
     def finish(self, name: str, final: int, tables: Callable[[], Tables], states: Sequence[State] = ()) -> None:
@@ -211,14 +216,12 @@ class Planner:
         if request.counted:
             return
         request.counted = True
-        prompt, loaded = request.prompt.length, min(sum(request.loaded.values()), start)
-        tail = prompt - max(start, (prompt - 1) // self._chunk * self._chunk)
-        self.metrics.record("engine_tokens", start - loaded)
-        self.metrics.record("missed_tokens", tail, "tail")
-        self.metrics.record("missed_tokens", prompt - start - tail, request.why_missed)
+        prompt = request.prompt.length
+        reachable = (prompt - 1) // self._chunk * self._chunk
+        self._outcomes.count(request.id, prompt, reachable, start, request.loaded, request.why_missed)
 
     def _close_if_drained(self, request: Request) -> None:
         if request in self._draining and not request.jobs:
             self._draining.remove(request)
-            self._lookups.touch(request, request.offered)
+            self._lookups.touch(request, request.offered, ends=True)
             request.prompt.closed()

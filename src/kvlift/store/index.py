@@ -12,9 +12,10 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from kvlift.store.nodes import SplitArena
 from kvlift.store.protocol import NOWHERE, PAGE, PLACE
 from kvlift.tiers.arena import Arena, Run
-from kvlift.tiers.eviction import LRU
+from kvlift.tiers.eviction import Order, Verdict
 from kvlift.tiers.tier import Chunk, Tally
 
 PROMISE_SECONDS = 5.0
@@ -30,6 +31,21 @@ class Hold:
     keys: list[bytes] = field(default_factory=list)
     entries: list[bytes] = field(default_factory=list)
     reserved: list[tuple[bytes, bytes]] = field(default_factory=list)
+    after_pages: int = 0
+    """Of the prefix, before `keys`."""
+    _committed_pages: int = 0
+    _untended: int = 0
+
+    def take_part(self) -> "Hold":
+        """For a commit that goes on. It names the whole prefix only now and then, or a long save would be quadratic."""
+        self._untended += len(self.reserved)
+        if self.entries or 16 * self._untended >= len(self.keys):
+            part, self._untended = Hold(self.keys, self.entries, self.reserved), 0
+        else:
+            part = Hold([key for key, _ in self.reserved], [], self.reserved, self._committed_pages)
+        self._committed_pages += sum(_pages(entry) for _, entry in self.reserved)
+        self.entries, self.reserved = [], []
+        return part
 
 
 @dataclass(eq=False)
@@ -43,11 +59,15 @@ class Pin:
 
 class Index:
     def __init__(
-        self, capacity: int, clock: Callable[[], float], on_discard: Callable[[bytes], None] = lambda _: None
+        self,
+        capacity: int,
+        clock: Callable[[], float],
+        on_discard: Callable[[bytes], None] = lambda _: None,
+        split: SplitArena | None = None,
     ) -> None:
-        self._arena = Arena(capacity // PAGE)
+        self._arena, self._split = split or Arena(capacity // PAGE), split
         self._clock, self._on_discard = clock, on_discard
-        self._policy = LRU()
+        self._order = Order[bytes]()
         self._entries: dict[bytes, bytes] = {}
         self.pages = self._arena.pages
         self.tally = Tally()
@@ -78,18 +98,21 @@ class Index:
         return [key for key, entry in self._entries.items() if _chunk(entry).born < time]
 
     def victims(self) -> Iterator[bytes]:
-        return self._policy.victims()
+        return self._order.victims()
 
     def probe(self, keys: Sequence[bytes]) -> bytes:
         return bytes(map(self._entries.__contains__, keys))
 
     def touch(self, keys: Sequence[bytes]) -> None:
-        self._policy.touch([key for key in keys if key in self._entries])
+        self._order.touch([key for key in keys if key in self._entries])
+
+    def settle(self, prefix: Sequence[bytes], verdict: Verdict) -> None:
+        self._order.settle(prefix, verdict)
 
     def promise(self, keys: Sequence[bytes]) -> None:
         self._expire_promises()
         stored = [key for key in keys if key in self._entries]
-        self._policy.touch(stored)
+        self._order.touch(stored)
         deadline = self._clock() + PROMISE_SECONDS
         for key in stored:
             if key in self._promises:
@@ -168,9 +191,7 @@ class Index:
                 self._arena.give(_runs(entry))
         for entry in hold.entries:
             self._unread(entry)
-        if goes_on:
-            hold.reserved, hold.entries = [], []
-        else:
+        if not goes_on:
             self._holds.remove(hold)
         self.touch(hold.keys)
         # A load uses up one promise. Others may have been made the same, and a save was made none.
@@ -185,7 +206,7 @@ class Index:
         if key in self._promises:
             self._unpromise(key)
         entry = self._entries.pop(key)
-        self._policy.forget(key)
+        self._order.forget(key)
         self._on_discard(key)
         self._kv_bytes -= _chunk(entry).kv_bytes
         self.tally.add(key, -_pages(entry))
@@ -239,8 +260,12 @@ class Index:
 
     def _evict(self, pages: int) -> bool:
         """Free `pages` more pages, or as many as nobody relies on. False if nothing was evicted."""
-        victims = []
-        for key in self._policy.victims():
+        victims, order = [], self.victims()
+        if self._split and pages > 0:
+            order = self._split.nearest_first(
+                order, len(self._entries), lambda key: _RUN.unpack_from(self._entries[key])[0]
+            )
+        for key in order:
             if pages <= 0 or (self.must_wait_for and self.must_wait_for(key)):
                 break
             entry = self._entries[key]

@@ -4,13 +4,14 @@ A chunk's record is written after its bytes, and cleared some time after it is e
 its bytes, which the chunk's checksum shows, but a chunk that was synced is never lost to a crash.
 """
 
+import math
 import struct
 import time
 import zlib
 from collections.abc import Iterator, Sequence
 
 from kvlift.tiers.arena import MAX_RUNS, Arena, Run
-from kvlift.tiers.eviction import LRU
+from kvlift.tiers.eviction import Order
 from kvlift.tiers.tier import Chunk, Tally
 
 RECORD = struct.Struct(f"<32s{12 + 8 * MAX_RUNS}sII")
@@ -34,14 +35,14 @@ class Catalog:
         self.doomed: list[Run] = []
         """Erased pages, which must be destroyed before they are used again."""
         self._littered = True
-        self._policy = LRU()
+        self.order = Order[bytes]()
         self._slots = len(records) // RECORD.size
         self._free_slots: list[int] = []
         self.entries = dict(self._parse(records))
         self.arena = Arena(pages, self._claim_runs(written_pages))
         # Of those last used in one minute, the younger go first: they are a prefix's tail.
         fronts = {key: _FRONT.unpack_from(entry) for key, entry in self.entries.items()}
-        self._policy.touch(sorted(fronts, key=lambda key: (-fronts[key][1], fronts[key][2])))
+        self.order.touch(sorted(fronts, key=lambda key: (-fronts[key][1], fronts[key][2])))
 
     def describe(self, key: bytes) -> Chunk:
         _, _, born, kv_bytes = _FRONT.unpack_from(entry := self.entries[key])
@@ -55,7 +56,7 @@ class Catalog:
 
     def touch(self, keys: Sequence[bytes]) -> None:
         entries, minute = self.entries, _minute().to_bytes(4, "little")
-        self._policy.touch(stored := [*filter(entries.__contains__, keys)])
+        self.order.touch(stored := [*filter(entries.__contains__, keys)])
         for key in stored:
             if not (entry := entries[key]).startswith(minute, 4):
                 self._record(key, entry[:4] + minute + entry[8:])
@@ -63,7 +64,7 @@ class Catalog:
     def take(self, pages: int, evict: bool = True) -> list[Run] | None:
         """Room for a chunk, by eviction if need be."""
         while (runs := self.arena.take(pages)) is None:
-            if not evict or (oldest := next(self._policy.victims(), None)) is None or pages > self.arena.pages:
+            if not evict or (oldest := next(self.order.victims(), None)) is None or pages > self.arena.pages:
                 return None
             # Smaller chunks have left only small holes, and going on by age could empty most of the file.
             shredded = self.arena.free >= max(2 * pages, self.arena.pages // 16)
@@ -79,7 +80,7 @@ class Catalog:
             self._slots += 1
         front = _FRONT.pack(self._free_slots.pop(), _minute(), chunk.born, chunk.kv_bytes)
         self._record(key, front + b"".join(_RUN.pack(*run) for run in runs))
-        self._policy.touch([key])
+        self.order.touch([key])
         self.tally.add(key, chunk.pages)
 
     def scrub(self) -> None:
@@ -107,7 +108,7 @@ class Catalog:
 
     def _remove(self, key: bytes) -> list[Run]:
         runs = _runs(entry := self.entries.pop(key))
-        self._policy.forget(key)
+        self.order.forget(key)
         self.tally.add(key, -sum(pages for _, pages in runs))
         self._clear(_FRONT.unpack_from(entry)[0])
         return runs
@@ -131,7 +132,7 @@ class Catalog:
     def _claim_runs(self, written_pages: int) -> list[Run]:
         """The runs in use, in order."""
         runs = sorted((start, pages, key) for key, entry in self.entries.items() for start, pages in _runs(entry))
-        bad, end = {key for key, entry in self.entries.items() if len(entry) == _FRONT.size}, 0
+        bad, end = {key for key, entry in self.entries.items() if not _is_plausible(entry)}, 0
         for start, pages, key in runs:
             if start < end or not start < start + pages <= written_pages:
                 bad.add(key)
@@ -142,6 +143,11 @@ class Catalog:
         for key in self.entries:
             self.tally.add(key, self.describe(key).pages)
         return [(start, pages) for start, pages, key in runs if key not in bad]
+
+
+def _is_plausible(entry: bytes) -> bool:
+    """One without a time of birth would never expire."""
+    return len(entry) > _FRONT.size and math.isfinite(_FRONT.unpack_from(entry)[2])
 
 
 def _minute() -> int:
