@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format docs test-install test-deploy test-transformers test-vllm test-sglang test-mooncake test-gpu test-vllm-gpu memcheck gpu-wheels
+.PHONY: demo test lint format docs test-install test-deploy test-transformers test-vllm test-sglang test-mooncake
+.PHONY: soak test-soak fuzz test-gpu test-vllm-gpu memcheck gpu-wheels
 
 demo: .venv/.demo
 	$(BIN)/kvlift demo
@@ -52,9 +53,7 @@ test-sglang: .venv-sglang/.sglang
 ISOLATED := tests/real_mooncake/isolated
 test-mooncake: export VLLM_TARGET_DEVICE := cpu
 test-mooncake: export CUDA_VISIBLE_DEVICES :=
-test-mooncake: .venv/.dev .venv-vllm/.oldest
-	$(BIN)/pip install -q -e ".[mooncake]"
-	$(BIN)/python -c "import mooncake.store" || { apt-get update -q && apt-get install -qy libibverbs1 libnuma1 libcurl4; }
+test-mooncake: .venv/.mooncake .venv-vllm/.oldest
 	$(ISOLATED) $(BIN)/pytest -q -n 3 tests/real_mooncake $(PYTEST_ARGS)
 	.venv-vllm/bin/pip install -q ".[mooncake]"
 	$(ISOLATED) .venv-vllm/bin/python $(VLLM_PYTEST) -m mooncake
@@ -69,6 +68,20 @@ test-deploy: .venv/.dev $(DEPLOY_TOOLS)/bin/prometheus
 
 $(DEPLOY_TOOLS)/bin/prometheus: | .venv/.torch
 	micromamba create -qy -p $(DEPLOY_TOOLS) -c conda-forge prometheus kubernetes-server=1.34 kubernetes-client=1.34 etcd bubblewrap
+
+SOAK_SECONDS ?= 1800
+soak: .venv/.mooncake
+	OMP_NUM_THREADS=1 $(ISOLATED) $(BIN)/python -m tests.soak $(SOAK_SECONDS)
+
+test-soak: .venv/.mooncake
+	OMP_NUM_THREADS=1 $(ISOLATED) $(BIN)/pytest -q --noconftest tests/soak/test_checks.py
+
+# For each target.
+FUZZ_SECONDS ?= 300
+FUZZ_TARGETS ?= frames headers index
+fuzz: .venv/.dev
+	$(BIN)/pip install -q atheris
+	for target in $(FUZZ_TARGETS); do $(BIN)/python -m tests.fuzz $$target -max_total_time=$(FUZZ_SECONDS) || exit; done
 
 # Uses $(PYTHON)'s own vLLM, and needs 24 GB of GPU memory.
 test-vllm-gpu:
@@ -117,6 +130,11 @@ gpu-wheels:
 .venv/transformers/%: | .venv/.dev
 	$(if $(HUB_$*),$(BIN)/pip install -q --target $@ $(HUB_$*))
 	$(BIN)/pip install -q --no-deps --target $@ transformers==$*
+
+.venv/.mooncake: .venv/.dev
+	$(BIN)/pip install -q -e ".[mooncake]"
+	$(BIN)/python -c "import mooncake.store" || { apt-get update -q && apt-get install -qy libibverbs1 libnuma1 libcurl4; }
+	touch $@
 
 .venv/.demo: pyproject.toml | .venv/.torch
 	$(BIN)/pip install -q -e ".[transformers]"

@@ -1,4 +1,5 @@
 import re
+from dataclasses import fields
 from pathlib import Path
 
 import msgspec
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from kvlift import metrics
 from kvlift.metrics import METRICS, Exporter, Recorder
+from kvlift.sparse import SparseStats
 
 ROOT = Path(__file__).parents[1]
 records = st.lists(
@@ -74,6 +76,8 @@ def test_the_log_line_and_prometheus():
 def test_the_manual_has_the_declared_table_and_every_reason():
     page = (ROOT / "docs/metrics.md").read_text()
     assert metrics.reference() in page
+    assert metrics.reference(metrics.SPARSE) in page
+    assert {f"sparse_{field.name}" for field in fields(SparseStats)} == metrics.SPARSE.keys()
     source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
     for reason in re.findall(r"^\| `(\w+)` \| [A-Z]", page, re.MULTILINE):
         assert f'"{reason}"' in source

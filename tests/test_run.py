@@ -14,9 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvlift import ConfigError
+from kvlift.engines.releases import VLLM
 from kvlift.engines.sglang import launch as sglang
 from kvlift.engines.sglang import server_args
-from kvlift.engines.vllm import releases, transfer_config
+from kvlift.engines.vllm import transfer_config
 from kvlift.engines.vllm.launch import FLAG, attach
 
 SERVE = ["vllm", "serve", "a model", "--port", "8000"]
@@ -137,9 +138,9 @@ def test_an_old_release_is_refused_and_a_newer_one_warned_of(tmp_path, monkeypat
     result = kvlift("run", *SERVE, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert result.stderr == "kvlift: vLLM 0.31.2 is too old: kvlift supports 0.32 to 0.35\n"
     for version, warned in (("0.32.0+cpu", False), ("0.35.1rc1", False), ("0.36.0", True), ("0.1.dev9", True)):
-        monkeypatch.setattr(releases, "installed", lambda version=version: version)
-        releases.check_release()
-        assert bool(releases.untested()) == warned
+        monkeypatch.setattr(VLLM, "installed", lambda version=version: version)
+        VLLM.check()
+        assert bool(VLLM.untested()) == warned
 
 
 @pytest.mark.parametrize("given", [(FLAG, '{"kv_role": "kv_consumer"}'), (f"{FLAG}.kv_role", "kv_consumer")])

@@ -70,6 +70,21 @@ METRICS: Mapping[str, Metric] = {
     "held_blocks": Metric("gauge", "Device blocks kept from reuse for a transfer."),
 }
 
+SPARSE: Mapping[str, Metric] = {
+    "sparse_resident_hits": Metric("counter", "Positions that resolved to a resident page."),
+    "sparse_hot_hits": Metric("counter", "Positions found in a hot buffer, or fetched for another query of the call."),
+    "sparse_misses": Metric("counter", "Positions fetched from the host. Layers that share an index count once."),
+    "sparse_fetched_bytes": Metric("counter", "The size of those rows, in all layers."),
+    "sparse_mirrored_bytes": Metric("counter", "Bytes of sealed pages that this rank has sent to the host."),
+    "sparse_spilled_pages": Metric("counter", "Resident pages that a running request has given up."),
+    "sparse_requests": Metric("gauge", "Open requests."),
+    "sparse_host_capacity_bytes": Metric("gauge", "The size of the host pool."),
+    "sparse_host_bytes": Metric("gauge", "The part of it that is set aside for open requests."),
+    "sparse_device_capacity_bytes": Metric("gauge", "The size of all resident pages and hot buffers."),
+    "sparse_resident_bytes": Metric("gauge", "The resident pages that open requests hold."),
+}
+"""Of a `SparseKV`. No engine's adapter has one, so none exports these."""
+
 
 _FOR_THE_STORE = frozenset(
     {"loaded_tokens", "engine_tokens", "missed_tokens", "dropped_chunks", "moved_bytes", "transfer_seconds", "errors"}
@@ -187,11 +202,11 @@ class Exporter:
                     getattr(child, {"counter": "inc", "gauge": "set", "histogram": "observe"}[kind])(number)
 
 
-def reference() -> str:
-    """The table in `docs/metrics.md`."""
+def reference(declared: Mapping[str, Metric] = METRICS) -> str:
+    """A table in `docs/metrics.md`."""
     rows = [
         f"| `{name}` | {kind} | {', '.join(f'`{label}`' for label in labels)} | {help} |"
-        for name, (kind, help, labels, _) in METRICS.items()
+        for name, (kind, help, labels, _) in declared.items()
     ]
     return "\n".join(["| metric | type | labels | meaning |", "|---|---|---|---|", *rows])
 

@@ -11,11 +11,10 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from kvlift.engines.sglang.launch import TESTED
-from kvlift.engines.vllm.releases import NEWEST, OLDEST
+from kvlift.engines.releases import SGLANG, VLLM
 
 ROOT = Path(__file__).parents[2]
-ENGINES = [*(f"vllm=={major}.{minor}.0" for major, minor in (OLDEST, NEWEST)), f"sglang=={TESTED}"]
+ENGINES = [f"vllm=={VLLM.oldest}.0", f"vllm=={VLLM.newest}.0", f"sglang=={SGLANG.newest}"]
 UNSET = "PYTHONPATH", "PYTHONDONTWRITEBYTECODE"
 
 

@@ -9,7 +9,8 @@ import torch
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
 
 from kvlift import ConfigError, LayoutError
-from kvlift.engines.vllm import releases, transfer_config
+from kvlift.engines.releases import VLLM
+from kvlift.engines.vllm import transfer_config
 from kvlift.engines.vllm.checks import refuse_unservable
 from kvlift.engines.vllm.groups import lanes_of
 from kvlift.engines.vllm.launch import attach
@@ -28,7 +29,7 @@ def test_the_wheel_is_pure_and_left_the_engines_torch_alone():
 
 @in_child
 def test_doubts_are_voiced_at_start(models):
-    releases.NEWEST = (0, 1)
+    VLLM.newest = "0.1"
     engine = Engine(models["llama"], kv_transfer_config=transfer_config() | {"kv_load_failure_policy": "fail"})
     assert engine.log.count('add "kv_load_failure_policy": "recompute"') == 1
     assert engine.log.count("It goes on if its self-check passes") == 1

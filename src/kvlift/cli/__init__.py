@@ -6,7 +6,7 @@ from typing import Any
 
 import typer
 
-from kvlift.cli import bench, clear, config, demo, doctor, run, serve, stats
+from kvlift.cli import bench, clear, config, demo, doctor, plan, run, serve, stats, top
 from kvlift.cli.terminal import one_line
 from kvlift.errors import KVLiftError
 
@@ -16,7 +16,7 @@ _BadArguments: Any = typer.BadParameter.__base__
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo.demo)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
-for _command in (serve.serve, stats.stats, clear.clear, config.config, doctor.doctor, bench.bench):
+for _command in (serve.serve, stats.stats, top.top, clear.clear, config.config, doctor.doctor, bench.bench, plan.plan):
     app.command()(_command)
 
 

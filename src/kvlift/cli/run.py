@@ -10,9 +10,9 @@ import typer
 
 from kvlift.cli.flags import takes_settings
 from kvlift.config import SETTINGS, load_settings
+from kvlift.engines.releases import SGLANG, VLLM
 from kvlift.engines.sglang import launch as sglang
 from kvlift.engines.vllm import launch as vllm
-from kvlift.engines.vllm import releases
 from kvlift.errors import UsageError
 
 EXAMPLE = "kvlift run --host-size 8GB -- vllm serve MODEL"
@@ -26,13 +26,13 @@ def run(
 ) -> None:
     """Start vLLM or SGLang with kvlift attached."""
     if command and sglang.is_command(command):
-        check_release, attach = sglang.check_release, sglang.attach
+        releases, attach = SGLANG, sglang.attach
     elif command and any(Path(word).name.partition(".")[0] == "vllm" for word in command):
-        check_release, attach = releases.check_release, vllm.attach
+        releases, attach = VLLM, vllm.attach
     else:
         raise UsageError(f"give vLLM's command, or SGLang's, after --, as in: {EXAMPLE}")
     load_settings(settings, source="a flag")
-    check_release()
+    releases.check()
     command = attach(command, settings)
     if show:
         print(shlex.join(command))

@@ -1,26 +1,20 @@
 """The engines that are installed, against those that kvlift supports. None is imported."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from importlib import metadata
 
 from kvlift.config import Settings
 from kvlift.doctor.finding import Finding
-from kvlift.engines.sglang import launch as sglang
-from kvlift.engines.vllm import releases as vllm
+from kvlift.engines.releases import SGLANG, VLLM, Releases, numbers
 from kvlift.errors import ConfigError
 
 OLDEST_TRANSFORMERS = "5.17"
 
 
 def check(settings: Settings) -> Iterator[Finding]:
-    findings = []
-    if version := vllm.installed():
-        findings.append(_judge("vLLM", version, vllm.SUPPORTED, vllm.check_release, tested=not vllm.untested()))
-    if version := sglang.installed():
-        tested = sglang.release(version) == sglang.release(sglang.TESTED)
-        findings.append(_judge("SGLang", version, sglang.TESTED, sglang.check_release, tested))
+    findings = [_judge(releases, version) for releases in (VLLM, SGLANG) if (version := releases.installed())]
     for found in [*metadata.distributions(name="transformers")][:1]:
-        if sglang.release(found.version) >= sglang.release(OLDEST_TRANSFORMERS):
+        if numbers(found.version) >= numbers(OLDEST_TRANSFORMERS):
             findings.append(Finding("ok", f"Transformers {found.version}"))
         else:
             # An engine may pin it, and doesn't need it to be newer.
@@ -30,12 +24,12 @@ def check(settings: Settings) -> Iterator[Finding]:
     yield from findings or [Finding("note", "no vLLM, SGLang or Transformers in this environment", advice)]
 
 
-def _judge(engine: str, version: str, supported: str, check_release: Callable[[], None], tested: bool) -> Finding:
-    advice = f"install {engine} {supported}"
+def _judge(releases: Releases, version: str) -> Finding:
+    advice = f"install {releases.engine} {releases.supported}"
     try:
-        check_release()
+        releases.check()
     except ConfigError as error:
         return Finding("failure", str(error), advice)
-    if tested:
-        return Finding("ok", f"{engine} {version}")
-    return Finding("warning", f"kvlift was not tested with {engine} {version}", advice)
+    if releases.untested():
+        return Finding("warning", f"kvlift was not tested with {releases.engine} {version}", advice)
+    return Finding("ok", f"{releases.engine} {version}")

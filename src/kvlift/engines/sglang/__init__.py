@@ -2,7 +2,8 @@
 
 from importlib import import_module
 
-from kvlift.engines.sglang.launch import LINKER, STORAGE, check_release, server_args
+from kvlift.engines.releases import SGLANG
+from kvlift.engines.sglang.launch import LINKER, STORAGE, server_args
 
 __all__ = ["server_args"]
 
@@ -13,5 +14,5 @@ def __getattr__(name: str) -> object:
     # SGLang asks for the classes by name. `kvlift run` passes through here too, and must not import SGLang.
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    check_release()
+    SGLANG.check()
     return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

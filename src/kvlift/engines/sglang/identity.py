@@ -13,7 +13,7 @@ from sglang.srt.runtime_context import get_context
 
 from kvlift import namespaces
 from kvlift.engines import weights
-from kvlift.engines.sglang.launch import installed
+from kvlift.engines.releases import SGLANG
 
 _OPTIONS = (
     *("device", "dtype", "kv_cache_dtype", "mamba_ssm_dtype", "qsa_indexer_dtype", "quantization", "modelopt_quant"),
@@ -44,7 +44,7 @@ def model_name() -> str:
     # A daemon that outlives engines holds what was in the files when it started.
     if option("weight_cache_mode") == "client" or any(map(option, _OTHER_WEIGHTS)):
         form = "unknown"
-    description = [installed(), [*map(option, _OPTIONS)], _files(model, option("revision"), form)]
+    description = [SGLANG.installed(), [*map(option, _OPTIONS)], _files(model, option("revision"), form)]
     if draft := option("speculative_draft_model_path"):
         form = option("speculative_draft_load_format") or form
         description.append(_files(draft, option("speculative_draft_model_revision"), form))

@@ -1,9 +1,7 @@
-"""Attaching kvlift to SGLang's arguments. This reads the package's metadata, and doesn't import it."""
+"""Attaching kvlift to SGLang's arguments."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
-from importlib import metadata
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -11,7 +9,6 @@ from typing import Any
 from kvlift.config import for_engine
 from kvlift.errors import ConfigError
 
-TESTED = "0.5.23"
 MODULE, LINKER, STORAGE = "kvlift.engines.sglang", "KVLiftLinker", "KVLiftStorage"
 HIERARCHICAL, BACKEND = "--enable-hierarchical-cache", "--hicache-storage-backend"
 EXTRA = f"{BACKEND}-extra-config"
@@ -70,23 +67,6 @@ def attach(command: Sequence[str], settings: Mapping[str, object]) -> list[str]:
         if given is not True:
             kept.append(given if isinstance(given, str) else json.dumps(given))
     return kept
-
-
-def installed() -> str | None:
-    try:
-        return metadata.version("sglang")
-    except metadata.PackageNotFoundError:
-        return None
-
-
-def check_release() -> None:
-    # A build from source without its tags calls itself 0.0.0, whatever its age.
-    if (version := installed()) and (0, 0, 0) < release(version) < release(TESTED):
-        raise ConfigError(f"SGLang {version} is too old: kvlift supports {TESTED}")
-
-
-def release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def _as_object(text: str) -> dict[str, Any]:

@@ -14,7 +14,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvlift.config import Settings, load_settings
-from kvlift.engines.vllm import launch, multi, releases
+from kvlift.engines.releases import VLLM
+from kvlift.engines.vllm import launch, multi
 from kvlift.engines.vllm.checks import refuse_unservable
 from kvlift.engines.vllm.groups import lanes_of
 from kvlift.engines.vllm.identity import ranks_on_host
@@ -181,7 +182,7 @@ def _settings_of(config: Any) -> Settings:
 
 
 def _warn_of_doubts(config: Any) -> None:
-    if warning := releases.untested():
+    if warning := VLLM.untested():
         log.warning(warning)
     # Within a MultiConnector our own config is a child's, and only the parent's policy counts.
     if (get_current_vllm_config_or_none() or config).kv_transfer_config.kv_load_failure_policy != "recompute":

@@ -10,7 +10,7 @@ from typing import Any
 
 from kvlift import namespaces
 from kvlift.engines import weights
-from kvlift.engines.vllm.releases import installed
+from kvlift.engines.releases import VLLM
 
 ENGINE = "vLLM"
 # Releases differ in which of these they have.
@@ -54,7 +54,7 @@ def model_name(config: Any) -> str:
     draft = speculative and speculative.draft_model_config
     description = [
         # A release may change what the same pages mean.
-        installed(),
+        VLLM.installed(),
         _describe(config, config.model_config),
         _pick(config.cache_config, _CACHE),
         speculative and speculative.method,
