@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format test-transformers test-vllm test-sglang test-mooncake test-gpu test-vllm-gpu memcheck gpu-wheels
+.PHONY: demo test lint format docs test-install test-deploy test-transformers test-vllm test-sglang test-mooncake
+.PHONY: soak test-soak fuzz test-gpu test-vllm-gpu memcheck gpu-wheels
 
 demo: .venv/.demo
 	$(BIN)/kvlift demo
@@ -18,6 +19,9 @@ lint: .venv/.dev
 format: .venv/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: .venv/.dev
+	$(BIN)/python -m tests.commands_page
 
 # `make test` has the newest Transformers. 5.17 needs an older hub client, which lacks the newer one's pytest plug-in.
 TRANSFORMERS_RELEASES ?= 5.17.0 5.19.0
@@ -49,12 +53,35 @@ test-sglang: .venv-sglang/.sglang
 ISOLATED := tests/real_mooncake/isolated
 test-mooncake: export VLLM_TARGET_DEVICE := cpu
 test-mooncake: export CUDA_VISIBLE_DEVICES :=
-test-mooncake: .venv/.dev .venv-vllm/.oldest
-	$(BIN)/pip install -q -e ".[mooncake]"
-	$(BIN)/python -c "import mooncake.store" || { apt-get update -q && apt-get install -qy libibverbs1 libnuma1 libcurl4; }
+test-mooncake: .venv/.mooncake .venv-vllm/.oldest
 	$(ISOLATED) $(BIN)/pytest -q -n 3 tests/real_mooncake $(PYTEST_ARGS)
 	.venv-vllm/bin/pip install -q ".[mooncake]"
 	$(ISOLATED) .venv-vllm/bin/python $(VLLM_PYTEST) -m mooncake
+
+# The git URL installs the last commit, not the working tree.
+test-install: .venv/.dev
+	PATH=$(CURDIR)/$(BIN):$$PATH $(BIN)/pytest -q -n 2 --dist loadgroup tests/real_install $(PYTEST_ARGS)
+
+DEPLOY_TOOLS := $(CURDIR)/.venv/deploy-tools
+test-deploy: .venv/.dev $(DEPLOY_TOOLS)/bin/prometheus
+	PATH=$$PATH:$(DEPLOY_TOOLS)/bin $(ISOLATED) $(BIN)/pytest -q tests/real_deploy $(PYTEST_ARGS)
+
+$(DEPLOY_TOOLS)/bin/prometheus: | .venv/.torch
+	micromamba create -qy -p $(DEPLOY_TOOLS) -c conda-forge prometheus kubernetes-server=1.34 kubernetes-client=1.34 etcd bubblewrap
+
+SOAK_SECONDS ?= 1800
+soak: .venv/.mooncake
+	OMP_NUM_THREADS=1 $(ISOLATED) $(BIN)/python -m tests.soak $(SOAK_SECONDS)
+
+test-soak: .venv/.mooncake
+	OMP_NUM_THREADS=1 $(ISOLATED) $(BIN)/pytest -q --noconftest tests/soak/test_checks.py
+
+# For each target.
+FUZZ_SECONDS ?= 300
+FUZZ_TARGETS ?= frames headers index
+fuzz: .venv/.dev
+	$(BIN)/pip install -q atheris
+	for target in $(FUZZ_TARGETS); do $(BIN)/python -m tests.fuzz $$target -max_total_time=$(FUZZ_SECONDS) || exit; done
 
 # Uses $(PYTHON)'s own vLLM, and needs 24 GB of GPU memory.
 test-vllm-gpu:
@@ -70,7 +97,7 @@ test-gpu:
 # Without torch's pool, each tensor is an allocation of its own, whose bounds the checker knows.
 memcheck:
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(MAKE) test-gpu UNDER="compute-sanitizer --tool memcheck --error-exitcode 1" \
-		PYTEST_ARGS="tests/test_movers.py tests/test_layouts.py $(PYTEST_ARGS)"
+		PYTEST_ARGS="tests/test_movers.py tests/test_layouts.py tests/sparse/test_against_gather.py $(PYTEST_ARGS)"
 
 # For a GPU machine with no network: run this elsewhere, and copy .wheels/ along.
 GPU_PYTHON_VERSION ?= 3.12
@@ -103,6 +130,11 @@ gpu-wheels:
 .venv/transformers/%: | .venv/.dev
 	$(if $(HUB_$*),$(BIN)/pip install -q --target $@ $(HUB_$*))
 	$(BIN)/pip install -q --no-deps --target $@ transformers==$*
+
+.venv/.mooncake: .venv/.dev
+	$(BIN)/pip install -q -e ".[mooncake]"
+	$(BIN)/python -c "import mooncake.store" || { apt-get update -q && apt-get install -qy libibverbs1 libnuma1 libcurl4; }
+	touch $@
 
 .venv/.demo: pyproject.toml | .venv/.torch
 	$(BIN)/pip install -q -e ".[transformers]"

@@ -17,10 +17,15 @@ from kvlift.store.blueprint import Blueprint
 from kvlift.store.index import Hold
 from kvlift.store.levels import Levels
 from kvlift.store.mapping import map_shared
+from kvlift.store.nodes import SplitArena
+from kvlift.store.observatory import Observatory
+from kvlift.store.reports import report, survey
 from kvlift.tiers.tier import LocalTier
 
 # A job that takes a lease is back within moments, with the link waiting. Polling saves waking up for it.
 ALERT_SECONDS = 0.001
+# One read can hold thousands, and the other clients wait meanwhile.
+REQUESTS_A_TURN = 16
 
 _decode = msgspec.msgpack.Decoder(protocol.Request).decode
 
@@ -34,9 +39,16 @@ class _Client:
         self.sock = sock
         self.inbox = bytearray()
         self.outbox = memoryview(b"")
+        self.turn = REQUESTS_A_TURN
+        """The requests left of its turn. At 0 its inbox may hold more, and it is not listened to."""
         self.holds: dict[int, Hold] = {}
+        self.node: int | None = None
         self.parked = False
         """It waits for the cluster, and is not listened to meanwhile."""
+
+    @property
+    def leased_keys(self) -> int:
+        return sum(len(hold.keys) for hold in self.holds.values())
 
 
 class Server:
@@ -48,6 +60,7 @@ class Server:
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._wake = partial(os.eventfd_write, self._bell, 1)
         arena = map_shared(self._memory, self._capacity)
+        self._split = SplitArena.over(blueprint.nodes, arena)
         self._recording = blueprint.open_recording()
         cluster = blueprint.join_cluster(self._memory, arena)
         self._levels = Levels(
@@ -60,7 +73,9 @@ class Server:
             self._recording,
             self._wake,
             self._note_eviction,
+            self._split,
         )
+        self._observatory = Observatory(self._levels, self._split)
         self._version = protocol.CLUSTERED if cluster else protocol.VERSION
         self._clients: set[_Client] = set()
         self._evicted: dict[_Client, list[bytes]] = {}
@@ -94,7 +109,7 @@ class Server:
         if self._recording:
             self._recording.close()
         self._wake()
-        while (flushed := self._levels.flushed(ticket)) is None:
+        while (flushed := self._levels.flushes.worked(ticket)) is None:
             self._turn(listener)
         return flushed
 
@@ -132,7 +147,9 @@ class Server:
         try:
             if len(self._clients) >= protocol.MAX_CLIENTS:
                 raise _Violation
-            welcome = protocol.Welcome(self._version, self._capacity, self._levels.layered, self._levels.problems)
+            welcome = protocol.Welcome(
+                self._version, self._capacity, self._levels.layered, self._levels.problems, observes=True
+            )
             socket.send_fds(sock, [protocol.frame(welcome)], [self._memory])
         except (OSError, _Violation):
             sock.close()
@@ -145,11 +162,17 @@ class Server:
         try:
             if client.outbox:
                 self._flush(client)
+            elif not client.turn:
+                pass
             elif data := client.sock.recv(1 << 16):
                 client.inbox += data
             else:
                 raise ConnectionResetError
-            while not (client.outbox or client.parked) and (body := protocol.next_frame(client.inbox)) is not None:
+            client.turn = REQUESTS_A_TURN
+            while client.turn and not (client.outbox or client.parked):
+                if (body := protocol.next_frame(client.inbox)) is None:
+                    break
+                client.turn -= 1
                 if (answer := self._answer(client, _decode(body))) is not None:
                     client.outbox = memoryview(protocol.frame(answer))
                     self._flush(client)
@@ -159,7 +182,8 @@ class Server:
         if client.parked:
             self._selector.unregister(client.sock)
         else:
-            self._selector.modify(client.sock, selectors.EVENT_WRITE if client.outbox else selectors.EVENT_READ, client)
+            goes_on = client.outbox or not client.turn
+            self._selector.modify(client.sock, selectors.EVENT_WRITE if goes_on else selectors.EVENT_READ, client)
 
     def _resume(self, client: _Client, keys: list[bytes]) -> None:
         if client in self._clients:
@@ -170,10 +194,14 @@ class Server:
         levels, index, holds = self._levels, self._levels.index, client.holds
         if isinstance(request, protocol.Expect | protocol.Lease):
             self._alert_until = time.monotonic() + ALERT_SECONDS
+        if self._split:
+            self._split.home = client.node
         match request:
             case protocol.Probe(keys):
                 client.parked = levels.look_further(keys, partial(self._resuming.append, (client, keys)))
                 return None if client.parked else levels.probe(keys)
+            case protocol.Lease() | protocol.Fetch() if client.leased_keys > protocol.MAX_LEASED_KEYS:
+                raise _Violation
             case protocol.Lease(keys, None) if len(holds) < protocol.MAX_LEASES:
                 lease = next(self._lease_ids)
                 return protocol.Leased(lease, index.lease(holds.setdefault(lease, Hold()), keys))
@@ -200,22 +228,29 @@ class Server:
             case protocol.Discard(key):
                 levels.discard(key)
             case protocol.Report():
-                return levels.report()
+                return report(levels)
             case protocol.Changes(evictions):
                 evicted = self._evicted.pop(client, None)
                 if evictions:
                     self._evicted[client] = []
-                return protocol.Changed(levels.report(), evicted)
-            case protocol.Name(spaces, model):
-                levels.name(spaces, model)
+                return protocol.Changed(report(levels), evicted)
+            case protocol.Name():
+                self._observatory.name(client.sock, holds, request)
+            case protocol.Introduce():
+                client.node = request.node
+                self._observatory.introduce(client.sock, holds, request)
+            case protocol.Account(news):
+                self._observatory.account(client.sock, news)
+            case protocol.Observe():
+                return self._observatory.observe()
             case protocol.Flush(leaving):
                 return levels.flush(leaving)
             case protocol.Flushed(ticket):
-                return [] if (worked := levels.flushed(ticket)) is None else [worked]
+                return [] if (worked := levels.flushes.worked(ticket)) is None else [worked]
             case protocol.Clear(model):
                 return levels.clear(model)
             case protocol.Survey():
-                return levels.survey()
+                return survey(levels)
             case _:
                 raise _Violation
         return None
@@ -236,6 +271,7 @@ class Server:
         for hold in client.holds.values():
             self._levels.index.release(hold, commit=False)
         self._clients.remove(client)
+        self._observatory.leave(client.sock)
         self._evicted.pop(client, None)
         self._selector.unregister(client.sock)
         client.sock.close()

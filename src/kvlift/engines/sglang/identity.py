@@ -11,8 +11,9 @@ from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWei
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.runtime_context import get_context
 
+from kvlift import namespaces
 from kvlift.engines import weights
-from kvlift.engines.sglang.launch import installed
+from kvlift.engines.releases import SGLANG
 
 _OPTIONS = (
     *("device", "dtype", "kv_cache_dtype", "mamba_ssm_dtype", "qsa_indexer_dtype", "quantization", "modelopt_quant"),
@@ -43,7 +44,7 @@ def model_name() -> str:
     # A daemon that outlives engines holds what was in the files when it started.
     if option("weight_cache_mode") == "client" or any(map(option, _OTHER_WEIGHTS)):
         form = "unknown"
-    description = [installed(), [*map(option, _OPTIONS)], _files(model, option("revision"), form)]
+    description = [SGLANG.installed(), [*map(option, _OPTIONS)], _files(model, option("revision"), form)]
     if draft := option("speculative_draft_model_path"):
         form = option("speculative_draft_load_format") or form
         description.append(_files(draft, option("speculative_draft_model_revision"), form))
@@ -52,6 +53,16 @@ def model_name() -> str:
     # Adapters that are loaded later get random names, but these keep theirs from run to run.
     description += [_files(own.lora_path, config="adapter_config.json") for own in option("lora_paths") or ()]
     return json.dumps(description, default=str)
+
+
+def origin(name: str) -> namespaces.Origin:
+    """The parts of a `model_name`, by their names."""
+    run = this_run()
+    version, options, *files = json.loads(name)
+    kinds = ["weights", *(own for own in ("speculative_draft_model_path", "quantization_param_path") if option(own))]
+    kinds += [f"lora_paths.{number}" for number in range(len(files) - len(kinds))]
+    named = {kind: namespaces.private(run) if own == run else own for kind, own in zip(kinds, files, strict=True)}
+    return namespaces.Origin("SGLang", run, {"version": version, **named, **dict(zip(_OPTIONS, options, strict=True))})
 
 
 class Epoch:

@@ -14,9 +14,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvlift.config import Settings, load_settings
-from kvlift.engines.vllm import launch, multi, releases
+from kvlift.engines.releases import VLLM
+from kvlift.engines.vllm import launch, multi
 from kvlift.engines.vllm.checks import refuse_unservable
 from kvlift.engines.vllm.groups import lanes_of
+from kvlift.engines.vllm.identity import ranks_on_host
 from kvlift.engines.vllm.messages import Handshake, Reports, Step
 from kvlift.engines.vllm.scheduler import Scheduler
 from kvlift.engines.vllm.stats import Prometheus, Stats
@@ -170,8 +172,7 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
 
 
 def _settings_of(config: Any) -> Settings:
-    transfer, parallel = config.kv_transfer_config, config.parallel_config
-    ranks = parallel.world_size * max(1, parallel.data_parallel_size_local)
+    transfer, ranks = config.kv_transfer_config, ranks_on_host(config)
     settings = load_settings(
         transfer.kv_connector_extra_config, source="vLLM's connector config", ranks=ranks, engine="vllm"
     )
@@ -181,7 +182,7 @@ def _settings_of(config: Any) -> Settings:
 
 
 def _warn_of_doubts(config: Any) -> None:
-    if warning := releases.untested():
+    if warning := VLLM.untested():
         log.warning(warning)
     # Within a MultiConnector our own config is a child's, and only the parent's policy counts.
     if (get_current_vllm_config_or_none() or config).kv_transfer_config.kv_load_failure_policy != "recompute":
