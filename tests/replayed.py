@@ -162,7 +162,7 @@ def by_solo(prompts, capacity, ranks=2, **settings):
         for number, prompt in enumerate(prompts):
             digests, blocks = _digests(prompt), np.arange(len(prompt))
             device.wipe(prompt)
-            hit = min(len(solo.lookup(str(number), digests[:-1])) for solo in solos)
+            hit = min(len(solo.lookup(str(number), digests[:-1])[0]) for solo in solos)
             for solo in solos:
                 if hit:
                     assert solo.load([solo.accept(digests[hit - 1], TOKENS * hit)], [{0: blocks}], None).finish()
