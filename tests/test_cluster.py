@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 
 from kvlift import ConfigError
 from kvlift.config import load_settings
+from kvlift.tiers.cluster import child
 from kvlift.tiers.cluster import options as module
 from kvlift.tiers.cluster.messages import Call
 from kvlift.tiers.cluster.options import Options
@@ -129,3 +131,18 @@ def test_another_pools_file_is_not_mixed_in(tmp_path, master, size):
     )
     settings = load_settings({"cluster_master": master}, {"MOONCAKE_CONFIG_PATH": str(file)})
     assert settings.cluster_segment_size == size
+
+
+def test_a_client_that_hangs_while_it_joins_is_ended_in_good_time(monkeypatch):
+    """Found by the soak: it kept the pool out of use for ten minutes."""
+    monkeypatch.setattr(child, "GUEST_JOIN_SECONDS", 0.1)
+    # In place of Mooncake's client, which must not run outside its namespace.
+    start = subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda _, **keywords: start(["sleep", "60"], **keywords))
+    guest, owner = child.Child(options().as_guest), child.Child(options())
+    try:
+        assert isinstance(guest.joined.exception(20), TimeoutError)
+        assert not owner.ended
+    finally:
+        guest.kill()
+        owner.kill()

@@ -22,11 +22,14 @@ import msgspec
 
 from kvlift.tiers.cluster.messages import Call, Reply, Verb
 from kvlift.tiers.cluster.options import Options
+from kvlift.units import GIB
 
 SILENCE_SECONDS = 4.0
 """The longest that calls of one kind may all go unanswered."""
-# Joining registers the whole arena with the network cards, and a wipe goes through all the master's keys.
+# Joining registers memory with the network cards, and a wipe goes through all the master's keys.
 SLOW_SECONDS = {"join": 600.0, "wipe": 50.0, "ping": 15.0}
+GUEST_JOIN_SECONDS, JOIN_SECONDS_A_GIB = 30.0, 10.0
+"""The pool is out of use while a client hangs in joining, so one with little to register gets less time."""
 WATCH_SECONDS = 0.25
 DEFAULT_VARIABLES = {
     "MC_STORE_CLIENT_METRIC": "0",
@@ -72,6 +75,10 @@ class Child:
         self._lock, self._sending = threading.Lock(), threading.Lock()
         self._pending: dict[int, _Pending] = {}
         self._heard: dict[Verb, float] = {}
+        self._slow = dict(SLOW_SECONDS)
+        if not options.segment_size:
+            registered = options.buffer_size + (0 if arena is None else os.fstat(arena).st_size)
+            self._slow["join"] = min(SLOW_SECONDS["join"], GUEST_JOIN_SECONDS + JOIN_SECONDS_A_GIB * registered / GIB)
         self.ended: Exception | None = None
         self.joined = self.start("join")
         threading.Thread(target=self._listen, name="kvlift cluster replies", daemon=True).start()
@@ -120,6 +127,6 @@ class Child:
         with self._lock:
             oldest = {verb: since for _, verb, since in reversed(self._pending.values())}
         return any(
-            time.monotonic() > max(since, self._heard.get(verb, 0)) + SLOW_SECONDS.get(verb, SILENCE_SECONDS)
+            time.monotonic() > max(since, self._heard.get(verb, 0)) + self._slow.get(verb, SILENCE_SECONDS)
             for verb, since in oldest.items()
         )
