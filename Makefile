@@ -94,10 +94,12 @@ test-gpu:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('this torch sees no GPU')"
 	$(UNDER) $(PYTHON) -m pytest -q -m gpu $(PYTEST_ARGS)
 
-# Without torch's pool, each tensor is an allocation of its own, whose bounds the checker knows.
+# Without torch's pool, each tensor is an allocation of its own, whose bounds the checker knows. A graph needs the pool.
+MEMCHECK := compute-sanitizer --tool memcheck --error-exitcode 1
 memcheck:
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(MAKE) test-gpu UNDER="compute-sanitizer --tool memcheck --error-exitcode 1" \
-		PYTEST_ARGS="tests/test_movers.py tests/test_layouts.py tests/sparse/test_against_gather.py $(PYTEST_ARGS)"
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(MAKE) test-gpu UNDER="$(MEMCHECK)" \
+		PYTEST_ARGS="tests/test_movers.py tests/test_layouts.py tests/sparse/test_against_gather.py -k 'not graph' $(PYTEST_ARGS)"
+	$(MAKE) test-gpu UNDER="$(MEMCHECK)" PYTEST_ARGS="tests/sparse/test_against_gather.py -k graph $(PYTEST_ARGS)"
 
 # For a GPU machine with no network: run this elsewhere, and copy .wheels/ along.
 GPU_PYTHON_VERSION ?= 3.12

@@ -10,8 +10,8 @@ import mmap
 import random
 import threading
 import time
-from collections import deque
-from contextlib import contextmanager
+from collections import defaultdict, deque
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -62,9 +62,9 @@ class Run:
         return Workload(shape, self.size, self.device, **{"values": self.tiled, **options})
 
     @contextmanager
-    def aged(self, work, packing):
+    def aged(self, work, packing, **settings):
         """A cache whose arena has turned over, under prefixes of all lengths and hits that reorder them."""
-        with kvlift.Cache(work.kv, "benchmark", host_size=4 * self.size, packing=packing) as cache:
+        with kvlift.Cache(work.kv, "benchmark", host_size=4 * self.size, packing=packing, **settings) as cache:
             chance, recent, stored = random.Random(0), deque(maxlen=8), 0
             while stored < TURNOVERS * 4 * self.size:
                 tokens = 64 * chance.randint(1, len(work.tokens) // 64)
@@ -75,6 +75,14 @@ class Run:
                     work.tokens[: chance.randint(64, len(work.tokens))], work.target, chance.choice(recent)
                 ).result()
             yield cache
+
+    @contextmanager
+    def long_prefix(self, **settings):
+        """A lookup's cost doesn't depend on the size of chunks, and small ones let 128k tokens fit."""
+        small, tokens = torch.zeros(1, 2048, 64, 8, device=self.device), np.arange(128 * 1024)
+        with kvlift.Cache(kvlift.PagedKV(small, "block token dim"), "benchmark", host_size="64MB", **settings) as cache:
+            cache.save(tokens, range(2048)).result()
+            yield cache, tokens
 
     def cache_row(self, name, work, packing, layers=None):
         with self.aged(work, packing) as cache:
@@ -156,10 +164,7 @@ class Run:
                     f"256-token load, packing {packing}",
                     ms=1e3 * median(timed(lambda load=load: load().result()) for _ in range(101)),
                 )
-        # A lookup's cost doesn't depend on the size of chunks, and small ones let 128k tokens fit.
-        small, tokens = torch.zeros(1, 2048, 64, 8, device=self.device), np.arange(128 * 1024)
-        with kvlift.Cache(kvlift.PagedKV(small, "block token dim"), "benchmark", host_size="64MB") as cache:
-            cache.save(tokens, range(2048)).result()
+        with self.long_prefix() as (cache, tokens):
             for name, salt, expected in (("hit", None, len(tokens)), ("miss", "other", 0)):
                 assert cache.lookup(tokens, salt) == expected
                 self.report(
@@ -167,6 +172,32 @@ class Run:
                     f"128k-token lookup, {name}",
                     ms=1e3 * median(timed(partial(cache.lookup, tokens, salt)) for _ in range(31)),
                 )
+
+    def policies(self):
+        """What the default eviction costs against LRU. The two stores take turns, call by call."""
+        work, times = self.workload(), defaultdict(lambda: defaultdict(list))
+        with ExitStack() as stack:
+            caches = {
+                name: (
+                    stack.enter_context(self.aged(work, "on", eviction=name)),
+                    *stack.enter_context(self.long_prefix(eviction=name)),
+                )
+                for name in ("learned", "lru")
+            }
+            for number in range(8 * self.repeats):
+                for name, (cache, small, tokens) in sorted(caches.items(), reverse=number % 2):
+                    calls = {
+                        "save": partial(cache.save, work.tokens, work.source, f"turn {number}"),
+                        "load": partial(cache.load, work.tokens, work.target, f"turn {number}"),
+                    }
+                    for way, call in calls.items():
+                        times[way][name].append(timed(lambda call=call: call().result()))
+                    times["128k-token lookup, miss"][name].append(timed(partial(small.lookup, tokens, "other")))
+                    times["128k-token lookup, hit"][name].append(timed(partial(small.lookup, tokens)))
+                    work.load(cache, f"turn {number}")
+        for way, own in times.items():
+            learned, lru = (1e3 * median(own[name]) for name in caches)
+            self.report("policies", way, learned_ms=learned, lru_ms=lru, ratio=learned / lru)
 
     def capacity(self):
         for name, values in SYNTHETIC.items():
@@ -265,7 +296,7 @@ def _in_background(action):
 
 
 def main():
-    sections = ["raw", "packed", "shapes", "latency", "capacity", "beside"]
+    sections = ["raw", "packed", "shapes", "latency", "policies", "capacity", "beside"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("real_kv", type=Path, help="from real_kv.py")
     parser.add_argument("--json", type=Path)
