@@ -184,17 +184,20 @@ class Run:
                 )
                 for name in ("learned", "lru")
             }
-            for number in range(8 * self.repeats):
+            for number in range(4 * self.repeats):
                 for name, (cache, small, tokens) in sorted(caches.items(), reverse=number % 2):
                     calls = {
                         "save": partial(cache.save, work.tokens, work.source, f"turn {number}"),
                         "load": partial(cache.load, work.tokens, work.target, f"turn {number}"),
                     }
                     for way, call in calls.items():
+                        # As in the other rows.
+                        getattr(self.link, way)()
                         times[way][name].append(timed(lambda call=call: call().result()))
                     times["128k-token lookup, miss"][name].append(timed(partial(small.lookup, tokens, "other")))
                     times["128k-token lookup, hit"][name].append(timed(partial(small.lookup, tokens)))
-                    work.load(cache, f"turn {number}")
+            for cache, _, _ in caches.values():
+                work.check(partial(work.load, cache, f"turn {number}"))
         for way, own in times.items():
             learned, lru = (1e3 * median(own[name]) for name in caches)
             self.report("policies", way, learned_ms=learned, lru_ms=lru, ratio=learned / lru)

@@ -13,6 +13,5 @@ def interpreted(monkeypatch):
     from tests.interpreted import InterpretedDriver
 
     monkeypatch.setattr(core, "swapper_for", lambda tables, pool: CudaSwapper(tables, pool, InterpretedDriver()))
-    monkeypatch.setattr("kvlift.sparse.cuda.FETCH_PROGRAMS", 2)
     monkeypatch.setattr("kvlift.sparse.cuda.MIRROR_PROGRAMS", 2)
     monkeypatch.setattr("kvlift.sparse.cuda.LOOK_UP_BLOCK", 8)

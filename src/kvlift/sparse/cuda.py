@@ -22,8 +22,9 @@ from kvlift.units import MIB, format_size
 LOOK_UP_BLOCK = 128
 BLOCK = 256
 """Units of a row that a program of four warps moves at once."""
-FETCH_PROGRAMS = 64
-"""For each request, so that one alone can fill the link."""
+FETCH_PROGRAMS, LEAST_FETCH_PROGRAMS = 6144, 32
+"""For a batch: more than the chip runs at once, so that none is left with a long tail. For a request: enough to fill
+the link alone."""
 MIRROR_PROGRAMS, MIRROR_BLOCK = 8, 2048
 
 
@@ -89,11 +90,12 @@ class CudaSwapper:
     def resolve(self, plan: int, positions: Tensor) -> None:
         look_up, choose, fetch = self._arguments[plan]
         entries, count = len(positions), positions.numel() // len(positions)
+        programs = min(self._programs(count), max(FETCH_PROGRAMS // entries, LEAST_FETCH_PROGRAMS))
         with self._driver:
             stream = self._driver.callers_stream()
             stream.launch(self._look_up, cdiv(count, LOOK_UP_BLOCK), entries, (positions.data_ptr(), count, *look_up))
             stream.launch(self._choose, entries, 1, choose)
-            stream.launch(self._fetch, FETCH_PROGRAMS, entries, (count, *fetch))
+            stream.launch(self._fetch, programs, entries, (count, *fetch))
 
     def gather(self, slot: int, layer: int, out: Tensor) -> None:
         arguments = out.data_ptr(), len(out), self._tables.pages.data_ptr(), slot, *self._layers[layer]
