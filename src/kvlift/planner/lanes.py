@@ -1,5 +1,6 @@
 """Between an engine's block tables and chunks: which blocks a load fills, and which a save can take."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -45,7 +46,8 @@ class Lane(NamedTuple):
         """The chunks that hits of these ascending lengths need, that weren't sent and that are whole in `table`."""
         if self.rule.reach is None or isinstance(ends, range):
             # A window's freed blocks lead its table, so there is nothing to find among them.
-            chunks: Iterable[int] = range(max((sent + b"\0").find(0), table.count(NOT_HELD) // self.each), ends[-1])
+            freed = bisect_left(table, True, key=lambda block: block != NOT_HELD)
+            chunks: Iterable[int] = range(max((sent + b"\0").find(0), freed // self.each), ends[-1])
         else:
             chunks = sorted({chunk for end in ends for chunk in self.rule.needed(end)})
         return [chunk for chunk in chunks if not sent[chunk] and self._whole(self.blocks(table, [chunk]))]
