@@ -18,7 +18,8 @@ from kvlift.tiers.cluster.options import Options
 from kvlift.tiers.tier import Chunk, Damaged, Missing, Operation, Views
 from kvlift.units import format_size
 
-MAX_KNOWN = 1 << 19
+MAX_KNOWN, KNOWN_SECONDS = 1 << 19, 300.0
+"""What a lookup found is kept for the longest load that may follow it. Keeping it longer would only take memory."""
 MAX_ASKED = 1 << 15
 """Of a prefix's chunks, by one lookup, which has to end within its deadline."""
 FRESH_SECONDS = 1.0
@@ -226,9 +227,9 @@ class ClusterTier:
                 self._unsized[key] = None
 
     def _remember(self, key: bytes, pages: int) -> None:
-        self._known[key] = pages, time.monotonic()
+        self._known[key] = pages, (now := time.monotonic())
         self._known.move_to_end(key)
-        if len(self._known) > MAX_KNOWN:
+        while len(self._known) > MAX_KNOWN or next(iter(self._known.values()))[1] < now - KNOWN_SECONDS:
             self._known.popitem(last=False)
 
     def _note_read(self, key: bytes, size: int, reply: Reply | None) -> None:
