@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvlift.errors import KVLiftError
-from kvlift.store import protocol
+from kvlift.store import launch, protocol
 from kvlift.store.activity import MAX_NAMES, RECENT_SECONDS, Activity
 from kvlift.store.client import Connection, StoreDown
 from kvlift.units import MIB
@@ -183,3 +183,8 @@ def test_clients_cannot_make_it_count_without_end():
     activity = Activity()
     activity.add(dict.fromkeys(map(str, range(2 * MAX_NAMES)), 1))
     assert len(activity.totals) == len(activity.recent()[0]) == MAX_NAMES
+
+
+def test_a_store_that_listens_elsewhere_has_its_memory_set_aside(folder):
+    with serving("--store", folder / "elsewhere"), pytest.raises(KVLiftError, match="set aside for other"):
+        launch.arena_size(1 << 60)

@@ -11,7 +11,7 @@ from kvlift.config import load_settings
 from kvlift.errors import KVLiftError, UsageError
 from kvlift.namespaces import digest
 from kvlift.store.client import Connection, StoreDown
-from kvlift.store.launch import START_SECONDS, Launcher, NamedStore, PrivateStore, runtime_folder
+from kvlift.store.launch import START_SECONDS, Launcher, NamedStore, PrivateStore, runtime_folder, sockets
 from kvlift.store.observed import Observed
 from kvlift.store.protocol import Observe, Survey, Surveyed
 from kvlift.tiers.disk.files import DATA, INDEX
@@ -81,12 +81,7 @@ def connected(launcher: Launcher) -> Iterator[Connection]:
 
 def running() -> list[Path]:
     """This user's stores, frozen ones included: those are what an operator is looking for."""
-    folder = runtime_folder()
-    paths = {*folder.glob("*.sock")}
-    for sign in folder.glob("*.link"):
-        with suppress(OSError):
-            paths.add(sign.readlink())
-    return sorted(filter(_listens, paths))
+    return sorted(filter(_listens, sockets(runtime_folder())))
 
 
 def none_found(advice: str) -> UsageError:

@@ -42,6 +42,15 @@ def runtime_folder() -> Path:
     return folder
 
 
+def sockets(folder: Path) -> set[Path]:
+    """Where this user's stores may listen: in the runtime `folder`, or where a sign in it leads."""
+    paths = {*folder.glob("*.sock")}
+    for sign in folder.glob("*.link"):
+        with suppress(OSError):
+            paths.add(sign.readlink())
+    return paths
+
+
 def arena_size(host_size: int | None) -> int:
     return memory.arena_size(host_size, _claimed_by_others(runtime_folder()))
 
@@ -175,11 +184,11 @@ def _import_path() -> list[str]:
 def _claimed_by_others(folder: Path) -> int:
     """Memory that running stores may still touch, and which the system therefore still reports as free."""
     claimed = 0
-    for path in folder.glob("*.sock"):
+    for path in sockets(folder):
         try:
             with closing(Connection.to(path, within=1.0)) as other:
                 claimed += other.untouched
         except StoreDown as down:
-            if isinstance(down.__cause__, ConnectionRefusedError):
+            if path.parent == folder and isinstance(down.__cause__, ConnectionRefusedError):
                 path.unlink(missing_ok=True)
     return claimed
