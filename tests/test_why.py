@@ -211,3 +211,12 @@ def test_sglangs_linker_says_when_the_disk_came_too_late(folder, lines, monkeypa
 def test_top_has_a_hint_for_each_reason_in_the_manual():
     page = (Path(__file__).parents[1] / "docs/metrics.md").read_text()
     assert {*re.findall(r"^\| `(\w+)` \| [A-Z]", page, re.MULTILINE)} == top._HINTS.keys()
+
+
+def test_prompts_that_begin_alike_each_count_once(folder, lines):
+    pool, other = Pool(), [*range(64), *range(1000, 1192)]
+    with pool.cache(log_requests=True) as cache:
+        cache.save(TOKENS, BLOCKS).result()
+        assert (cache.lookup(other), cache.lookup(TOKENS)) == (64, 256)
+        assert [cache.load(tokens, BLOCKS).result().tokens for tokens in (other, TOKENS)] == [64, 256]
+    assert [line.rpartition("=")[2] for line in lines()] == ["absent", "tail"]

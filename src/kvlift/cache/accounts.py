@@ -3,8 +3,9 @@
 A load that follows a lookup is the same prompt, and counts only what it fails to restore.
 """
 
+import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -15,8 +16,8 @@ from kvlift.metrics import Recorder
 from kvlift.planner.outcomes import Outcomes
 from kvlift.store.protocol import FLAGS, IN_HOST
 
-MAX_LOOKUPS = 4096
-"""Of those that are remembered for their load."""
+MAX_HEADS, MAX_LOOKUPS = 1024, 64
+"""Lookups are remembered for their load: for so many first chunks, so many that begin with each."""
 _TIERS = {flag: tier for tier, flag in FLAGS.items()}
 
 
@@ -25,7 +26,9 @@ class Accounts:
 
     def __init__(self, metrics: Recorder, logs: bool, chunk_tokens: int) -> None:
         self._metrics, self._outcomes, self._chunk = metrics, Outcomes(metrics, logs), chunk_tokens
-        self._looked_up: dict[tuple[bytes, ...], int] = {}
+        self._lock = threading.Lock()
+        self._looked_up: dict[tuple[bytes, ...], deque[tuple[int, list[bytes]]]] = {}
+        """By the first chunk: each hit's length in chunks, and its last key."""
 
     def lookup(self, prefix: Prefix, hit: int, flags: bytes | None) -> None:
         """`flags` are the store's answer, if it gave one."""
@@ -34,12 +37,14 @@ class Accounts:
         # Only the log line needs them by tier.
         tiers = self._by_tier(prefix, hit, flags) if flags and self._outcomes.logs else {"host": hit * self._chunk}
         self._outcomes.count("lookup", prefix.tokens, prefix.chunks * self._chunk, hit * self._chunk, tiers, why)
-        if len(self._looked_up) >= MAX_LOOKUPS:
-            self._looked_up.clear()
-        self._looked_up[(*prefix.keys(1),)] = hit * self._chunk
+        with self._lock:
+            if len(self._looked_up) >= MAX_HEADS:
+                self._looked_up.clear()
+            alike = self._looked_up.setdefault((*prefix.keys(1),), deque(maxlen=MAX_LOOKUPS))
+            alike.append((hit, prefix.keys(hit)[-1:]))
 
     def load(self, prefix: Prefix, layers: range | None, started: float, store_up: bool, loading: Loading) -> None:
-        promised = self._looked_up.pop((*prefix.keys(1),), None)
+        promised = self._promised(prefix)
         # Without its keys, which would live as long as the caller keeps the future.
         shape = Prefix(prefix.tracks, prefix.rules, iter(()), prefix.tokens)
         loading.add_done_callback(partial(self._loaded, shape, layers, started, store_up, promised, loading.tokens))
@@ -49,6 +54,20 @@ class Accounts:
 
     def skip(self, tokens: int) -> None:
         self._outcomes.count("uncached", tokens, tokens, 0, {}, "skipped")
+
+    def _promised(self, prefix: Prefix) -> int | None:
+        """The tokens that this prompt's lookup found. Other prompts may begin alike, as with a system prompt."""
+        groups = len(prefix.tracks)
+        with self._lock:
+            if not (alike := self._looked_up.get((*prefix.keys(1),))):
+                return None
+            keys = prefix.keys(min(max(alike)[0], prefix.chunks))
+            own = [(hit, last) for hit, last in alike if not hit or keys[hit * groups - 1 : hit * groups] == last]
+            # Or else it loads only a part of its hit.
+            if not (own := own or [(hit, last) for hit, last in alike if hit > prefix.chunks]):
+                return None
+            alike.remove(found := max(own))
+        return found[0] * self._chunk
 
     def _loaded(
         self,
