@@ -188,3 +188,9 @@ def test_clients_cannot_make_it_count_without_end():
 def test_a_store_that_listens_elsewhere_has_its_memory_set_aside(folder):
     with serving("--store", folder / "elsewhere"), pytest.raises(KVLiftError, match="set aside for other"):
         launch.arena_size(1 << 60)
+
+
+def test_what_divides_engines_comes_before_their_many_ranks(folder):
+    pool = Pool()
+    with pool.cache() as first, pool.cache(store=first.store, chunk_tokens=128):
+        eventually(lambda: "differs from" in kvlift("top").partition("leases")[0])

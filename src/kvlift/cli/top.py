@@ -73,8 +73,12 @@ def top(
 
 
 def _screen(looks: Mapping[Path, Sight | str]) -> Group:
-    parts = [part for path, sight in looks.items() for part in _store(reading(path, sight))]
+    readings = [reading(path, sight) for path, sight in looks.items()]
+    parts = [part for own in readings for part in _store(own)]
     parts += map(_line, divisions({path: sight for path, sight in looks.items() if isinstance(sight, Sight)}))
+    # Last, since a terminal cuts off what doesn't fit, and each rank has a row.
+    for own in (own for own in readings if own.get("clients")):
+        parts += [_line(own["store"], "bold")] * (len(readings) > 1) + [_clients(own["clients"])]
     return Group(*parts) if looks else Group("No store of yours is running.")
 
 
@@ -95,7 +99,8 @@ def _store(own: Mapping[str, Any]) -> Iterator[RenderableType]:
         ]
         yield Text("breakers: ") + Text(", ").join(states)
     yield _tiers(own)
-    yield from filter(lambda table: table.row_count, (_misses(recent, total), _clients(own["clients"])))
+    if (misses := _misses(recent, total)).row_count:
+        yield misses
     yield ""
 
 
@@ -124,6 +129,7 @@ def _misses(recent: Mapping[str, Any], total: Mapping[str, Any]) -> Table:
 
 def _clients(clients: list[dict[str, Any]]) -> Table:
     table = _table("client", "role", "model", "namespace", right=("pid", "leases", "errors"))
+    table.title = None
     for own in clients:
         role = own["role"] + f" node {own['node']}" * (own["node"] is not None)
         texts = (own["engine"], role, own["model"], own["namespace"], own["pid"])
