@@ -1,5 +1,6 @@
 """The settings, and the host's memory."""
 
+import os
 import resource
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -19,6 +20,8 @@ _CAP_IPC_LOCK = 14
 def notices(settings: Settings) -> Iterator[Finding]:
     for notice in settings.notices:
         yield Finding("warning", notice, "`kvlift config` shows how each setting was read")
+    if (trace := settings.trace_path) and not settings.store and not _can_append(trace):
+        yield Finding("failure", f"trace_path: can't write {str(trace)!r}", "name another file")
     given = ", ".join(settings.sources)
     yield Finding("ok", f"given: {given}" if given else "all are defaults")
 
@@ -72,6 +75,12 @@ def nodes(settings: Settings, root: Path = Path("/")) -> Iterator[Finding]:
     elif refusal := numa.refusal(found[0].id):
         fact = f"host_size can't be split among the nodes: {refusal}"
         yield Finding("warning", fact, "give the store's container the capability SYS_NICE")
+
+
+def _can_append(file: Path) -> bool:
+    if os.path.exists(file):
+        return file.is_file() and os.access(file, os.W_OK)
+    return os.path.isdir(file.parent) and os.access(file.parent, os.W_OK | os.X_OK)
 
 
 def _may_lock_any(root: Path) -> bool:
