@@ -32,10 +32,18 @@ _SOCKET_PATH_LIMIT = 107
 def runtime_folder() -> Path:
     """Where this user's stores listen. Whoever can enter it can read the KV, so it must be ours alone."""
     name = f"kvlift-{os.getuid()}"
-    folder = Path(tempfile.gettempdir(), name)
+    try:
+        folder = Path(tempfile.gettempdir(), name)
+    except FileNotFoundError:
+        raise ConfigError("there is no temporary folder that can be written: set TMPDIR to one") from None
     if len(os.fsencode(folder / _socket_name())) > _SOCKET_PATH_LIMIT:
         folder = Path("/tmp", name)
-    folder.mkdir(mode=0o700, exist_ok=True)
+    try:
+        folder.mkdir(mode=0o700)
+    except FileExistsError:
+        pass
+    except OSError as error:
+        raise ConfigError(f"can't make {str(folder)!r}: {error.strerror}; set TMPDIR") from None
     found = folder.lstat()
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
         raise ConfigError(f"{str(folder)!r} must be your own folder, with mode 0700: fix it, or set TMPDIR")
