@@ -194,3 +194,10 @@ def test_what_divides_engines_comes_before_their_many_ranks(folder):
     pool = Pool()
     with pool.cache() as first, pool.cache(store=first.store, chunk_tokens=128):
         eventually(lambda: "differs from" in kvlift("top").partition("leases")[0])
+
+
+def test_the_doctors_chunks_are_compared_with_no_engine(folder):
+    pool = Pool()
+    with pool.cache() as first, pool.cache("kvlift doctor", store=first.store):
+        eventually(lambda: "of kvlift doctor" in kvlift("stats"))
+        assert "differs from" not in kvlift("stats")

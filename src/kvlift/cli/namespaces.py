@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kvlift.cli.stores import UNNAMED, Sight
+from kvlift.doctor import trip
 from kvlift.namespaces import differing
 from kvlift.store.observed import Namespace
 
@@ -51,6 +52,9 @@ def divisions(sights: Mapping[Path, Sight]) -> Iterator[str]:
     earlier: dict[str, tuple[Namespace, Path]] = {}
     for path, sight in sights.items():
         for own in sight.observed.namespaces:
+            # No engine was meant to share with it.
+            if own.model == trip.MODEL:
+                continue
             if own.id in earlier:
                 if not all("cluster_up" in sights[store].surveyed.gauges for store in (path, earlier[own.id][1])):
                     yield f"{own.id} is in two stores, which share nothing: give its engines the same `store`"
