@@ -143,11 +143,6 @@ def _expect(tokens: int, wanted: int) -> None:
         raise KVLiftError(f"only {tokens} of {wanted} tokens were transferred")
 
 
-def _pci_address(index: int) -> str:
-    gpu: Any = torch.cuda.get_device_properties(index)
-    return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
-
-
 def _check_room(size: int, device: torch.device) -> None:
     room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else memory.available() // 2
     if 4 * size > room:

@@ -20,11 +20,11 @@ from typing import Any
 import torch
 
 from kvlift import memory, numa
-from kvlift.bench import LLAMA_3_8B, Comparison, Link, Rates, Workload, _check_room, _name, _pci_address, _rows
+from kvlift.bench import LLAMA_3_8B, Comparison, Link, Rates, Workload, _check_room, _name, _rows
 from kvlift.cache import Cache
 from kvlift.config import Settings
 from kvlift.errors import KVLiftError, UsageError
-from kvlift.store.launch import PrivateStore, _import_path
+from kvlift.store.launch import PrivateStore, child_environment
 from kvlift.units import format_size
 
 STEP_SECONDS = 300.0
@@ -44,7 +44,7 @@ class _Worker:
             stdout=subprocess.PIPE,
             bufsize=0,
             process_group=0,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(_import_path())},
+            env=child_environment(),
         )
 
     def tell(self, step: str) -> None:
@@ -125,7 +125,7 @@ def _work(device: torch.device, size: int, store: str, model: str) -> Iterator[o
     node = None
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        node = numa.node_of(_pci_address(device.index))
+        node = numa.node_of(numa.address_of(torch.cuda.get_device_properties(device.index)))
     _check_room(size, device)
     work = Workload(LLAMA_3_8B, size, device)
     # A ceiling that crossed the sockets' link would flatter kvlift.

@@ -9,7 +9,7 @@ import os
 import platform
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvlift.units import KIB
 
@@ -45,6 +45,11 @@ def policy(root: Path = Path("/")) -> str | None:
     except OSError:
         return None
     return named[0] if named and named != ["default"] else None
+
+
+def address_of(gpu: Any) -> str:
+    """The PCI address in what `torch.cuda.get_device_properties` gives."""
+    return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
 
 
 def node_of(address: str, root: Path = Path("/")) -> int | None:

@@ -1,7 +1,6 @@
 """What a client tells its store for `kvlift stats` and `top`: who it is, and how its requests have fared."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 
@@ -49,5 +48,4 @@ def node_of(device: torch.device) -> int | None:
     """The NUMA node that a GPU hangs on."""
     if device.type != "cuda" or len(numa.nodes()) < 2:
         return None
-    own: Any = torch.cuda.get_device_properties(device)
-    return numa.node_of(f"{own.pci_domain_id:04x}:{own.pci_bus_id:02x}:{own.pci_device_id:02x}.0")
+    return numa.node_of(numa.address_of(torch.cuda.get_device_properties(device)))

@@ -18,8 +18,6 @@ def check(settings: Settings, root: Path = Path("/")) -> Iterator[Finding]:
         return
     import torch
 
-    from kvlift.bench import _pci_address
-
     if not torch.cuda.is_available():
         yield _absent(torch.__version__, bool(torch.version.cuda), len(numa.gpus(root)))
         return
@@ -30,7 +28,7 @@ def check(settings: Settings, root: Path = Path("/")) -> Iterator[Finding]:
         yield Finding("failure", "Triton is not installed", "reinstall torch with its dependencies")
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
-        yield _link(f"GPU {index}, {gpu.name} with {format_size(gpu.total_memory)}", _pci_address(index), root)
+        yield _link(f"GPU {index}, {gpu.name} with {format_size(gpu.total_memory)}", numa.address_of(gpu), root)
     load, save = _rates()
     yield Finding("ok", f"a plain copy goes to GPU 0 at {load / 1e9:.1f} GB/s, and back at {save / 1e9:.1f}")
     if not settings.pin_memory:

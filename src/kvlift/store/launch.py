@@ -46,6 +46,13 @@ def arena_size(host_size: int | None) -> int:
     return memory.arena_size(host_size, _claimed_by_others(runtime_folder()))
 
 
+def child_environment() -> dict[str, str]:
+    """In which `python -P` imports the very kvlift that we did, however we came by it."""
+    # The script's own folder comes last, or a user's `random.py` or `select.py` would shadow the real one.
+    path = [*sys.path[0 if sys.flags.safe_path else 1 :], *sys.path[:1]]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
+
+
 class Launcher(Protocol):
     path: Path
 
@@ -157,19 +164,13 @@ def _spawn(path: Path, blueprint: Blueprint, detached: bool) -> tuple["subproces
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             start_new_session=detached,
-            # The child must import the very kvlift that we did, however we came by it.
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(_import_path())},
+            env=child_environment(),
         )
     return process, ours
 
 
 def _socket_name(name: str = "") -> str:
     return f"{sha256(ascii(name).encode()).hexdigest()[:12] if name else secrets.token_hex(6)}.sock"
-
-
-def _import_path() -> list[str]:
-    # Not the script's own folder, where a user's `random.py` or `select.py` would shadow the real one.
-    return [*sys.path[0 if sys.flags.safe_path else 1 :], *sys.path[:1]]
 
 
 def _claimed_by_others(folder: Path) -> int:
