@@ -9,8 +9,7 @@ import pytest
 import torch
 
 import kvlift
-from kvlift import bench_all
-from kvlift.bench import Link, Shape, Workload
+from kvlift.bench import Link, Shape, Workload, several
 from kvlift.cli.bench import _show
 from kvlift.cli.bench import bench as command
 from kvlift.transfer.cpu import CpuMover
@@ -49,7 +48,7 @@ def test_a_load_that_restores_nothing_is_not_timed(monkeypatch):
 
 def test_several_workers_share_one_store_and_add_up(capsys):
     before = psutil.Process().children()
-    report = bench_all.survey_all(8 * MIB, ["cpu", "cpu"], repeats=1)
+    report = several.survey_all(8 * MIB, ["cpu", "cpu"], repeats=1)
     assert (report["device"], report["bytes"]) == ("2 x the CPU", 16 * MIB)
     for path in ("link", "raw", "packed"):
         for way in ("load_gbps", "save_gbps"):
@@ -63,18 +62,18 @@ def test_several_workers_share_one_store_and_add_up(capsys):
 
 def test_workers_that_take_turns_are_no_faster_than_one():
     in_turn, at_once = ([[[(0, 1), second]] * 4] for second in ((1, 2), (0, 1)))
-    assert bench_all._compare(in_turn, slice(None), 200).own == (100, 100)
-    assert bench_all._compare(at_once, slice(None), 200).own == (200, 200)
-    assert bench_all._compare(in_turn, slice(1, 2), 100).link == (100, 100)
+    assert several._compare(in_turn, slice(None), 200).own == (100, 100)
+    assert several._compare(at_once, slice(None), 200).own == (200, 200)
+    assert several._compare(in_turn, slice(1, 2), 100).link == (100, 100)
 
 
 def test_a_worker_that_dies_or_hangs_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(bench_all, "STEP_SECONDS", 0.5)
+    monkeypatch.setattr(several, "STEP_SECONDS", 0.5)
     for script, message in (("exit 3", "cpu ended with the status 3"), ("exec sleep 60", "cpu gave no answer")):
         (python := tmp_path / "python").write_text(f"#!/bin/sh\n{script}\n")
         python.chmod(0o700)
         monkeypatch.setattr(sys, "executable", str(python))
-        with closing(bench_all._Worker("cpu", MIB, tmp_path, 0)) as worker:
+        with closing(several._Worker("cpu", MIB, tmp_path, 0)) as worker:
             worker.tell("save")
             with pytest.raises(kvlift.KVLiftError, match=message):
                 worker.hear()
@@ -84,7 +83,7 @@ def test_the_plain_copys_memory_is_taken_on_its_gpus_node(tmp_path):
     allowed = os.sched_getaffinity(0)
     (tmp_path / f"sys/devices/system/node/node1/cpu{max(allowed)}").mkdir(parents=True)
     for node, cpus in ((1, {max(allowed)}), (0, allowed), (None, allowed)):
-        with bench_all._running_on(node, tmp_path):
+        with several._running_on(node, tmp_path):
             assert os.sched_getaffinity(0) == cpus
     assert os.sched_getaffinity(0) == allowed
 
@@ -104,4 +103,4 @@ def test_all_gpus():
 
 @pytest.mark.gpu
 def test_two_workers_on_one_gpu_restore_their_own_kv():
-    assert bench_all.survey_all(256 * MIB, ["cuda:0", "cuda:0"])["bytes"] == 512 * MIB
+    assert several.survey_all(256 * MIB, ["cuda:0", "cuda:0"])["bytes"] == 512 * MIB

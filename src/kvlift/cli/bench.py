@@ -32,9 +32,9 @@ def bench(
 
     import torch
 
-    from kvlift.bench import survey
-    from kvlift.bench_all import survey_all
-    from kvlift.bench_disk import survey_disk
+    from kvlift.bench.disk import survey_disk
+    from kvlift.bench.several import survey_all
+    from kvlift.bench.single import survey
 
     if all_gpus and not torch.cuda.is_available():
         raise UsageError("--all-gpus found no GPU: leave it out to measure the CPU, or see `kvlift doctor`")

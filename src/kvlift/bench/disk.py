@@ -10,7 +10,8 @@ from statistics import median
 
 import torch
 
-from kvlift.bench import LLAMA_3_8B, Workload, timed
+from kvlift.bench.link import timed
+from kvlift.bench.workload import LLAMA_3_8B, Workload
 from kvlift.cache import Cache
 from kvlift.transfer.chunk import round_up
 from kvlift.units import MIB

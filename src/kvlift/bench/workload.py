@@ -1,20 +1,17 @@
-"""Timing a cache beside the link that it has to cross. `kvlift bench` and `benchmarks/` are built on this."""
+"""A prefix to save and load, with a check that it comes back bit for bit."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
-from statistics import median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from kvlift import memory
+from kvlift.bench.link import Comparison, Link
 from kvlift.cache import Cache
-from kvlift.errors import KVLiftError, UsageError
+from kvlift.errors import KVLiftError
 from kvlift.layout import PagedKV
-from kvlift.units import format_size
 
 Values = Callable[[int, torch.Size], torch.Tensor]
 """Given a layer's number, its values in the shape [kv, token, head, dim]."""
@@ -28,55 +25,6 @@ class Shape(NamedTuple):
 
 
 LLAMA_3_8B = Shape(32, 2, 8, 128)
-
-
-class Rates(NamedTuple):
-    """Bytes of KV a second."""
-
-    load: float
-    save: float
-
-
-class Comparison(NamedTuple):
-    own: Rates
-    link: Rates
-
-    def figures(self) -> dict[str, float]:
-        own, link = self
-        return {
-            "load_gbps": own.load / 1e9,
-            "save_gbps": own.save / 1e9,
-            "load_to_link": own.load / link.load,
-            "save_to_link": own.save / link.save,
-        }
-
-
-def timed(action: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    action()
-    return time.perf_counter() - start
-
-
-class Link:
-    """The ceiling for raw bytes: one contiguous copy, to and from pinned memory if the device is a GPU."""
-
-    def __init__(self, size: int, device: torch.device) -> None:
-        self.host = torch.ones(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
-        self._device = torch.ones(size, dtype=torch.uint8, device=device)
-
-    def load(self) -> None:
-        self._device.copy_(self.host)
-
-    def save(self) -> None:
-        self.host.copy_(self._device)
-
-    def beside(self, load: Callable[[], object], save: Callable[[], object], size: int, repeats: int) -> Comparison:
-        """Medians after a warm-up. The link's speed drifts, so its copies take turns with the ones compared."""
-        rounds = [[timed(way) for way in (self.save, save, self.load, load)] for _ in range(repeats + 1)]
-        link_saving, saving, link_loading, loading = map(median, zip(*rounds[1:], strict=True))
-        return Comparison(
-            Rates(size / loading, size / saving), Rates(len(self.host) / link_loading, len(self.host) / link_saving)
-        )
 
 
 @dataclass
@@ -141,31 +89,3 @@ class Workload:
 def _expect(tokens: int, wanted: int) -> None:
     if tokens != wanted:
         raise KVLiftError(f"only {tokens} of {wanted} tokens were transferred")
-
-
-def _check_room(size: int, device: torch.device) -> None:
-    room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else memory.available() // 2
-    if 4 * size > room:
-        raise UsageError(f"moving {format_size(size)} takes four times that, of {format_size(room)}: lower --size")
-
-
-def _name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
-
-
-def _rows(raw: Comparison, packed: Comparison) -> dict[str, dict[str, float]]:
-    return {"link": Comparison(raw.link, raw.link).figures(), "raw": raw.figures(), "packed": packed.figures()}
-
-
-def survey(size: int, device: torch.device, repeats: int = 5) -> dict[str, Any]:
-    """What `kvlift bench` reports: the link, and a cache with packing off and on. GB/s are 10**9 bytes."""
-    _check_room(size, device)
-    work = Workload(LLAMA_3_8B, size, device)
-    link = Link(work.size, device)
-    comparisons = []
-    for packing in ("off", "on"):
-        with Cache(
-            work.kv, "bench", host_size=2 * size, packing=packing, chunk_tokens=64, cluster_master="off"
-        ) as cache:
-            comparisons.append(work.compare(cache, link, repeats))
-    return {"device": _name(device), "bytes": work.size} | _rows(*comparisons)

@@ -1,6 +1,6 @@
 """Timing several devices at once through one store, as an engine's ranks use it.
 
-Each device has a process, since threads would share one GIL: python -m kvlift.bench_all DEVICE SIZE STORE NAME.
+Each device has a process, since threads would share one GIL: python -m kvlift.bench.several DEVICE SIZE STORE NAME.
 All are told each step together. A step lasts from the first one's start to the last one's end.
 """
 
@@ -20,7 +20,9 @@ from typing import Any
 import torch
 
 from kvlift import memory, numa
-from kvlift.bench import LLAMA_3_8B, Comparison, Link, Rates, Workload, _check_room, _name, _rows
+from kvlift.bench.link import Comparison, Link, Rates
+from kvlift.bench.single import check_room, device_name, report_rows
+from kvlift.bench.workload import LLAMA_3_8B, Workload
 from kvlift.cache import Cache
 from kvlift.config import Settings
 from kvlift.errors import KVLiftError, UsageError
@@ -93,7 +95,7 @@ def survey_all(size: int, devices: Sequence[str], repeats: int = 5) -> dict[str,
 
     def rows(chosen: slice) -> dict[str, Any]:
         moved = sum(gpu["bytes"] for gpu in gpus[chosen])
-        return {"bytes": moved} | _rows(*(_compare(rounds, chosen, moved) for rounds in measured))
+        return {"bytes": moved} | report_rows(*(_compare(rounds, chosen, moved) for rounds in measured))
 
     names = " and ".join(dict.fromkeys(gpu["device"] for gpu in gpus))
     shares = [gpu | rows(slice(number, number + 1)) for number, gpu in enumerate(gpus)]
@@ -126,7 +128,7 @@ def _work(device: torch.device, size: int, store: str, model: str) -> Iterator[o
     if device.type == "cuda":
         torch.cuda.set_device(device)
         node = numa.node_of(numa.address_of(torch.cuda.get_device_properties(device.index)))
-    _check_room(size, device)
+    check_room(size, device)
     work = Workload(LLAMA_3_8B, size, device)
     # A ceiling that crossed the sockets' link would flatter kvlift.
     with _running_on(node):
@@ -151,7 +153,7 @@ def _work(device: torch.device, size: int, store: str, model: str) -> Iterator[o
         "load": load,
         "check": lambda: work.check(load),
     }
-    yield {"device": _name(device), "bytes": work.size}
+    yield {"device": device_name(device), "bytes": work.size}
     for line in sys.stdin:
         # The same clock in all processes.
         began = time.monotonic()
