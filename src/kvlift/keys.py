@@ -12,8 +12,8 @@ from hashlib import sha256
 
 from kvlift.errors import UsageError
 
-KEY_BYTES = 32
-_HALF = KEY_BYTES // 2
+SPACE_BYTES = DIGEST_BYTES = 16
+KEY_BYTES = SPACE_BYTES + DIGEST_BYTES
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Hashes:
 
 def space(description: object) -> bytes:
     """The digest of any JSON value."""
-    return sha256(json.dumps(description, separators=(",", ":")).encode()).digest()[:_HALF]
+    return sha256(json.dumps(description, separators=(",", ":")).encode()).digest()[:SPACE_BYTES]
 
 
 def of_tokens(tokens: bytes, chunk_tokens: int, salt: str | None) -> Iterator[bytes]:
@@ -53,7 +53,7 @@ def _chain(seed: bytes, chunks: Iterable[bytes]) -> Iterator[bytes]:
     running = sha256(seed)
     for chunk in chunks:
         running.update(chunk)
-        yield running.digest()[:_HALF]
+        yield running.digest()[:DIGEST_BYTES]
 
 
 def _seed(kind: str, salt: str | None) -> bytes:

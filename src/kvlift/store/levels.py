@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 
 from kvlift.config import Eviction
-from kvlift.keys import KEY_BYTES
+from kvlift.keys import SPACE_BYTES
 from kvlift.store.activity import Activity
 from kvlift.store.cascade import Cascade, Policy
 from kvlift.store.flushes import Flushes
@@ -165,7 +165,7 @@ class Levels:
         names, wanted = self.names.models, short(model or "")
 
         def doomed(key: bytes) -> bool:
-            return model is None or names.get(key[: KEY_BYTES // 2], "") == wanted
+            return model is None or names.get(key[:SPACE_BYTES], "") == wanted
 
         keys = {key for own in (self.index.keys, *(tier.keys for tier in self._local)) for key in own if doomed(key)}
         self._erase([*keys], doomed)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Self
 
 import msgspec
 
-from kvlift.keys import KEY_BYTES
+from kvlift.keys import KEY_BYTES, SPACE_BYTES
 from kvlift.namespaces import MAX_FIELDS, MAX_VALUES, Origin, digest
 from kvlift.tiers.arena import MAX_RUNS as MAX_RUNS
 from kvlift.tiers.arena import PAGE as PAGE
@@ -39,7 +39,7 @@ MAX_LABEL = 200
 Label = Annotated[str, msgspec.Meta(max_length=MAX_LABEL)]
 """Names an engine's request in the store's log."""
 Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 40)]
-Spaces = Annotated[list[Annotated[bytes, msgspec.Meta(max_length=KEY_BYTES // 2)]], msgspec.Meta(max_length=1024)]
+Spaces = Annotated[list[Annotated[bytes, msgspec.Meta(max_length=SPACE_BYTES)]], msgspec.Meta(max_length=1024)]
 Fields = Annotated[
     dict[Label, Annotated[list[Label], msgspec.Meta(max_length=MAX_VALUES)]], msgspec.Meta(max_length=MAX_FIELDS)
 ]

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from kvlift.keys import KEY_BYTES
+from kvlift.keys import SPACE_BYTES
 from kvlift.tiers.eviction import Verdict
 
 Views = Sequence[memoryview]
@@ -47,7 +47,7 @@ class Tally:
 
     def add(self, key: bytes, pages: int) -> None:
         """Negative `pages` take a chunk away."""
-        space = key[: KEY_BYTES // 2]
+        space = key[:SPACE_BYTES]
         self.chunks[space] += 1 if pages > 0 else -1
         self.pages[space] += pages
         if not self.chunks[space]:

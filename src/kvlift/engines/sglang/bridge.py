@@ -15,14 +15,14 @@ import torch
 from kvlift.cache.crew import Crew
 from kvlift.cache.solo import Hit, Restoring, Solo
 from kvlift.engines.sglang.pools import FULL, LANES, STATE, Captured
-from kvlift.keys import KEY_BYTES
+from kvlift.keys import DIGEST_BYTES
 from kvlift.planner import NOT_HELD
 from kvlift.planner.outcomes import Outcomes
 from kvlift.transfer.codec import Array
 
 
 def digests(hashes: Iterable[str], epoch: str) -> list[bytes]:
-    return [sha256((own + epoch).encode()).digest()[: KEY_BYTES // 2] for own in hashes]
+    return [sha256((own + epoch).encode()).digest()[:DIGEST_BYTES] for own in hashes]
 
 
 def pages_of(slots: torch.Tensor, page_size: int) -> Array:

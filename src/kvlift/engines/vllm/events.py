@@ -8,7 +8,7 @@ from typing import Any
 from vllm.distributed.kv_events import MEDIUM_CPU, BlockRemoved, BlockStored
 from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys, maybe_convert_block_hash, to_event_extra_keys
 
-from kvlift.keys import KEY_BYTES
+from kvlift.keys import SPACE_BYTES
 from kvlift.planner import Lane
 
 Chunk = tuple[int, bytes]
@@ -45,8 +45,7 @@ class Announcer:
             self._events.append(self._chain(request, lane, [block for _, block in run]))
 
     def evicted(self, keys: Iterable[bytes]) -> None:
-        half = KEY_BYTES // 2
-        gone = [(self._lane_of.get(key[:half], -1), key[half:]) for key in keys]
+        gone = [(self._lane_of.get(key[:SPACE_BYTES], -1), key[SPACE_BYTES:]) for key in keys]
         self._gone_early = {chunk for chunk in (*self._gone_early, *gone) if chunk in self._saving}
         self._remove(gone)
 

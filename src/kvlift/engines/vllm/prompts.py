@@ -10,7 +10,7 @@ from typing import Any
 from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys
 
 from kvlift.engines.vllm.events import Announcer
-from kvlift.keys import KEY_BYTES
+from kvlift.keys import DIGEST_BYTES
 
 log = logging.getLogger("kvlift")
 
@@ -67,7 +67,7 @@ class Prompt:
             span = slice(start, start := end)
             running.update(array.__getitem__(tokens, span) if isinstance(tokens, array) else array("i", tokens[span]))
             running.update(ascii(extras).encode())
-            yield running.digest()[: KEY_BYTES // 2]
+            yield running.digest()[:DIGEST_BYTES]
 
     def saved(self, lane: int, chunks: Sequence[int], digests: Sequence[bytes]) -> None:
         if self._announcer:
