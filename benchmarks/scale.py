@@ -24,7 +24,8 @@ import torch
 import kvlift
 from kvlift import keys
 from kvlift.cache.crew import Crew
-from kvlift.cache.rank import Rank, Share
+from kvlift.cache.rank import Rank
+from kvlift.cache.shares import Share
 from kvlift.cache.solo import Solo
 from kvlift.config import Settings
 from kvlift.planner import Lane, Planner, Rule

@@ -13,7 +13,8 @@ import torch
 
 import kvlift
 from kvlift.cache.crew import Crew
-from kvlift.cache.rank import Rank, Share
+from kvlift.cache.rank import Rank
+from kvlift.cache.shares import Share
 from kvlift.cache.solo import Solo
 from kvlift.config import Settings
 from kvlift.plan.replay import replay

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import kvlift
-from kvlift.cache.rank import Share
+from kvlift.cache.shares import Share
 from kvlift.store.client import Connection
 from kvlift.store.protocol import PLACE, Discard, Lease, Leased, Release
 from tests.support import bits, gaussian

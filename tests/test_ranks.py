@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import kvlift
-from kvlift.cache.rank import Rank, Share
+from kvlift.cache.rank import Rank
+from kvlift.cache.shares import Share
 from kvlift.config import Settings
 from kvlift.planner import Planner
 from kvlift.store import directory as directories

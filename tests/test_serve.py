@@ -15,7 +15,8 @@ from pathlib import Path
 
 import pytest
 
-from kvlift.cache.rank import Rank, Share
+from kvlift.cache.rank import Rank
+from kvlift.cache.shares import Share
 from kvlift.config import Settings
 from kvlift.store import protocol
 from kvlift.store.client import Connection, StoreDown

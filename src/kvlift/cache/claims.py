@@ -13,7 +13,7 @@ import numpy as np
 
 from kvlift.cache.crew import Crew, room_for
 from kvlift.cache.link import Attachment
-from kvlift.cache.rank import Share
+from kvlift.cache.shares import Share
 from kvlift.planner import Rule
 from kvlift.store.client import POLL_SECONDS, Holding, StoreDown
 from kvlift.store.protocol import IN_HOST, MAX_KEYS, Probe

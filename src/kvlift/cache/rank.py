@@ -4,51 +4,17 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from kvlift import keys
-from kvlift.cache.crew import Crew, room_for
-from kvlift.cache.runs import Run
+from kvlift.cache.crew import room_for
+from kvlift.cache.shares import Share, crew_for
 from kvlift.config import Settings
-from kvlift.layout import Group
 from kvlift.namespaces import Origin
-from kvlift.planner import NOT_HELD, Lane, Load, Save, Stretch
-from kvlift.store.launch import EngineStore, NamedStore
-from kvlift.store.protocol import Name
-from kvlift.transfer.chunk import VERSION, ChunkFormat
-from kvlift.transfer.mover import Batch, DeviceError
-
-
-class Share:
-    """Layers of one lane that this rank holds, and that are stored as one chunk.
-
-    `shard` is any JSON value that says which part of the model they are; a named tuple's names are shown to
-    operators, and are not in the key. Ranks with the same data give the same shard, and only one of them `saves`.
-    The group's blocks may be equal parts of the lane's.
-    """
-
-    def __init__(self, number: int, lane: Lane, group: Group, model: str, shard: object, saves: bool) -> None:
-        self.lane, self.group, self.saves = number, group, saves
-        self.format = ChunkFormat(group, lane.span * lane.rule.block_size)
-        self._split = lane.rule.block_size // group.block_size
-        layers = [astuple(segment) for segment in self.format.segments]
-        layout = {"shard": shard, "chunk_tokens": lane.rule.chunk_tokens, "reach": lane.rule.reach, "state": lane.state}
-        self.space = keys.space([VERSION, model, *layout.values(), layers])
-        self.layout = layout | {"format": VERSION, "layers": [*self.format.segments]}
-
-    def run(self, stretches: Sequence[Stretch]) -> Run:
-        own = [stretch for stretch in stretches if stretch.lane == self.lane]
-        names = [self.space + digest for stretch in own for digest in stretch.digests]
-        blocks = np.array([block for stretch in own for block in stretch.blocks], np.int32)[:, None]
-        if self._split > 1:
-            blocks = np.where(blocks == NOT_HELD, NOT_HELD, blocks * self._split + np.arange(self._split, dtype="i4"))
-        pages = self.format.tokens // self.group.block_size
-        return Run(Batch(self.group, self.format, blocks.reshape(-1, pages)), names)
+from kvlift.planner import Load, Save
+from kvlift.transfer.mover import DeviceError
 
 
 @dataclass(frozen=True)
@@ -82,14 +48,9 @@ class Rank:
         origin: Origin | None = None,
         ranks: int = 1,
     ) -> None:
-        """The `ranks` that give the same `engine` share a store. `model` is the name that its operator sees."""
-        device = shares[0].group._tensors[0][0].device
-        launcher = NamedStore(settings.store) if settings.store else EngineStore(engine, settings, ranks)
-        name = Name([share.space for share in shares], model)
-        groups, layouts = [(share.group, share.format) for share in shares], [share.layout for share in shares]
-        self._crew = Crew(device, groups, settings, launcher, name, origin, layouts, for_engine=True)
+        self._crew = crew_for(shares, settings, engine, model, origin, ranks)
         self._shares = shares
-        self._has_streams = device.type == "cuda"
+        self._has_streams = shares[0].device.type == "cuda"
         self._jobs: dict[int, Future[Any]] = {}
         self._awaited: dict[str, Future[Any]] = {}
         self._early: set[str] = set()

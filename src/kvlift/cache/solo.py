@@ -14,13 +14,13 @@ import numpy as np
 from kvlift.cache.claims import Claim
 from kvlift.cache.crew import Crew
 from kvlift.cache.jobs import Job, Worker
-from kvlift.cache.rank import Share
 from kvlift.cache.runs import Run
+from kvlift.cache.shares import Share
 from kvlift.planner import Rule
 from kvlift.store.client import StoreDown
 from kvlift.store.protocol import MAX_KEYS, Touch
 from kvlift.transfer.codec import Array
-from kvlift.transfer.mover import Batch, DeviceError, Read, Transfer
+from kvlift.transfer.mover import DeviceError, Read, Transfer
 
 WAIT_SECONDS = 1.0
 """How long one step of the engine may wait for lower tiers, over all of its lookups."""
@@ -139,7 +139,7 @@ class Solo:
         reads = []
         for number, share in enumerate(self._shares):
             chunks = [chunk for hit in hits for chunk in hit.claim.chunks(number, hit.chunks)]
-            batch = batch_of(share, np.concatenate([own[share.lane] for own in blocks]), len(chunks))
+            batch = share.batch(np.concatenate([own[share.lane] for own in blocks]), len(chunks))
             reads.append(Read(batch, chunks, share.group._layer_ids or range(len(share.format.segments))))
         return Restoring(self._crew, (hit.claim for hit in hits), reads, fence)
 
@@ -179,7 +179,7 @@ class Solo:
     def _save(self, ready: Ready, chunks: int, fence: object, _: bool) -> bool:
         try:
             lanes = ready()
-            runs = [run_of(own, *lanes[own.lane]) for own in self._shares if own.saves and own.lane in lanes]
+            runs = [own.run_at(*lanes[own.lane]) for own in self._shares if own.saves and own.lane in lanes]
         except Exception as error:  # noqa: BLE001 - whatever failed, the engine must get its blocks back
             self._crew.metrics.record("errors", 1)
             self._crew.metrics.record("dropped_chunks", chunks, "error")
@@ -200,13 +200,3 @@ def save_now(crew: Crew, runs: Sequence[Run], fence: object) -> bool:
     if saved := crew.saver.save_runs(runs, fence):
         crew.metrics.record("transfer_seconds", time.monotonic() - started, "save")
     return saved
-
-
-def batch_of(share: Share, blocks: Array, chunks: int) -> Batch:
-    """Blocks beyond the last chunk are left out."""
-    pages = share.format.tokens // share.group.block_size
-    return Batch(share.group, share.format, blocks[: chunks * pages].astype(np.int32).reshape(chunks, pages))
-
-
-def run_of(share: Share, digests: Sequence[bytes], blocks: Array) -> Run:
-    return Run(batch_of(share, blocks, len(digests)), [share.space + digest for digest in digests])

@@ -60,7 +60,7 @@ class Bridge:
         self._solo = Solo(crew, captured.shares, captured.rules, max(captured.copies))
         self._page_size = captured.page_size
         self._span = captured.rules[0].chunk_tokens // captured.page_size
-        self._device = captured.shares[0].group._tensors[0][0].device
+        self._device = captured.shares[0].device
         self._queued: dict[str, tuple[Hit, Sequence[Any]]] = {}
         self._outcomes = Outcomes(crew.metrics, log_requests)
         self._whys: dict[str, str] = {}

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kvlift.cache.rank import Share
+from kvlift.cache.shares import Share
 from kvlift.errors import LayoutError
 from kvlift.layout import Group
 from kvlift.planner import Lane, Rule

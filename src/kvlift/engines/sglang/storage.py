@@ -9,8 +9,8 @@ import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolName, PoolTransferResult
 
 from kvlift.cache.claims import Claim, restorable
-from kvlift.cache.rank import Share
-from kvlift.cache.solo import Restoring, batch_of, run_of, save_now
+from kvlift.cache.shares import Share
+from kvlift.cache.solo import Restoring, save_now
 from kvlift.cache.streaming import STALL_SECONDS
 from kvlift.engines.sglang.bridge import digests, pages_of
 from kvlift.engines.sglang.host_pools import is_replicated, share_of
@@ -134,9 +134,7 @@ class KVLiftStorage(HiCacheStorage):
                 if not (hit := len(claim.take(tiers, time.monotonic() + STALL_SECONDS, self._config.tp_size))):
                     self._crew.metrics.record("failed_loads", 1)
                     break
-                read = Read(
-                    batch_of(share, blocks[done:], hit), claim.chunks(0, hit), range(len(share.format.segments))
-                )
+                read = Read(share.batch(blocks[done:], hit), claim.chunks(0, hit), range(len(share.format.segments)))
                 if not Restoring(self._crew, [claim], [read], None).finish():
                     break
             if name == PoolName.KV and not (self._config.tp_rank or self._config.pp_rank):
@@ -149,5 +147,5 @@ class KVLiftStorage(HiCacheStorage):
         if not keys or slots is None:
             return [False] * len(keys or ())
         share = self._shares[name]
-        run = run_of(share, digests(keys, self._epoch()), pages_of(slots, share.group.block_size))
+        run = share.run_at(digests(keys, self._epoch()), pages_of(slots, share.group.block_size))
         return [save_now(self._crew, [run], None)] * len(keys)

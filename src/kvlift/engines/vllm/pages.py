@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kvlift.cache.rank import Share
+from kvlift.cache.shares import Share
 from kvlift.engines.vllm.groups import specs_of
 from kvlift.errors import LayoutError
 from kvlift.layout import Group
