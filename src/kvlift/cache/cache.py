@@ -20,8 +20,8 @@ from kvlift.config import load_settings
 from kvlift.errors import UsageError
 from kvlift.keys import Hashes
 from kvlift.layout import PagedKV
+from kvlift.logs import announce
 from kvlift.namespaces import Origin
-from kvlift.planner.outcomes import announce
 from kvlift.stats import Stats
 from kvlift.store.client import StoreDown
 from kvlift.store.launch import NamedStore, PrivateStore

@@ -1,13 +1,10 @@
 """What became of each request's prompt: counted once, and logged if the setting `log_requests` asks for it."""
 
-import logging
-import sys
 from collections.abc import Mapping
 
+from kvlift.logs import announce
 from kvlift.metrics import Recorder
 from kvlift.store.protocol import MAX_LABEL
-
-log = logging.getLogger("kvlift")
 
 
 class Outcomes:
@@ -29,13 +26,3 @@ class Outcomes:
                 f"request={request[:MAX_LABEL]!a} tokens={tokens} engine={cached - matched} matched={matched}{served} "
                 f"ended={why if missed else 'tail'}"
             )
-
-
-def announce(what: str) -> None:
-    """Log what is worth seeing by default. It gets through unless the program has said otherwise about our logger."""
-    if log.level == logging.NOTSET and log.parent is logging.root:
-        log.setLevel(logging.INFO)
-    if log.hasHandlers():
-        log.info("kvlift: %s", what)
-    elif log.isEnabledFor(logging.INFO):
-        print(f"kvlift: {what}", file=sys.stderr)
