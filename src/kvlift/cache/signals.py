@@ -13,7 +13,7 @@ from typing import Any
 _signal = import_module("_signal")
 
 
-class Guard(threading.local):
+class _SignalGuard(threading.local):
     """A reentrant context. `depth` also tells whether this thread is inside kvlift, as in a callback."""
 
     def __init__(self) -> None:
@@ -41,4 +41,4 @@ class Guard(threading.local):
                 handlers[number](number, frame)
 
 
-guard = Guard()
+guard = _SignalGuard()

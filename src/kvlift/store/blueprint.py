@@ -10,7 +10,7 @@ import msgspec
 from kvlift.config import Eviction, Settings, Writes
 from kvlift.errors import ConfigError
 from kvlift.numa import Node
-from kvlift.store.cascade import Policy
+from kvlift.store.cascade import WritePolicy
 from kvlift.store.nodes import nodes_for
 from kvlift.store.recording import Recording
 from kvlift.tiers.cluster import ClusterTier, Options
@@ -39,7 +39,7 @@ class Blueprint(msgspec.Struct, frozen=True):
         return cls(capacity, *disk, settings.max_age, Options.of(settings), settings.eviction, trace, nodes_for(ranks))
 
     @property
-    def policies(self) -> dict[str, Policy]:
+    def write_policies(self) -> dict[str, WritePolicy]:
         return {"disk": self.writes, "cluster": "all" if self.cluster and self.cluster.writes else "none"}
 
     def open_recording(self) -> Recording | None:

@@ -17,7 +17,7 @@ from kvlift.tiers.tier import Operation, Views
 
 CATCH_UP_SECONDS = 1.0
 
-Policy = Writes | Literal["none"]
+WritePolicy = Writes | Literal["none"]
 
 
 @dataclass(eq=False)
@@ -32,7 +32,12 @@ class Cascade:
     """To one level: tiers of one name, any of which may take a chunk. A chunk is pinned until it is written."""
 
     def __init__(
-        self, guards: Sequence[Guard], policy: Policy, index: Index, views: Callable[[Pin], Views], activity: Activity
+        self,
+        guards: Sequence[Guard],
+        policy: WritePolicy,
+        index: Index,
+        views: Callable[[Pin], Views],
+        activity: Activity,
     ) -> None:
         self.guards, self.policy, self._index, self._views = deque(guards), policy, index, views
         self._activity = activity

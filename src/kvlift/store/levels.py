@@ -8,7 +8,7 @@ from itertools import islice
 from kvlift.config import Eviction
 from kvlift.keys import SPACE_BYTES
 from kvlift.store.activity import Activity
-from kvlift.store.cascade import Cascade, Policy
+from kvlift.store.cascade import Cascade, WritePolicy
 from kvlift.store.flushes import Flushes
 from kvlift.store.index import Hold, Index, Pin
 from kvlift.store.judging import Judging
@@ -33,7 +33,7 @@ class Levels:
         arena: memoryview,
         tiers: Sequence[LocalTier],
         shared: SharedTier | None,
-        policies: Mapping[str, Policy],
+        policies: Mapping[str, WritePolicy],
         max_age: float | None,
         eviction: Eviction,
         recording: Recording | None,
@@ -205,10 +205,10 @@ class Levels:
         for guard in self.guards:
             guard.tier.touch(keys)
 
-    def _taking(self, *policies: Policy) -> list[Cascade]:
+    def _taking(self, *policies: WritePolicy) -> list[Cascade]:
         return [cascade for cascade in self.cascades.values() if cascade.policy in policies]
 
-    def _offer(self, keys: Sequence[bytes], *policies: Policy, patient: bool) -> None:
+    def _offer(self, keys: Sequence[bytes], *policies: WritePolicy, patient: bool) -> None:
         for cascade in self._taking(*policies):
             cascade.offer(keys, patient)
 

@@ -1,4 +1,4 @@
-"""Who uses a store and how they fare, for `kvlift stats` and `top`. Nothing else depends on it."""
+"""Who uses a store and how they fare, for `kvlift stats` and `top`. `clear` goes by the names given here."""
 
 import socket
 import struct

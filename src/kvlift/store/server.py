@@ -67,7 +67,7 @@ class Server:
             arena,
             tiers,
             cluster,
-            blueprint.policies,
+            blueprint.write_policies,
             blueprint.max_age,
             blueprint.eviction,
             self._recording,
