@@ -1,11 +1,11 @@
 import os
-import tempfile
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from kvlift.transfer import mover_for
+from tests.engines import apart
 from tests.support import Pool
 
 # Without a GPU the kernels run in Triton's interpreter, which must be chosen before they are imported.
@@ -26,11 +26,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True, scope="session")
 def _apart_from_this_users_stores():
-    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
-        for name in [name for name in os.environ if name.startswith(("KVLIFT_", "MOONCAKE_", "VLLM_MOONCAKE_"))]:
-            patch.delenv(name)
-        patch.setenv("TMPDIR", folder)
-        patch.setattr(tempfile, "tempdir", folder)
+    with apart():
         yield
 
 

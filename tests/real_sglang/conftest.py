@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.engines import apart, stores
+
 pytest.register_assert_rewrite("tests.real_sglang.server")
 
 SITE = Path(__file__).with_name("site")
@@ -32,16 +34,11 @@ os.environ.update(
 
 
 @pytest.fixture(autouse=True)
-def _own_stores(monkeypatch, tmp_path):
+def _own_stores():
     """Each test's stores listen in a folder of its own, and none may outlive its clients."""
-    from tests.real_sglang.server import stores
     from tests.support import eventually
 
-    with tempfile.TemporaryDirectory() as folder:
-        for name in [name for name in os.environ if name.startswith("KVLIFT_")]:
-            monkeypatch.delenv(name)
-        monkeypatch.setenv("TMPDIR", folder)
-        monkeypatch.setattr(tempfile, "tempdir", folder)
+    with apart():
         yield
         eventually(lambda: not stores())
 

@@ -31,6 +31,7 @@ from kvlift.store.client import Connection
 from kvlift.store.launch import runtime_folder
 from kvlift.store.protocol import PAGE, Report
 from kvlift.transfer.chunk import ALIGN, ENTRY, FRONT, MAGIC, round_up
+from tests.engines import stores
 from tests.real_sglang import on_cpu
 from tests.support import eventually
 
@@ -50,16 +51,6 @@ class Answer(NamedTuple):
 
 def tokens(count, seed=0):
     return random.Random(seed).choices(range(3, 1024), k=count)
-
-
-def stores():
-    """The store processes that this test has started."""
-    return [
-        process
-        for process in psutil.process_iter(["cmdline", "environ"])
-        if "kvlift.store" in (process.info["cmdline"] or ())
-        and (process.info["environ"] or {}).get("TMPDIR") == os.environ["TMPDIR"]
-    ]
 
 
 def kill_store():

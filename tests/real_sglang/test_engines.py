@@ -6,24 +6,11 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.commands import namespaces, reading
+from tests.engines import SIZES, stores
 from tests.real_sglang import on_cpu
-from tests.real_sglang.server import HICACHE, Server, forked, report, stores, tokens, zero_store
+from tests.real_sglang.server import HICACHE, Server, forked, report, tokens, zero_store
 from tests.support import eventually
 
-SIZES = {
-    "vocab_size": 1024,
-    "hidden_size": 256,
-    "intermediate_size": 256,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 4096,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-    "pad_token_id": 0,
-    # Large enough that attention matters.
-    "initializer_range": 0.06,
-}
 KINDS = {
     "llama": {},
     "cohere2": {

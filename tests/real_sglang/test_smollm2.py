@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 
 from kvlift.engines.sglang.linker import KVLiftLinker
 from kvlift.engines.sglang.storage import KVLiftStorage
+from tests.engines import stores
 from tests.real_sglang.server import (
     HICACHE,
     ON_CPU,
@@ -24,7 +25,6 @@ from tests.real_sglang.server import (
     kill_store,
     rendezvous,
     report,
-    stores,
     zero_store,
 )
 from tests.support import eventually

@@ -1,8 +1,9 @@
 import os
 import shutil
-import tempfile
 
 import pytest
+
+from tests.engines import apart, stores
 
 pytest.register_assert_rewrite("tests.real_vllm.engine")
 
@@ -28,15 +29,11 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _own_stores(monkeypatch):
+def _own_stores():
     """Each test's stores listen in a folder of its own, and none may outlive its clients."""
-    from tests.real_vllm.engine import eventually, stores
+    from tests.real_vllm.engine import eventually
 
-    with tempfile.TemporaryDirectory() as folder:
-        for name in [name for name in os.environ if name.startswith(("KVLIFT_", "MOONCAKE_", "VLLM_MOONCAKE_"))]:
-            monkeypatch.delenv(name)
-        monkeypatch.setenv("TMPDIR", folder)
-        monkeypatch.setattr(tempfile, "tempdir", folder)
+    with apart():
         yield
         eventually(lambda: not stores())
 

@@ -59,16 +59,6 @@ def eventually(condition, seconds=60):
         time.sleep(0.01)
 
 
-def stores():
-    """The store processes that this test's engines have started."""
-    return [
-        process
-        for process in psutil.process_iter(["cmdline", "environ"])
-        if "kvlift.store" in (process.info["cmdline"] or ())
-        and (process.info["environ"] or {}).get("TMPDIR") == os.environ["TMPDIR"]
-    ]
-
-
 def tokens(count, seed=0):
     return random.Random(seed).choices(range(3, VOCABULARY), k=count)
 

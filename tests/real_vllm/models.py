@@ -6,22 +6,10 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests.engines import SIZES
 from tests.real_vllm.engine import VOCABULARY, in_child
 
-COMMON = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 256,
-    "intermediate_size": 256,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 4096,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-    "pad_token_id": 0,
-    "initializer_range": 0.06,
-    "tie_word_embeddings": False,
-}
+COMMON = SIZES | {"vocab_size": VOCABULARY, "tie_word_embeddings": False}
 KINDS = {
     "llama": ("llama", {}),
     "window": (

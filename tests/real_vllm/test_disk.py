@@ -7,7 +7,8 @@ from multiprocessing import Pipe, get_context
 import pytest
 
 from kvlift.tiers.disk.files import DATA
-from tests.real_vllm.engine import C, Engine, assert_close, eventually, in_child, stores, tokens
+from tests.engines import stores
+from tests.real_vllm.engine import C, Engine, assert_close, eventually, in_child, tokens
 
 PROMPT = tokens(6 * C + 1)
 

@@ -16,8 +16,9 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from kvlift.units import MIB
+from tests.engines import stores
 from tests.faulty import FaultyTier, serving
-from tests.real_vllm.engine import VOCABULARY, C, Engine, assert_close, eventually, in_child, sampling, stores, tokens
+from tests.real_vllm.engine import VOCABULARY, C, Engine, assert_close, eventually, in_child, sampling, tokens
 from tests.real_vllm.models import COMMON
 
 # `models` makes pytest's folder before each test gets a TMPDIR of its own.

@@ -6,7 +6,8 @@ import pytest
 from vllm.v1.request import RequestStatus
 
 from kvlift.planner.request import Phase
-from tests.real_vllm.engine import C, Engine, assert_close, eventually, in_child, sampling, stores, tokens
+from tests.engines import stores
+from tests.real_vllm.engine import C, Engine, assert_close, eventually, in_child, sampling, tokens
 
 pytestmark = pytest.mark.cpu
 

@@ -15,7 +15,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvlift.metrics import METRICS
-from tests.real_vllm.engine import C, eventually, stores, tokens
+from tests.engines import stores
+from tests.real_vllm.engine import C, eventually, tokens
 
 pytestmark = pytest.mark.cpu
 SMALL = (

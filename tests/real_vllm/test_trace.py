@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.real_vllm.engine import C, Engine, eventually, in_child, sampling, stores, tokens
+from tests.engines import stores
+from tests.real_vllm.engine import C, Engine, eventually, in_child, sampling, tokens
 
 
 @pytest.mark.parametrize("kind", ["llama", "window"])

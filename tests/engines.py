@@ -1,0 +1,45 @@
+"""Set-up that the suites share. It imports no torch, so a conftest can import it before it sets its variables."""
+
+import os
+import tempfile
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+SIZES = {
+    "vocab_size": 1024,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+    # Large enough that attention matters.
+    "initializer_range": 0.06,
+}
+"""Of a tiny model with random weights."""
+
+
+@contextmanager
+def apart():
+    """From this user's stores and settings."""
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
+        for name in [name for name in os.environ if name.startswith(("KVLIFT_", "MOONCAKE_", "VLLM_MOONCAKE_"))]:
+            patch.delenv(name)
+        patch.setenv("TMPDIR", folder)
+        patch.setattr(tempfile, "tempdir", folder)
+        yield
+
+
+def stores():
+    """The store processes that this test has started."""
+    return [
+        process
+        for process in psutil.process_iter(["cmdline", "environ"])
+        if "kvlift.store" in (process.info["cmdline"] or ())
+        and (process.info["environ"] or {}).get("TMPDIR") == os.environ["TMPDIR"]
+    ]
