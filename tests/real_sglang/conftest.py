@@ -34,10 +34,11 @@ os.environ.update(
 
 
 @pytest.fixture(autouse=True)
-def _own_stores():
+def _own_stores(tmp_path):
     """Each test's stores listen in a folder of its own, and none may outlive its clients."""
     from tests.support import eventually
 
+    # `tmp_path` has made pytest's own folder by now, which must outlast this test's TMPDIR.
     with apart():
         yield
         eventually(lambda: not stores())
