@@ -15,14 +15,14 @@ import torch
 from kvlift.cache.crew import Crew
 from kvlift.cache.solo import Hit, Restoring, Solo
 from kvlift.engines.sglang.pools import FULL, LANES, STATE, Captured
-from kvlift.keys import KEY_BYTES
+from kvlift.keys import DIGEST_BYTES
 from kvlift.planner import NOT_HELD
 from kvlift.planner.outcomes import Outcomes
 from kvlift.transfer.codec import Array
 
 
 def digests(hashes: Iterable[str], epoch: str) -> list[bytes]:
-    return [sha256((own + epoch).encode()).digest()[: KEY_BYTES // 2] for own in hashes]
+    return [sha256((own + epoch).encode()).digest()[:DIGEST_BYTES] for own in hashes]
 
 
 def pages_of(slots: torch.Tensor, page_size: int) -> Array:
@@ -60,7 +60,7 @@ class Bridge:
         self._solo = Solo(crew, captured.shares, captured.rules, max(captured.copies))
         self._page_size = captured.page_size
         self._span = captured.rules[0].chunk_tokens // captured.page_size
-        self._device = captured.shares[0].group._tensors[0][0].device
+        self._device = captured.shares[0].device
         self._queued: dict[str, tuple[Hit, Sequence[Any]]] = {}
         self._outcomes = Outcomes(crew.metrics, log_requests)
         self._whys: dict[str, str] = {}

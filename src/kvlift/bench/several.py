@@ -1,6 +1,6 @@
 """Timing several devices at once through one store, as an engine's ranks use it.
 
-Each device has a process, since threads would share one GIL: python -m kvlift.bench_all DEVICE SIZE STORE NAME.
+Each device has a process, since threads would share one GIL: python -m kvlift.bench.several DEVICE SIZE STORE NAME.
 All are told each step together. A step lasts from the first one's start to the last one's end.
 """
 
@@ -20,11 +20,13 @@ from typing import Any
 import torch
 
 from kvlift import memory, numa
-from kvlift.bench import LLAMA_3_8B, Comparison, Link, Rates, Workload, _check_room, _name, _pci_address, _rows
+from kvlift.bench.link import Comparison, Link, Rates
+from kvlift.bench.single import check_room, device_name, report_rows
+from kvlift.bench.workload import LLAMA_3_8B, Workload
 from kvlift.cache import Cache
 from kvlift.config import Settings
 from kvlift.errors import KVLiftError, UsageError
-from kvlift.store.launch import PrivateStore, _import_path
+from kvlift.store.launch import PrivateStore, child_environment
 from kvlift.units import format_size
 
 STEP_SECONDS = 300.0
@@ -44,7 +46,7 @@ class _Worker:
             stdout=subprocess.PIPE,
             bufsize=0,
             process_group=0,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(_import_path())},
+            env=child_environment(),
         )
 
     def tell(self, step: str) -> None:
@@ -93,7 +95,7 @@ def survey_all(size: int, devices: Sequence[str], repeats: int = 5) -> dict[str,
 
     def rows(chosen: slice) -> dict[str, Any]:
         moved = sum(gpu["bytes"] for gpu in gpus[chosen])
-        return {"bytes": moved} | _rows(*(_compare(rounds, chosen, moved) for rounds in measured))
+        return {"bytes": moved} | report_rows(*(_compare(rounds, chosen, moved) for rounds in measured))
 
     names = " and ".join(dict.fromkeys(gpu["device"] for gpu in gpus))
     shares = [gpu | rows(slice(number, number + 1)) for number, gpu in enumerate(gpus)]
@@ -125,8 +127,8 @@ def _work(device: torch.device, size: int, store: str, model: str) -> Iterator[o
     node = None
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        node = numa.node_of(_pci_address(device.index))
-    _check_room(size, device)
+        node = numa.node_of(numa.address_of(torch.cuda.get_device_properties(device.index)))
+    check_room(size, device)
     work = Workload(LLAMA_3_8B, size, device)
     # A ceiling that crossed the sockets' link would flatter kvlift.
     with _running_on(node):
@@ -151,7 +153,7 @@ def _work(device: torch.device, size: int, store: str, model: str) -> Iterator[o
         "load": load,
         "check": lambda: work.check(load),
     }
-    yield {"device": _name(device), "bytes": work.size}
+    yield {"device": device_name(device), "bytes": work.size}
     for line in sys.stdin:
         # The same clock in all processes.
         began = time.monotonic()
