@@ -32,7 +32,7 @@ def check(settings: Settings, root: Path = Path("/")) -> Iterator[Finding]:
             try:
                 yield from _examine(folder, settings.disk_size and settings.disk_size // len(settings.disk_path), root)
             except OSError as error:
-                advice = "choose a folder that this user can write, or give it to them"
+                advice = "choose a folder that this user can write, or give it to them, on a drive with room"
                 yield Finding("failure", f"{str(folder)!r} can't be used: {error.strerror or error}", advice)
 
 

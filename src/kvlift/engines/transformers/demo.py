@@ -22,6 +22,7 @@ from kvlift.engines.transformers.checks import check_model, probe
 from kvlift.engines.transformers.prefix_cache import PrefixCache
 from kvlift.engines.transformers.trial import kept_in_place, prefill, repeatable, reply
 from kvlift.errors import KVLiftError, UsageError
+from kvlift.store.launch import child_environment
 
 _QUESTION = "What is the name of the lighthouse keeper?"
 _MIN_PROMPT_TOKENS = 2048
@@ -54,7 +55,8 @@ def run(name: str, progress: Progress, disk: bool = False) -> Report:
     with tempfile.TemporaryDirectory(prefix="kvlift-demo-") as folder:
         cold = _answer_cold(name, progress, folder)
         progress("Starting a new process, which has only the disk")
-        child = subprocess.run([sys.executable, "-m", __name__, name, folder, str(cold)], stdout=subprocess.PIPE)
+        command = [sys.executable, "-P", "-m", __name__, name, folder, str(cold)]
+        child = subprocess.run(command, stdout=subprocess.PIPE, env=child_environment())
     if child.returncode:
         raise KVLiftError(f"the demo's second process failed with status {child.returncode}")
     return Report(**json.loads(child.stdout.splitlines()[-1]))
