@@ -8,7 +8,7 @@ demo: .venv/.demo
 	$(BIN)/kvlift demo
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile --ignore-glob 'tests/test_transformers*.py'
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -23,11 +23,11 @@ format: .venv/.dev
 docs: .venv/.dev
 	$(BIN)/python -m tests.commands_page
 
-# `make test` has the newest Transformers. 5.17 needs an older hub client, which lacks the newer one's pytest plug-in.
+# The newest Transformers, and then these. 5.17 needs an older hub client, which lacks the newer one's pytest plug-in.
 TRANSFORMERS_RELEASES ?= 5.17.0 5.19.0
 HUB_5.17.0 := "huggingface_hub<2"
 test-transformers: $(TRANSFORMERS_RELEASES:%=.venv/transformers/%)
-	for release in $^; do \
+	for release in '' $^; do \
 		PYTHONPATH=$$release $(BIN)/pytest -q -n 2 --dist loadfile -p no:huggingface_hub tests/test_transformers*.py || exit; \
 	done
 

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from contextlib import closing
+from itertools import takewhile
 
 import msgspec
 import pytest
@@ -10,6 +11,8 @@ import pytest
 from kvlift.errors import ConfigError
 from kvlift.plan.trace import read_trace
 from kvlift.store import protocol, uses
+from kvlift.store.index import Hold, Index
+from kvlift.store.judging import Judging
 from kvlift.store.recording import Recording
 from kvlift.store.uses import QUIET_SECONDS, Uses
 from tests.replayed import by_cache, by_planner, by_solo, planned
@@ -99,6 +102,36 @@ def test_open_prefixes_are_bounded():
     for number in range(uses.MAX_OPEN + 2):
         calls.touched(keys([number]), None)
     assert calls.counted == [keys([0]), keys([1])]
+
+
+def hits_of_two_groups(eviction, windowed):
+    """The second group is stored all along. If it is a window, a hit and a use name only its last chunk."""
+    index, hits = Index(2 * CAPACITY * protocol.PAGE, lambda: 0.0), 0
+    judging = Judging(index, [], {}, eviction, None)
+    for prompt in TRACE:
+        chunks = [*zip(keys(prompt), keys(prompt, space=1), strict=True)]
+        head = [*takewhile(lambda chunk: chunk[0] in index.keys, chunks)]
+        hits += max((end for end, chunk in enumerate(head, 1) if chunk[1] in index.keys), default=0)
+        index.lease(hold := Hold(), every := [key for chunk in chunks for key in chunk])
+        new = [key for key in every if key not in index.keys]
+        index.reserve(hold, new, [1] * len(new), 1)
+        index.release(hold, commit=True)
+        judging.used([*keys(prompt), every[-1]] if windowed else every)
+    return hits
+
+
+def test_a_model_with_windows_is_evicted_by_lru():
+    assert hits_of_two_groups("learned", windowed=False) > hits_of_two_groups("lru", windowed=False)
+    assert hits_of_two_groups("learned", windowed=True) == hits_of_two_groups("lru", windowed=True)
+
+
+def test_a_recorded_block_has_its_windows_and_two_models_share_no_ids(tmp_path):
+    with closing(Recording(path := tmp_path / "trace.jsonl", 1 << 20)) as recording:
+        for space in (0, 2):
+            recording.add(keys(range(4), space) + keys([3], space + 1), lambda key: 100)
+    first, second = recorded(path)
+    assert not {*first} & {*second}
+    assert read_trace(path).block_bytes == 200
 
 
 def test_an_earlier_store_understands_a_touch():

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from importlib.util import find_spec
+from os.path import expanduser
 from pathlib import Path
 from typing import Annotated
 
@@ -60,13 +61,15 @@ def plan(
     if model and token_size:
         raise UsageError("give --model or --token-size, not both")
     if plot:
-        _check_plot(plot := plot.expanduser())
+        _check_plot(plot := Path(expanduser(plot)))
     flags = {"--host-size": host_size, "--disk-size": disk_size}
     sizes = {flag: _size(flag, size) for flag, size in flags.items() if size is not None}
-    each = token_bytes(model.expanduser()) if model else token_size and _size("--token-size", token_size)
+    each = token_bytes(Path(expanduser(model))) if model else None
+    if token_size is not None:
+        each = _size("--token-size", token_size)
 
     with _progress("Reading") as advance:
-        trace = read_trace(path.expanduser(), lambda: advance(None))
+        trace = read_trace(Path(expanduser(path)), lambda: advance(None))
     for notice, line in trace.notices.items():
         print(f"kvlift: at line {line} {notice}", file=sys.stderr)
     if each and trace.block_bytes and not block_tokens:

@@ -12,7 +12,11 @@ MAX_CONFIG = 16 * MIB
 # A store keeps a window's chunks all along the prefix, so such layers count in full.
 _ATTENTION = ("full_attention", "sliding_attention", "chunked_attention", "attention")
 # Recurrent state, an indexer's keys, and layers that share their KV.
-_OTHER_SHAPES = ("mamba", "ssm_", "state_size", "linear_", "hybrid_", "index_head_dim", "num_kv_shared_layers")
+_OTHER_SHAPES: tuple[str, ...] = ("mamba", "ssm_", "state_size", "linear_", "hybrid_", "index_head_dim")
+_OTHER_SHAPES += ("num_kv_shared_layers",)
+# Layers that differ in shape, or of which only some attend.
+_OTHER_SHAPES += ("per_layer_config", "global_head_dim", "block_types", "block_configs", "full_attn_idxs")
+_OTHER_SHAPES += ("cross_attention_layers", "kv_channels")
 
 
 def token_bytes(path: Path) -> int:
@@ -52,6 +56,6 @@ def _of_config(config: Any) -> int:
         width = number("head_dim") if config.get("head_dim") else max(1, number("hidden_size", "n_embd") // heads)
         shared = config.get("multi_query") and not config.get("new_decoder_architecture")
         kv_heads = number("num_key_value_heads", "num_kv_heads", "num_attention_heads", "n_head")
-        values = 2 * width * (1 if shared else kv_heads)
+        values = (width + (number("v_head_dim") if config.get("v_head_dim") else width)) * (1 if shared else kv_heads)
     wide = "float32" in (config.get("dtype"), config.get("torch_dtype"))
     return number("num_hidden_layers", "n_layer") * values * (4 if wide else 2)

@@ -18,12 +18,10 @@ from pathlib import Path
 import msgspec
 
 from kvlift.errors import ConfigError
-from kvlift.keys import KEY_BYTES
+from kvlift.keys import SPACE_BYTES
 
 MAX_BACKLOG = 1024
 CLOSE_SECONDS = 1.0
-
-_HALF = KEY_BYTES // 2
 
 log = logging.getLogger("kvlift")
 
@@ -49,11 +47,11 @@ class Recording:
         """`kv_bytes` is 0 for a chunk that isn't stored. All groups and shards of a chunk make one block."""
         if not self._writer.is_alive():
             return
-        sizes = dict.fromkeys((key[_HALF:] for key in prefix), 0)
-        for key in prefix:
-            sizes[key[_HALF:]] += kv_bytes(key)
+        # An engine names a window only at the prefix's end, but it is stored all along.
+        spaces, digests = {key[:SPACE_BYTES] for key in prefix}, dict.fromkeys(key[SPACE_BYTES:] for key in prefix)
+        sizes = {digest: sum(kv_bytes(space + digest) for space in spaces) for digest in digests}
         # Models differ in their spaces, and not in their digests.
-        salted = self._secret + prefix[0][:_HALF]
+        salted = self._secret + prefix[0][:SPACE_BYTES]
         # 53 bits, which any reader of JSON keeps whole.
         ids = [int.from_bytes(blake2b(salted + digest, digest_size=7).digest()) >> 3 for digest in sizes]
         line: dict[str, object] = {"timestamp": round(1000 * (time.monotonic() - self._started)), "hash_ids": ids}

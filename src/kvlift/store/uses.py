@@ -14,14 +14,12 @@ come, those would look like a prefix that returns again and again within moments
 from collections.abc import Callable, Container, Sequence
 from math import inf
 
-from kvlift.keys import KEY_BYTES
+from kvlift.keys import SPACE_BYTES
 from kvlift.store.protocol import MAX_KEYS
 from kvlift.tiers.eviction import last_chunk
 
 QUIET_SECONDS = 30.0
 MAX_OPEN, MAX_PROMPTS, MAX_SPACES = 256, 4096, 4096
-
-_HALF = KEY_BYTES // 2
 
 
 class Uses:
@@ -48,7 +46,7 @@ class Uses:
             return
         if ends is not None:
             self._reported = self._reported if len(self._reported) < MAX_SPACES else set()
-            self._reported.update(key[:_HALF] for key in prefix[-last_chunk(prefix) :])
+            self._reported.update(key[:SPACE_BYTES] for key in prefix[-last_chunk(prefix) :])
         if ends or (ends is None and (self._prompt_ends.keys() & prefix) - {_anchor(prefix)}):
             self.ended(prefix)
         elif ends is None:
@@ -58,7 +56,7 @@ class Uses:
 
     def loaded(self, keys: Sequence[bytes], stored: Container[bytes]) -> None:
         """A load, or one of SGLang's lookups, asked for these."""
-        if not keys or keys[0][:_HALF] in self._reported:
+        if not keys or keys[0][:SPACE_BYTES] in self._reported:
             return
         if (end := _anchor(keys)) not in stored:
             self._prompt_ends[end] = None
@@ -100,5 +98,5 @@ class Uses:
 
 def _anchor(prefix: Sequence[bytes]) -> bytes:
     """The last key of the group that leads. A longer prefix has moved on from the windows and states of this one."""
-    space = prefix[0][:_HALF]
+    space = prefix[0][:SPACE_BYTES]
     return next(key for key in reversed(prefix) if key.startswith(space))

@@ -6,7 +6,7 @@ All traits are counts on a scale of doublings, so none depends on a chunk's size
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvlift.keys import KEY_BYTES
+from kvlift.keys import SPACE_BYTES
 
 Kind = tuple[int, int, int]
 """A role, and two traits."""
@@ -17,8 +17,6 @@ the request added. Or a head from which several branch: by uses, and by the time
 
 # Beyond about 8 turns and 32 uses, there are too few of each to tell apart.
 MAX_TURN, MAX_USES = 4, 6
-
-_HALF = KEY_BYTES // 2
 
 
 class Past(NamedTuple):
@@ -70,5 +68,5 @@ def split(found: Sequence[tuple[int, Past | None]], width: int, now: int) -> tup
 
 def last_chunk(keys: Sequence[bytes]) -> int:
     """How many keys at the end are the groups and shards of one chunk."""
-    others = (size for size, key in enumerate(reversed(keys)) if key[_HALF:] != keys[-1][_HALF:])
+    others = (size for size, key in enumerate(reversed(keys)) if key[SPACE_BYTES:] != keys[-1][SPACE_BYTES:])
     return next(others, len(keys))
