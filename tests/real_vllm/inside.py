@@ -105,6 +105,12 @@ class Inside(InWorker):
         for method in ("stage", "_load"):
             vars(worker_half().rank._crew.mover).pop(method, None)
 
+    def end_jobs_once_counted(self):
+        """Let every job end just after vLLM has read the worker's counters."""
+        rank = worker_half().rank
+        take = rank.metrics.take
+        rank.metrics.take = lambda: (take(), rank.drain())[0]
+
     def slow_down(self, method, seconds, rank=None):
         """Delay a mover's saves ("stage") or the copies of its loads ("_load")."""
         mover = worker_half().rank._crew.mover

@@ -101,6 +101,26 @@ def test_requests_with_one_prefix_share_one_load_and_one_save(models):
 
 
 @pytest.mark.each_release
+@in_child
+def test_the_last_save_is_counted_before_the_engine_goes_idle(models):
+    engine = Engine(models["llama"])
+    engine.workers("slow_down", "stage", 0.1)
+    engine.workers("end_jobs_once_counted")
+    # An answer that the store still owes would keep the engine stepping, and so hide a late count.
+    directory, ask = engine.half._directory, engine.half._directory.ask_changes
+
+    def ask_and_wait(evictions):
+        ask(evictions)
+        eventually(lambda: directory.poll() or not directory.waiting)
+
+    directory.ask_changes = ask_and_wait
+    engine.answer(tokens(4 * C + 1), sampling(1))
+    counted = engine.counted()
+    assert counted["saved_chunks[raw]"] == 4
+    assert counted["moved_bytes[save]"]
+
+
+@pytest.mark.each_release
 @pytest.mark.parametrize("kind", ["llama", "window"])
 @in_child
 def test_a_failed_load_is_recomputed_from_the_bad_chunk_on(models, kind):

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,6 +35,22 @@ class Progress(NamedTuple):
     """Those of them whose blocks can't be used."""
 
 
+@dataclass
+class _Timing:
+    direction: str
+    size: int
+    started: float
+    stopped: float | None = None
+
+    def stop(self, _: Future[Any]) -> None:
+        self.stopped = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        # A future is done a moment before its callbacks run.
+        return (self.stopped or time.monotonic()) - self.started
+
+
 class Rank:
     """For the engine's own thread. No method waits for a copy but `drain` and `close`."""
 
@@ -51,7 +66,7 @@ class Rank:
         self._crew = crew_for(shares, settings, engine, model, origin, ranks)
         self._shares = shares
         self._has_streams = shares[0].device.type == "cuda"
-        self._jobs: dict[int, Future[Any]] = {}
+        self._jobs: dict[int, tuple[Future[Any], _Timing]] = {}
         self._awaited: dict[str, Future[Any]] = {}
         self._early: set[str] = set()
         self._ended: dict[int, bool] = {}
@@ -68,7 +83,7 @@ class Rank:
         runs = [share.run(load.stretches) for share in self._shares]
         loading = self._crew.loader.start_runs(runs, load.tokens, fence, load.streamed, load.request)
         size = sum(len(run.keys) * run.batch.format.kv_bytes for run in runs)
-        self._follow(load.id, loading, "load", started, size)
+        self._follow(load.id, loading, _Timing("load", size, started))
         if load.eager and loading.tokens and self._has_streams:
             # All is leased and enqueued, so only a dying device can fail it now, and that ends the engine too.
             with suppress(DeviceError):
@@ -81,7 +96,7 @@ class Rank:
         """Start a save, which reads only after `fence`."""
         runs = [run for share in self._shares if share.saves and (run := share.run(save.stretches)).keys]
         if runs:
-            self._follow(save.id, self._crew.saver.start_runs(runs, fence), "save", time.monotonic(), 0)
+            self._follow(save.id, self._crew.saver.start_runs(runs, fence), _Timing("save", 0, time.monotonic()))
         else:
             self._ended[save.id] = True
 
@@ -93,28 +108,27 @@ class Rank:
         return Progress(early | over.keys(), {request for request, job in over.items() if not _succeeded(job)})
 
     def take_ended(self) -> dict[int, bool]:
-        """The jobs that touch the device no more, each once, and whether they succeeded."""
+        """The jobs that touch the device no more, each once, and whether they succeeded. `metrics` has them all."""
         ended, self._ended = self._ended, {}
-        for number in [number for number, job in self._jobs.items() if job.done()]:
-            ended[number] = _succeeded(self._jobs.pop(number))
+        for number in [number for number, (job, _) in self._jobs.items() if job.done()]:
+            job, timing = self._jobs.pop(number)
+            ended[number] = _succeeded(job)
+            if ended[number]:
+                self.metrics.record("transfer_seconds", timing.seconds, timing.direction)
+                self.metrics.record("moved_bytes", timing.size, timing.direction)
         return ended
 
     def drain(self) -> None:
-        for job in self._jobs.values():
+        for job, _ in self._jobs.values():
             job.result()
 
     def close(self) -> None:
         self.drain()
         self._crew.close()
 
-    def _follow(self, number: int, job: Future[Any], direction: str, started: float, size: int) -> None:
-        self._jobs[number] = job
-        job.add_done_callback(partial(self._measure, direction, started, size))
-
-    def _measure(self, direction: str, started: float, size: int, job: Future[Any]) -> None:
-        if _succeeded(job):
-            self.metrics.record("transfer_seconds", time.monotonic() - started, direction)
-            self.metrics.record("moved_bytes", size, direction)
+    def _follow(self, number: int, job: Future[Any], timing: _Timing) -> None:
+        self._jobs[number] = job, timing
+        job.add_done_callback(timing.stop)
 
 
 def _succeeded(job: Future[Any]) -> bool:

@@ -97,13 +97,12 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
         """A step's KV is saved by a job of a later step."""
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        arrived, failed = self._worker.rank.progress() if self._worker.rank else (set(), set())
+        arrived, failed = self._worker.progress()
         # A failed request starts over, which is the only way to fail that hybrid models survive.
         return KVConnectorTransferResults(finished_recving=arrived, failed_recving=failed)
 
     def build_connector_worker_meta(self) -> Reports | None:
-        ended = self._worker.rank and self._worker.rank.take_ended()
-        return Reports([*ended.items()]) if ended else None
+        return self._worker.take_reports()
 
     def unregister_kv_caches(self) -> None:
         # The KV's addresses are the same after waking, so all that sleep needs is that no copy is under way.

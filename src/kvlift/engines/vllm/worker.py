@@ -6,10 +6,10 @@ from typing import Any
 
 from vllm.distributed import get_tensor_model_parallel_rank
 
-from kvlift.cache.rank import Rank
+from kvlift.cache.rank import Progress, Rank
 from kvlift.config import Settings
 from kvlift.engines.vllm.identity import engine_name, model_name, origin, ranks_on_host
-from kvlift.engines.vllm.messages import Handshake
+from kvlift.engines.vllm.messages import Handshake, Reports
 from kvlift.engines.vllm.pages import shares_of
 from kvlift.planner import Lane, Orders
 
@@ -21,6 +21,7 @@ class Worker:
         self.rank: Rank | None = None
         self._orders = Orders([], None)
         self._fence: object = None
+        self._ended: dict[int, bool] = {}
 
     def handshake(self) -> Handshake:
         """Also where the rank starts. Earlier, its buffers would be in the pool that sleep mode throws away."""
@@ -54,3 +55,15 @@ class Worker:
             self.rank.load(load._replace(eager=load.eager and alone), self._fence)
         if save:
             self.rank.save(save, self._fence)
+
+    def progress(self) -> Progress:
+        """vLLM asks this before it reads the counters, so jobs end here: the last one's report ends the stepping."""
+        if not self.rank:
+            return Progress(set(), set())
+        progress = self.rank.progress()
+        self._ended |= self.rank.take_ended()
+        return progress
+
+    def take_reports(self) -> Reports | None:
+        ended, self._ended = self._ended, {}
+        return Reports([*ended.items()]) if ended else None
