@@ -17,6 +17,7 @@ import torch
 import kvlift
 from kvlift.store.protocol import Clear, Survey, Surveyed
 from kvlift.tiers.disk.files import DATA, HEADER, INDEX, MAGIC, MODELS
+from kvlift.transfer.cpu import CpuMover
 from kvlift.units import KIB, MIB
 from tests.support import AXES, Pool, bits, eventually, gaussian, store_process
 
@@ -73,6 +74,14 @@ def test_a_prefix_far_larger_than_host_memory_is_saved_and_loaded_whole(device, 
             assert loaded.tokens == len(tokens) < 2 * loaded.by_tier["disk"]
             assert torch.equal(pool[range(blocks, 2 * blocks)], pool[range(blocks)])
         assert (cache.stats().dropped_chunks, cache.stats().leases) == (0, 0)
+
+
+def test_a_save_that_spills_does_not_stage_its_rest_again_and_again(tmp_path, monkeypatch):
+    staged, stage = [], CpuMover.stage
+    monkeypatch.setattr(CpuMover, "stage", lambda *own: staged.append(len(own[2])) or stage(*own))
+    with Pool(blocks=1600).cache(disk_path=tmp_path, host_size="1MB") as cache:
+        assert cache.save(range(25600), range(1600)).result().tokens == 25600
+    assert 400 < sum(staged) < 8 * 400
 
 
 def test_loads_and_saves_at_once_through_a_tiny_arena(tmp_path):

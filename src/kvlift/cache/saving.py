@@ -21,7 +21,7 @@ from kvlift.cache.runs import Run
 from kvlift.metrics import Recorder
 from kvlift.planner import NOT_HELD
 from kvlift.store.client import DEADLINE_SECONDS, Holding, StoreDown
-from kvlift.store.protocol import Place
+from kvlift.store.protocol import MAX_KEYS, Place
 from kvlift.transfer.chunk import MAX_CHUNK
 from kvlift.transfer.mover import Mover
 from kvlift.transfer.outline import Outline
@@ -154,11 +154,11 @@ class Saver:
         stored: set[bytes] = set()
         saved = packed = dropped = moved = 0
         missing, last, holds_any = _Ahead(find(holding, stored)), None, True
-        spilled = time.monotonic()
+        spilled, most = time.monotonic(), MAX_KEYS
         try:
             for run in missing:
                 while run.keys and not dropped:
-                    batch, keys = run
+                    batch, keys = run if len(run.keys) <= most else run.select(slice(most))
                     holding.expect(len(keys) * batch.format.least_size[self._pack])
                     outline, write = self._mover.stage(batch, keys, self._pack, fence, missing.fetch)
                     places, spills = _reserve(holding, keys, outline, batch.format.kv_bytes, deadline, holds_any)
@@ -168,15 +168,18 @@ class Saver:
                     stored.update(keys[: len(places)])
                     saved += len(places)
                     moved += len(places) * batch.format.kv_bytes
-                    run = run.select(slice(len(places), None))
+                    run, short = run.select(slice(len(places), None)), len(places) < len(keys)
+                    # What found no room is staged again, so the next batch is not much larger than what did.
+                    if places and (short or len(keys) == most):
+                        most = 2 * len(places)
                     # What is committed starts for the disk, and then makes room: the prefix may exceed the arena.
-                    if spills and patience and holds_any and (run.keys or time.monotonic() > spilled + SPILL_SECONDS):
+                    if spills and patience and holds_any and (short or time.monotonic() > spilled + SPILL_SECONDS):
                         if last:
                             last.wait(spin=awaited)
                         holding.commit(patient=True, goes_on=True)
                         holds_any, spilled = False, time.monotonic()
                         deadline = spilled + patience
-                    elif run.keys:
+                    elif short:
                         break
                 dropped += len(run.keys)
             result = outcome(stored)
