@@ -18,7 +18,7 @@ import psutil
 import pytest
 import torch
 
-from kvlift import numa
+from kvlift import memory, numa
 from kvlift.cli import doctor as command
 from kvlift.config import load_settings
 from kvlift.doctor import CHECKS, cluster, disk, gpu, host, releases, trip
@@ -131,6 +131,17 @@ def test_a_check_that_dies_is_a_failure(fault, expected):
 def test_more_memory_than_there_is():
     findings = run_apart(lambda: host.memory(load_settings({"host_size": "900TB"})), 20)
     assert re.fullmatch(r"failure: host_size is 900.00 TiB, but only .* -> .* lower host_size", text(findings))
+
+
+def test_the_settings_of_a_running_store_are_no_failure(monkeypatch):
+    monkeypatch.setattr(memory, "_tightest", lambda _: memory._Room(10 * MIB, None))
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        assert found(host.memory, host_size="8MB").startswith("ok")
+        with Pool().cache():
+            assert re.match(r"warning: .* not beside them -> .* --store", found(host.memory, host_size="8MB"))
+            with pytest.raises(ConfigError, match="set aside for other"):
+                found(host.memory, host_size="20MB")
 
 
 def test_a_shared_store_is_the_one_tried_and_gains_one_copy(tmp_path):

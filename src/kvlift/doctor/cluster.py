@@ -39,7 +39,7 @@ def _pool(settings: Settings, options: Options, bad: Status) -> Iterator[Finding
     for doubt in options.doubts:
         yield Finding("note", doubt)
     try:
-        options.check_host(arena_size(settings.host_size))
+        options.check_host(settings.host_size or arena_size(None))
         problem = _ask_master(options.as_guest)
     except ConfigError as error:
         yield Finding.of(bad, error)

@@ -10,8 +10,9 @@ from kvlift import memory as host_memory
 from kvlift import numa
 from kvlift.config import Settings
 from kvlift.doctor.finding import Finding
+from kvlift.errors import ConfigError
 from kvlift.store.client import Connection, StoreDown
-from kvlift.store.launch import arena_size
+from kvlift.store.launch import arena_size, room_without_stores
 from kvlift.units import format_size
 
 _CAP_IPC_LOCK = 14
@@ -28,8 +29,7 @@ def notices(settings: Settings) -> Iterator[Finding]:
 
 def memory(settings: Settings) -> Iterator[Finding]:
     if not settings.store:
-        size, free = format_size(arena_size(settings.host_size)), format_size(host_memory.available())
-        yield Finding("ok", f"host_size {'is' if settings.host_size else 'would be'} {size}, of {free} available")
+        yield _room(settings.host_size)
         return
     where = f"the store at {str(settings.store)!r}"
     try:
@@ -51,7 +51,7 @@ def locked_memory(settings: Settings, root: Path = Path("/")) -> Iterator[Findin
     advice = "raise it: `ulimit -l unlimited`, LimitMEMLOCK=infinity in systemd, or the capability IPC_LOCK"
     if settings.store or settings.cluster_protocol != "rdma":
         yield Finding("note", f"{fact}, which matters for RDMA, or if kvlift says that it could not pin", advice)
-    elif limit < (needed := arena_size(settings.host_size) + settings.cluster_segment_size):
+    elif limit < (needed := (settings.host_size or arena_size(None)) + settings.cluster_segment_size):
         yield Finding("failure", f"{fact}, but RDMA locks all {format_size(needed)}", advice)
     else:
         yield Finding("ok", f"{fact}, of which RDMA locks {format_size(needed)}")
@@ -75,6 +75,18 @@ def nodes(settings: Settings, root: Path = Path("/")) -> Iterator[Finding]:
     elif refusal := numa.refusal(found[0].id):
         fact = f"host_size can't be split among the nodes: {refusal}"
         yield Finding("warning", fact, "give the store's container the capability SYS_NICE")
+
+
+def _room(host_size: int | None) -> Finding:
+    try:
+        size, free = format_size(arena_size(host_size)), format_size(host_memory.available())
+    except ConfigError:
+        # These may be the very settings of a store that is running.
+        if not host_size or host_size > room_without_stores():
+            raise
+        fact = f"host_size is {format_size(host_size)}, which fits in place of your running stores, but not beside them"
+        return Finding("warning", fact, "to check a store that runs, name it with --store")
+    return Finding("ok", f"host_size {'is' if host_size else 'would be'} {size}, of {free} available")
 
 
 def _can_append(file: Path) -> bool:

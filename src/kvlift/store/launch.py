@@ -60,7 +60,13 @@ def sockets(folder: Path) -> set[Path]:
 
 
 def arena_size(host_size: int | None) -> int:
-    return memory.arena_size(host_size, _claimed_by_others(runtime_folder()))
+    # What running stores have not touched yet, the system still reports as free.
+    return memory.arena_size(host_size, sum(store.untouched for store in _running_stores()))
+
+
+def room_without_stores() -> int:
+    """The memory that would be available if this user's stores ended."""
+    return memory.available() + sum(store.capacity - store.untouched for store in _running_stores())
 
 
 def child_environment() -> dict[str, str]:
@@ -190,14 +196,12 @@ def _socket_name(name: str = "") -> str:
     return f"{sha256(ascii(name).encode()).hexdigest()[:12] if name else secrets.token_hex(6)}.sock"
 
 
-def _claimed_by_others(folder: Path) -> int:
-    """Memory that running stores may still touch, and which the system therefore still reports as free."""
-    claimed = 0
+def _running_stores() -> Iterator[Connection]:
+    folder = runtime_folder()
     for path in sockets(folder):
         try:
             with closing(Connection.to(path, within=1.0)) as other:
-                claimed += other.untouched
+                yield other
         except StoreDown as down:
             if path.parent == folder and isinstance(down.__cause__, ConnectionRefusedError):
                 path.unlink(missing_ok=True)
-    return claimed
