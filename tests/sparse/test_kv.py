@@ -7,6 +7,7 @@ import torch
 from kvlift import ConfigError, UsageError
 from kvlift.sparse import PoolFull
 from tests.sparse.support import prefill, random_rows, read, read_all, same, small
+from tests.support import Pool
 
 
 def spilled(kv, tokens=100):
@@ -188,6 +189,11 @@ def test_a_full_pool_refuses_a_new_request_and_the_running_one_goes_on_to_its_en
 def test_a_bad_argument_is_named(changes, message):
     with pytest.raises(ConfigError, match=message):
         small(**{"device": "cpu"} | changes)
+
+
+def test_the_pool_leaves_running_stores_their_memory():
+    with Pool().cache(), pytest.raises(ConfigError, match="set aside for other kvlift stores"):
+        small("cpu", row_bytes=65536, host_size="100TB")
 
 
 def test_a_wrong_call_changes_nothing(device):

@@ -18,8 +18,8 @@ import torch
 
 from kvlift import keys
 from kvlift.errors import ConfigError, KVLiftError
-from kvlift.memory import arena_size
 from kvlift.sparse.shape import MAX_REQUESTS, MAX_TOKENS, Shape
+from kvlift.store.launch import arena_size
 from kvlift.store.mapping import map_shared, populate
 from kvlift.store.protocol import PAGE
 from kvlift.transfer.chunk import round_up
@@ -39,7 +39,7 @@ class HostPool:
         size = front + shape.host_pages * shape.page_bytes
         digest = keys.space(astuple(shape)).hex()[:8]
         if handle is None:
-            arena_size(size, 0)
+            arena_size(size)
             name = f"kvlift-rows-{digest}-{secrets.token_hex(8)}"
             descriptor = os.memfd_create(name)
             os.ftruncate(descriptor, size)
