@@ -145,7 +145,9 @@ def test_a_store_that_cannot_observe_is_told_nothing_new(folder, monkeypatch):
         with pool.cache(store=path) as cache:
             cache.save(TOKENS, BLOCKS).result()
             pool.assert_restores(cache, TOKENS, pool[BLOCKS])
-            assert "an earlier kvlift" in kvlift("top", "--store", path)
+            shown = kvlift("top", "--store", path)
+            assert "an earlier kvlift" in shown
+            assert "up -," in shown
             assert report("stats", "--store", path)["tiers"]["host"]["chunks"] == 4
 
 
@@ -188,6 +190,19 @@ def test_clients_cannot_make_it_count_without_end():
 def test_a_store_that_listens_elsewhere_has_its_memory_set_aside(folder):
     with serving("--store", folder / "elsewhere"), pytest.raises(KVLiftError, match="set aside for other"):
         launch.arena_size(1 << 60)
+
+
+def test_a_password_in_a_models_name_is_neither_shown_nor_kept(folder):
+    model = "s3://me:hunter@2@bucket/llama@main"
+    with Pool().cache(model, disk_path=folder / "kv") as cache:
+        cache.save(TOKENS, BLOCKS).result()
+        cache.flush()
+        shown = kvlift("stats") + kvlift("stats", "--json") + kvlift("top")
+        assert "s3://bucket/llama@main" in shown
+        assert "hunter" not in shown
+        assert not any(b"hunter" in file.read_bytes() for file in (folder / "kv").iterdir())
+        kvlift("clear", "--model", model)
+        assert cache.lookup(TOKENS) == 0
 
 
 def test_what_divides_engines_comes_before_their_many_ranks(folder):

@@ -89,8 +89,9 @@ def _store(own: Mapping[str, Any]) -> Iterator[RenderableType]:
         return
     recent, total = own["recent"], own["total"]
     packing = f"{own['packing_ratio']:.2f}x" if own["packing_ratio"] else "-"
+    up = timedelta(seconds=int(total["seconds"])) if total["seconds"] else "-"
     yield _line(
-        f"up {timedelta(seconds=int(total['seconds']))}, hits {_percent(recent['hit_ratio'])} now and "
+        f"up {up}, hits {_percent(recent['hit_ratio'])} now and "
         f"{_percent(total['hit_ratio'])} in all, packing {packing}, {total['evicted_chunks']:,} chunks evicted"
     )
     if own["breakers"]:

@@ -3,6 +3,7 @@
 The disk keeps both, so that an engine which hits nothing after a restart can be compared with its earlier self.
 """
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -22,6 +23,7 @@ KEPT_BYTES = 32 * KIB
 """Of the latest namespaces, on disk. Beside the models' names, twice that fits in what a folder's quota sets aside."""
 _KEPT = b""
 """Their entry among the models' names. No key is in this space, so a store that knows nothing of them ignores it."""
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
 
 
 class Namespace(msgspec.Struct):
@@ -43,9 +45,8 @@ class Names:
 
     @property
     def models(self) -> dict[bytes, str]:
-        known = {space: name for tier in self._tiers for space, name in tier.models.items()} | self._models
-        known.pop(_KEPT, None)
-        return known
+        kept = {space: short(name) for tier in self._tiers for space, name in tier.models.items() if space != _KEPT}
+        return kept | self._models
 
     def name(self, spaces: Sequence[bytes], model: str) -> None:
         models = self.models | dict.fromkeys(spaces, short(model))
@@ -88,4 +89,5 @@ class Names:
 
 
 def short(model: str) -> str:
-    return model.encode(errors="replace")[:MAX_NAME_BYTES].decode(errors="ignore")
+    """A name as it is shown and kept: without the user and password of a URL."""
+    return _CREDENTIALS.sub("", model).encode(errors="replace")[:MAX_NAME_BYTES].decode(errors="ignore")
