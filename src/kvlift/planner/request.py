@@ -69,7 +69,7 @@ class Request:
 
     def enter(self, epoch: str, lanes: int) -> None:
         self.lookup, self.sent, self.offered = None, [bytearray() for _ in range(lanes)], 0
-        self._digests, self._hashes, self.touched = [], self.prompt.hashes(epoch), 0
+        self._digests, self._hashes, self.touched, self.has_gaps = [], self.prompt.hashes(epoch), 0, False
 
     def digests(self, chunks: int) -> list[bytes]:
         """At least those of the first `chunks` chunks."""
