@@ -2,7 +2,7 @@
 
 import gc
 import random
-from itertools import pairwise
+from itertools import pairwise, product
 
 import pytest
 from hypothesis import given, settings
@@ -113,6 +113,25 @@ def test_a_large_store_learns_from_a_sample_of_its_keys(monkeypatch):
     monkeypatch.setattr(learned, "MAX_KEYS", 8000)
     trace = [[4 * block + part for block in own for part in range(4)] for own in prompts("rag", seconds=500)]
     assert planned(trace, 2000) > planned(trace, 2000, "lru") + 0.04
+
+
+def test_a_capacity_that_wavers_does_not_change_the_sample():
+    policy, strides = Learned(), []
+    for stride in (2.4, 2.6, 2.4, 2.6, 9):
+        policy.judge([bytes(32)], int(stride * learned.MAX_KEYS / learned.MEMORY))
+        strides.append(policy._stride)
+    assert strides == [2, 2, 2, 2, 9]
+
+
+def test_a_short_lived_branch_does_not_cut_short_the_head_of_a_long_lived_one(monkeypatch):
+    monkeypatch.setattr(learned, "STEPS", 0)
+    policy, (first, branch) = Learned(), keyed([range(8), [0, 1, 100]])
+    policy._lifetimes = dict.fromkeys(product(range(8), repeat=3), 500)
+    policy.judge(first, 100)
+    policy._lifetimes = dict.fromkeys(policy._lifetimes, 2)
+    (size, head), (_, tail) = policy.judge(branch, 100).lifetimes
+    assert size == 2
+    assert tail < 10 < 499 <= head
 
 
 def test_its_memory_is_bounded_and_hidden_from_the_garbage_collector():
