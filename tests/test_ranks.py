@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack, closing
 from hashlib import sha256
 from itertools import count
@@ -17,10 +18,13 @@ from kvlift.cache.shares import Share
 from kvlift.config import Settings
 from kvlift.planner import Planner
 from kvlift.store import directory as directories
+from kvlift.store.client import Connection, Holding
 from kvlift.store.directory import StoreDirectory
 from kvlift.store.launch import EngineStore
 from kvlift.store.protocol import MAX_KEYS
+from kvlift.store.server import Server
 from kvlift.units import MIB
+from tests import faulty
 from tests.simulated import lane
 from tests.support import bits, eventually, gaussian
 
@@ -209,6 +213,26 @@ def test_the_largest_lookup_needs_few_steps(stack, monkeypatch):
     question = directory.ask([bytes(32)] * MAX_KEYS)
     assert not directory._outbox
     eventually(lambda: directory.answer(question) == bytes(MAX_KEYS))
+
+
+def test_the_gauges_count_a_release_that_came_while_the_store_was_busy(monkeypatch):
+    selected, go_on, attend = threading.Event(), threading.Event(), Server._attend
+    with (
+        faulty.serving(None, MIB) as path,
+        closing(Connection.to(path)) as worker,
+        closing(StoreDirectory(path)) as directory,
+    ):
+        eventually(lambda: directory.poll() or not directory.waiting)
+        with Holding(worker) as holding:
+            holding.add([bytes(32)])
+            monkeypatch.setattr(Server, "_attend", lambda *own: (selected.set(), go_on.wait(30), attend(*own)))
+            directory.touch([bytes(32)])
+            directory.poll()
+            assert selected.wait(30)
+        directory.ask_changes(evictions=False)
+        go_on.set()
+        eventually(lambda: directory.poll() or directory._changes)
+        assert [own.gauges["leases"] for own in directory.take_changes()] == [0]
 
 
 def test_evictions_are_told_to_whoever_asked_for_them(stack):

@@ -197,11 +197,12 @@ def test_saves_that_fail_or_lag_keep_no_blocks(models):
     engine.assert_clean()
 
     engine.workers("slow_down", "stage", 1)
-    until, answered = time.monotonic() + 3, 0
+    until, answered, held = time.monotonic() + 3, 0, 0
     while time.monotonic() < until:
         answered += len(engine.llm.generate({"prompt_token_ids": tokens(16 * C, 500 + answered)}, sampling(8)))
+        held += engine.metrics()["held_blocks"]
     # The answers didn't wait for the saves.
-    assert engine.metrics()["held_blocks"]
+    assert held
     engine.workers("mend")
     engine.assert_clean()
     assert engine.counted()["dropped_chunks[busy]"]

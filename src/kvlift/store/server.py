@@ -4,7 +4,7 @@ import os
 import selectors
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -44,7 +44,7 @@ class _Client:
         self.holds: dict[int, Hold] = {}
         self.node: int | None = None
         self.parked = False
-        """It waits for the cluster, and is not listened to meanwhile."""
+        """Its answer has been put off, and it is not listened to meanwhile."""
 
     @property
     def leased_keys(self) -> int:
@@ -79,7 +79,8 @@ class Server:
         self._version = protocol.CLUSTERED if cluster else protocol.VERSION
         self._clients: set[_Client] = set()
         self._evicted: dict[_Client, list[bytes]] = {}
-        self._resuming: list[tuple[_Client, list[bytes]]] = []
+        self._resuming: list[tuple[_Client, Callable[[], object]]] = []
+        self._next_turn: list[tuple[_Client, Callable[[], object]]] = []
         self._lease_ids = count()
         self._alert_until = 0.0
         self._stopping = False
@@ -119,7 +120,10 @@ class Server:
         self._wake()
 
     def _turn(self, listener: socket.socket) -> None:
-        if not (events := self._selector.select(0 if time.monotonic() < self._alert_until else self._levels.tick)):
+        self._resuming += self._next_turn
+        self._next_turn.clear()
+        alert = self._resuming or time.monotonic() < self._alert_until
+        if not ((events := self._selector.select(0 if alert else self._levels.tick)) or self._resuming):
             os.sched_yield()
         # Commits first: by now their clients may have told others to look.
         for ready, _ in sorted(events, key=lambda event: not (event[0].data and event[0].data.holds)):
@@ -185,9 +189,9 @@ class Server:
             goes_on = client.outbox or not client.turn
             self._selector.modify(client.sock, selectors.EVENT_WRITE if goes_on else selectors.EVENT_READ, client)
 
-    def _resume(self, client: _Client, keys: list[bytes]) -> None:
+    def _resume(self, client: _Client, answer: Callable[[], object]) -> None:
         if client in self._clients:
-            client.parked, client.outbox = False, memoryview(protocol.frame(self._levels.probe(keys)))
+            client.parked, client.outbox = False, memoryview(protocol.frame(answer()))
             self._selector.register(client.sock, selectors.EVENT_WRITE, client)
 
     def _answer(self, client: _Client, request: protocol.Request) -> object:
@@ -198,8 +202,9 @@ class Server:
             self._split.home = client.node
         match request:
             case protocol.Probe(keys):
-                client.parked = levels.look_further(keys, partial(self._resuming.append, (client, keys)))
-                return None if client.parked else levels.probe(keys)
+                probe = partial(levels.probe, keys)
+                client.parked = levels.look_further(keys, partial(self._resuming.append, (client, probe)))
+                return None if client.parked else probe()
             case protocol.Lease() | protocol.Fetch() if client.leased_keys > protocol.MAX_LEASED_KEYS:
                 raise _Violation
             case protocol.Lease(keys, None) if len(holds) < protocol.MAX_LEASES:
@@ -230,10 +235,9 @@ class Server:
             case protocol.Report():
                 return report(levels)
             case protocol.Changes(evictions):
-                evicted = self._evicted.pop(client, None)
-                if evictions:
-                    self._evicted[client] = []
-                return protocol.Changed(report(levels), evicted)
+                # An idle engine asks no more, so first hear the releases that its workers sent since this turn began.
+                client.parked = True
+                self._next_turn.append((client, partial(self._changes, client, evictions)))
             case protocol.Name():
                 self._observatory.name(client.sock, holds, request)
             case protocol.Introduce():
@@ -254,6 +258,12 @@ class Server:
             case _:
                 raise _Violation
         return None
+
+    def _changes(self, client: _Client, evictions: bool) -> protocol.Changed:
+        evicted = self._evicted.pop(client, None)
+        if evictions:
+            self._evicted[client] = []
+        return protocol.Changed(report(self._levels), evicted)
 
     def _note_eviction(self, key: bytes) -> None:
         for client, keys in [*self._evicted.items()]:
