@@ -16,6 +16,7 @@ from kvlift.errors import KVLiftError
 from kvlift.store import launch, protocol
 from kvlift.store.activity import MAX_NAMES, RECENT_SECONDS, Activity
 from kvlift.store.client import Connection, StoreDown
+from kvlift.store.names import short
 from kvlift.units import MIB
 from tests import faulty
 from tests.commands import kvlift, reading, report
@@ -193,16 +194,21 @@ def test_a_store_that_listens_elsewhere_has_its_memory_set_aside(folder):
 
 
 def test_a_password_in_a_models_name_is_neither_shown_nor_kept(folder):
-    model = "s3://me:hunter@2@bucket/llama@main"
+    model = "s3://me:a/hunter@hunter@bucket/llama@main"
     with Pool().cache(model, disk_path=folder / "kv") as cache:
         cache.save(TOKENS, BLOCKS).result()
         cache.flush()
         shown = kvlift("stats") + kvlift("stats", "--json") + kvlift("top")
-        assert "s3://bucket/llama@main" in shown
+        assert "s3://me:***@bucket/llama@main" in shown
         assert "hunter" not in shown
         assert not any(b"hunter" in file.read_bytes() for file in (folder / "kv").iterdir())
         kvlift("clear", "--model", model)
         assert cache.lookup(TOKENS) == 0
+
+
+@pytest.mark.parametrize("name", ["hf://gpt2@main", "abfss://prod@account/m", "http://h:80/m@v1", "s3://me:***@b/m"])
+def test_a_name_without_a_password_stays_as_it_is(name):
+    assert short(name) == name
 
 
 def test_what_divides_engines_comes_before_their_many_ranks(folder):

@@ -23,7 +23,8 @@ KEPT_BYTES = 32 * KIB
 """Of the latest namespaces, on disk. Beside the models' names, twice that fits in what a folder's quota sets aside."""
 _KEPT = b""
 """Their entry among the models' names. No key is in this space, so a store that knows nothing of them ignores it."""
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
+# A password may hold slashes and at signs. What follows the colon of `host:port/name@revision` is none.
+_PASSWORD = re.compile(r"(://[^/:@\s]*):(?!\d+/)[^@\s]*(?:@[^/@\s]*)*@")
 
 
 class Namespace(msgspec.Struct):
@@ -89,5 +90,5 @@ class Names:
 
 
 def short(model: str) -> str:
-    """A name as it is shown and kept: without the user and password of a URL."""
-    return _CREDENTIALS.sub("", model).encode(errors="replace")[:MAX_NAME_BYTES].decode(errors="ignore")
+    """A name as it is shown and kept: without the password of a URL."""
+    return _PASSWORD.sub(r"\1:***@", model[: 4 * KIB]).encode(errors="replace")[:MAX_NAME_BYTES].decode(errors="ignore")
