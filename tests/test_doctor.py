@@ -144,6 +144,15 @@ def test_the_settings_of_a_running_store_are_no_failure(monkeypatch):
                 found(host.memory, host_size="20MB")
 
 
+def test_a_running_stores_memory_counts_as_room_for_a_segment(monkeypatch):
+    monkeypatch.setattr(memory, "_tightest", lambda _: memory._Room(60 * MIB, None))
+    monkeypatch.setattr(cluster, "_ask_master", lambda _: "the master was asked")
+    settings = load_settings({"host_size": "64MB", "cluster_master": "127.0.0.1:1", "cluster_segment_size": "32MB"})
+    for held, expected in ((0, "available beside host_size"), (64 * MIB, "the master was asked")):
+        monkeypatch.setattr(cluster, "held_by_stores", lambda held=held: held)
+        assert expected in text(cluster._pool(settings, cluster.Options.of(settings), "failure"))
+
+
 def test_a_shared_store_is_the_one_tried_and_gains_one_copy(tmp_path):
     assert re.match(r"failure: .*No such file.* -> start `kvlift serve`", found(host.memory, store=tmp_path / "s"))
     with Pool().cache() as owner:

@@ -9,7 +9,7 @@ from kvlift.config import Settings
 from kvlift.doctor import trip
 from kvlift.doctor.finding import Finding, Status
 from kvlift.errors import ConfigError
-from kvlift.store.launch import arena_size
+from kvlift.store.launch import arena_size, held_by_stores
 from kvlift.tiers.cluster.membership import Membership
 from kvlift.tiers.cluster.options import Options
 from kvlift.units import MIB
@@ -39,7 +39,8 @@ def _pool(settings: Settings, options: Options, bad: Status) -> Iterator[Finding
     for doubt in options.doubts:
         yield Finding("note", doubt)
     try:
-        options.check_host(settings.host_size or arena_size(None))
+        # Whether it also fits beside running stores is for the check of memory to say.
+        options.check_host((settings.host_size or arena_size(None)) - held_by_stores())
         problem = _ask_master(options.as_guest)
     except ConfigError as error:
         yield Finding.of(bad, error)

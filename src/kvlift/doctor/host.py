@@ -12,7 +12,7 @@ from kvlift.config import Settings
 from kvlift.doctor.finding import Finding
 from kvlift.errors import ConfigError
 from kvlift.store.client import Connection, StoreDown
-from kvlift.store.launch import arena_size, room_without_stores
+from kvlift.store.launch import arena_size, held_by_stores
 from kvlift.units import format_size
 
 _CAP_IPC_LOCK = 14
@@ -82,7 +82,7 @@ def _room(host_size: int | None) -> Finding:
         size, free = format_size(arena_size(host_size)), format_size(host_memory.available())
     except ConfigError:
         # These may be the very settings of a store that is running.
-        if not host_size or host_size > room_without_stores():
+        if not host_size or host_size > host_memory.available() + held_by_stores():
             raise
         fact = f"host_size is {format_size(host_size)}, which fits in place of your running stores, but not beside them"
         return Finding("warning", fact, "to check a store that runs, name it with --store")

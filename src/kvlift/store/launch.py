@@ -64,9 +64,9 @@ def arena_size(host_size: int | None) -> int:
     return memory.arena_size(host_size, sum(store.untouched for store in _running_stores()))
 
 
-def room_without_stores() -> int:
-    """The memory that would be available if this user's stores ended."""
-    return memory.available() + sum(store.capacity - store.untouched for store in _running_stores())
+def held_by_stores() -> int:
+    """The memory that would become available if this user's stores ended."""
+    return sum(store.capacity - store.untouched for store in _running_stores())
 
 
 def child_environment() -> dict[str, str]:
