@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pytest
 
 from kvlift import ConfigError
 from kvlift.tiers.cluster.options import RDMA_DEVICES
+from kvlift.tiers.cluster.tier import STALE_SECONDS
 from tests.real_mooncake.hosts import BLOCKS, CHUNK_BYTES, CHUNKS, TOKENS, kvlift, publish
 from tests.real_mooncake.servers import MIB, Cluster, assert_isolated, free_port
 from tests.support import eventually
@@ -52,6 +54,19 @@ def test_a_prefix_larger_than_either_hosts_ram(cluster, host, pool):
     cluster.owner(64 * MIB)
     publish(host("2MB"))
     pool.assert_restores(host("1MB"), TOKENS, pool[BLOCKS], tier="cluster")
+
+
+def test_a_load_asks_the_pool_for_the_tail_that_its_head_has_pushed_out_of_ram(cluster, host, pool):
+    cluster.owner(64 * MIB)
+    publish(host())
+    pool.assert_restores(loader := host("1MB"), TOKENS, pool[BLOCKS], tier="cluster")
+    # The store forgets that the pool has the tail, and a lookup doesn't ask about what is in RAM.
+    time.sleep(STALE_SECONDS + 1)
+    assert loader.lookup(TOKENS) == len(TOKENS)
+    loaded = loader.load(TOKENS, range(128, 192)).result()
+    assert loaded.tokens == len(TOKENS)
+    assert loaded.by_tier["cluster"] >= len(TOKENS) * 3 // 4
+    assert pool[range(128, 192)].equal(pool[BLOCKS])
 
 
 def test_each_chunk_comes_from_the_nearest_tier(cluster, host, pool, tmp_path):

@@ -82,11 +82,7 @@ class Levels:
 
     def look_further(self, keys: Sequence[bytes], then: Callable[[], object]) -> bool:
         """Whether a `probe` of these should wait for other hosts' word, until `then` is called."""
-        if not self._shared:
-            return False
-        for here in (self.index.keys, *(guard.tier.keys for guard in self.guards[:-1] if guard.readable)):
-            keys = [key for key in keys if key not in here]
-        return self._shared.find(keys, then)
+        return bool(self._shared and self._shared.find(self._not_here(keys), then))
 
     def probe(self, keys: Sequence[bytes]) -> bytes:
         if not self.guards:
@@ -119,7 +115,7 @@ class Levels:
         places = self.index.lease(hold, keys[:ready])
         tiers = [self.promotion.fresh.pop(key, "host") for key in keys[:ready]]
         self._prefetch(keys[ready:], request, awaited=True)
-        return places, tiers, not ready and not (keys and self.promotion.source(keys[0]))
+        return places, tiers, not (ready or (keys and self._may_come(keys)))
 
     def end_load(self, hold: Hold) -> None:
         self.index.release(hold, commit=False)
@@ -190,6 +186,18 @@ class Levels:
 
     def tallies(self) -> list[tuple[str, Tally]]:
         return [("host", self.index.tally), *((tier.name, tier.tally) for tier in self._local)]
+
+    def _not_here(self, keys: Sequence[bytes]) -> Sequence[bytes]:
+        for here in (self.index.keys, *(guard.tier.keys for guard in self.guards[:-1] if guard.readable)):
+            keys = [key for key in keys if key not in here]
+        return keys
+
+    def _may_come(self, keys: Sequence[bytes]) -> bool:
+        """Whether the first of these, which is not in host memory, is worth waiting for."""
+        if self.promotion.is_coming(keys[0]):
+            return True
+        # The load's lookup may be long past, and did not ask about chunks that have left this host since.
+        return bool(self._shared and self._shared.inquire(self._not_here(keys)))
 
     def _views(self, pin: Pin) -> Views:
         return [self._arena[PAGE * start : PAGE * (start + pages)] for start, pages in pin.runs]

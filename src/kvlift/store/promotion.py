@@ -32,8 +32,9 @@ class Promotion:
         self.read_bytes: Counter[str] = Counter()
         self.damaged_chunks: Counter[str] = Counter()
 
-    def source(self, key: bytes) -> Guard | None:
-        return next((guard for guard in self._guards if key in guard.tier.keys and guard.readable), None)
+    def is_coming(self, key: bytes) -> bool:
+        """Whether it is being read, or can be."""
+        return key in self._reading or bool(self._source(key))
 
     def prefetch(self, keys: Iterable[bytes], awaited: bool, request: str) -> None:
         """Start to read the first window of these. A load that is `awaited` isn't kept waiting by lookups."""
@@ -43,7 +44,7 @@ class Promotion:
                 ahead += self._index.describe(key).pages if key in self.fresh else 0
                 continue
             if not (pin := self._reading.get(key)):
-                if not (guard := self.source(key)) or not (chunk := guard.tier.describe(key)).pages:
+                if not (guard := self._source(key)) or not (chunk := guard.tier.describe(key)).pages:
                     return
                 fits = ahead + chunk.pages <= self.window and self.reading_pages + chunk.pages <= most
                 if not (fits or (awaited and not ahead)) or not guard.reads.has_room:
@@ -55,6 +56,9 @@ class Promotion:
 
     def cancel(self, doomed: Callable[[bytes], bool]) -> None:
         self._reading = {key: pin for key, pin in self._reading.items() if not doomed(key)}
+
+    def _source(self, key: bytes) -> Guard | None:
+        return next((guard for guard in self._guards if key in guard.tier.keys and guard.readable), None)
 
     def _read(self, guard: Guard, pin: Pin, request: str) -> None:
         views = self._views(pin)

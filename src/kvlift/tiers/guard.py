@@ -3,8 +3,10 @@
 import logging
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from queue import SimpleQueue
 
 from kvlift.tiers.tier import Damaged, Missing, Operation, SharedTier, Tier
@@ -14,6 +16,8 @@ DEADLINE_SECONDS = 10.0
 UPKEEP_DEADLINE_SECONDS = 60.0
 # With the store's tick, still within the second after which an engine gives the store up.
 LOOKUP_DEADLINE_SECONDS = 0.5
+# A master may go on listing a chunk that can't be read, so a load asks once. This outlasts that read.
+INQUIRY_SECONDS = 2 * DEADLINE_SECONDS
 FAILURES_TO_OPEN = 3
 OPEN_SECONDS = 5.0
 
@@ -154,7 +158,7 @@ class Guard:
 
     @property
     def findable(self) -> bool:
-        """Whether a lookup may count on it. Loads that are under way need only `readable`."""
+        """Whether a lookup may count on it. Chunks that have been found need only `readable`."""
         return self.readable
 
     @property
@@ -199,6 +203,8 @@ class SharedGuard(Guard):
         super().__init__(tier, wake)
         self._lookups = Lane(f"{tier.name} lookups", 4, 256, LOOKUP_DEADLINE_SECONDS, wake)
         self._lanes.append(self._lookups)
+        self._inquired: OrderedDict[bytes, float] = OrderedDict()
+        self._unanswered: set[bytes] = set()
 
     @property
     def findable(self) -> bool:
@@ -209,3 +215,13 @@ class SharedGuard(Guard):
         if operation := self.tier.find(keys) if self.findable and self._lookups.has_room else None:
             self._lookups.submit(operation, lambda _: then())
         return bool(operation)
+
+    def inquire(self, keys: Sequence[bytes]) -> bool:
+        """`find`, for a load that polls for the first of these. Returns whether the answer is still to come."""
+        first, now = keys[0], time.monotonic()
+        while self._inquired and next(iter(self._inquired.values())) < now - INQUIRY_SECONDS:
+            self._inquired.popitem(last=False)
+        if first not in self._inquired and self.find(keys, partial(self._unanswered.discard, first)):
+            self._inquired[first] = now
+            self._unanswered.add(first)
+        return first in self._unanswered

@@ -18,14 +18,13 @@ from kvlift.tiers.cluster.options import Options
 from kvlift.tiers.tier import Chunk, Damaged, Missing, Operation, Views
 from kvlift.units import format_size
 
-MAX_KNOWN, KNOWN_SECONDS = 1 << 19, 300.0
-"""What a lookup found is kept for the longest load that may follow it. Keeping it longer would only take memory."""
+MAX_KNOWN = 1 << 19
 MAX_ASKED = 1 << 15
 """Of a prefix's chunks, by one lookup, which has to end within its deadline."""
 FRESH_SECONDS = 1.0
 """A chunk that was found isn't asked about again for this long."""
 STALE_SECONDS = 30.0
-"""After this, a use of a chunk in host memory sends it again, should the pool have lost it."""
+"""Older word of a chunk is forgotten: a load asks the pool again, and a use in host memory sends it again."""
 SHUN_SECONDS = 10.0
 """The master lists a dead owner's objects for this long, so one that could not be read counts as absent."""
 DOUBT_SECONDS = 35.0
@@ -90,10 +89,7 @@ class ClusterTier:
         return Chunk(pages, 0, time.time())
 
     def touch(self, keys: Sequence[bytes]) -> None:
-        stale = time.monotonic() - STALE_SECONDS
-        for key in keys:
-            if key in self._known and self._known[key][1] < stale:
-                del self._known[key]
+        self._forget_stale()
 
     def find(self, keys: Sequence[bytes]) -> Operation | None:
         now = time.monotonic()
@@ -227,10 +223,14 @@ class ClusterTier:
                 self._unsized[key] = None
 
     def _remember(self, key: bytes, pages: int) -> None:
-        self._known[key] = pages, (now := time.monotonic())
+        self._known[key] = pages, time.monotonic()
         self._known.move_to_end(key)
-        while len(self._known) > MAX_KNOWN or next(iter(self._known.values()))[1] < now - KNOWN_SECONDS:
-            self._known.popitem(last=False)
+        self._forget_stale()
+
+    def _forget_stale(self) -> None:
+        known, stale = self._known, time.monotonic() - STALE_SECONDS
+        while known and (len(known) > MAX_KNOWN or next(iter(known.values()))[1] < stale):
+            known.popitem(last=False)
 
     def _note_read(self, key: bytes, size: int, reply: Reply | None) -> None:
         origin = reply.text if reply else FAILED
