@@ -1,6 +1,7 @@
 """A planner, a real store and several ranks in one process: what an engine's adapter puts together."""
 
 import os
+import select
 import subprocess
 import sys
 import threading
@@ -41,8 +42,8 @@ class Prompt:
 
 
 class Host:
-    def __init__(self, stack, shares_by_rank, name="engine"):
-        settings = Settings(host_size=16 * MIB)
+    def __init__(self, stack, shares_by_rank, name="engine", **settings):
+        settings = Settings(host_size=16 * MIB, **settings)
         self.ranks = [stack.enter_context(closing(Rank(shares, settings, name, "model"))) for shares in shares_by_rank]
         introductions = [rank.introduce() for rank in self.ranks]
         (self.path,) = {own.store for own in introductions}
@@ -106,12 +107,16 @@ def plain_host(stack, name="engine"):
 
 
 @pytest.mark.parametrize(("shards", "copies"), [([0, 0, 0, 0], 1), ([0, 0, 1, 1], 2), ([0, 1, 2, 3], 4)])
-def test_equal_shards_are_stored_once(stack, device, shards, copies):
+def test_equal_shards_are_stored_once(stack, device, tmp_path, shards, copies):
     """Case 18."""
     tensors = [gaussian((2, 32, 1, 32, 576), device=device, seed=shard) for shard in shards]
-    host = Host(stack, [[share(tensors[n], shard, shards.index(shard) == n)] for n, shard in enumerate(shards)])
+    shares = [[share(tensors[n], shard, shards.index(shard) == n)] for n, shard in enumerate(shards)]
+    host = Host(stack, shares, disk_path=(tmp_path,))
     host.save([*range(8)])
-    assert host.changes().gauges["chunks"] == 4 * copies
+    with closing(Connection.to(host.path)) as store:
+        store.flush()
+    gauges = host.changes().gauges
+    assert gauges["chunks"] == gauges["disk_chunks"] == 4 * copies
     assert host.load([*range(8, 16)]) == 256
     assert all(torch.equal(bits(tensor[:, :8]), bits(tensor[:, 8:16])) for tensor in tensors)
 
@@ -203,6 +208,21 @@ def test_a_frozen_store_is_asked_later_and_then_not_at_all(stack, monkeypatch):
     monkeypatch.undo()
     store.resume()
     eventually(lambda: directory.answer(questions[-1]) == bytes(10_000))
+    assert host.restores()
+
+
+def test_an_answer_that_lay_unread_through_a_slow_step_costs_no_save(stack, monkeypatch):
+    host = plain_host(stack)
+    directory, store = host.directory, host.store()
+    host.changes()
+    store.suspend()
+    eventually(lambda: store.status() == psutil.STATUS_STOPPED)
+    directory.ask_changes(evictions=False)
+    store.resume()
+    assert select.select([directory._sock], [], [], 30)[0]
+    monkeypatch.setattr(directories, "SILENCE_SECONDS", 0)
+    host.save([*range(8)])
+    monkeypatch.undo()
     assert host.restores()
 
 

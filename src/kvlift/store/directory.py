@@ -47,7 +47,10 @@ class StoreDirectory:
 
     @property
     def up(self) -> bool:
-        return self._sock is not None and not (self._due and time.monotonic() - self._heard > SILENCE_SECONDS)
+        # The silence may be ours: an answer lies unread for as long as the engine's step takes.
+        if self._overdue:
+            self.poll()
+        return self._sock is not None and not self._overdue
 
     @property
     def waiting(self) -> bool:
@@ -114,6 +117,10 @@ class StoreDirectory:
                 deliver(b"")
         self._due.clear()
         self._inbox, self._outbox = bytearray(), bytearray()
+
+    @property
+    def _overdue(self) -> bool:
+        return bool(self._due) and time.monotonic() - self._heard > SILENCE_SECONDS
 
     def _connect(self) -> None:
         self._tried = self._heard = time.monotonic()
