@@ -20,12 +20,18 @@ class LyingPool:
     name, threads, pages, problem = "cluster", 1, 1 << 20, None
 
     def __init__(self):
-        self.keys, self.finds = set(), 0
+        self.keys, self.finds, self.stalls = set(), 0, 0
         self.may_answer, self.may_read = threading.Event(), threading.Event()
 
     def find(self, keys):
         self.finds += 1
-        return Operation(self.may_answer.wait, lambda _: self.keys.update(keys))
+
+        def run():
+            self.may_answer.wait()
+            if self.finds <= self.stalls:
+                raise TimeoutError
+
+        return Operation(run, lambda ok: self.keys.update(keys if ok else ()))
 
     def describe(self, key):
         return Chunk(1, 0, 0.0)
@@ -51,13 +57,13 @@ def rig(monkeypatch):
         levels.pump()
         return levels.fetch(Hold(), KEYS, "")[2]
 
-    yield pool, is_gone
+    yield pool, is_gone, levels
     pool.may_answer.set()
     pool.may_read.set()
 
 
 def test_a_load_polls_while_the_pool_is_asked_and_asks_only_once(rig, monkeypatch):
-    pool, is_gone = rig
+    pool, is_gone, _ = rig
     assert not any(is_gone() for _ in range(5))
     pool.may_answer.set()
     pool.may_read.set()
@@ -71,10 +77,35 @@ def test_a_load_polls_while_the_pool_is_asked_and_asks_only_once(rig, monkeypatc
 
 
 def test_a_chunk_that_is_forgotten_while_it_is_read_is_waited_for(rig):
-    pool, is_gone = rig
+    pool, is_gone, _ = rig
     pool.may_answer.set()
     eventually(lambda: not is_gone() and pool.keys)
     pool.keys.clear()
     assert not is_gone()
     pool.may_read.set()
     eventually(is_gone)
+
+
+def test_a_load_waits_out_a_stall_of_the_master_and_asks_again(rig, monkeypatch):
+    pool, is_gone, levels = rig
+    monkeypatch.setattr(guard, "OPEN_SECONDS", 0.2)
+    pool.stalls = 1
+    pool.may_answer.set()
+    gone = []
+    eventually(lambda: gone.append(is_gone()) or pool.keys)
+    assert not any(gone)
+    assert (pool.finds, levels.guards[-1].errors) == (2, 1)
+
+
+def test_a_load_does_not_wait_for_a_pool_that_cant_be_read(rig):
+    pool, is_gone, _ = rig
+    pool.pages = 0
+    assert is_gone()
+    assert not pool.finds
+
+
+def test_a_chunk_whose_disk_came_back_this_instant_is_waited_for(rig, monkeypatch):
+    pool, is_gone, levels = rig
+    monkeypatch.setattr(levels, "_not_here", lambda keys: [])
+    assert not is_gone()
+    assert not pool.finds

@@ -196,8 +196,12 @@ class Levels:
         """Whether the first of these, which is not in host memory, is worth waiting for."""
         if self.promotion.is_coming(keys[0]):
             return True
+        if not self._shared:
+            return False
         # The load's lookup may be long past, and did not ask about chunks that have left this host since.
-        return bool(self._shared and self._shared.inquire(self._not_here(keys)))
+        absent = self._not_here(keys)
+        # A disk's pause ends by the clock, so the first may have come within reach just now.
+        return keys[0] not in absent[:1] or self._shared.inquire(absent)
 
     def _views(self, pin: Pin) -> Views:
         return [self._arena[PAGE * start : PAGE * (start + pages)] for start, pages in pin.runs]

@@ -212,7 +212,7 @@ class SharedGuard(Guard):
 
     def find(self, keys: Sequence[bytes], then: Callable[[], object]) -> bool:
         """Ask about these, and call `then` by the deadline. False if there is nothing to wait for."""
-        if operation := self.tier.find(keys) if self.findable and self._lookups.has_room else None:
+        if operation := self.tier.find(keys) if self._may_ask else None:
             self._lookups.submit(operation, lambda _: then())
         return bool(operation)
 
@@ -221,7 +221,22 @@ class SharedGuard(Guard):
         first, now = keys[0], time.monotonic()
         while self._inquired and next(iter(self._inquired.values())) < now - INQUIRY_SECONDS:
             self._inquired.popitem(last=False)
-        if first not in self._inquired and self.find(keys, partial(self._unanswered.discard, first)):
+        if first in self._inquired:
+            return first in self._unanswered
+        if not self._may_ask:
+            # A brief stall of the master pauses lookups. The load waits that out, within its own deadline.
+            return self.readable
+        if operation := self.tier.find(keys):
+            self._lookups.submit(operation, partial(self._answered, first))
             self._inquired[first] = now
             self._unanswered.add(first)
-        return first in self._unanswered
+        return bool(operation)
+
+    @property
+    def _may_ask(self) -> bool:
+        return self.findable and self._lookups.has_room
+
+    def _answered(self, first: bytes, error: Exception | None) -> None:
+        self._unanswered.discard(first)
+        if error:
+            self._inquired.pop(first, None)
