@@ -2,13 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: demo test lint format docs test-install test-deploy test-transformers test-vllm test-sglang test-mooncake
-.PHONY: soak test-soak fuzz test-gpu test-vllm-gpu memcheck gpu-wheels
+.PHONY: soak test-soak fuzz test-gpu test-vllm-gpu memcheck gpu-wheels environments
 
 demo: .venv/.demo
 	$(BIN)/kvlift demo
 
+# One thread for each worker: torch's threads spin while they wait, and starve the other worker.
+PYTEST_BY_FILE := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 test: .venv/.dev
-	$(BIN)/pytest -q -n 2 --dist loadfile --ignore-glob 'tests/test_transformers*.py'
+	$(PYTEST_BY_FILE) --ignore-glob 'tests/test_transformers*.py'
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -28,7 +30,7 @@ TRANSFORMERS_RELEASES ?= 5.17.0 5.19.0
 HUB_5.17.0 := "huggingface_hub<2"
 test-transformers: $(TRANSFORMERS_RELEASES:%=.venv/transformers/%)
 	for release in '' $^; do \
-		PYTHONPATH=$$release $(BIN)/pytest -q -n 2 --dist loadfile -p no:huggingface_hub tests/test_transformers*.py || exit; \
+		PYTHONPATH=$$release $(PYTEST_BY_FILE) -p no:huggingface_hub tests/test_transformers*.py || exit; \
 	done
 
 # The whole suite on the oldest vLLM, then its core on each of VLLM_RELEASES, which need Triton's interpreter.
@@ -108,6 +110,9 @@ gpu-wheels:
 	$(PYTHON) -m pip download -q --no-deps --only-binary :all: --python-version $(GPU_PYTHON_VERSION) \
 		--platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 --dest .wheels $(GPU_WHEELS)
 
+# pip uses one core, so CI builds these side by side. No two of them write to one environment.
+environments: .venv/.mooncake $(VLLM_RELEASES:%=.venv-vllm/.%) .venv-sglang/.sglang
+
 .venv/.torch:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q torch==2.13.0
@@ -115,7 +120,7 @@ gpu-wheels:
 
 .venv-vllm/.oldest: tests/real_vllm/install.py
 	$(PYTHON) -m venv .venv-vllm
-	.venv-vllm/bin/pip install -q torch==2.13.0 pytest pytest-timeout pytest-xdist
+	.venv-vllm/bin/pip install -q --no-compile torch==2.13.0 pytest pytest-timeout pytest-xdist
 	.venv-vllm/bin/python $<
 	touch $@
 
@@ -125,7 +130,7 @@ gpu-wheels:
 
 .venv-sglang/.sglang: tests/real_sglang/install.py
 	$(PYTHON) -m venv .venv-sglang
-	.venv-sglang/bin/pip install -q torch==2.13.0 pytest pytest-timeout pytest-xdist
+	.venv-sglang/bin/pip install -q --no-compile torch==2.13.0 pytest pytest-timeout pytest-xdist
 	.venv-sglang/bin/python $<
 	touch $@
 

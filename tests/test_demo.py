@@ -62,14 +62,6 @@ def test_a_real_model_answers_identically_and_sooner_from_restored_kv():
         assert report["ttft_restored_s"] < report["ttft_cold_s"] / 2
 
 
-def test_a_new_process_answers_identically_from_disk():
-    result = python("-m", "kvlift.cli", "demo", "--disk", "--json")
-    assert result.returncode == 0, result.stderr
-    report = json.loads(result.stdout)
-    assert (report["identical"], report["restored_by_tier"]) == (True, {"disk": report["restored_tokens"]})
-    assert report["restored_tokens"] >= 2000
-
-
 def test_the_manuals_example_prints_what_the_manual_says(capsys):
     page = (ROOT / "docs/transformers.md").read_text()
     code, printed = (re.search(rf"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("python", "text"))

@@ -83,10 +83,11 @@ def test_doctor_and_demo_run(source, tmp_path, request):
 
     # Only now, since it brings some of what kvlift must declare itself.
     lend("transformers", lent)
-    model = () if source == "wheel" else ("--model", tiny_model(tmp_path / "model"))
-    report = json.loads(run(kvlift, "demo", "--json", *model, cwd=tmp_path))
-    assert report["identical"]
-    assert report["restored_by_tier"]["host"] == report["restored_tokens"] > 0
+    # The real model takes a minute, so one install runs it, on the path that `make test` leaves out.
+    tier, flags = ("disk", ["--disk"]) if source == "wheel" else ("host", ["--model", tiny_model(tmp_path / "model")])
+    report = json.loads(run(kvlift, "demo", "--json", *flags, cwd=tmp_path))
+    assert (report["identical"], report["restored_by_tier"]) == (True, {tier: report["restored_tokens"]})
+    assert report["restored_tokens"] >= (2000 if source == "wheel" else 1)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
