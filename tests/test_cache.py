@@ -163,6 +163,7 @@ def test_a_prefix_larger_than_the_store_keeps_its_head(device):
 
 
 def test_a_hit_outlasts_a_whole_store_of_new_saves(pool):
+    """Case 22."""
     with pool.cache(host_size="1MB") as cache:
         cache.save(TOKENS, range(16)).result()
         assert cache.lookup(TOKENS) == cache.lookup(TOKENS) == 256

@@ -61,6 +61,7 @@ def load(source, from_file):
     ],
 )
 def test_every_source_reads_a_value_the_same_way(load, key, values, expected):
+    """Case 34."""
     for value in values:
         assert load(key, value) == Settings(**{key: expected})
 

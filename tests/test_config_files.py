@@ -148,6 +148,7 @@ def test_what_is_not_used_as_written_is_named(read, file, notices):
         (("f.yaml", 'chunk_size: 8\nlocal_disk: "/kv\nlocal_cpu: true\n'), "not valid YAML.*line 2"),
         (("f.yaml", "chunk_size: 8\nchunk_size: 9"), "given twice"),
         (("f.yaml", "chunk_size: !!bool 8"), "can't be read as YAML"),
+        (("f.yaml", "chunk_size: !!python/object/apply:len [[1]]"), "python/object/apply"),
         (("f.yaml", "chunk_size:8"), "as in chunk_size: 256"),
         (lmcache(host_size="1GB"), "kvlift's own go in TOML"),
         (lmcache(max_local_cpu_size=20 * GIB), r"max_local_cpu_size.*not bytes; did you mean 20\?"),

@@ -100,11 +100,42 @@ def test_loads_and_saves_at_once_through_a_tiny_arena(tmp_path):
             list(users.map(user, range(1, 5)))
 
 
-def test_a_hybrid_falls_back_to_an_earlier_window_when_a_chunk_is_bad(device, tmp_path):
-    """Case 28's second half, and 25."""
+def hybrid(device):
     tensors = {name: gaussian((1, 2, 48, 16, 2, 64), device=device, seed=n) for n, name in enumerate(["all", "near"])}
     groups = {name: kvlift.Group(own, AXES, window=64 if name == "near" else None) for name, own in tensors.items()}
-    kv = kvlift.PagedKV(groups)
+    return tensors, groups, kvlift.PagedKV(groups)
+
+
+def test_a_hybrid_whose_store_is_killed_among_its_writes_keeps_what_was_flushed(tmp_path):
+    """Case 28's second half."""
+    tensors, groups, kv = hybrid("cpu")
+
+    def restored(cache, salt):
+        for own in tensors.values():
+            own[:, :, 24:] = 0
+        loaded = cache.load(TOKENS, dict.fromkeys(groups, range(24, 48)), salt).result()
+        end = loaded.tokens // 16
+        for own, first in zip(map(bits, tensors.values()), (0, max(0, end - 4)), strict=True):
+            assert torch.equal(own[:, :, first:end], own[:, :, 24 + first : 24 + end])
+        return loaded.by_tier
+
+    def a_kill_tears(folder):
+        with kvlift.Cache(kv, "m", host_size="8MB", disk_path=folder) as cache:
+            cache._link._launcher.start, store = Path("/gone").stat, store_process(cache)
+            cache.save(TOKENS, dict.fromkeys(groups, BLOCKS), "flushed").result()
+            cache.flush()
+            cache.save(TOKENS, dict.fromkeys(groups, BLOCKS), "later").result()
+            store.kill()
+        with kvlift.Cache(kv, "m", host_size="8MB", disk_path=folder) as cache:
+            assert restored(cache, "flushed") == {"disk": 384}
+            return restored(cache, "later") != {"disk": 384}
+
+    assert any(a_kill_tears(tmp_path / str(round)) for round in range(20))
+
+
+def test_a_hybrid_falls_back_to_an_earlier_window_when_a_chunk_is_bad(device, tmp_path):
+    """Case 25."""
+    tensors, groups, kv = hybrid(device)
     with kvlift.Cache(kv, "m", host_size="1MB", disk_path=tmp_path) as cache:
         cache.save(TOKENS, dict.fromkeys(groups, BLOCKS))
         bad = cache._geometry.prefix(TOKENS, None, kv).keys(6)[-1]

@@ -48,6 +48,7 @@ def machine(request, tmp_path):
 
 
 def test_a_request_over_the_container_limit_is_refused_with_both_numbers(machine):
+    """Case 31."""
     machine.cgroup("/", 8 * GIB, anon=GIB)
     with pytest.raises(ConfigError, match=r"host_size is 16\.00 GiB.* 7\.00 GiB.* limit of 8\.00 GiB"):
         arena_size(16 * GIB, 0, machine.root)

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from kvlift.planner import NOT_HELD, ledger, lookups
+from kvlift.store.protocol import FLAGS
 from tests.simulated import Engine, lane
 
 MODELS = {
@@ -180,6 +181,24 @@ def test_a_reset_closes_what_only_waited_and_frees_blocks_when_their_copies_end(
     assert engine.serve([0] * 9) == 0
 
 
+@pytest.mark.parametrize("steps", [0, 1])
+def test_a_preempted_request_returns_while_its_save_is_under_way(steps):
+    """Case 21: in the same step, and in the next."""
+    engine = Engine(MODELS["window"], ranks=2)
+    engine.schedule(request := engine.arrive(PROMPT))
+    engine.compute(request, 12)
+    assert engine.step().save
+    engine.preempt(request)
+    for _ in range(steps):
+        engine.step()
+    assert engine.schedule(request) == 0
+    engine.compute(request, len(PROMPT))
+    engine.finish(request)
+    engine.drain()
+    assert (request.closings, engine.uses) == (1, {})
+    assert engine.serve(PROMPT) == 16
+
+
 def test_ranks_agree_on_the_shorter_hit():
     """Case 26."""
     engine = Engine(MODELS["full"], ranks=2)
@@ -296,6 +315,11 @@ def test_each_prompt_token_is_counted_once(model):
     assert readings["missed_tokens"] == {"tail": 1 + 3, "absent": 16 + 4}
     assert (readings["engine_tokens"], readings["loaded_tokens"]) == ({"": 4}, {"host": 8})
     assert readings["resumed_tokens"] == {"host": 12}
+
+    engine.store.ask = lambda keys: bytes(FLAGS["disk"] * (key in engine.store.chunks) for key in keys)
+    engine.serve(PROMPT)
+    readings = engine.planner.metrics.take()
+    assert (readings["loaded_tokens"], readings["missed_tokens"]) == ({"disk": 16}, {"tail": 1})
 
 
 def test_a_prefix_is_cut_where_the_store_would_refuse_its_keys(monkeypatch):

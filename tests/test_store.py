@@ -41,6 +41,7 @@ def connect(cache):
 
 
 def test_the_only_listener_is_an_owner_only_socket(served):
+    """Case 37."""
     _, cache = served
     assert str(os.getuid()) in cache.store.parent.name
     assert (stat.S_IMODE(cache.store.stat().st_mode), stat.S_IMODE(cache.store.parent.stat().st_mode)) == (0o600, 0o700)
@@ -63,6 +64,8 @@ def test_nothing_in_the_source_can_run_what_it_reads():
         names |= {node.name for node in nodes if isinstance(node, ast.alias)}
         names |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
         assert not names & {"pickle", "marshal", "shelve", "multiprocessing", "eval", "exec"}, path
+        calls = {ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)}
+        assert not calls & {"torch.load", "np.load", "yaml.unsafe_load", "yaml.full_load"}, path
 
 
 def test_the_store_is_small_and_loads_neither_torch_nor_numpy(served):

@@ -20,6 +20,7 @@ def proportional_memory():
 
 
 def test_a_cache_takes_what_it_was_given_and_returns_it():
+    """Case 30."""
     pool, size = Pool("cuda", layers=32, heads=16), int(2.1 * GIB)
     pool.cache(host_size="64MB").close()  # loads the compiler, which is the process's and not a cache's
     host, device = proportional_memory(), torch.cuda.memory_allocated()
@@ -34,6 +35,7 @@ def test_a_cache_takes_what_it_was_given_and_returns_it():
 
 
 def test_a_cache_serves_while_the_rest_of_its_arena_is_still_being_pinned(monkeypatch):
+    """Case 32."""
     from kvlift.transfer.cuda.pinning import PinnedArena
 
     pool, go_on, pin_all = Pool("cuda"), threading.Event(), PinnedArena._pin_all
@@ -54,6 +56,7 @@ def test_a_cache_serves_while_the_rest_of_its_arena_is_still_being_pinned(monkey
 
 
 def test_a_failed_registration_costs_speed_and_one_warning(monkeypatch, caplog):
+    """Case 32."""
     from kvlift.transfer.cuda.driver import Driver
     from kvlift.transfer.cuda.pinning import PIECE
 

@@ -38,6 +38,7 @@ def early_loads(pool, cache, rounds):
 @pytest.mark.parametrize("packing", ["off", "on"])
 @pytest.mark.parametrize("faults", [stale_saves, early_loads])
 def test_a_copy_waits_for_the_compute_stream(faults, packing):
+    """Case 8."""
     pool = Pool("cuda")
     with pool.cache(packing=packing) as cache, torch.cuda.stream(torch.cuda.Stream()):
         assert faults(pool, cache, 1000) == 0

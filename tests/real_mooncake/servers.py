@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from importlib.util import find_spec
@@ -12,6 +13,17 @@ from urllib.request import ProxyHandler, build_opener
 
 MIB = 1 << 20
 CLIENT_TTL = 4
+SPOIL = """
+import os, sys
+from mooncake.store import MooncakeDistributedStore
+
+address, master, name = sys.argv[1:]
+pool = MooncakeDistributedStore()
+assert not pool.setup(address, "P2PHANDSHAKE", 0, 8 << 20, "tcp", "", master)
+data = bytearray(pool.get(name))
+data[len(data) // 2] ^= 1
+os._exit(bool(pool.remove(name, True) or pool.put(name, bytes(data))))
+"""
 
 
 def assert_isolated():
@@ -75,6 +87,11 @@ class Cluster:
     def settings(self, **more):
         mode = {} if "cluster_segment_size" in more else {"cluster_mode": "standalone-store"}
         return {"cluster_master": self.address, **mode, **more}
+
+    def spoil(self, key):
+        """Flip one bit of a chunk in the pool."""
+        (name,) = [name for name in self.page("get_all_keys") if name.endswith(key.hex())]
+        subprocess.run([sys.executable, "-c", SPOIL, f"127.0.0.1:{free_port()}", self.address, name], check=True)
 
     def page(self, route):
         with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{self._metrics_port}/{route}", timeout=5) as page:

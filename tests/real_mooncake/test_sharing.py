@@ -15,9 +15,9 @@ import pytest
 from kvlift import ConfigError
 from kvlift.tiers.cluster.options import RDMA_DEVICES
 from kvlift.tiers.cluster.tier import STALE_SECONDS
-from tests.real_mooncake.hosts import BLOCKS, CHUNK_BYTES, CHUNKS, TOKENS, kvlift, publish
+from tests.real_mooncake.hosts import BLOCKS, CHUNK_BYTES, CHUNKS, TOKENS, kvlift, mooncake_children, publish
 from tests.real_mooncake.servers import MIB, Cluster, assert_isolated, free_port
-from tests.support import eventually
+from tests.support import eventually, store_process
 
 
 @pytest.mark.parametrize("packing", ["off", "on"])
@@ -48,6 +48,13 @@ def test_objects_have_their_released_names(cluster, host, pool):
     publish(saver := host(cluster_deployment="prod"))
     keys = saver._geometry.prefix(TOKENS, None, pool.kv).keys(CHUNKS)
     assert {*cluster.page("get_all_keys")} == {f"kvlift/c3469e1c4627ee00/{key.hex()}" for key in keys}
+
+
+def test_only_mooncakes_own_processes_listen_on_the_network(cluster, host):
+    """Case 37."""
+    publish(cache := host(cluster_segment_size="32MB"))
+    assert not store_process(cache).net_connections("inet")
+    assert any(link.status == "LISTEN" for own in mooncake_children(cache) for link in own.net_connections("inet"))
 
 
 def test_a_prefix_larger_than_either_hosts_ram(cluster, host, pool):

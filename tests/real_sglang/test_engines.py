@@ -164,6 +164,21 @@ def test_an_adapter_is_named_by_its_contents(tmp_path):
         changed.miss(prompt, lora_path="x")
 
 
+def test_salts_and_adapters_never_run_together(tmp_path):
+    """Case 4."""
+    for seed, name in enumerate(["c", "bc"]):
+        write_adapter(tmp_path / name, seed)
+    flags = ["--lora-paths", f"c={tmp_path / 'c'}", f"bc={tmp_path / 'bc'}", "--lora-backend", "torch_native"]
+    with Server(write_model(tmp_path / "model"), *TINY, *flags, inside=on_cpu.unpin) as server:
+        prompt, own = tokens(200), {"cache_salt": "ab", "lora_path": "c"}
+        reference = server.reference(prompt, 192, **own)
+        for other in ({"cache_salt": "a", "lora_path": "bc"}, own | {"cache_salt": "b"}, {"lora_path": "c"}):
+            server.miss(prompt, **other)
+        assert server.replay(prompt, "host", 192, **own) == reference
+        zero_store()
+        assert server.replay(prompt, "host", 192, **own) != reference
+
+
 def test_an_embedding_waits_for_its_hit(tmp_path):
     prompt = tokens(200)
     with Server(write_model(tmp_path), *TINY, "--is-embedding") as server:

@@ -86,6 +86,9 @@ class Inside(InWorker):
         """Spoil the header of the chunk that was saved as the `number`th, so that its load fails."""
         [*stored_chunks().values()][number][0] ^= 1
 
+    def stored_keys(self):
+        return [*stored_chunks()]
+
     def refuse_chunks(self, rank):
         """Make one rank find every chunk damaged."""
         if self.rank == rank:

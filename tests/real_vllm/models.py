@@ -12,6 +12,7 @@ from tests.real_vllm.engine import VOCABULARY, in_child
 COMMON = SIZES | {"vocab_size": VOCABULARY, "tie_word_embeddings": False}
 KINDS = {
     "llama": ("llama", {}),
+    "stranger": ("llama", {"num_hidden_layers": 1, "intermediate_size": 64}),
     "window": (
         "gemma3_text",
         {
@@ -29,7 +30,7 @@ KINDS = {
             "layer_types": ["linear_attention", "full_attention"],
             "linear_key_head_dim": 128,
             "linear_value_head_dim": 128,
-            "linear_num_key_heads": 2,
+            "linear_num_key_heads": 1,
             "linear_num_value_heads": 2,
             "mlp_only_layers": [0],
             "num_experts": 2,

@@ -92,8 +92,8 @@ def test_a_consumer_decodes_what_a_producer_computed(models, cluster, capfd, kin
     assert "cluster chunks for 'early" in capfd.readouterr().err
 
 
-def test_a_frozen_owner_and_a_reset(models, cluster):
-    """Cases 11 and 7."""
+def test_a_frozen_owner_a_bad_chunk_and_a_reset(models, cluster):
+    """Cases 11, 10 and 7."""
     model, prompts = models["llama"], [tokens(4 * C + 1, seed) for seed in range(4)]
 
     @in_child
@@ -128,11 +128,20 @@ def test_a_frozen_owner_and_a_reset(models, cluster):
         assert_close([answer], [reference])
         assert counted["loaded_tokens[cluster]"] == 4 * C
 
+        reference = computed_elsewhere(longer := tokens(6 * C + 1, seed=4))
+        other.send(("workers", "stored_keys"))
+        cluster.spoil(other.recv()[0][-4])
+        answer, counted = engine.replay(longer)
+        assert_close([answer], [reference])
+        # The failed load has brought the good chunks into host memory, where the second try finds them.
+        assert (counted["loaded_tokens[host]"], counted["missed_tokens[load_failed]"]) == (2 * C, 4 * C)
+        assert (counted["failed_loads"], counted["cluster_damaged_chunks"]) == (1, 1)
+
         computed_elsewhere(prompts[3])
         assert engine.llm.reset_prefix_cache(reset_connector=True)
         assert engine.replay(prompts[3])[1]["missed_tokens[absent]"] == 4 * C
         # The other's entries stay, and those made since the reset are apart from them.
-        eventually(lambda: cluster.metric("master_key_count") == 20)
+        eventually(lambda: cluster.metric("master_key_count") == 26)
         engine.assert_clean()
 
     with elsewhere(model, cluster, "kv_both", dtype="float32") as other:

@@ -34,6 +34,7 @@ def llama_8b(folder, blocks, **options):
 @pytest.mark.parametrize("dtype", ["auto", "fp8"])
 @in_child
 def test_llama_8b_is_exact_alone_and_under_preemption(tmp_path, dtype):
+    """Case 21, with asynchronous scheduling."""
     # Otherwise the logprobs would depend on which requests happen to share a step.
     os.environ["VLLM_BATCH_INVARIANT"] = "1"
     engine = llama_8b(tmp_path, 72, kv_cache_dtype=dtype)
@@ -44,6 +45,7 @@ def test_llama_8b_is_exact_alone_and_under_preemption(tmp_path, dtype):
         references.append(engine.answer(prompt, params))
 
     engine.forget()
+    engine.workers("slow_down", "stage", 0.02)
     engine.counted()
     assert engine.answers(prompts, params) == references
     counted = engine.counted()
@@ -64,7 +66,7 @@ def test_each_layout(models, layout):
 
 
 @in_child
-def test_sleep_and_resets_right_after_a_request(models):
+def test_sleep_right_after_a_request(models):
     """Case 27, with vLLM's default way of sizing and allocating its cache. It must have the GPU to itself."""
     engine = Engine(models["llama"], enable_sleep_mode=True, kv_cache_memory_bytes=None, gpu_memory_utilization=0.03)
     for cycle in range(10):
@@ -74,5 +76,19 @@ def test_sleep_and_resets_right_after_a_request(models):
         engine.llm.wake_up()
         # Sleep resets the connector, for the weights may be new on waking.
         assert engine.hit(prompt) == 0
+        reference = engine.assert_exact_hit(prompt, 20 * C)
+    engine.assert_zeros_show(prompt, reference)
+
+
+@in_child
+def test_resets_right_after_a_request(models):
+    """Case 27's second half."""
+    engine = Engine(models["llama"])
+    for cycle in range(10):
+        prompt, forgets = tokens(20 * C + 1, cycle), bool(cycle % 2)
+        engine.llm.generate({"prompt_token_ids": prompt}, sampling(1), use_tqdm=False)
+        assert engine.llm.reset_prefix_cache(reset_connector=forgets)
+        engine.assert_clean()
+        assert engine.hit(prompt) == (0 if forgets else 20 * C)
         reference = engine.assert_exact_hit(prompt, 20 * C)
     engine.assert_zeros_show(prompt, reference)

@@ -75,6 +75,15 @@ def test_an_abort_in_any_state(models):
         assert engine.hit(prompt) == kept, state
         assert engine.replay(stored)[0] == reference
 
+    # Its answer is complete, and only its save is still under way.
+    prompt = tokens(2 * C + 1, "finishing")
+    name = engine.add("finishing", prompt, sampling(1))
+    engine.step_until(lambda: not engine.scheduler.requests)
+    assert engine.half.planner.busy
+    engine.frontend.engine_core.abort_requests([name])
+    engine.assert_clean()
+    assert engine.hit(prompt) == 2 * C
+
     (store,) = stores()
     store.suspend()
     engine.forget()

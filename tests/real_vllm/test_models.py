@@ -7,6 +7,8 @@ import pytest
 from tests.real_vllm.conftest import ON_GPU
 from tests.real_vllm.engine import C, Engine, in_child, sampling, tokens
 
+drafting = pytest.mark.skipif(not ON_GPU and "TRITON_INTERPRET" not in os.environ, reason="drafting needs Triton")
+
 
 @pytest.mark.each_release
 @pytest.mark.parametrize("kind", ["llama", "window"])
@@ -67,11 +69,15 @@ def test_a_window_shorter_than_a_chunk_is_stored_short_and_while_decoding(models
     engine.assert_zeros_show(prompt, reference)
 
 
-@pytest.mark.cpu
 @in_child
 def test_recurrent_state_is_resumed_at_a_chunk_and_bounds_the_hit(models):
     """Cases 13 and 14."""
-    engine = Engine(models["mamba"])
+    if ON_GPU:
+        from triton.runtime import Autotuner
+
+        # Compiling every variant of vLLM's recurrent kernels takes minutes.
+        Autotuner.prune_configs = lambda tuner, _: tuner.configs[:1]
+    engine = Engine(models["mamba"], **{"gdn_prefill_backend": "triton"} if ON_GPU else {})
     chunk = engine.chunk
     for length, hit in ((2 * chunk - 1, chunk), (2 * chunk, chunk), (2 * chunk + 1, 2 * chunk)):
         prompt = tokens(length, seed=length)
@@ -120,7 +126,7 @@ def test_latent_kv_is_stored_once_and_restored_on_every_rank(models, ranks):
 
 
 @pytest.mark.each_release
-@pytest.mark.skipif(not ON_GPU and "TRITON_INTERPRET" not in os.environ, reason="drafting needs Triton")
+@drafting
 @in_child
 def test_drafts_are_accepted_as_often_after_a_host_hit(models):
     """Case 16. The model is its own drafter, so drafts are accepted exactly as long as the drafter's KV is right."""
@@ -140,6 +146,25 @@ def test_drafts_are_accepted_as_often_after_a_host_hit(models):
     assert accepted() == (reference, from_gpu, len(prompts) * 4 * C)
     assert from_gpu > len(prompts) * 12
     engine.assert_zeros_show(prompts[0], reference[0], params)
+
+
+@pytest.mark.each_release
+@drafting
+@in_child
+def test_rejected_drafts_are_never_stored(models):
+    """Case 16. The drafter is another model, and so nearly always wrong."""
+    draft = {"method": "draft_model", "model": models["stranger"], "num_speculative_tokens": 3}
+    engine = Engine(models["llama"], speculative_config=draft)
+    # Only drafts ever reach the end of this one's chunk.
+    engine.answer(tokens(C - 3, seed=1), sampling(2))
+    counted = engine.counted()
+    assert (counted["spec_decode_num_draft_tokens"], counted["spec_decode_num_accepted_tokens"]) == (3, 0)
+    assert not engine.metrics()["chunks"]
+
+    prompt = tokens(C - 4)
+    prompt += [token for token, _ in engine.answer(prompt, sampling(8))]
+    params = sampling(2, extra_args={"kv_transfer_params": {"max_offload_tokens": 0}})
+    engine.assert_zeros_show(prompt, engine.assert_exact_hit(prompt, C, params), params)
 
 
 @pytest.mark.gpu

@@ -1,0 +1,32 @@
+"""Engines of several ranks on two hosts of one pool."""
+
+from contextlib import ExitStack, closing
+
+import pytest
+import torch
+
+from kvlift.store.client import Connection
+from tests.real_mooncake.servers import MIB
+from tests.support import bits, gaussian
+from tests.test_ranks import Host, share
+
+
+@pytest.mark.parametrize(("shards", "copies"), [([0, 0, 0, 0], 1), ([0, 1, 2, 3], 4)])
+def test_equal_shards_are_in_the_pool_once(cluster, shards, copies):
+    """Case 18."""
+    saved = [gaussian((2, 32, 1, 32, 576), seed=shard) for shard in shards]
+    loaded = [*map(torch.zeros_like, saved)]
+
+    def engine(name, tensors):
+        shares = [[share(tensors[n], shard, shards.index(shard) == n)] for n, shard in enumerate(shards)]
+        return Host(stack, shares, name, **cluster.settings(cluster_segment_size=32 * MIB))
+
+    with ExitStack() as stack:
+        saver, loader = engine("saver", saved), engine("loader", loaded)
+        saver.save([*range(8)])
+        with closing(Connection.to(saver.path)) as store:
+            store.flush()
+        assert len(cluster.page("get_all_keys")) == 4 * copies
+        assert loader.load([*range(8, 16)]) == 256
+        assert loader.changes().gauges["cluster_memory_chunks"] == 4 * copies
+    assert all(torch.equal(bits(a[:, :8]), bits(b[:, 8:16])) for a, b in zip(saved, loaded, strict=True))
