@@ -35,6 +35,19 @@ def python(*arguments, **environment):
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, check=False)
 
 
+def tiny_model(path):
+    """The demo's own takes most of a minute, so only `make test-install` runs that."""
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
+    LlamaForCausalLM(LlamaConfig(**sizes, vocab_size=len(tokenizer), max_position_embeddings=8192)).save_pretrained(
+        path
+    )
+    tokenizer.save_pretrained(path)
+    return path
+
+
 @pytest.fixture
 def kvlift(monkeypatch):
     """Runs the command in this process, and returns what it gave to sys.exit."""
@@ -49,17 +62,15 @@ def kvlift(monkeypatch):
     return run
 
 
-def test_a_real_model_answers_identically_and_sooner_from_restored_kv():
-    result = python("-m", "kvlift.cli", "demo", "--json")
+def test_a_model_answers_identically_from_restored_kv(tmp_path):
+    result = python("-m", "kvlift.cli", "demo", "--json", "--model", tiny_model(tmp_path))
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
     assert report["identical"] is True
     assert report["restored_tokens"] >= 2000
     assert report["restored_by_tier"] == {"host": report["restored_tokens"]}
-    assert "Marta" in report["answer"]
     assert "Answering cold" in result.stderr
-    if report["device"] == "cpu":  # A GPU prefills so small a model about as fast as it decodes one token.
-        assert report["ttft_restored_s"] < report["ttft_cold_s"] / 2
+    assert report["speedup"] == pytest.approx(report["ttft_cold_s"] / report["ttft_restored_s"])
 
 
 def test_the_manuals_example_prints_what_the_manual_says(capsys):

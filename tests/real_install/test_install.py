@@ -12,6 +12,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from kvlift.engines.releases import SGLANG, VLLM
+from tests.test_demo import tiny_model
 
 ROOT = Path(__file__).parents[2]
 ENGINES = [f"vllm=={VLLM.oldest}.0", f"vllm=={VLLM.newest}.0", f"sglang=={SGLANG.newest}"]
@@ -51,19 +52,6 @@ def lend(name, folder):
             lend(need.name, folder)
 
 
-def tiny_model(path):
-    """The demo's own takes most of a test's time, so only one has that."""
-    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
-
-    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
-    LlamaForCausalLM(LlamaConfig(**sizes, vocab_size=len(tokenizer), max_position_embeddings=8192)).save_pretrained(
-        path
-    )
-    tokenizer.save_pretrained(path)
-    return path
-
-
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_doctor_and_demo_run(source, tmp_path, request):
     venv.create(tmp_path / "venv", symlinks=True)
@@ -83,11 +71,12 @@ def test_doctor_and_demo_run(source, tmp_path, request):
 
     # Only now, since it brings some of what kvlift must declare itself.
     lend("transformers", lent)
-    # The real model takes a minute, so one install runs it, on the path that `make test` leaves out.
+    # The real model takes a minute, so only one install runs it.
     tier, flags = ("disk", ["--disk"]) if source == "wheel" else ("host", ["--model", tiny_model(tmp_path / "model")])
     report = json.loads(run(kvlift, "demo", "--json", *flags, cwd=tmp_path))
     assert (report["identical"], report["restored_by_tier"]) == (True, {tier: report["restored_tokens"]})
-    assert report["restored_tokens"] >= (2000 if source == "wheel" else 1)
+    assert report["restored_tokens"] >= 2000
+    assert source != "wheel" or "Marta" in report["answer"]
 
 
 @pytest.mark.parametrize("engine", ENGINES)
