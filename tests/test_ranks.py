@@ -84,6 +84,10 @@ class Host:
         eventually(lambda: self.directory.poll() or not self.directory.waiting)
         return self.directory.take_changes()[-1]
 
+    def flush(self):
+        with closing(Connection.to(self.path)) as store:
+            store.flush()
+
     def store(self):
         (pid,) = {c.pid for c in psutil.net_connections("unix") if c.laddr == str(self.path) and c.pid}
         return psutil.Process(pid)
@@ -97,6 +101,11 @@ def stack():
 
 def share(tensor, shard="", saves=True, block_size=32):
     return Share(0, LANE, kvlift.Group(tensor, AXES, block_size=block_size), "model", shard, saves)
+
+
+def freeze(process):
+    process.suspend()
+    eventually(lambda: process.status() == psutil.STATUS_STOPPED)
 
 
 def plain_host(stack, name="engine"):
@@ -113,8 +122,7 @@ def test_equal_shards_are_stored_once(stack, device, tmp_path, shards, copies):
     shares = [[share(tensors[n], shard, shards.index(shard) == n)] for n, shard in enumerate(shards)]
     host = Host(stack, shares, disk_path=(tmp_path,))
     host.save([*range(8)])
-    with closing(Connection.to(host.path)) as store:
-        store.flush()
+    host.flush()
     gauges = host.changes().gauges
     assert gauges["chunks"] == gauges["disk_chunks"] == 4 * copies
     assert host.load([*range(8, 16)]) == 256
@@ -197,8 +205,7 @@ def test_a_frozen_store_is_asked_later_and_then_not_at_all(stack, monkeypatch):
     host.save([*range(8)])
     directory, store, key = host.directory, host.store(), bytes(32)
     host.changes()
-    store.suspend()
-    eventually(lambda: store.status() == psutil.STATUS_STOPPED)
+    freeze(store)
     monkeypatch.setattr(directories, "SILENCE_SECONDS", 1000)
     # More than the socket takes, which a blocking send would wait for.
     questions = [directory.ask([key] * 10_000) for _ in range(10)]
@@ -215,8 +222,7 @@ def test_an_answer_that_lay_unread_through_a_slow_step_costs_no_save(stack, monk
     host = plain_host(stack)
     directory, store = host.directory, host.store()
     host.changes()
-    store.suspend()
-    eventually(lambda: store.status() == psutil.STATUS_STOPPED)
+    freeze(store)
     directory.ask_changes(evictions=False)
     store.resume()
     assert select.select([directory._sock], [], [], 30)[0]

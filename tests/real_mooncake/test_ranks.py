@@ -1,11 +1,10 @@
 """Engines of several ranks on two hosts of one pool."""
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 import pytest
 import torch
 
-from kvlift.store.client import Connection
 from tests.real_mooncake.servers import MIB
 from tests.support import bits, gaussian
 from tests.test_ranks import Host, share
@@ -24,8 +23,7 @@ def test_equal_shards_are_in_the_pool_once(cluster, shards, copies):
     with ExitStack() as stack:
         saver, loader = engine("saver", saved), engine("loader", loaded)
         saver.save([*range(8)])
-        with closing(Connection.to(saver.path)) as store:
-            store.flush()
+        saver.flush()
         assert len(cluster.page("get_all_keys")) == 4 * copies
         assert loader.load([*range(8, 16)]) == 256
         assert loader.changes().gauges["cluster_memory_chunks"] == 4 * copies
