@@ -1,8 +1,10 @@
 """Set-up that the suites share. It imports no torch, so a conftest can import it before it sets its variables."""
 
+import atexit
 import os
+import socket
 import tempfile
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 import pytest
@@ -33,6 +35,21 @@ def apart():
         patch.setenv("TMPDIR", folder)
         patch.setattr(tempfile, "tempdir", folder)
         yield
+
+
+def free_port():
+    """One that stays free while a server starts.
+
+    It is below those that the kernel hands out, since an engine's ranks listen on dozens of those before its server
+    binds. The UDP port of the same number, held until this process exits, keeps other test processes off it.
+    """
+    for port in range(20000, 32768):
+        with suppress(OSError), ExitStack() as claim:
+            claim.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind(("127.0.0.1", port))
+            socket.create_server(("127.0.0.1", port)).close()
+            atexit.register(claim.pop_all().close)
+            return port
+    pytest.fail("no port is free")
 
 
 def stores():

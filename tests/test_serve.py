@@ -4,7 +4,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -21,6 +20,7 @@ from kvlift.config import Settings
 from kvlift.store import protocol
 from kvlift.store.client import Connection, StoreDown
 from kvlift.tiers.disk.files import DATA
+from tests.engines import free_port
 from tests.simulated import lane
 from tests.support import Pool, eventually
 
@@ -131,8 +131,7 @@ def test_settings_that_only_the_store_can_keep_are_not_ignored_silently(folder, 
 
 
 def test_metrics_and_health(folder):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def get(route):

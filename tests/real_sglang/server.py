@@ -5,7 +5,6 @@ import os
 import random
 import shlex
 import signal
-import socket
 import sys
 import tempfile
 import time
@@ -31,7 +30,7 @@ from kvlift.store.client import Connection
 from kvlift.store.launch import runtime_folder
 from kvlift.store.protocol import PAGE, Report
 from kvlift.transfer.chunk import ALIGN, ENTRY, FRONT, MAGIC, round_up
-from tests.engines import stores
+from tests.engines import free_port, stores
 from tests.real_sglang import on_cpu
 from tests.support import eventually
 
@@ -80,11 +79,6 @@ def zero_store():
     """Zero the KV of all chunks in host memory, and leave their headers good."""
     for chunk in stored_chunks():
         chunk[round_up(FRONT.size + ENTRY.size * FRONT.unpack_from(chunk)[3], ALIGN) :] = 0
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
 
 
 def rendezvous():

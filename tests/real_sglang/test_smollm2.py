@@ -14,14 +14,13 @@ from tokenizers import Tokenizer
 
 from kvlift.engines.sglang.linker import KVLiftLinker
 from kvlift.engines.sglang.storage import KVLiftStorage
-from tests.engines import stores
+from tests.engines import free_port, stores
 from tests.real_sglang.server import (
     HICACHE,
     ON_CPU,
     Client,
     Server,
     end,
-    free_port,
     kill_store,
     rendezvous,
     report,

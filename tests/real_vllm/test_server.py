@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import sys
 from collections import Counter
 from contextlib import contextmanager, suppress
@@ -15,7 +14,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvlift.metrics import METRICS
-from tests.engines import stores
+from tests.engines import free_port, stores
 from tests.real_vllm.engine import C, eventually, tokens
 
 pytestmark = pytest.mark.cpu
@@ -57,8 +56,7 @@ class Server:
 
 @contextmanager
 def serving(tmp_path, model, *arguments):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     kvlift, vllm = (Path(sys.executable).with_name(name) for name in ("kvlift", "vllm"))
     command = [kvlift, "run", "--host-size", "256MB", "--", vllm, "serve", model, *SMALL.split(), *arguments]
     command += ["--host", "127.0.0.1", "--port", str(port), "--worker-extension-cls", "tests.real_vllm.inside.Inside"]
