@@ -7,9 +7,10 @@ import sys
 import time
 from contextlib import suppress
 from importlib.util import find_spec
-from itertools import count
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
+
+from tests.engines import free_port
 
 MIB = 1 << 20
 CLIENT_TTL = 4
@@ -28,10 +29,6 @@ os._exit(bool(pool.remove(name, True) or pool.put(name, bytes(data))))
 
 def assert_isolated():
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "run this through tests/real_mooncake/isolated"
-
-
-# Below those of outgoing connections, and apart from those of the other pytest worker.
-free_port = count(20000 + 1000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])).__next__
 
 
 class Server:

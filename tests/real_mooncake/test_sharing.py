@@ -15,8 +15,9 @@ import pytest
 from kvlift import ConfigError
 from kvlift.tiers.cluster.options import RDMA_DEVICES
 from kvlift.tiers.cluster.tier import STALE_SECONDS
+from tests.engines import free_port
 from tests.real_mooncake.hosts import BLOCKS, CHUNK_BYTES, CHUNKS, TOKENS, kvlift, mooncake_children, publish
-from tests.real_mooncake.servers import MIB, Cluster, assert_isolated, free_port
+from tests.real_mooncake.servers import MIB, Cluster, assert_isolated
 from tests.support import eventually, store_process
 
 
