@@ -17,7 +17,7 @@ class FaultyTier(DiskTier):
     """A real disk. Each of `faults` is called before an operation of its kind, and may raise or wait."""
 
     def __init__(self, folder, quota=64 * MIB):
-        self.faults = {}
+        self.faults, self.unfinished = {}, 0
         super().__init__(folder, quota)
 
     def read(self, key, into, request):
@@ -27,8 +27,16 @@ class FaultyTier(DiskTier):
         return self._after_fault("write", super().write(key, chunk, views))
 
     def _after_fault(self, kind, operation):
+        if not operation:
+            return None
         fault = self.faults.get(kind, lambda: None)
-        return operation and operation._replace(run=lambda: (fault(), operation.run()))
+        self.unfinished += 1
+
+        def end(ok):
+            self.unfinished -= 1
+            operation.end(ok)
+
+        return operation._replace(run=lambda: (fault(), operation.run()), end=end)
 
 
 def failing():

@@ -64,18 +64,28 @@ def test_a_read_that_fails_is_tried_once(rig):
     pool.assert_restores(cache, TOKENS, pool[range(16)])
 
 
-def test_memory_that_a_stuck_read_may_still_write_is_not_reused(rig):
+def test_memory_that_a_stuck_read_may_still_write_is_not_reused(rig, monkeypatch):
     pool, cache, tier = rig
+    # Reads stay paused, or a prefetch could evict the prefix that is checked.
+    monkeypatch.setattr(guard, "OPEN_SECONDS", 600)
     tier.faults["read"] = (go_on := threading.Event()).wait
     assert cache.load(TOKENS, range(16, 32)).result().tokens == 0
     assert cache.lookup(TOKENS) == 0
-    tier.faults["write"] = failing
-    eventually(lambda: cache.save(TOKENS, range(16), "spoil").result() and cache.stats().disk_errors > 6)
-    saved = cache.save(range(640), range(20, 60), "new").result().tokens
+    cache.save(range(640), range(20, 60), "new").result()
+    cache.flush()
+    assert tier.unfinished
     go_on.set()
-    tier.faults.clear()
-    eventually(lambda: cache.lookup(TOKENS) == 256)
-    pool.assert_restores(cache, range(saved), pool[range(20, 60)], "new")
+    eventually(lambda: not tier.unfinished)
+    pool.assert_restores(cache, range(640), pool[range(20, 60)], "new")
+
+
+def test_a_disk_is_read_again_once_its_stuck_reads_end(rig):
+    pool, cache, tier = rig
+    tier.faults["read"] = (go_on := threading.Event()).wait
+    assert cache.load(TOKENS, range(16, 32)).result().tokens == 0
+    go_on.set()
+    eventually(lambda: not tier.unfinished and cache.lookup(TOKENS) == 256)
+    pool.assert_restores(cache, TOKENS, pool[range(16)], tier="disk")
 
 
 def test_memory_that_a_write_still_reads_is_not_reused(rig):
