@@ -2,6 +2,7 @@
 
 import mmap
 import time
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -85,6 +86,12 @@ class Bench:
     def _batch(self, group, blocks, chunk_tokens):
         table = np.array(blocks, np.int32).reshape(-1, chunk_tokens // group.block_size)
         return Batch(group, ChunkFormat(group, chunk_tokens), table)
+
+
+def alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def store_process(cache):

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,7 +29,7 @@ from kvlift.errors import ConfigError, KVLiftError
 from kvlift.tiers.disk.files import DATA, INDEX
 from kvlift.transfer.cpu import CpuMover
 from kvlift.units import GIB, MIB
-from tests.support import Pool, eventually
+from tests.support import Pool, alive, eventually
 from tests.topology import fake_host
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
@@ -96,7 +97,8 @@ def test_a_check_that_hangs_keeps_its_findings_and_leaves_no_process():
 
     first, last = run_apart(check, 1.0)
     assert (last.status, last.fact) == ("failure", "the check didn't end within 1 seconds")
-    eventually(lambda: not psutil.pid_exists(pid := int(first.fact)) or psutil.Process(pid).status() == "zombie")
+    with suppress(psutil.NoSuchProcess):
+        eventually(lambda: not alive(psutil.Process(int(first.fact))))
 
 
 def test_ctrl_c_leaves_no_scratch_folder(tmp_path):

@@ -19,16 +19,9 @@ from kvlift.cache.signals import guard
 from kvlift.store import client
 from kvlift.transfer.cpu import CpuMover
 from kvlift.transfer.mover import DeviceError
-from tests.support import Pool, eventually, store_process
+from tests.support import Pool, alive, eventually, store_process
 
 TOKENS = range(256)
-
-
-def gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def arenas(process, besides=()):
@@ -70,7 +63,7 @@ def test_a_killed_client_takes_its_store_along_even_if_it_has_forked():
         child, path = owner.stdout.readline().split()
         (store,) = (found for found in psutil.Process(owner.pid).children() if found.pid != int(child))
         owner.kill()
-        eventually(lambda: gone(store))
+        eventually(lambda: not alive(store))
         assert not Path(path).exists()
         assert arenas(psutil.Process(int(child))) == []
 

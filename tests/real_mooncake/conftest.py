@@ -1,11 +1,10 @@
 from contextlib import ExitStack, closing
 
-import psutil
 import pytest
 
 from tests.real_mooncake.hosts import mooncake_children
 from tests.real_mooncake.servers import Cluster
-from tests.support import Pool, eventually
+from tests.support import Pool, alive, eventually
 
 
 @pytest.fixture
@@ -32,4 +31,4 @@ def host(cluster, pool):
 
     with ExitStack() as caches:
         yield start
-    eventually(lambda: not any(own.is_running() and own.status() != psutil.STATUS_ZOMBIE for own in children))
+    eventually(lambda: not any(map(alive, children)))

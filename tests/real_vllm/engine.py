@@ -9,6 +9,7 @@ import random
 import time
 import traceback
 from collections import Counter
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -36,7 +37,8 @@ def in_child(function):
             with os.fdopen(write, "wb") as pipe:
                 pickle.dump(outcome, pipe)
             for child in psutil.Process().children(recursive=True):
-                child.kill()
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()
             os._exit(0)
         os.close(write)
         try:

@@ -15,7 +15,7 @@ from kvlift.units import MIB
 from tests.real_mooncake.servers import Cluster
 from tests.soak import clients
 from tests.soak.slate import Slate
-from tests.support import eventually
+from tests.support import alive, eventually
 
 HOST, DISK, POOL = 4 * MIB, 24 * MIB, 192 * MIB
 START_SECONDS = 120
@@ -122,9 +122,3 @@ class Rig:
     def pause(self, paused):
         for slate in self.slates:
             slate.paused = paused
-
-
-def alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
