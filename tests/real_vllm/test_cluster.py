@@ -117,11 +117,14 @@ def test_a_frozen_owner_a_bad_chunk_and_a_reset(models, cluster):
             assert time.monotonic() - started < seconds
             assert_close([answer], [reference])
             assert (counted["failed_loads"], counted["loaded_tokens[cluster]"]) == (failed, 0)
-        cluster.wait_for("master_total_capacity_bytes", lambda size: not size)
+        cluster.wait_for("master_key_count", lambda count: not count)
         os.kill(cluster.first_owner.process.pid, signal.SIGCONT)
-        # Once its own two prompts are in the pool, it is writing again. Reads have a breaker of their own.
-        eventually(lambda: cluster.metric("master_key_count") == 8)
+        # Those two prompts may never arrive: a put does nothing while the master still lists the owner's copy.
+        engine.replay(tokens(C + 1, seed=5))
+        eventually(lambda: cluster.metric("master_key_count"))
+        # It is writing again. Reads have a breaker of their own.
         time.sleep(OPEN_SECONDS)
+        held = cluster.metric("master_key_count")
 
         reference = computed_elsewhere(prompts[2])
         answer, counted = engine.replay(prompts[2])
@@ -141,7 +144,7 @@ def test_a_frozen_owner_a_bad_chunk_and_a_reset(models, cluster):
         assert engine.llm.reset_prefix_cache(reset_connector=True)
         assert engine.replay(prompts[3])[1]["missed_tokens[absent]"] == 4 * C
         # The other's entries stay, and those made since the reset are apart from them.
-        eventually(lambda: cluster.metric("master_key_count") == 26)
+        eventually(lambda: cluster.metric("master_key_count") == held + 4 + 6 + 2 * 4)
         engine.assert_clean()
 
     with elsewhere(model, cluster, "kv_both", dtype="float32") as other:
