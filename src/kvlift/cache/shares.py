@@ -25,9 +25,20 @@ class Share:
     `shard` is any JSON value that says which part of the model they are; a named tuple's names are shown to
     operators, and are not in the key. Ranks with the same data give the same shard, and only one of them `saves`.
     The group's blocks may be equal parts of the lane's.
+
+    `former_model` is what release 07e2d2f gave as `model`, if the chunks that it stored are known to be this model's.
     """
 
-    def __init__(self, number: int, lane: Lane, group: Group, model: str, shard: object, saves: bool) -> None:
+    def __init__(
+        self,
+        number: int,
+        lane: Lane,
+        group: Group,
+        model: str,
+        shard: object,
+        saves: bool,
+        former_model: str | None = None,
+    ) -> None:
         self.lane, self.group, self.saves = number, group, saves
         self.format = ChunkFormat(group, lane.span * lane.rule.block_size)
         self.device = group._tensors[0][0].device
@@ -36,6 +47,10 @@ class Share:
         layers = [astuple(segment) for segment in self.format.segments]
         layout = {"shard": shard, "chunk_tokens": lane.rule.chunk_tokens, "reach": lane.rule.reach, "state": lane.state}
         self.space = keys.space([VERSION, model, *layout.values(), layers])
+        self.former_space: bytes | None = None
+        """The space whose chunks the store should adopt into `space`."""
+        if former_model not in (None, model):
+            self.former_space = keys.space([VERSION, former_model, *layout.values(), layers])
         self.layout = layout | {"format": VERSION, "layers": [*self.format.segments]}
 
     def run(self, stretches: Sequence[Stretch]) -> Run:
