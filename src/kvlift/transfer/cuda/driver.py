@@ -7,6 +7,7 @@ And no C compiler is needed at run time.
 
 import ctypes
 import mmap
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
@@ -29,6 +30,7 @@ _STREAM_NON_BLOCKING = 1
 _EVENT_BLOCKING_SYNC, _EVENT_DISABLE_TIMING = 1, 2
 _REGISTER_PORTABLE_AND_MAPPED = 3
 _CAN_USE_HOST_POINTER = 91
+_CAPTURE_MODE_RELAXED = 2
 
 
 class Kernel(NamedTuple):
@@ -100,6 +102,19 @@ class OwnStream(Stream):
         self._driver.enqueue("cuStreamDestroy_v2", self.handle)
 
 
+class _ThreadSetup(threading.local):
+    """Its `__init__` runs once in each thread that reads `done`.
+
+    While an engine captures a CUDA graph, a wait or an allocation in any other thread spoils the capture, unless
+    that thread is in relaxed mode. The program's own threads keep the mode that they have.
+    """
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        if threading.current_thread().name.startswith("kvlift"):
+            library.cuThreadExchangeStreamCaptureMode(byref(c_int(_CAPTURE_MODE_RELAXED)))
+        self.done = True
+
+
 class Driver:
     """One GPU. Everything but an event's methods must be called within `with driver:`."""
 
@@ -108,6 +123,7 @@ class Driver:
             raise LayoutError("kvlift supports NVIDIA GPUs only")
         self.device = device
         self._libraries = {False: ctypes.PyDLL("libcuda.so.1"), True: ctypes.CDLL("libcuda.so.1")}
+        self._thread_setup = _ThreadSetup(self._libraries[False])
         self._entries: dict[tuple[str, bool], Callable[..., int]] = {}
         self._kernels: dict[object, Kernel] = {}
         self._context = self.create("cuDevicePrimaryCtxRetain", device.index)
@@ -187,6 +203,7 @@ class Driver:
         return result.value or 0
 
     def entry(self, name: str, arity: int, releases_gil: bool = False) -> Callable[..., int]:
+        _ = self._thread_setup.done
         if (entry := self._entries.get((name, releases_gil))) is None:
             function = self._libraries[releases_gil][name]
             # Every argument is an integer or a pointer, and the 64-bit ABIs give each a whole slot.

@@ -1,0 +1,28 @@
+"""Holding the GPU memory that kvlift will need, while an engine sizes its KV cache to fill all that is free."""
+
+import torch
+
+from kvlift.transfer.cuda.driver import driver_for
+from kvlift.units import GIB, MIB
+
+MOVER_BYTES = 224 * MIB
+"""The mover's ring buffers, tables and kernels, whatever the model."""
+PAGE_TABLE_BYTES_PER_GIB = 2 * MIB
+"""The GPU keeps an entry of 8 bytes for each 4 KiB of pinned host memory."""
+
+
+class Reservation:
+    """It comes straight from the driver, so neither torch's allocator nor an engine's sleep mode can hand it out."""
+
+    def __init__(self, device: torch.device, arena_bytes: int) -> None:
+        self.size = MOVER_BYTES + arena_bytes * PAGE_TABLE_BYTES_PER_GIB // GIB
+        self._driver = driver_for(device)
+        with self._driver:
+            self._address = self._driver.create("cuMemAlloc_v2", self.size)
+
+    def release(self) -> None:
+        """Call this just before the mover is made. A second call does nothing."""
+        address, self._address = self._address, 0
+        if address:
+            with self._driver:
+                self._driver.block("cuMemFree_v2", address)
