@@ -55,16 +55,15 @@ def test_a_client_cannot_lease_keys_without_end(connect, monkeypatch, extends):
     bad, lease = connect(), None
     for _ in range(2):
         lease = bad.ask(Lease([KEY] * 1000, lease if extends else None), Leased).lease
-    with pytest.raises(StoreDown, match="closed the connection"):
-        bad.ask(Lease([KEY], lease if extends else None), Leased)
+    assert bad.ask(Lease([KEY], lease if extends else None), Leased).lease is None
+    assert bad.ask(Report(), dict[str, int])["leases"] == (1 if extends else 2)
 
 
 def test_nor_open_leases_without_end(connect, monkeypatch):
     monkeypatch.setattr(protocol, "MAX_LEASES", 3)
     bad = connect()
     assert len({bad.ask(Lease([]), Leased).lease for _ in range(3)}) == 3
-    with pytest.raises(StoreDown, match="closed the connection"):
-        bad.ask(Lease([]), Leased)
+    assert bad.ask(Lease([]), Leased).lease is None
 
 
 def test_a_lease_of_another_client_cannot_be_ended(connect):

@@ -5,8 +5,9 @@ whether two engines agree. Salts are no part of a namespace, and never come here
 """
 
 import json
+import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, is_dataclass
 from hashlib import sha256
 from typing import Any, NamedTuple
@@ -31,12 +32,19 @@ class Origin(NamedTuple):
     run: str
     """The same for all of one engine's processes, and for no other engine. Empty if it has only one."""
     model: Mapping[str, object]
+    aliases: Sequence[str] = ()
+    """Other names by which `kvlift clear --model` finds the model, such as those that it is served under."""
 
     def fields(self, layouts: Iterable[Mapping[str, object]] = ()) -> Fields:
         fields: Fields = {}
         for part in ({"engine": self.engine, **self.model}, *layouts):
             merge(fields, {name: [value] for name, value in _limited([*_flatten("", part)])})
         return fields
+
+
+def real_paths(name: str) -> list[str]:
+    """If a model's name is a path here: that path, absolute and without links. Otherwise nothing."""
+    return [os.path.realpath(name).encode(errors="replace").decode()] if os.path.exists(name) else []
 
 
 def merge(into: Fields, more: Mapping[str, list[str]]) -> None:

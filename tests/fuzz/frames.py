@@ -1,5 +1,6 @@
 """Two clients send anything to a real server with a disk. A third holds a chunk, and must lose nothing by it."""
 
+import select
 import socket
 import tempfile
 from contextlib import closing, contextmanager, suppress
@@ -84,7 +85,9 @@ class Peer:
 
     @property
     def dropped(self):
-        return self._theirs.fileno() < 0
+        watch = select.poll()
+        watch.register(self._sock, select.POLLRDHUP)
+        return bool(watch.poll(0))
 
     def send(self, data):
         with suppress(OSError):
@@ -144,7 +147,11 @@ class InlineLane(guard.Lane):
 @contextmanager
 def target():
     # In memory, or syncing would take most of the time.
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, patch.object(guard, "Lane", InlineLane):
+    with (
+        tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
+        patch.object(guard, "Lane", InlineLane),
+        patch("kvlift.store.server.QUARANTINE_SECONDS", 0),
+    ):
         server = Server(Blueprint(64 * PAGE), [DiskTier(Path(folder), MIB)])
         good = Peer(server)
 

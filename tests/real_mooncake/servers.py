@@ -14,17 +14,20 @@ from tests.engines import free_port
 
 MIB = 1 << 20
 CLIENT_TTL = 4
-SPOIL = """
+JOIN = """
 import os, sys
 from mooncake.store import MooncakeDistributedStore
 
 address, master, name = sys.argv[1:]
 pool = MooncakeDistributedStore()
 assert not pool.setup(address, "P2PHANDSHAKE", 0, 8 << 20, "tcp", "", master)
+"""
+SPOIL = f"""{JOIN}
 data = bytearray(pool.get(name))
 data[len(data) // 2] ^= 1
 os._exit(bool(pool.remove(name, True) or pool.put(name, bytes(data))))
 """
+REMOVE = JOIN + "os._exit(bool(pool.remove(name, True)))"
 
 
 def assert_isolated():
@@ -89,6 +92,9 @@ class Cluster:
         """Flip one bit of a chunk in the pool."""
         (name,) = [name for name in self.page("get_all_keys") if name.endswith(key.hex())]
         subprocess.run([sys.executable, "-c", SPOIL, f"127.0.0.1:{free_port()}", self.address, name], check=True)
+
+    def remove(self, name):
+        subprocess.run([sys.executable, "-c", REMOVE, f"127.0.0.1:{free_port()}", self.address, name], check=True)
 
     def page(self, route):
         with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{self._metrics_port}/{route}", timeout=5) as page:

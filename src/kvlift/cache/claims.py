@@ -15,7 +15,7 @@ from kvlift.cache.crew import Crew, room_for
 from kvlift.cache.link import Attachment
 from kvlift.cache.shares import Share
 from kvlift.planner import Rule
-from kvlift.store.client import POLL_SECONDS, Holding, StoreDown
+from kvlift.store.client import POLL_SECONDS, Holding, LeaseRefused, StoreDown
 from kvlift.store.protocol import IN_HOST, MAX_KEYS, Probe
 from kvlift.transfer.chunk import Stored
 
@@ -56,7 +56,7 @@ class Claim:
         Given a time, it waits `until` then for chunks from lower tiers, and notes each one's in `tiers`.
         The `ranks` that do so for one request may fill half of the arena between them.
         """
-        with suppress(StoreDown), ExitStack() as held:
+        with suppress(StoreDown, LeaseRefused), ExitStack() as held:
             attached = held.enter_context(self._crew.link.use())
             holding = held.enter_context(Holding(attached.store))
             self._lease(attached, holding, range(len(self._keys)))

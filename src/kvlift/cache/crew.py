@@ -38,14 +38,18 @@ class Crew:
         name: Name,
         origin: Origin | None = None,
         layouts: Sequence[Mapping[str, object]] = (),
+        offers: Mapping[bytes, bytes] | None = None,
         *,
         for_engine: bool = False,
     ) -> None:
-        """`origin` and the groups' `layouts` say what the spaces in `name` are made of."""
+        """`origin` and the groups' `layouts` say what the spaces in `name` are made of.
+
+        `offers` maps former spaces to those of `name` that should adopt their chunks.
+        """
         self.packs = settings.packing == "on" or (settings.packing == "auto" and device.type == "cuda")
         self.chunk_bytes = sum(room_for(format) for _, format in groups)
         self.metrics = Recorder()
-        self.herald = Herald(name, origin, layouts, device, self.metrics)
+        self.herald = Herald(name, origin, layouts, device, self.metrics, offers or {})
         if settings.store and (
             ignored := [
                 key for key in ("disk_path", "max_age", "cluster_master", "trace_path") if getattr(settings, key)

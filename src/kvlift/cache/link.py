@@ -112,11 +112,11 @@ class Link:
         store = None
         try:
             store = self._launcher.start()
-            if self._for_engine:
-                store.set_deadline(ENGINE_DEADLINE_SECONDS)
             for problem in store.welcome.problems:
                 log.warning("kvlift: %s", problem)
             self._herald.greet(store)
+            if self._for_engine:
+                store.set_deadline(ENGINE_DEADLINE_SECONDS)
             arena = store.map()
             self._mover.attach(arena)
         except BaseException:

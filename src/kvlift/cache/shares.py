@@ -78,4 +78,5 @@ def crew_for(
     launcher = NamedStore(settings.store) if settings.store else EngineStore(engine, settings, ranks)
     name = Name([share.space for share in shares], model)
     groups, layouts = [(share.group, share.format) for share in shares], [share.layout for share in shares]
-    return Crew(shares[0].device, groups, settings, launcher, name, origin, layouts, for_engine=True)
+    offers = {share.former_space: share.space for share in shares if share.former_space}
+    return Crew(shares[0].device, groups, settings, launcher, name, origin, layouts, offers, for_engine=True)

@@ -10,6 +10,7 @@ from kvlift.cli.flags import AsJson
 from kvlift.cli.stores import UNNAMED, chosen, connected, names_a_store
 from kvlift.config import load_settings
 from kvlift.errors import KVLiftError, UsageError
+from kvlift.namespaces import real_paths
 from kvlift.store.protocol import Clear, Report, Survey, Surveyed
 
 ERASED, CLEARS = "cluster_erased_chunks", "cluster_clears"
@@ -17,7 +18,9 @@ ERASED, CLEARS = "cluster_erased_chunks", "cluster_clears"
 
 @names_a_store
 def clear(
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="Only this model, as `stats` names it.")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only this model: its name in `stats`, path or served name.")
+    ] = None,
     as_json: AsJson = False,
     **settings: object,
 ) -> None:
@@ -29,7 +32,8 @@ def clear(
         )
     with connected(launcher) as store:
         name = "" if model == UNNAMED else model and model.encode(errors="replace").decode()
-        before, chunks = store.ask(Report(), dict[str, int]), store.ask(Clear(name), int)
+        before = store.ask(Report(), dict[str, int])
+        chunks = store.ask(Clear(name, real_paths(model or "")), int)
         durable, left = store.flush(), store.ask(Survey(), Surveyed)
     if not durable or (CLEARS in before and left.gauges[CLEARS] == before[CLEARS]):
         tier, why = "cluster" if durable else "disk", "; ".join(left.problems) or "it is failing"

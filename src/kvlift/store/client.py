@@ -32,6 +32,13 @@ class StoreDown(Exception):
     """The store died, missed a deadline or can't be understood."""
 
 
+class LeaseRefused(Exception):
+    """This client holds as much as the store allows. The connection and its other leases are unharmed."""
+
+    def __init__(self) -> None:
+        super().__init__("too many chunks are being loaded or saved at once")
+
+
 class Connection:
     """Safe to use from several threads.
 
@@ -179,12 +186,16 @@ class Holding:
         if not keys:
             return []
         leased = self._store.ask(protocol.Lease(keys, self._lease), protocol.Leased, spin=self._spin)
+        if leased.lease is None:
+            raise LeaseRefused
         self._lease = leased.lease
         return [place if place[1] else None for place in PLACE.iter_unpack(leased.places)]
 
     def fetch(self, keys: list[bytes], request: str = "") -> tuple[list[Place], list[str], bool]:
         """Hold the leading chunks that have come up to host memory. For a new holding only."""
         fetched = self._store.ask(protocol.Fetch(keys, protocol.label(request)), protocol.Fetched, spin=self._spin)
+        if fetched.lease is None:
+            raise LeaseRefused
         self._lease = fetched.lease
         return [*PLACE.iter_unpack(fetched.places)], fetched.tiers, fetched.gone
 

@@ -1,7 +1,7 @@
 """What the arena holds, and who is relying on it. A state machine: no I/O, and time is an argument.
 
 Four things keep pages from reuse. A *promise* follows a lookup, and lapses. A *lease* lasts while a
-client copies, and ends only when the client says so or disconnects. A *reservation* is room in a lease
+client copies, and ends only when the client says so or closes its socket. A *reservation* is room in a lease
 for a chunk that is being written; nobody else can see it before it is committed. A *pin*
 lasts while a lower tier reads or writes the pages.
 """

@@ -12,7 +12,7 @@ from kvlift.store.cascade import Cascade, WritePolicy
 from kvlift.store.flushes import Flushes
 from kvlift.store.index import Hold, Index, Pin
 from kvlift.store.judging import Judging
-from kvlift.store.names import Names, short
+from kvlift.store.names import Names
 from kvlift.store.nodes import SplitArena
 from kvlift.store.promotion import Promotion
 from kvlift.store.protocol import FLAGS, PAGE
@@ -143,6 +143,15 @@ class Levels:
         for cascade in self._taking("evicted"):
             cascade.offer([*self._next_victims(pages)][::-1], patient=True)
 
+    def adopt(self, offers: Mapping[bytes, bytes]) -> bool:
+        """See `protocol.Adopt`. A taker that any folder remembers has won in all tiers."""
+        for tier in self._local:
+            takers = tier.takers
+            offers = {former: space for former, space in offers.items() if takers.get(former, space) == space}
+        for guard in self.guards:
+            guard.tier.adopt(offers)
+        return not any(guard.tier.adopting and guard.writable for guard in self.guards)
+
     def discard(self, key: bytes) -> None:
         self._erase([key], {key}.__contains__, scrub=False)
         if self._shared:
@@ -156,17 +165,17 @@ class Levels:
                 cascade.offer([*self.index.victims()][::-1], patient=True)
         return self.flushes.start()
 
-    def clear(self, model: str | None) -> int:
-        """Erase all chunks, or one model's. Returns how many this host had. It is for good after a flush."""
-        names, wanted = self.names.models, short(model or "")
+    def clear(self, models: Sequence[str] | None) -> int:
+        """Erase all chunks, or these models'. Returns how many this host had. It is for good after a flush."""
+        names, wanted = self.names.models, self.names.meant_by(models or ())
 
         def doomed(key: bytes) -> bool:
-            return model is None or names.get(key[:SPACE_BYTES], "") == wanted
+            return models is None or names.get(key[:SPACE_BYTES], "") in wanted
 
         keys = {key for own in (self.index.keys, *(tier.keys for tier in self._local)) for key in own if doomed(key)}
         self._erase([*keys], doomed)
         if self._shared:
-            self._shared.tier.wipe(None if model is None else [*filter(doomed, names)])
+            self._shared.tier.wipe(None if models is None else [*filter(doomed, names)])
         return len(keys)
 
     def pump(self) -> None:

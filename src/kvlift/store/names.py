@@ -12,7 +12,8 @@ from itertools import islice
 import msgspec
 
 from kvlift import namespaces
-from kvlift.store.protocol import Fields, Spaces
+from kvlift.keys import SPACE_BYTES
+from kvlift.store.protocol import MAX_ALIASES, Fields, Spaces
 from kvlift.tiers.tier import LocalTier
 from kvlift.units import KIB
 
@@ -20,9 +21,9 @@ MAX_MODELS, MAX_NAME_BYTES = 1024, 200
 """Of the spaces that are known by name, once those without chunks are forgotten."""
 MAX_NAMESPACES, MAX_NAMESPACE_BYTES = 64, 128 * KIB
 KEPT_BYTES = 32 * KIB
-"""Of the latest namespaces, on disk. Beside the models' names, twice that fits in what a folder's quota sets aside."""
-_KEPT = b""
-"""Their entry among the models' names. No key is in this space, so a store that knows nothing of them ignores it."""
+"""Of aliases and namespaces, on disk. Beside the models' names, twice that fits in what a folder's quota sets aside."""
+_NAMESPACES, _ALIASES = b"", b"other names of the model "
+"""Their entries among the models' names; a model's name follows the second. No key is in such a space."""
 # A password may hold slashes and at signs. What follows the colon of `host:port/name@revision` is none.
 _PASSWORD = re.compile(r"(://[^/:@\s]*):(?!\d+/)[^@\s]*(?:@[^/@\s]*)*@")
 
@@ -38,23 +39,37 @@ class Names:
         self._tiers, self._stored = tiers, stored
         self._models: dict[bytes, str] = {}
         self._by_run: dict[str, Namespace] = {}
+        self._aliases: dict[str, list[str]] = {}
+        """By model, the latest last."""
         for tier in tiers:
             with suppress(msgspec.DecodeError, RecursionError):
-                self._by_run |= msgspec.json.decode(tier.models.get(_KEPT, ""), type=dict[str, Namespace])
+                self._by_run |= msgspec.json.decode(tier.models.get(_NAMESPACES, ""), type=dict[str, Namespace])
         self.users = Counter[str]()
         """The clients of each run that is connected."""
 
     @property
     def models(self) -> dict[bytes, str]:
-        kept = {space: short(name) for tier in self._tiers for space, name in tier.models.items() if space != _KEPT}
-        return kept | self._models
+        kept = {space: short(name) for tier in self._tiers for space, name in tier.models.items()}
+        return {space: name for space, name in kept.items() if len(space) == SPACE_BYTES} | self._models
 
-    def name(self, spaces: Sequence[bytes], model: str) -> None:
+    def meant_by(self, names: Sequence[str]) -> set[str]:
+        """These names, and the models that have one of them as an alias."""
+        wanted = {*map(short, names)}
+        self._recall_aliases()
+        return wanted | {model for model, aliases in self._aliases.items() if not wanted.isdisjoint(aliases)}
+
+    def name(self, spaces: Sequence[bytes], model: str, aliases: Sequence[str] = ()) -> None:
         models = self.models | dict.fromkeys(spaces, short(model))
         if len(models) > MAX_MODELS:
             used = {*spaces, *self._stored()}
             models = dict(islice(((space, name) for space, name in models.items() if space in used), MAX_MODELS))
         self._models = models
+        self._recall_aliases()
+        if aliases:
+            known = [*self._aliases.pop(short(model), ()), *map(short, aliases)]
+            self._aliases[short(model)] = [*dict.fromkeys(reversed(known))][:MAX_ALIASES][::-1]
+        named = {*models.values()}
+        self._aliases = {own: known for own, known in self._aliases.items() if own in named}
         self._keep()
 
     def describe(self, run: str, spaces: Sequence[bytes], fields: namespaces.Fields) -> None:
@@ -78,15 +93,28 @@ class Names:
         chosen = {*map(id, kept)}
         return {run: own for run, own in self._by_run.items() if id(own) in chosen}
 
+    def _recall_aliases(self) -> None:
+        """A folder may open long after the store has started."""
+        for entry, text in [own for tier in self._tiers for own in tier.models.items() if own[0].startswith(_ALIASES)]:
+            model = entry.removeprefix(_ALIASES).decode(errors="replace")
+            with suppress(msgspec.DecodeError):
+                self._aliases.setdefault(model, msgspec.json.decode(text, type=list[str]))
+
     def _keep(self) -> None:
         if not self._tiers:
             return
-        latest, room = dict[str, Namespace](), KEPT_BYTES
+        self._recall_aliases()
+        table, room = self.models, KEPT_BYTES
+        for model, aliases in reversed(self._aliases.items()):
+            entry, text = _ALIASES + model.encode(), msgspec.json.encode(aliases).decode()
+            if (size := len(msgspec.msgpack.encode({entry: text}))) <= room and model in table.values():
+                table[entry], room = text, room - size
+        latest = dict[str, Namespace]()
         for run, own in reversed(self._by_run.items()):
             if (size := len(msgspec.json.encode({run: own}))) <= room:
                 latest, room = {run: own} | latest, room - size
         for tier in self._tiers:
-            tier.name_models(self.models | {_KEPT: msgspec.json.encode(latest).decode()})
+            tier.name_models(table | {_NAMESPACES: msgspec.json.encode(latest).decode()})
 
 
 def short(model: str) -> str:

@@ -41,7 +41,7 @@ class Observatory:
 
     def name(self, sock: socket.socket, holds: Sized, name: protocol.Name) -> None:
         self._member(sock, holds).name = name
-        self._names.name(name.spaces, name.model)
+        self._names.name(name.spaces, name.model, name.aliases)
 
     def introduce(self, sock: socket.socket, holds: Sized, said: protocol.Introduce) -> None:
         member = self._member(sock, holds)

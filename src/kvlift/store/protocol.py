@@ -39,7 +39,10 @@ MAX_LABEL = 200
 Label = Annotated[str, msgspec.Meta(max_length=MAX_LABEL)]
 """Names an engine's request in the store's log."""
 Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 40)]
+Space = Annotated[bytes, msgspec.Meta(min_length=SPACE_BYTES, max_length=SPACE_BYTES)]
 Spaces = Annotated[list[Annotated[bytes, msgspec.Meta(max_length=SPACE_BYTES)]], msgspec.Meta(max_length=1024)]
+MAX_ALIASES = 32
+Aliases = Annotated[list[str], msgspec.Meta(max_length=MAX_ALIASES)]
 Fields = Annotated[
     dict[Label, Annotated[list[Label], msgspec.Meta(max_length=MAX_VALUES)]], msgspec.Meta(max_length=MAX_FIELDS)
 ]
@@ -57,6 +60,8 @@ class Welcome(msgspec.Struct):
     """Why the store can't start with its settings."""
     observes: bool = False
     """Whether it knows `Introduce`, `Account` and `Observe`. A store that doesn't would hang up."""
+    adopts: bool = False
+    """Likewise for `Adopt`."""
 
 
 class _Request(msgspec.Struct, array_like=True, tag=True):
@@ -96,7 +101,8 @@ class Lease(_Request):
 
 
 class Leased(msgspec.Struct, array_like=True):
-    lease: int
+    lease: int | None
+    """None if the client has reached `MAX_LEASES` or `MAX_LEASED_KEYS`. What it holds already stays held."""
     places: bytes
 
 
@@ -108,7 +114,8 @@ class Fetch(_Request):
 
 
 class Fetched(msgspec.Struct, array_like=True):
-    lease: int
+    lease: int | None
+    """None as in `Leased`."""
     places: bytes
     tiers: list[str]
     """Where each of those came from."""
@@ -184,6 +191,17 @@ class Name(_Request):
 
     spaces: Spaces
     model: str
+    aliases: Aliases = msgspec.field(default_factory=list)
+    """Other names by which `Clear` finds it."""
+
+
+class Adopt(_Request):
+    """Serve the chunks of each former space as those of the space that it maps to, unless another took them first.
+
+    Answered with whether all tiers have decided. The client repeats it until they have.
+    """
+
+    offers: Annotated[dict[Space, Space], msgspec.Meta(max_length=1024)]
 
 
 class Introduce(_Request):
@@ -228,6 +246,8 @@ class Clear(_Request):
     """Erase one model's chunks, or all. Answered with their number. It is for good after a flush."""
 
     model: str | None
+    aliases: Aliases = msgspec.field(default_factory=list)
+    """Other names that the asker may mean by `model`."""
 
 
 class Survey(_Request):
@@ -242,7 +262,8 @@ class Surveyed(msgspec.Struct):
 
 
 _OfJobs = Probe | Promise | Touch | Lease | Fetch | Reserve | Release | Commit | Discard | Expect
-Request = _OfJobs | Report | Changes | Name | Flush | Flushed | Clear | Survey | Introduce | Account | Observe
+_OfClients = Name | Adopt | Introduce | Account
+Request = _OfJobs | _OfClients | Report | Changes | Flush | Flushed | Clear | Survey | Observe
 
 
 def label(request: str) -> str:

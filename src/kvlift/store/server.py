@@ -4,6 +4,7 @@ import os
 import selectors
 import socket
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -15,7 +16,7 @@ import msgspec
 from kvlift.store import protocol
 from kvlift.store.blueprint import Blueprint
 from kvlift.store.index import Hold
-from kvlift.store.levels import Levels
+from kvlift.store.levels import TICK_SECONDS, Levels
 from kvlift.store.mapping import map_shared
 from kvlift.store.nodes import SplitArena
 from kvlift.store.observatory import Observatory
@@ -26,6 +27,8 @@ from kvlift.tiers.tier import LocalTier
 ALERT_SECONDS = 0.001
 # One read can hold thousands, and the other clients wait meanwhile.
 REQUESTS_A_TURN = 16
+QUARANTINE_SECONDS = 2.0
+"""A killed client's socket can close before its GPU has stopped writing, so its reservations stay this much longer."""
 
 _decode = msgspec.msgpack.Decoder(protocol.Request).decode
 
@@ -45,10 +48,13 @@ class _Client:
         self.node: int | None = None
         self.parked = False
         """Its answer has been put off, and it is not listened to meanwhile."""
+        self.dismissed = False
+        """It has been hung up on. Its copies may go on, so its leases stay until it closes its own end."""
 
-    @property
-    def leased_keys(self) -> int:
-        return sum(len(hold.keys) for hold in self.holds.values())
+    def may_lease(self, anew: bool) -> bool:
+        if anew and len(self.holds) >= protocol.MAX_LEASES:
+            return False
+        return sum(len(hold.keys) for hold in self.holds.values()) <= protocol.MAX_LEASED_KEYS
 
 
 class Server:
@@ -81,6 +87,7 @@ class Server:
         self._evicted: dict[_Client, list[bytes]] = {}
         self._resuming: list[tuple[_Client, Callable[[], object]]] = []
         self._next_turn: list[tuple[_Client, Callable[[], object]]] = []
+        self._quarantine: deque[tuple[float, Hold]] = deque()
         self._lease_ids = count()
         self._alert_until = 0.0
         self._stopping = False
@@ -123,8 +130,11 @@ class Server:
         self._resuming += self._next_turn
         self._next_turn.clear()
         alert = self._resuming or time.monotonic() < self._alert_until
-        if not ((events := self._selector.select(0 if alert else self._levels.tick)) or self._resuming):
+        tick = TICK_SECONDS if self._quarantine else self._levels.tick
+        if not ((events := self._selector.select(0 if alert else tick)) or self._resuming):
             os.sched_yield()
+        while self._quarantine and self._quarantine[0][0] < time.monotonic():
+            self._levels.index.release(self._quarantine.popleft()[1], commit=False)
         # Commits first: by now their clients may have told others to look.
         for ready, _ in sorted(events, key=lambda event: not (event[0].data and event[0].data.holds)):
             if ready.data:
@@ -152,7 +162,7 @@ class Server:
             if len(self._clients) >= protocol.MAX_CLIENTS:
                 raise _Violation
             welcome = protocol.Welcome(
-                self._version, self._capacity, self._levels.layered, self._levels.problems, observes=True
+                self._version, self._capacity, self._levels.layered, self._levels.problems, observes=True, adopts=True
             )
             socket.send_fds(sock, [protocol.frame(welcome)], [self._memory])
         except (OSError, _Violation):
@@ -162,6 +172,9 @@ class Server:
             self._selector.register(sock, selectors.EVENT_READ, client)
 
     def _attend(self, client: _Client) -> None:
+        if client.dismissed:
+            self._await_close(client)
+            return
         # A client that owes us a read is not listened to, so its backlog is one answer at most.
         try:
             if client.outbox:
@@ -181,7 +194,7 @@ class Server:
                     client.outbox = memoryview(protocol.frame(answer))
                     self._flush(client)
         except (OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError, _Violation):
-            self._drop(client)
+            self._dismiss(client)
             return
         if client.parked:
             self._selector.unregister(client.sock)
@@ -205,9 +218,11 @@ class Server:
                 probe = partial(levels.probe, keys)
                 client.parked = levels.look_further(keys, partial(self._resuming.append, (client, probe)))
                 return None if client.parked else probe()
-            case protocol.Lease() | protocol.Fetch() if client.leased_keys > protocol.MAX_LEASED_KEYS:
-                raise _Violation
-            case protocol.Lease(keys, None) if len(holds) < protocol.MAX_LEASES:
+            case protocol.Lease(_, extends) if not client.may_lease(anew=extends is None):
+                return protocol.Leased(None, b"")
+            case protocol.Fetch() if not client.may_lease(anew=True):
+                return protocol.Fetched(None, b"", [], True)
+            case protocol.Lease(keys, None):
                 lease = next(self._lease_ids)
                 return protocol.Leased(lease, index.lease(holds.setdefault(lease, Hold()), keys))
             case protocol.Lease(keys, int(lease)) if lease in holds:
@@ -216,7 +231,7 @@ class Server:
                 levels.expect(sum(sizes) // protocol.PAGE + len(sizes))
                 places = index.reserve(holds[lease], keys, sizes, kv_bytes)
                 return protocol.Reserved(places, index.leases > 1 or index.pins > 0, levels.spills)
-            case protocol.Fetch(keys, label) if len(holds) < protocol.MAX_LEASES:
+            case protocol.Fetch(keys, label):
                 lease = next(self._lease_ids)
                 return protocol.Fetched(lease, *levels.fetch(holds.setdefault(lease, Hold()), keys, label))
             case protocol.Release(lease) if lease in holds:
@@ -240,6 +255,8 @@ class Server:
                 self._next_turn.append((client, partial(self._changes, client, evictions)))
             case protocol.Name():
                 self._observatory.name(client.sock, holds, request)
+            case protocol.Adopt(offers):
+                return levels.adopt(offers)
             case protocol.Introduce():
                 client.node = request.node
                 self._observatory.introduce(client.sock, holds, request)
@@ -251,8 +268,8 @@ class Server:
                 return levels.flush(leaving)
             case protocol.Flushed(ticket):
                 return [] if (worked := levels.flushes.worked(ticket)) is None else [worked]
-            case protocol.Clear(model):
-                return levels.clear(model)
+            case protocol.Clear(model, aliases):
+                return levels.clear(None if model is None else [model, *aliases])
             case protocol.Survey():
                 return survey(levels)
             case _:
@@ -277,9 +294,30 @@ class Server:
         except BlockingIOError:
             return
 
+    def _dismiss(self, client: _Client) -> None:
+        if not client.holds:
+            self._drop(client)
+            return
+        client.dismissed, client.inbox = True, bytearray()
+        with suppress(OSError):
+            client.sock.shutdown(socket.SHUT_WR)
+        self._selector.modify(client.sock, selectors.EVENT_READ, client)
+        self._await_close(client)
+
+    def _await_close(self, client: _Client) -> None:
+        try:
+            closed = not client.sock.recv(1 << 16)
+        except OSError as error:
+            closed = isinstance(error, ConnectionError)
+        if closed:
+            self._drop(client)
+
     def _drop(self, client: _Client) -> None:
         for hold in client.holds.values():
-            self._levels.index.release(hold, commit=False)
+            if hold.reserved:
+                self._quarantine.append((time.monotonic() + QUARANTINE_SECONDS, hold))
+            else:
+                self._levels.index.release(hold, commit=False)
         self._clients.remove(client)
         self._observatory.leave(client.sock)
         self._evicted.pop(client, None)

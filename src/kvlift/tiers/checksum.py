@@ -27,6 +27,14 @@ def verify(views: Views, key: bytes) -> None:
         raise Damaged
 
 
+def rekey(views: Views, stored_key: bytes, key: bytes) -> None:
+    """Check a chunk that was read under a former key, and make it a sealed chunk of `key`."""
+    if stored_key != key:
+        verify(views, stored_key)
+        views[0][_KEY] = key
+        views[0][_SUM] = _digest(views)
+
+
 def kv_bytes(views: Views) -> int:
     """The size on the device, or 0 if the header can't be right: a checksum is made for whatever a client wrote."""
     end = _KEY.stop + _SHAPE.size * int.from_bytes(views[0][_LAYERS], "little")

@@ -94,6 +94,13 @@ class Tier(Protocol):
     def erasing(self) -> bool:
         """Whether room is about to become free."""
 
+    def adopt(self, offers: Mapping[bytes, bytes]) -> None:
+        """Give each former space's chunks to the space that it maps to, unless another has taken them before."""
+
+    @property
+    def adopting(self) -> bool:
+        """Whether upkeep has yet to decide on an offer."""
+
     def upkeep(self, durable: bool) -> Operation | None:
         """Work of its own, if any is due. With `durable`, it ends with all earlier writes and erasures safe."""
 
@@ -107,6 +114,10 @@ class LocalTier(Tier, Protocol):
     @property
     def models(self) -> Mapping[bytes, str]:
         """What it has kept of `name_models`."""
+
+    @property
+    def takers(self) -> Mapping[bytes, bytes]:
+        """The space that has adopted each former one."""
 
     def name_models(self, models: Mapping[bytes, str]) -> None:
         """Keep the name of each space's model."""

@@ -97,11 +97,12 @@ def main(options: Options, pipe_fd: int, arena_fd: int | None = None) -> None:
     send([Reply(join.id, status)])
     if status:
         return
-    pool = Pool(client, mooncake.ReplicateConfig(), address, options)
+    pool = Pool(client, mooncake.ReplicateConfig, address, options)
     chores = Queue(pool.chore, send, 1, 1)
     queues = {
         "get": Queue(pool.get, send, 2, BATCH_CHUNKS),
         "put": Queue(pool.put, send, 2, BATCH_CHUNKS),
+        "claim": Queue(pool.claim, send, 1, 1),
         "find": Queue(pool.chore, send, 2, 1),
     }
     with suppress(EOFError, ConnectionError):

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-Verb = Literal["join", "ping", "find", "get", "put", "size", "erase", "wipe"]
+Verb = Literal["join", "ping", "find", "get", "put", "size", "erase", "wipe", "claim"]
 OUTCOMES = MEMORY, DISK, UNKNOWN, FAILED = "memory", "disk", "unknown", "failed"
 UNSIZED = -1
 """From `find`: the pool has it, and `size` will tell how large it is."""
@@ -28,7 +28,7 @@ class Call(msgspec.Struct, array_like=True):
     id: int
     verb: Verb
     names: list[str]
-    """Objects: one for `get` and `put`. For `wipe`, a pattern."""
+    """Objects: one for `get` and `put`. For `wipe`, patterns. For `claim`, one and then its value."""
     spans: list[tuple[int, int]]
     """The offsets and lengths of that one in the arena."""
     request: str
@@ -43,4 +43,4 @@ class Reply(msgspec.Struct, array_like=True):
     error: int = 0
     numbers: list[int] = []
     text: str = ""
-    """For a `get`, one of `OUTCOMES`."""
+    """For a `get`, one of `OUTCOMES`. For a `claim`, the value that the pool has, if it could be read."""

@@ -73,9 +73,11 @@ class Staging:
 class Pool:
     """Each method yields replies as soon as it has them."""
 
-    def __init__(self, client: Any, placement: Any, address: int, options: Options) -> None:
-        self._client, self._placement, self._address = client, placement, address
-        placement.preferred_segment = options.preferred_segment or ""
+    def __init__(self, client: Any, new_placement: Callable[[], Any], address: int, options: Options) -> None:
+        self._client, self._address = client, address
+        self._placement, self._pinned = new_placement(), new_placement()
+        self._placement.preferred_segment = options.preferred_segment or ""
+        self._pinned.with_hard_pin = True
         self._staging = Staging(options.staging_size, options.staging_ratio)
         self._logs = options.tier_log
 
@@ -114,6 +116,14 @@ class Pool:
             yield from _settled([Reply(call.id, code, [call.size]) for call, code in outcomes if code != again])
             if calls := [call for call, code in outcomes if code == again]:
                 time.sleep(pause)
+
+    def claim(self, calls: list[Call]) -> Iterator[list[Reply]]:
+        """Put a small pinned object, unless there is one. This goes through Mooncake's buffer, not the arena."""
+        for call in calls:
+            name, value = call.names
+            error = self._client.put(name, value.encode(), self._pinned)
+            held = b"" if error else self._client.get(name)
+            yield [Reply(call.id, error, text=held.decode(errors="replace"))]
 
     def chore(self, calls: list[Call]) -> Iterator[list[Reply]]:
         chores: dict[str, Callable[[list[str]], Outcome]] = {

@@ -4,13 +4,17 @@ import ctypes
 import logging
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from hashlib import sha256
 from itertools import islice
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+from kvlift.tiers import checksum
+from kvlift.tiers.adoption import Adoptions
 from kvlift.tiers.arena import PAGE
+from kvlift.tiers.cluster import claims
 from kvlift.tiers.cluster import messages as codes
 from kvlift.tiers.cluster.membership import Membership, explain
 from kvlift.tiers.cluster.messages import FAILED, OUTCOMES, SIZED_AT_ONCE, UNSIZED, Reply, Verb
@@ -38,6 +42,18 @@ T = TypeVar("T")
 log = logging.getLogger("kvlift")
 
 
+class _Known(NamedTuple):
+    pages: int
+    """0 until they are known."""
+    heard: float
+    stored_key: bytes
+    """The chunk's own key, or a former one."""
+
+
+_Found = list[tuple[bytes, int]]
+"""For each key that was asked about: the key under which the pool has it, and its size as `find` gives it."""
+
+
 class ClusterTier:
     name = "cluster"
     # An operation only waits for the child, which makes its batches from those that wait together.
@@ -53,9 +69,15 @@ class ClusterTier:
         # A master keeps tenants apart only if it was started to.
         owner = sha256(f"{options.tenant}\n{options.deployment}".encode())
         self._prefix = f"kvlift/{owner.hexdigest()[:16]}/"
+        self._claims_prefix = f"kvlift-adopted/{owner.hexdigest()[:16]}/"
+        self._offers: dict[bytes, bytes] = {}
+        self._takers: dict[bytes, bytes] = {}
+        """Of the former spaces that were offered here, whichever host's they are."""
+        self._adoptions = Adoptions()
+        self._settled_offers = 0
         self._membership = Membership(options, descriptor)
-        self._known: OrderedDict[bytes, tuple[int, float]] = OrderedDict()
-        """Pages, or 0 until they are known, and when it was last heard of. The oldest comes first."""
+        self._known: OrderedDict[bytes, _Known] = OrderedDict()
+        """What was heard of longest ago comes first."""
         self._shunned: OrderedDict[bytes, float] = OrderedDict()
         self._unsized: dict[bytes, None] = {}
         self._doomed: dict[bytes, None] = {}
@@ -78,13 +100,20 @@ class ClusterTier:
     def erasing(self) -> bool:
         return bool(self._doomed or self._wipes)
 
+    def adopt(self, offers: Mapping[bytes, bytes]) -> None:
+        self._offers = {**offers, **self._offers}
+
+    @property
+    def adopting(self) -> bool:
+        return bool(self.pages) and self._settled_offers < len(self._offers)
+
     def report(self) -> dict[str, int]:
         names = [f"{origin}_{unit}" for origin in OUTCOMES for unit in ("chunks", "bytes")]
         counts = {name: self._counts[name] for name in (*names, "written_bytes", "erased_chunks", "clears", "errors")}
         return {"up": int(bool(self.pages)), **counts, "restarts": self._membership.restarts}
 
     def describe(self, key: bytes) -> Chunk:
-        if not (pages := self._known[key][0]):
+        if not (pages := self._known[key].pages):
             self._unsized[key] = None
         return Chunk(pages, 0, time.time())
 
@@ -98,25 +127,28 @@ class ClusterTier:
         asked = [
             key
             for key in keys
-            if (key not in self._known or self._known[key][1] < now - FRESH_SECONDS)
+            if (key not in self._known or self._known[key].heard < now - FRESH_SECONDS)
             and key not in self._shunned
             and key not in self._doomed
         ][:MAX_ASKED]
         if not asked or self._wipes:
             return None
-        return _then(partial(self._ask, "find", asked), partial(self._learn, asked))
+        return _then(partial(self._find, asked), partial(self._learn, asked))
 
     def read(self, key: bytes, into: Views, request: str) -> Operation:
         spans, outcome = self._spans(into), list[Reply | None]()
+        stored_key = self._known[key].stored_key
 
         def run() -> None:
             outcome.append(None)
-            outcome[0] = reply = self._membership.client.start("get", [self._name(key)], spans, request).result()
+            name = self._name(stored_key)
+            outcome[0] = reply = self._membership.client.start("get", [name], spans, request).result()
             if reply.error in _DAMAGE:
                 raise Damaged
             if reply.error in _ABSENCE:
                 raise Missing
             _check(reply)
+            checksum.rekey(into, stored_key, key)
 
         def end(ok: bool) -> None:
             for reply in outcome:
@@ -144,7 +176,7 @@ class ClusterTier:
             self._counts["written_bytes"] += sum(sent)
             if ok:
                 # Another host's copy may be packed where ours is raw.
-                self._remember(key, chunk.pages if any(sent) else 0)
+                self._remember(key, chunk.pages if any(sent) else 0, key)
             elif sent:
                 # It was erased here while on its way there.
                 self.erase([key])
@@ -159,6 +191,8 @@ class ClusterTier:
     def wipe(self, spaces: Collection[bytes] | None) -> None:
         """It is tried once. Any later, it would take what other hosts have saved since."""
         self._known.clear()
+        if spaces:
+            spaces = [*spaces, *(former_space for former_space, space in self._offers.items() if space in spaces)]
         if spaces is None or spaces:
             self._wipes.append(f"^{self._prefix}({'|'.join(space.hex() for space in spaces or ())})")
         else:
@@ -167,15 +201,54 @@ class ClusterTier:
     def upkeep(self, durable: bool) -> Operation | None:
         if not (usable := bool(self.pages)):
             self._wipes.clear()
-        if not durable and time.monotonic() > self._checked + CHECK_SECONDS:
-            return _then(partial(self._membership.check, self._prefix), self._judge)
+        if not durable and (self.adopting or time.monotonic() > self._checked + CHECK_SECONDS):
+            return self._checkup()
         if not usable:
             return None
         if durable or self.erasing:
             return self._erasure()
         if keys := [*islice(self._unsized, SIZED_AT_ONCE)]:
-            return _then(partial(self._ask, "size", keys), partial(self._learn, keys))
+            stored_keys = [self._known[key].stored_key if key in self._known else key for key in keys]
+            return _then(partial(self._sizes, stored_keys), partial(self._learn, keys))
         return None
+
+    def _checkup(self) -> Operation:
+        """See that the pool answers, and that it has this host's claims."""
+        offers = self._offers
+
+        def run() -> tuple[str | None, dict[bytes, bytes]]:
+            why = self._membership.check(self._prefix)
+            if offers and not why:
+                with suppress(OSError):
+                    return None, claims.settle(self._membership.client, self._claims_prefix, offers, self._takers)
+            return why, self._takers
+
+        def take(outcome: tuple[str | None, dict[bytes, bytes]]) -> None:
+            why, takers = outcome
+            self._judge(why)
+            self._settled_offers = len(offers)
+            if takers != self._takers:
+                self._takers = takers
+                self._adoptions = Adoptions(dict(takers.items() & offers.items()))
+                self._known.clear()
+
+        return _then(run, take)
+
+    def _find(self, keys: Sequence[bytes]) -> _Found:
+        found = [*zip(keys, self._ask("find", keys), strict=True)]
+        if not self._adoptions.takers:
+            return found
+        absent = [at for at, (_, size) in enumerate(found) if not size]
+        candidates = [(at, former_key) for at in absent for former_key in self._adoptions.former_keys(keys[at])]
+        if candidates:
+            sizes = self._ask("find", [former_key for _, former_key in candidates])
+            for (at, former_key), size in zip(candidates, sizes, strict=True):
+                if size:
+                    found[at] = former_key, size
+        return found
+
+    def _sizes(self, stored_keys: Sequence[bytes]) -> _Found:
+        return [*zip(stored_keys, self._ask("size", stored_keys), strict=True)]
 
     def _ask(self, verb: Verb, keys: Sequence[bytes], spans: Sequence[tuple[int, int]] = ()) -> list[int]:
         return _check(self._membership.client.start(verb, [*map(self._name, keys)], spans).result()).numbers
@@ -185,7 +258,7 @@ class ClusterTier:
 
         def run() -> None:
             if keys:
-                self._ask("erase", keys)
+                self._ask("erase", [own for key in keys for own in (key, *self._adoptions.former_keys(key))])
             if wipes:
                 counts.extend(_check(self._membership.wipe(wipes)).numbers)
 
@@ -209,27 +282,30 @@ class ClusterTier:
             self._known.clear()
             self._unsized.clear()
 
-    def _learn(self, keys: Sequence[bytes], sizes: Sequence[int]) -> None:
-        for key, size in zip(keys, sizes, strict=True):
+    def _learn(self, keys: Sequence[bytes], found: _Found) -> None:
+        for key, (stored_key, size) in zip(keys, found, strict=True):
             self._unsized.pop(key, None)
             if size > 0 and size % PAGE:
                 self.erase([key])
             if not size or size > self._arena_size or key in self._doomed or self._wipes:
                 self._known.pop(key, None)
                 continue
-            pages = self._known.get(key, (0, 0))[0] if size == UNSIZED else size // PAGE
-            self._remember(key, pages)
+            known = self._known.get(key)
+            pages = max(0, size) // PAGE
+            if size == UNSIZED and known and known.stored_key == stored_key:
+                pages = known.pages
+            self._remember(key, pages, stored_key)
             if not pages and len(self._unsized) < MAX_KNOWN:
                 self._unsized[key] = None
 
-    def _remember(self, key: bytes, pages: int) -> None:
-        self._known[key] = pages, time.monotonic()
+    def _remember(self, key: bytes, pages: int, stored_key: bytes) -> None:
+        self._known[key] = _Known(pages, time.monotonic(), stored_key)
         self._known.move_to_end(key)
         self._forget_stale()
 
     def _forget_stale(self) -> None:
         known, stale = self._known, time.monotonic() - STALE_SECONDS
-        while known and (len(known) > MAX_KNOWN or next(iter(known.values()))[1] < stale):
+        while known and (len(known) > MAX_KNOWN or next(iter(known.values())).heard < stale):
             known.popitem(last=False)
 
     def _note_read(self, key: bytes, size: int, reply: Reply | None) -> None:

@@ -48,6 +48,9 @@ class Catalog:
         _, _, born, kv_bytes = _FRONT.unpack_from(entry := self.entries[key])
         return Chunk(sum(pages for _, pages in _runs(entry)), kv_bytes, born)
 
+    def born(self, key: bytes) -> float:
+        return float(_FRONT.unpack_from(self.entries[key])[2])
+
     def older_than(self, moment: float) -> list[bytes]:
         return [key for key, entry in self.entries.items() if _FRONT.unpack_from(entry)[2] < moment]
 

@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -24,12 +25,15 @@ MAGIC, VERSION = b"KVLIFTIX", 1
 HEADER = struct.Struct("<8sI")
 HOLDER = slice(64, 320)
 INDEX, DATA, MODELS = "kvlift.index", "kvlift.chunks", "kvlift.models"
+ADOPTED = "kvlift.adopted"
 # ext4 takes writes into unallocated blocks one at a time, so the file grows well ahead of them.
 GROWTH = 256 * MIB
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_long, ctypes.c_long]
 _PUNCH_HOLE = 3
+
+T = TypeVar("T")
 
 
 class Held(OSError):
@@ -92,18 +96,25 @@ class Files:
             if os.pwrite(self._index, record, PAGE + slot * len(record)) < len(record):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    def read_models(self) -> dict[bytes, str]:
-        with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
-            return msgspec.msgpack.decode((self._folder / MODELS).read_bytes(), type=dict[bytes, str])
-        return {}
+    def read_table(self, name: str, kind: type[T]) -> T | None:
+        """One of the small msgpack files, or None if it is missing or damaged."""
+        with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
+            return msgspec.msgpack.decode((self._folder / name).read_bytes(), type=kind)
+        return None
 
-    def write_models(self, models: Mapping[bytes, str]) -> None:
-        draft = self._folder / f"{MODELS}.new"
+    def write_table(self, name: str, table: object) -> None:
+        """Replace one of the small files. A crash leaves either version whole."""
+        draft = self._folder / f"{name}.new"
         with open(draft, "wb", opener=lambda path, flags: os.open(path, flags | os.O_NOFOLLOW, 0o600)) as file:
-            file.write(msgspec.msgpack.encode(models))
+            file.write(msgspec.msgpack.encode(table))
             file.flush()
             os.fsync(file)
-        draft.replace(self._folder / MODELS)
+        draft.replace(self._folder / name)
+        folder = os.open(self._folder, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
     def read(self, runs: Sequence[Run], into: Views) -> None:
         if not self._transfer(os.preadv, runs, into):

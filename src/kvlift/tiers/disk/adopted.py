@@ -1,0 +1,55 @@
+"""A folder's chunks under their present keys, where some were stored under a former space."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+from kvlift.keys import SPACE_BYTES
+from kvlift.tiers.adoption import Adoptions
+from kvlift.tiers.disk.catalog import Catalog
+from kvlift.tiers.tier import Tally
+
+
+class Taker(NamedTuple):
+    """An entry of `kvlift.adopted`, which is a map from former spaces to these."""
+
+    space: bytes
+    since: float
+    """What is saved under the former space after this time is another engine's, and is not adopted."""
+
+
+class AdoptedKeys(Collection[bytes]):
+    """A view of a catalog, so adopting costs the same for any number of chunks."""
+
+    def __init__(self, catalog: Catalog, table: Mapping[bytes, Taker]) -> None:
+        self._catalog, self.table = catalog, table
+        self._adoptions = Adoptions({former_space: taker.space for former_space, taker in table.items()})
+        self.former_keys, self.present_key = self._adoptions.former_keys, self._adoptions.present_key
+
+    def stored_key(self, key: bytes) -> bytes:
+        """The key under which the catalog has this chunk, or else `key` itself."""
+        if key in self._catalog.entries:
+            return key
+        for former_key in self.former_keys(key):
+            if former_key in self._catalog.entries and self._is_adopted(former_key):
+                return former_key
+        return key
+
+    def tally(self) -> Tally:
+        tally, stored = Tally(), self._catalog.tally
+        for stored_space in stored.chunks:
+            space = self._adoptions.takers.get(stored_space, stored_space)
+            tally.chunks[space] += stored.chunks[stored_space]
+            tally.pages[space] += stored.pages[stored_space]
+        return tally
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, bytes) and self.stored_key(key) in self._catalog.entries
+
+    def __iter__(self) -> Iterator[bytes]:
+        return map(self.present_key, self._catalog.entries)
+
+    def __len__(self) -> int:
+        return len(self._catalog.entries)
+
+    def _is_adopted(self, former_key: bytes) -> bool:
+        return self._catalog.born(former_key) <= self.table[former_key[:SPACE_BYTES]].since
