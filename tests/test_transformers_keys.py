@@ -39,7 +39,7 @@ def test_the_names_of_stored_chunks_are_those_of_the_first_release(attach):
     assert spaces == ["5788c619f2636972c0311ced30ba20aa", "0297edef32231455dd8f341164fce52d"]
     # The rest of a key has Transformers' version in it, so only the order of what it digests can be pinned.
     modules, tensors = _parts(model)
-    assert modules == list(model.modules())
+    assert [*modules.values()] == list(model.modules())
     assert list(tensors) == [name for name, _ in (*model.named_parameters(), *model.named_buffers())]
 
 

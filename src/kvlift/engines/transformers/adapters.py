@@ -22,7 +22,7 @@ _SERVED = frozenset(
 
 def unwrapped(model: Any) -> Any:
     """The Transformers model in a PeftModel. The adapters are inside it."""
-    if not _is_peft(model):
+    if not is_peft(model):
         return model
     inner = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
     if "generation_config" in vars(model):  # As PeftModel.generate does.
@@ -31,7 +31,7 @@ def unwrapped(model: Any) -> Any:
 
 
 def obstacle(module: nn.Module) -> str | None:
-    if not _is_peft(module):
+    if not is_peft(module):
         return None
     variants = [type(variant).__name__ for variant in vars(module).get("lora_variant", {}).values()]
     unknown = [name for name in variants if not name.startswith("Dora")]
@@ -73,7 +73,7 @@ def switches(module: nn.Module) -> list[object]:
 
 def _live(module: Any) -> list[str] | None:
     """The adapters that act in this layer; None if it is no adapter layer."""
-    if not _is_peft(module) or not hasattr(module, "disable_adapters"):
+    if not is_peft(module) or not hasattr(module, "disable_adapters"):
         return None
     acting = [*vars(module).get("merged_adapters", ()), *(() if module.disable_adapters else module.active_adapters)]
     return [name for name in acting if any(name in child for child in module.children() if _by_adapter(child))]
@@ -83,5 +83,5 @@ def _by_adapter(module: nn.Module) -> bool:
     return isinstance(module, nn.ModuleDict | nn.ParameterDict)
 
 
-def _is_peft(module: nn.Module) -> bool:
+def is_peft(module: nn.Module) -> bool:
     return type(module).__module__.startswith("peft.")

@@ -32,6 +32,9 @@ RESUMABLE = frozenset(
     }
 )
 
+# The most by which rounding changes one layer's KV, as a share of its norm. One step of bfloat16 is 0.008.
+_ROUNDING = 0.02
+
 
 def check_model(model: PreTrainedModel) -> None:
     """Raise LayoutError for a model that can't be served. Models are mutable, so each call asks again."""
@@ -59,6 +62,24 @@ def probe(model: PreTrainedModel) -> Contents:
     return contents
 
 
+def check_causal(model: PreTrainedModel) -> None:
+    """Raise LayoutError if the second layer's KV changes with later tokens. A checkpoint's own code needn't say so.
+
+    Deeper layers can't be compared: in a mixture of experts, rounding alone may send a token to another expert.
+    """
+    prefixes = []
+    for tokens in ([1, 2, 3, 4, 5, 6], [1, 2, 3, 7, 8, 9]):
+        cache = Recorder(model, chunk=1)
+        if len(cache.layers) < 2 or type(cache.layers[1]).__name__ not in PLAIN_LAYERS:
+            return
+        extend(model, cache, torch.tensor(tokens))
+        cache.snapshot(len(tokens))
+        spans = [span for slot, span in cache.finish(len(tokens)).items() if slot.layer == 1]
+        prefixes.append([tensor[:, :, :3].float() for span in spans for tensor in span.tensors])
+    if any((first - second).norm() > _ROUNDING * first.norm() for first, second in zip(*prefixes, strict=True)):
+        raise _refusal(model, "its attention is bidirectional: a token's KV changes with the tokens after it")
+
+
 def _refusal(model: object, obstacle: str) -> LayoutError:
     return LayoutError(f"PrefixCache can't serve {type(model).__name__}: {obstacle}")
 
@@ -75,7 +96,7 @@ def _obstacle(model: PreTrainedModel) -> str | None:
     text = model.config.get_text_config(decoder=True)
     bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
     is_encoder = text.model_type == "bert-generation" and not text.is_decoder
-    if bidirectional or is_encoder or not getattr(text, "is_causal", True):
+    if bidirectional or is_encoder or not getattr(text, "is_causal", True) or _has_noncausal_layer(model):
         return "its attention is bidirectional"
     if text.model_type in ("doge", "moshi", "prophetnet") or getattr(text, "sliding_window", None) == 1:
         return "its attention over a cached prefix differs from that over a whole prompt"
@@ -87,6 +108,15 @@ def _obstacle(model: PreTrainedModel) -> str | None:
     if text.model_type not in RESUMABLE and any("rope_deltas" in vars(module) for module in model.modules()):
         return "its multimodal RoPE carries positions over from one call to the next"
     return next(filter(None, map(_module_obstacle, model.modules())), None)
+
+
+def _has_noncausal_layer(model: PreTrainedModel) -> bool:
+    """Of the text decoder's self-attention. Eager attention ignores this flag, and goes by its mask alone."""
+    return model.config._attn_implementation != "eager" and any(
+        vars(module).get("is_causal") is False and vars(module).get("layer_idx") is not None
+        for name, module in model.get_decoder().named_modules()  # type: ignore[no-untyped-call]
+        if name.endswith((".self_attn", ".attn", ".attention"))
+    )
 
 
 def _module_obstacle(module: nn.Module) -> str | None:

@@ -1,8 +1,8 @@
-"""Names a live model by its content: classes, configuration, and every weight in use, adapters included.
+"""Names a live model by its content: classes, configuration, attributes and every weight in use, adapters included.
 
 A model in memory has no trustworthy name. Its weights may be random, trained further, or edited
-through `.data`, which no version counter sees. So every call sums them in short runs, which is one
-read, as in a decode step. Only a change pays for the digest, in which each word's position counts.
+through `.data`, which no version counter sees. So every call sums them by rows and by columns, which
+is two reads. Only a change pays for the digest, in which each word's position counts.
 """
 
 import hashlib
@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from kvlift.engines.transformers.adapters import in_use, switches
+from kvlift.engines.transformers.attributes import Blueprint, build_blueprint, departures
+from kvlift.engines.transformers.patches import checkpoint_code, find_patch
 from kvlift.namespaces import Origin, digest
 
 _PLAIN = (bool, int, float)
-_RUN_WORDS = 1021  # A prime, so that runs straddle a matrix's rows and reordered columns show.
+_ROW_WORDS = 1021  # A prime, so that these rows straddle those of a matrix.
 _SLAB_WORDS = 1 << 20  # Bounds the digest's temporaries to a few times 8 MiB.
 
 # SplitMix64's constants, as signed integers.
@@ -29,20 +31,35 @@ class Identity:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
-        self._stamp: object = None
-        self._weights = self._name = ""
+        self._placement: object = None
+        self._sums = torch.empty(0)
+        self._blueprint: Blueprint = {}
+        self._config = self._weights = self._name = ""
         self.origin = Origin("Transformers", "", {})
         """The parts of the latest name."""
+
+    def patch(self) -> str | None:
+        """Words for code in the model that its name doesn't cover, such as a forward hook."""
+        return find_patch(_parts(self._model)[0])
 
     def current(self) -> str:
         """64 hex digits that are equal for equal models, in any process."""
         model = self._model
         modules, tensors = _parts(model)
-        stamp = _stamp(tensors)
-        if stamp != self._stamp:
-            self._weights, self._stamp = _digest(tensors), stamp
-        config = model.config.to_json_string(use_diff=False)
-        kind, attention, structure = type(model).__name__, model.config._attn_implementation, _structure(modules)
+        placement, sums = _placement(tensors), _sums(tensors)
+        if placement != self._placement or not torch.equal(sums, self._sums):
+            self._weights, self._placement, self._sums = _digest(tensors), placement, sums
+        config, attention = model.config.to_json_string(use_diff=False), model.config._attn_implementation
+        if f"{attention} {config}" != self._config:
+            self._blueprint, self._config = build_blueprint(model), f"{attention} {config}"
+
+        kind = type(model).__name__
+        # The last two are empty for a model as Transformers builds it.
+        structure = [
+            *_structure([*modules.values()]),
+            *departures(modules, self._blueprint),
+            *checkpoint_code(modules.values()),
+        ]
         if (name := _sha256((kind, config, attention, structure, self._weights))) != self._name:
             parts = {"class": kind, "weights": self._weights, "modules": f"#{digest(structure)}"}
             self._name = name
@@ -50,14 +67,14 @@ class Identity:
         return name
 
 
-def _parts(model: PreTrainedModel) -> tuple[list[nn.Module], dict[str, Tensor]]:
+def _parts(model: PreTrainedModel) -> tuple[dict[str, nn.Module], dict[str, Tensor]]:
     """Each once, under its first name, and parameters before buffers. Stored keys depend on this order."""
     first: dict[int, tuple[str, object]] = {}
     for name, part in in_use(model):
         first.setdefault(id(part), (name, part))
     tensors = [(name, part) for name, part in first.values() if isinstance(part, Tensor)]
     tensors.sort(key=lambda item: not isinstance(item[1], nn.Parameter))
-    return [part for _, part in first.values() if isinstance(part, nn.Module)], dict(tensors)
+    return {name: part for name, part in first.values() if isinstance(part, nn.Module)}, dict(tensors)
 
 
 def _structure(modules: list[nn.Module]) -> list[object]:
@@ -72,16 +89,24 @@ def _structure(modules: list[nn.Module]) -> list[object]:
     ]
 
 
-def _stamp(tensors: dict[str, Tensor]) -> object:
+def _placement(tensors: dict[str, Tensor]) -> object:
+    # Tensors made in inference mode count no versions.
+    return [
+        (name, t.data_ptr(), t.dtype, t.shape, t.stride(), t.is_inference() or t._version)
+        for name, t in tensors.items()
+    ]
+
+
+def _sums(tensors: dict[str, Tensor]) -> Tensor:
+    """Of each tensor's words, laid out in rows. An edit shows unless it cancels in every row and in every column."""
     pieces = []
     for words in map(_words, tensors.values()):
-        whole = words.numel() // _RUN_WORDS * _RUN_WORDS
-        pieces += [words[:whole].view(-1, _RUN_WORDS).sum(1), words[whole:]]
-    sums = torch.cat(pieces)
-    sums *= torch.arange(1, 2 * len(sums), 2, device=sums.device)
-    # Tensors made in inference mode count no versions.
-    versions = [(t.data_ptr(), t.stride(), t.is_inference() or t._version) for t in tensors.values()]
-    return list(tensors), versions, sums.sum().item()
+        whole = words.numel() // _ROW_WORDS * _ROW_WORDS
+        if whole:
+            table = words[:whole].view(-1, _ROW_WORDS)
+            pieces += [table.sum(0), table.sum(1)]
+        pieces.append(words[whole:])
+    return torch.cat(pieces)
 
 
 def _digest(tensors: dict[str, Tensor]) -> str:

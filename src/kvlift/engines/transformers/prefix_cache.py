@@ -1,10 +1,11 @@
 """`generate`, with the prompt's longest known prefix restored instead of computed."""
 
+import logging
 import threading
 from collections import Counter
 from concurrent.futures import Future
 from dataclasses import asdict, dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 from transformers import DynamicCache, LogitsProcessorList
@@ -13,7 +14,7 @@ from kvlift.cache import Cache, Loaded, Saved
 from kvlift.engines.transformers import batch, slots
 from kvlift.engines.transformers.adapters import unwrapped
 from kvlift.engines.transformers.calls import Call, parse
-from kvlift.engines.transformers.checks import check_model, probe
+from kvlift.engines.transformers.checks import check_causal, check_model, probe
 from kvlift.engines.transformers.forward import extend, forget_images
 from kvlift.engines.transformers.identity import Identity
 from kvlift.engines.transformers.recorder import Recorder, ReplySnapshots
@@ -23,11 +24,26 @@ from kvlift.layout import PagedKV
 from kvlift.namespaces import Origin
 from kvlift.stats import Stats
 
+log = logging.getLogger("kvlift")
+
 
 @dataclass(frozen=True, kw_only=True)
 class PrefixStats(Stats):
     uncached_calls: int = 0
-    """Calls that went straight to the model, because token ids don't name their input."""
+    """Calls that went straight to the model, because its code or their input has no name."""
+
+
+class _Scope(NamedTuple):
+    """All that a call's keys hold besides its tokens."""
+
+    model: str
+    salt: str | None
+    variant: str | None
+
+    @property
+    def key(self) -> str:
+        # The model can change while the Cache lives, so it goes in the Cache's salt and not in its namespace.
+        return f"{self.model}:{self.salt!r}" + ("" if self.variant is None else f":{self.variant!r}")
 
 
 class _ModelCache(Cache):
@@ -58,6 +74,9 @@ class PrefixCache:
         self._outer, self._model = model, unwrapped(model)
         self._placement = (model.device, model.dtype)
         self._template = probe(self._model)
+        check_causal(self._model)
+        self._probed_config = self._model.config.to_json_string(use_diff=False)
+        self._reported_patch: str | None = None
         self._stateful = any(slot.is_state for slot in self._template)
         self._identity = Identity(self._model)
         self._identity.current()  # The digest is paid for here, not by the first request.
@@ -70,26 +89,29 @@ class PrefixCache:
         self._cache = _ModelCache(kv, f"transformers/{type(self._model).__name__}", self._identity.origin, **settings)
         self._chunk = self._cache.chunk_tokens
 
-    def generate(self, inputs: Tensor | None = None, *, salt: str | None = None, **arguments: Any) -> Any:
+    def generate(
+        self, inputs: Tensor | None = None, *, salt: str | None = None, variant: str | None = None, **arguments: Any
+    ) -> Any:
         """`model.generate`. Calls share KV only if their `salt` is the same.
 
-        Inputs that token ids don't name, such as images, run uncached. Raises UsageError, before any work,
-        for a way of decoding that it can't serve.
+        Inputs that token ids don't name, such as images, run uncached. So does a model with hooks or other code of
+        your own, unless `variant` names all that this code does. Raises UsageError, before any work, for a way of
+        decoding that it can't serve.
         """
-        if not isinstance(salt, str | None):
-            raise UsageError(f"salt must be a string or None, not {type(salt).__name__}")
+        for name, value in (("salt", salt), ("variant", variant)):
+            if not isinstance(value, str | None):
+                raise UsageError(f"{name} must be a string or None, not {type(value).__name__}")
         if inputs is None:
             inputs = arguments.pop("input_ids", None)
         with self._lock:
             self._check_ready()
             call = parse(unwrapped(self._outer), inputs, arguments)
             self._last = Loaded(0, {})
-            if call is None:
+            scope = call and self._scope(salt, variant)
+            if call is None or scope is None:
                 self._uncached_calls += 1
                 self._cache._accounts.skip(inputs.numel() if isinstance(inputs, Tensor) else 0)
                 return self._outer.generate(inputs, **arguments)
-            # The identity can change while the Cache lives, so it goes in the salt and not in the namespace.
-            scope = f"{self._identity.current()}:{salt!r}"
             self._cache.follow(self._identity.origin)
             forget_images(self._model)
             # Transformers skips the cached tokens only when the mask is as long as the prompt.
@@ -132,8 +154,21 @@ class PrefixCache:
         if (now := (self._model.device, self._model.dtype)) != self._placement:
             before, after = (f"{dtype} on {device}" for device, dtype in (self._placement, now))
             raise UsageError(f"the model went from {before} to {after}; make a new PrefixCache")
+        if (config := self._model.config.to_json_string(use_diff=False)) != self._probed_config:
+            if slots.shapes(probe(self._model)) != slots.shapes(self._template):
+                raise UsageError("the model's config now gives its KV other layers or windows; make a new PrefixCache")
+            self._probed_config = config
 
-    def _generate_single(self, call: Call, scope: str, arguments: dict[str, Any]) -> Any:
+    def _scope(self, salt: str | None, variant: str | None) -> _Scope | None:
+        """None if the model can't be named."""
+        if variant is None and (patch := self._identity.patch()):
+            if patch != self._reported_patch:
+                self._reported_patch = patch
+                log.warning("kvlift: calls run uncached while the model has %s; variant=NAME caches them", patch)
+            return None
+        return _Scope(self._identity.current(), salt, variant)
+
+    def _generate_single(self, call: Call, scope: _Scope, arguments: dict[str, Any]) -> Any:
         recorder = self._resume(call.prompts[0], scope)
         if self._stateful:
             snapshots = ReplySnapshots(recorder, self._chunk, call.ids.shape[1])
@@ -146,13 +181,13 @@ class PrefixCache:
             self._await_save()  # This output holds the KV, and the caller may overwrite it.
         return output
 
-    def _generate_batch(self, call: Call, scope: str, arguments: dict[str, Any]) -> Any:
+    def _generate_batch(self, call: Call, scope: _Scope, arguments: dict[str, Any]) -> Any:
         """Replies are not saved: only KV that was computed without padding is shared with other calls."""
         if call.ids.shape[1] > self._chunk:  # Shorter prompts have nothing to share, and prefill sooner together.
             arguments[slots.CACHE_ARGUMENT] = self._prefill_batch(call, scope)
         return self._model.generate(call.ids, **arguments)
 
-    def _prefill_batch(self, call: Call, scope: str) -> DynamicCache:
+    def _prefill_batch(self, call: Call, scope: _Scope) -> DynamicCache:
         """A cache that lacks only each row's last token. A row hits what the rows before it saved."""
         cache, length = DynamicCache(config=self._model.config), call.ids.shape[1] - 1
         contents = batch.padding(self._template, len(call.prompts) * call.copies, length)
@@ -164,15 +199,15 @@ class PrefixCache:
         slots.write(cache, contents, length)
         return cache
 
-    def _resume(self, prompt: Tensor, scope: str) -> Recorder:
+    def _resume(self, prompt: Tensor, scope: _Scope) -> Recorder:
         """Restore the longest known prefix. A model with state then goes on to its last snapshot."""
         self._await_save()
         recorder = Recorder(self._model, self._chunk)
         known = prompt[:-1]  # The last token is always computed: its logits give the first new token.
-        if hit := self._cache.lookup(known, scope):
+        if hit := self._cache.lookup(known, scope.key):
             spans = allocate(self._template, hit, self._chunk)
             kv, blocks = paged(spans, hit, self._chunk)
-            loaded = self._cache.load(known[:hit], blocks, scope, kv=kv).result()
+            loaded = self._cache.load(known[:hit], blocks, scope.key, kv=kv).result()
             if loaded.tokens:  # Fewer than `hit` if chunks were lost since the lookup.
                 recorder.restore(spans, loaded.tokens)
                 by_tier = Counter(self._last.by_tier) + Counter(loaded.by_tier)
@@ -183,11 +218,12 @@ class PrefixCache:
                 recorder.snapshot(stop)
         return recorder
 
-    def _save(self, recorder: Recorder, tokens: Tensor, scope: str) -> None:
+    def _save(self, recorder: Recorder, tokens: Tensor, scope: _Scope) -> None:
         end = int(recorder.get_seq_length()) // self._chunk * self._chunk
-        if spans := recorder.finish(end):
+        # A callback or another thread may have changed the model meanwhile, and then the KV is of neither.
+        if (spans := recorder.finish(end)) and self._scope(scope.salt, scope.variant) == scope:
             kv, blocks = paged(spans, end, self._chunk)
-            self._saving = self._cache.save(tokens[:end], blocks, scope, kv=kv)
+            self._saving = self._cache.save(tokens[:end], blocks, scope.key, kv=kv)
 
     def _await_save(self) -> None:
         saving, self._saving = self._saving, None

@@ -51,6 +51,10 @@ def read(cache: DynamicCache) -> Contents:
     return {slot: tensors for index, layer in enumerate(cache.layers) for slot, tensors in _held(index, layer)}
 
 
+def shapes(contents: Contents) -> dict[Slot, list[object]]:
+    return {slot: [(tensor.shape, tensor.dtype) for tensor in tensors] for slot, tensors in contents.items()}
+
+
 def write(cache: DynamicCache, contents: Contents, length: int) -> None:
     """Make an empty cache one that has seen `length` tokens. Only states are copied."""
     for slot, tensors in contents.items():
