@@ -1,21 +1,23 @@
 """`kvlift run`: start an engine with kvlift attached."""
 
 import os
-import shlex
 import signal
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from kvlift.cli.engine_command import EXAMPLE, find_engine
 from kvlift.cli.flags import takes_settings
+from kvlift.cli.terminal import shell_line
 from kvlift.config import SETTINGS, load_settings
 from kvlift.engines.releases import SGLANG, VLLM
 from kvlift.engines.sglang import launch as sglang
 from kvlift.engines.vllm import launch as vllm
 from kvlift.errors import UsageError
 
-EXAMPLE = "kvlift run --host-size 8GB -- vllm serve MODEL"
+# Each engine's releases, how to attach to it, and the variable that limits which plugins it loads.
+_ENGINES = {"vllm": (VLLM, vllm.attach, "VLLM_PLUGINS"), "sglang": (SGLANG, sglang.attach, "SGLANG_PLUGINS")}
+_PLUGIN = "kvlift"
 
 
 @takes_settings(*SETTINGS)
@@ -25,23 +27,45 @@ def run(
     **settings: object,
 ) -> None:
     """Start vLLM or SGLang with kvlift attached."""
-    if command and sglang.is_command(command):
-        releases, attach = SGLANG, sglang.attach
-    elif command and any(Path(word).name.partition(".")[0] == "vllm" for word in command):
-        releases, attach = VLLM, vllm.attach
-    else:
-        raise UsageError(f"give vLLM's command, or SGLang's, after --, as in: {EXAMPLE}")
+    engine, launcher, arguments = find_engine(command or [])
+    releases, attach, allow_list = _ENGINES[engine]
     load_settings(settings, source="a flag")
     releases.check()
-    command = attach(command, settings)
+
+    variables = {}
+    if (plugins := os.environ.get(allow_list)) is not None and _with_our_plugin(allow_list, plugins) != plugins:
+        variables[allow_list] = _with_our_plugin(allow_list, plugins)
+    # A wrapper may set the list too, as in `env VLLM_PLUGINS=...`.
+    for position, word in enumerate(launcher):
+        name, equals, plugins = word.partition("=")
+        if equals and name == allow_list:
+            launcher[position] = f"{name}={_with_our_plugin(name, plugins)}"
+
+    command = [*launcher, *attach(arguments, settings)]
     if show:
-        print(shlex.join(command))
-        return
+        _print(command, variables)
+    else:
+        _become(command, variables)
+
+
+def _with_our_plugin(allow_list: str, plugins: str) -> str:
+    # An empty list means every plugin to SGLang, and none to vLLM.
+    if _PLUGIN in plugins.split(",") or (not plugins and allow_list == "SGLANG_PLUGINS"):
+        return plugins
+    return f"{plugins},{_PLUGIN}" if plugins else _PLUGIN
+
+
+def _print(command: list[str], variables: dict[str, str]) -> None:
+    assignments = [f"{name}={value}" for name, value in variables.items()]
+    print(shell_line(["env", *assignments, *command] if assignments else command))
+
+
+def _become(command: list[str], variables: dict[str, str]) -> None:
+    """The engine takes this process's place, so that its signals and its exit code are ours."""
     # Python ignores these, which a new program would inherit.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
-        # The engine takes our place, so its signals and its exit code are ours.
-        os.execvp(command[0], command)
+        os.execvpe(command[0], command, os.environ | variables)
     except OSError as error:
         raise UsageError(f"can't run {command[0]!r}: {error.strerror}") from None

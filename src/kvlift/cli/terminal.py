@@ -1,6 +1,26 @@
 """Makes text from users and models safe to print."""
 
+import os
+import shlex
+from collections.abc import Iterable
+
 
 def one_line(text: str) -> str:
     """Collapse white space and spell out control characters, so that the terminal only shows the text."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in " ".join(text.split()))
+
+
+def shell_line(words: Iterable[str]) -> str:
+    """A command to paste into a shell. Control characters are written in `$'...'`, which the terminal only shows."""
+    return " ".join(map(_shell_word, words))
+
+
+def _shell_word(word: str) -> str:
+    if word.replace("\n", "").replace("\t", "").isprintable():
+        return shlex.quote(word)
+    escaped = (char if char.isprintable() and char not in "'\\" else _hex_bytes(char) for char in word)
+    return f"$'{''.join(escaped)}'"
+
+
+def _hex_bytes(char: str) -> str:
+    return "".join(f"\\x{byte:02x}" for byte in os.fsencode(char))

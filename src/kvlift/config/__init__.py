@@ -6,6 +6,7 @@ from kvlift.config.load import for_engine, load_settings
 from kvlift.config.settings import SETTINGS, SETTINGS_WITH_CONFIG, Setting, Settings
 from kvlift.config.toml import to_toml
 from kvlift.config.values import LEAST_DISK, MAX_FOLDERS, Eviction, Writes
+from kvlift.config.yaml_files import parse_yaml
 
 __all__ = [
     "LEAST_DISK",
@@ -20,6 +21,7 @@ __all__ = [
     "Writes",
     "for_engine",
     "load_settings",
+    "parse_yaml",
     "read_small_file",
     "to_toml",
 ]

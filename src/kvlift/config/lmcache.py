@@ -9,6 +9,7 @@ import yaml
 from kvlift.config import values
 from kvlift.config.foreign import Reading, unique_keys
 from kvlift.config.mooncake import take_mooncake_keys
+from kvlift.config.yaml_files import parse_yaml
 from kvlift.errors import ConfigError
 from kvlift.units import GIB, MIB, format_size, parse_size
 
@@ -131,18 +132,7 @@ _Loader.add_constructor(_Loader.DEFAULT_MAPPING_TAG, _Loader.construct_table)
 
 
 def _parse(data: bytes, source: str) -> Table:
-    try:
-        table = yaml.load(data, _Loader)
-    except yaml.MarkedYAMLError as error:
-        # An unclosed quote or a missing colon is only noticed on a later line.
-        places = ((error.context, error.context_mark), (error.problem, error.problem_mark))
-        fault = ", ".join(f"{what} at line {mark.line + 1}" for what, mark in places if what and mark)
-        raise ConfigError(f"{source} is not valid YAML: {fault}") from None
-    except yaml.YAMLError:
-        raise ConfigError(f"{source} is not UTF-8 text, or has control characters: save it as UTF-8") from None
-    # PyYAML lets the others through from a scalar that does not fit its tag.
-    except (ValueError, RecursionError, LookupError, AttributeError, TypeError) as error:
-        raise ConfigError(f"{source} can't be read as YAML: {error}") from None
+    table = parse_yaml(data, source, _Loader)
     if not isinstance(table, dict):
         raise ConfigError(f"{source} must hold LMCache's keys, one a line, as in chunk_size: 256")
     return table
