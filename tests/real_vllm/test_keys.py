@@ -13,7 +13,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request
 
 from kvlift.config import Settings
-from kvlift.engines.vllm.prompts import Prompt
+from kvlift.engines.vllm.prompts import Prompt, RequestKeys
 from kvlift.store.launch import PrivateStore
 from tests.commands import kvlift, namespaces, reading
 from tests.real_vllm.engine import C, Engine, assert_close, eventually, in_child, sampling, tokens
@@ -177,9 +177,9 @@ def test_salts_and_embeddings(models):
     assert [engine.hit(prompt) for prompt in prompts] == [4 * C] * len(prompts)
 
 
-def digests(ids, lookahead=0, **options):
+def digests(ids, lookahead=0, run="", **options):
     request = Request("name", ids, sampling(), None, **options)
-    prompt = Prompt(request, "", C, lookahead, False, None)
+    prompt = Prompt(request, RequestKeys(request, run, None, None), C, lookahead, False, None)
     return [*islice(prompt.hashes(""), prompt.final(len(ids)) // C)]
 
 

@@ -48,5 +48,5 @@ def numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)))
 
 
-VLLM = Releases("vLLM", "0.32", "0.35", untagged="0.1")
+VLLM = Releases("vLLM", "0.32", "0.36", untagged="0.1")
 SGLANG = Releases("SGLang", "0.5.23", "0.5.23", untagged="0.0.0")

@@ -97,6 +97,10 @@ class Planner:
             return None
         return hit * self._chunk - local
 
+    def is_loading(self, name: str) -> bool:
+        """Whether the request was admitted, and has neither run nor been looked up since."""
+        return self._requests[name].phase is Phase.LOADING
+
     def admit(self, name: str, tokens: int, tables: Tables) -> dict[str, int]:
         """The engine has blocks for `tokens` of what `lookup` offered, and waits for them. Returns them by tier."""
         request = self._requests[name]

@@ -38,9 +38,13 @@ class Prompt(Protocol):
     """The engine's side of one request."""
 
     length: int
-    loads: bool
-    save_limit: int
-    """The most leading tokens to save."""
+
+    @property
+    def loads(self) -> bool: ...
+
+    @property
+    def save_limit(self) -> int:
+        """The most leading tokens to save. It may change while the request runs."""
 
     def hashes(self, epoch: str) -> Iterator[bytes]:
         """Each chunk's prefix hash. One is only asked for once its tokens are known."""

@@ -2,6 +2,7 @@
 
 from kvlift.engines.releases import VLLM
 from kvlift.engines.vllm.launch import transfer_config
+from kvlift.engines.vllm.plugin import missing_hook
 
 __all__ = ["transfer_config"]
 
@@ -11,6 +12,10 @@ def __getattr__(name: str) -> object:
     if name != "KVLiftConnector":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     VLLM.check()
-    from kvlift.engines.vllm.connector import KVLiftConnector
-
+    try:
+        from kvlift.engines.vllm.connector import KVLiftConnector
+    except ImportError as error:
+        if not (error.name or "").startswith("vllm."):
+            raise
+        raise missing_hook(f"module or name that could be imported ({error.msg.partition(' (')[0]})") from None
     return KVLiftConnector

@@ -17,10 +17,9 @@ def refuse_unservable(config: Any) -> None:
         raise spans_hosts()
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         raise ConfigError("kvlift can't serve ranks that each run a scheduler: use another executor than torchrun's")
-    # Such models attend to later tokens too, so a prefix's KV depends on what follows it.
-    if getattr(model, "is_diffusion", False) or (
-        model.runner_type != "generate" and not config.cache_config.enable_prefix_caching
-    ):
+    if _attends_both_ways(config):
+        raise ConfigError("kvlift can't serve a model whose tokens attend to later ones: run without kvlift")
+    if model.runner_type != "generate" and not config.cache_config.enable_prefix_caching:
         raise ConfigError("kvlift can't serve a model whose prefixes vLLM can't cache either: run without kvlift")
     if (
         model.enable_sleep_mode
@@ -28,6 +27,19 @@ def refuse_unservable(config: Any) -> None:
         and not hasattr(KVConnectorBase_V1, "unregister_kv_caches")
     ):
         raise ConfigError("an in-process vLLM 0.32 would fall asleep under kvlift's copies: use 0.33 or later")
+
+
+def _attends_both_ways(config: Any) -> bool:
+    """If so, a prefix's KV depends on what follows it. Only a worker's config has the layers."""
+    model = config.model_config
+    layers = config.compilation_config.static_forward_context.values()
+    return bool(
+        getattr(model, "is_diffusion", False)
+        or getattr(model.hf_text_config, "is_causal", True) is False
+        or config.attention_config.use_non_causal
+        or "PrefixLM" in str(config.scheduler_config.scheduler_cls)
+        or any("PrefixLM" in base.__name__ for layer in layers for base in type(layer).__mro__)
+    )
 
 
 def spans_hosts() -> ConfigError:

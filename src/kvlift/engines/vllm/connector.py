@@ -1,7 +1,6 @@
 """The class that vLLM loads. It makes one in the scheduler and one in each worker, and this routes their hooks."""
 
 import logging
-from dataclasses import replace
 from typing import Any
 
 from vllm.config import get_current_vllm_config_or_none
@@ -13,12 +12,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from kvlift.config import Settings, load_settings
 from kvlift.engines.releases import VLLM
-from kvlift.engines.vllm import launch, multi
+from kvlift.engines.vllm import launch, multi, plugin
+from kvlift.engines.vllm.attachment import settings_of
 from kvlift.engines.vllm.checks import refuse_unservable
 from kvlift.engines.vllm.groups import lanes_of
-from kvlift.engines.vllm.identity import ranks_on_host
 from kvlift.engines.vllm.messages import Handshake, Reports, Step
 from kvlift.engines.vllm.scheduler import Scheduler
 from kvlift.engines.vllm.stats import Prometheus, Stats
@@ -38,11 +36,13 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         # So that our lines have vLLM's level, format and destination.
         log.parent = logging.getLogger("vllm")
+        plugin.require_hooks()
         refuse_unservable(vllm_config)
-        self._settings = _settings_of(vllm_config)
+        self._settings = settings_of(vllm_config)
         self._lanes = lanes_of(vllm_config, kv_cache_config, self._settings.chunk_tokens)
         self._worker = Worker(vllm_config, kv_cache_config, self._lanes, self._settings)
-        self._started: Scheduler | None = None
+        self.kvlift_scheduler: Scheduler | None = None
+        """Set by the handshake. The wrappers in `patches` find it by this name."""
         if role == KVConnectorRole.WORKER and vllm_config.parallel_config.rank == 0:
             _warn_of_doubts(vllm_config)
 
@@ -62,12 +62,12 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
 
     def get_kv_connector_stats(self) -> Stats | None:
         rank = self._worker.rank
-        readings = self._started.take_readings() if self._started else rank and rank.metrics.take()
+        readings = self.kvlift_scheduler.take_readings() if self.kvlift_scheduler else rank and rank.metrics.take()
         return Stats(readings) if readings else None
 
     def shutdown(self) -> None:
-        if self._started:
-            self._started.close()
+        if self.kvlift_scheduler:
+            self.kvlift_scheduler.close()
         rank, self._worker.rank = self._worker.rank, None
         if rank:
             rank.close()
@@ -82,7 +82,7 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
 
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
         super().bind_connector_metadata(connector_metadata)
-        self._worker.begin_step(connector_metadata.orders)
+        self._worker.begin_step(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         self._worker.start_jobs()
@@ -113,9 +113,11 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Handshake]) -> None:
         # vLLM repeats the handshake on waking.
-        self._started = self._started or Scheduler(
-            self._vllm_config, self._lanes, self._settings, self._kv_cache_manager, metadata.values()
-        )
+        if not self.kvlift_scheduler:
+            workers = [metadata[rank] for rank in sorted(metadata)]
+            self.kvlift_scheduler = Scheduler(
+                self._vllm_config, self._lanes, self._settings, self._kv_cache_manager, workers
+            )
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.arrive(request)
@@ -138,7 +140,7 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
         return {_SOURCES[tier]: tokens for tier, tokens in self._scheduler.by_tier(request).items()}
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
-        return Step(self._scheduler.step(scheduler_output))
+        return self._scheduler.step(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
         if reports := connector_output.kv_connector_worker_meta:
@@ -166,18 +168,8 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
 
     @property
     def _scheduler(self) -> Scheduler:
-        assert self._started, "vLLM did not pass on the workers' handshake"
-        return self._started
-
-
-def _settings_of(config: Any) -> Settings:
-    transfer, ranks = config.kv_transfer_config, ranks_on_host(config)
-    settings = load_settings(
-        transfer.kv_connector_extra_config, source="vLLM's connector config", ranks=ranks, engine="vllm"
-    )
-    if transfer.kv_role == "kv_consumer" and "cluster_writes" not in settings.sources:
-        return replace(settings, cluster_writes=False)
-    return settings
+        assert self.kvlift_scheduler, "vLLM did not pass on the workers' handshake"
+        return self.kvlift_scheduler
 
 
 def _warn_of_doubts(config: Any) -> None:

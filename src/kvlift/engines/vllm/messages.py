@@ -10,6 +10,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvlift.cache.rank import Introduction
+from kvlift.engines.naming.listing import Listing
+from kvlift.engines.vllm.loaded_model import Fingerprint
 from kvlift.planner import Orders
 
 
@@ -18,11 +20,16 @@ class Handshake(KVConnectorHandshakeMetadata):
     rank: Introduction
     boot: str
     """Differs between hosts."""
+    fingerprint: Fingerprint
+    named_by_files: bool
+    beside_other_connectors: bool
 
 
 @dataclass
 class Step(KVConnectorMetadata):
     orders: Orders
+    adapter_files: list[tuple[str, Listing]]
+    """The path of each LoRA adapter whose KV the save may have, and the files that it must still lead to."""
 
 
 @dataclass

@@ -8,6 +8,7 @@ import torch
 
 from kvlift.cache.shares import Share
 from kvlift.engines.vllm.groups import specs_of
+from kvlift.engines.vllm.identity import ModelName
 from kvlift.errors import LayoutError
 from kvlift.layout import Group
 from kvlift.layout.layer import describe
@@ -32,7 +33,12 @@ class _Shard(NamedTuple):
 
 
 def shares_of(
-    config: Any, kv_cache_config: Any, lanes: Mapping[int, Lane], caches: Mapping[str, Any], model: str, tp_rank: int
+    config: Any,
+    kv_cache_config: Any,
+    lanes: Mapping[int, Lane],
+    caches: Mapping[str, Any],
+    model: ModelName,
+    tp_rank: int,
 ) -> list[Share]:
     ranks, shares = config.parallel_config.tensor_parallel_size, []
     for number, (group_id, lane) in enumerate(lanes.items()):
@@ -44,7 +50,7 @@ def shares_of(
             if tensor.data_ptr() not in seen:
                 seen.add(tensor.data_ptr())
                 if tensor.dtype == torch.uint8:
-                    tensor = tensor.view(_FP8.get(config.cache_config.cache_dtype, torch.uint8))
+                    tensor = tensor.view(_FP8.get(_kv_dtype(config, name), torch.uint8))
                 replicas = max(1, ranks // (getattr(spec, "max_tp_shards", None) or ranks))
                 alike[len(tensor) // kv_cache_config.num_blocks, replicas][name] = tensor
         for (split, replicas), tensors in alike.items():
@@ -52,8 +58,16 @@ def shares_of(
             group = Group(tensors.values(), axes, state=lane.state, block_size=lane.rule.block_size // split)
             layers = [_Layer(name, _page_order(config, name, specs[name], own)) for name, own in tensors.items()]
             shard = _Shard(tp_rank // replicas, ranks // replicas, layers)
-            shares.append(Share(number, lane, group, model, shard, saves=tp_rank % replicas == 0))
+            saves = tp_rank % replicas == 0
+            shares.append(Share(number, lane, group, model.current, shard, saves, model.former))
     return shares
+
+
+def _kv_dtype(config: Any, name: str) -> str:
+    """A drafter's layers, and those with a sliding window, may have a dtype of their own."""
+    layer = config.compilation_config.static_forward_context.get(name)
+    own = getattr(layer, "kv_cache_dtype", None)
+    return own if isinstance(own, str) and own != "auto" else str(config.cache_config.cache_dtype)
 
 
 def _checked(name: str, tensor: object, blocks: int, lane: Lane) -> torch.Tensor:

@@ -1,0 +1,128 @@
+"""The model in a worker: the checkpoint that it was loaded from, and what it holds now."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import nn
+from vllm import envs
+
+from kvlift.cache.gpu_memory import reserve_gpu_memory
+from kvlift.engines.naming.checkpoint import Checkpoint, CheckpointName
+from kvlift.engines.vllm import modules
+from kvlift.engines.vllm.attachment import other_connectors, settings_of
+from kvlift.engines.vllm.identity import engine_started_ns
+from kvlift.engines.vllm.patches import wrap
+from kvlift.engines.vllm.plugin import missing_hook
+
+# Every other format makes its weights up, or takes them from another process or a URL.
+_FORMATS_THAT_READ_THE_CHECKPOINT = (
+    "auto",
+    "fastsafetensors",
+    "hf",
+    "instanttensor",
+    "mistral",
+    "npcache",
+    "pt",
+    "runai_streamer",
+    "runai_streamer_sharded",
+    "safetensors",
+    "sharded_state",
+)
+
+log = logging.getLogger("kvlift")
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """What one rank holds at one moment."""
+
+    digest: str
+    is_whole: bool
+    """False if the rank's KV also depends on weights that `digest` doesn't cover."""
+    has_hooks: bool
+    """Whether the user's own code runs in the forward pass."""
+    adapters_without_files: frozenset[int]
+    """The ids of the LoRA adapters that were last loaded from tensors."""
+
+
+class LoadedModel:
+    current: ClassVar["LoadedModel | None"] = None
+    """That of this process's worker."""
+
+    @classmethod
+    def start_watching(cls, worker: Any, config: Any) -> "LoadedModel":
+        """Call this before the worker loads its model. `config` is the engine's, not a MultiConnector child's."""
+        cls.current = cls(worker, config)
+        return cls.current
+
+    def __init__(self, worker: Any, config: Any) -> None:
+        self._worker, self._config = worker, config
+        self.beside_other_connectors = bool(other_connectors(config))
+        self._adapters_without_files: set[int] = set()
+        self._first_forwards: set[object] = set()
+        self._reservation = reserve_gpu_memory(worker.device, settings_of(config))
+        self._target = _checkpoint(config.model_config, config.load_config)
+        self._draft: Checkpoint | None = None
+        if (speculative := config.speculative_config) and (draft := speculative.draft_model_config):
+            self._draft = _checkpoint(draft, speculative.draft_load_config or config.load_config)
+        if worker.device.type == "cpu":
+            modules.hash_cpu_weights_before_packing()
+
+    def finish_loading(self) -> None:
+        """Call this once vLLM has sized its KV cache. It frees the GPU memory that was reserved for kvlift."""
+        for method in ("get_model", "get_draft_model"):
+            if not hasattr(self._worker, method):
+                raise missing_hook(f"Worker.{method}")
+        self._first_forwards = modules.foreign_forwards(self.models)
+        if self._config.lora_config:
+            wrap(self._worker.model_runner.lora_manager, "add_adapter", self._add_adapter)
+        if self._reservation:
+            self._reservation.release()
+
+    @property
+    def models(self) -> list[nn.Module]:
+        """The target model, and the drafter if this rank has one."""
+        draft = self._config.speculative_config and self._worker.get_draft_model()
+        return [self._worker.get_model(), *([draft] if isinstance(draft, nn.Module) else [])]
+
+    def checkpoint_names(self) -> tuple[CheckpointName | None, CheckpointName | None]:
+        """The target's and the drafter's. None for weights that may not be those of any files. Waits for the hashes."""
+        started_ns = engine_started_ns(self._config)
+        # Some models load parts of themselves from other checkpoints.
+        if any(getattr(model, "secondary_weights", None) for model in self.models):
+            return None, None
+        target, draft = (own.name(started_ns) if own else None for own in (self._target, self._draft))
+        return target, draft
+
+    def fingerprint(self) -> Fingerprint:
+        config, models = self._config, self.models
+        # vLLM leaves this above 1 only for ranks that share experts, and each of them has a scheduler of its own.
+        shares_experts = config.parallel_config.data_parallel_size > 1
+        # The parameters of offloaded layers then point into a few buffers that the layers take turns in.
+        prefetches_weights = config.offload_config.prefetch.offload_group_size > 0
+        return Fingerprint(
+            modules.digest(models),
+            is_whole=not (shares_experts or prefetches_weights or modules.has_hidden_weights(models)),
+            has_hooks=modules.has_foreign_hooks(models) or modules.foreign_forwards(models) != self._first_forwards,
+            adapters_without_files=frozenset(self._adapters_without_files),
+        )
+
+    def _add_adapter(self, original: Callable[[Any], bool], lora_request: Any) -> bool:
+        """RL trainers pass a subclass of `LoRARequest` that has the tensors, whatever its path says."""
+        if type(lora_request).__name__ != "LoRARequest":
+            self._adapters_without_files.add(lora_request.lora_int_id)
+        elif lora_request.load_inplace:
+            self._adapters_without_files.discard(lora_request.lora_int_id)
+        return original(lora_request)
+
+
+def _checkpoint(model_config: Any, load_config: Any) -> Checkpoint | None:
+    reads_checkpoint = load_config.load_format in _FORMATS_THAT_READ_THE_CHECKPOINT
+    # A rank that joins by elastic scaling gets its weights from the others.
+    if not reads_checkpoint or model_config.model_weights or envs.VLLM_ELASTIC_EP_SCALE_UP_LAUNCH:
+        return None
+    # The string still says "main", which may have moved on since vLLM looked.
+    revision = getattr(model_config.revision, "resolved", model_config.revision)
+    return Checkpoint(model_config.model, revision, ["config.json"], with_code=model_config.trust_remote_code)
