@@ -3,6 +3,8 @@ import shutil
 
 import pytest
 
+from kvlift.config import Settings
+from kvlift.store.launch import PrivateStore
 from tests.engines import apart, stores
 
 pytest.register_assert_rewrite("tests.real_vllm.engine")
@@ -36,6 +38,16 @@ def _own_stores():
     with apart():
         yield
         eventually(lambda: not stores())
+
+
+@pytest.fixture
+def shared():
+    """The settings of a store that outlives its engines."""
+    store = PrivateStore(Settings(128 << 20))
+    connection = store.start()
+    yield {"store": store.path}
+    connection.close()
+    store.reap()
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """A real vLLM engine with kvlift attached, and the means to tell what served a request."""
 
 import functools
+import gc
 import io
 import logging
 import os
@@ -9,14 +10,25 @@ import random
 import time
 import traceback
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from multiprocessing import Pipe, get_context
 
 import psutil
 import pytest
-import vllm.v1.engine.llm_engine  # Imported once, before the forks: it takes longer than starting an engine.
+import vllm
 from vllm import SamplingParams
 
 from kvlift.engines.vllm import transfer_config
+
+# Imported once, before the forks: it takes longer than starting an engine. On a GPU, the others would start CUDA.
+import_module("vllm.entrypoints.llm")
+if os.environ.get("VLLM_TARGET_DEVICE") == "cpu":
+    for module in ("v1.worker.cpu_worker", "model_executor.models.llama", "v1.core.sched.async_scheduler"):
+        import_module(f"vllm.{module}")
+    import_module("vllm.model_executor.layers.quantization").get_quantization_config("fp8")
+# vLLM collects garbage several times as it starts.
+gc.freeze()
 
 VOCABULARY = 1024
 C = 64
@@ -96,7 +108,7 @@ class Engine:
         self.frontend = self.llm.llm_engine
         self.scheduler = self.frontend.engine_core.engine_core.scheduler
         connector = self.scheduler.connector
-        self.half = getattr(connector, "_connectors", [connector])[-1]._scheduler
+        self.half = connector and getattr(connector, "_connectors", [connector])[-1]._scheduler
         self._seen = Counter()
 
     @property
@@ -138,6 +150,16 @@ class Engine:
 
     def forget(self):
         assert self.llm.reset_prefix_cache()
+        self.workers("wipe_device")
+
+    def reload_weights(self, path):
+        """As an RL trainer does it, with the plain reset."""
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_path": str(path)})
+        assert self.llm.reset_prefix_cache()
+
+    def evict(self):
+        """Empty the device as other requests would, so that kvlift sees no reset."""
+        assert self.scheduler.kv_cache_manager.block_pool.reset_prefix_cache()
         self.workers("wipe_device")
 
     def abort(self, name):
@@ -207,6 +229,29 @@ class Engine:
         answer, counted = self.replay(prompt, params, **options)
         assert counted["loaded_tokens[host]"]
         assert answer != reference
+
+
+@contextmanager
+def elsewhere(start, *arguments, **options):
+    """An engine in another process. `send` it a method's name and arguments, and `recv` the result."""
+    ours, theirs = Pipe()
+
+    def serve():
+        engine = start(*arguments, **options)
+        theirs.send("ready")
+        for method, *args in iter(theirs.recv, None):
+            theirs.send(getattr(engine, method)(*args))
+
+    process = get_context("fork").Process(target=in_child(serve))
+    process.start()
+    theirs.close()
+    try:
+        yield ours
+    finally:
+        with suppress(OSError):
+            ours.send(None)
+        process.join(30)
+        process.kill()
 
 
 def assert_close(answers, references):

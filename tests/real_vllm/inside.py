@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorMetadata, SupportsHMA
+from vllm.model_executor.models.llama import LlamaForCausalLM
 
 from benchmarks.engine_vllm import InWorker
 from kvlift.store.protocol import PAGE
@@ -55,7 +56,18 @@ class Bystander(KVConnectorBase_V1, SupportsHMA):
     update_state_after_alloc = start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = pass_by
 
 
+class ScaledLlama(LlamaForCausalLM):
+    """A plugin's model class, which computes other KV from the same checkpoint."""
+
+    def forward(self, input_ids, positions, intermediate_tensors=None, inputs_embeds=None):
+        return super().forward(input_ids, 2 * positions, intermediate_tensors, inputs_embeds)
+
+
 class Inside(InWorker):
+    def scale_first_norm(self, factor, rank):
+        if self.rank == rank:
+            self.get_model().model.layers[0].input_layernorm.weight.data *= factor
+
     def wipe_device(self):
         for cache in worker_half().caches.values():
             cache.zero_()

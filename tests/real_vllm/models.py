@@ -12,6 +12,7 @@ from tests.real_vllm.engine import VOCABULARY, in_child
 COMMON = SIZES | {"vocab_size": VOCABULARY, "tie_word_embeddings": False}
 KINDS = {
     "llama": ("llama", {}),
+    "retrained": ("llama", {"initializer_range": 0.07}),
     "stranger": ("llama", {"num_hidden_layers": 1, "intermediate_size": 64}),
     "window": (
         "gemma3_text",
@@ -39,6 +40,7 @@ KINDS = {
             "shared_expert_intermediate_size": 64,
         },
     ),
+    "prefix_lm": ("hrm_text", {"head_dim": 64, "num_key_value_heads": 4, "H_cycles": 1, "L_cycles": 2}),
     "mla": (
         "deepseek_v2",
         {

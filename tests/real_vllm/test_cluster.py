@@ -3,8 +3,7 @@
 import os
 import signal
 import time
-from contextlib import closing, contextmanager
-from multiprocessing import Pipe, get_context
+from contextlib import closing
 
 import pytest
 
@@ -13,7 +12,7 @@ from kvlift.store.client import Connection
 from kvlift.store.launch import runtime_folder
 from kvlift.tiers.guard import OPEN_SECONDS
 from tests.real_mooncake.servers import MIB, Cluster
-from tests.real_vllm.engine import C, Engine, assert_close, eventually, in_child, sampling, tokens
+from tests.real_vllm.engine import C, Engine, assert_close, elsewhere, eventually, in_child, sampling, tokens
 
 pytestmark = [pytest.mark.mooncake, pytest.mark.cpu]
 
@@ -30,28 +29,6 @@ def cluster(tmp_path):
 def start(model, cluster, role, **options):
     config = transfer_config(host_size="64MB", **cluster.settings(cluster_tier_log=True)) | {"kv_role": role}
     return Engine(model, kv_transfer_config=config, **options)
-
-
-@contextmanager
-def elsewhere(*arguments, **options):
-    """An engine in another process. `send` it a method's name and arguments, and `recv` the result."""
-    ours, theirs = Pipe()
-
-    def serve():
-        engine = start(*arguments, **options)
-        theirs.send("ready")
-        for method, *args in iter(theirs.recv, None):
-            theirs.send(getattr(engine, method)(*args))
-
-    process = get_context("fork").Process(target=in_child(serve))
-    process.start()
-    theirs.close()
-    try:
-        yield ours
-    finally:
-        ours.send(None)
-        process.join(30)
-        process.kill()
 
 
 @pytest.mark.parametrize("kind", ["llama", "window"])
@@ -87,7 +64,7 @@ def test_a_consumer_decodes_what_a_producer_computed(models, cluster, capfd, kin
         consumer.assert_clean()
         assert consumer.metrics()["cluster_memory_bytes"]
 
-    with elsewhere(model, cluster, "kv_producer") as producer:
+    with elsewhere(start, model, cluster, "kv_producer") as producer:
         decode(producer)
     assert "cluster chunks for 'early" in capfd.readouterr().err
 
@@ -101,7 +78,7 @@ def test_a_frozen_owner_a_bad_chunk_and_a_reset(models, cluster):
         engine = start(model, cluster, "kv_both", dtype="float32")
         other.recv()
 
-        def computed_elsewhere(prompt):
+        def computed_elsewhere(start, prompt):
             other.send(("answer", prompt))
             answer = other.recv()
             for path in runtime_folder().glob("*.sock"):
@@ -126,12 +103,12 @@ def test_a_frozen_owner_a_bad_chunk_and_a_reset(models, cluster):
         time.sleep(OPEN_SECONDS)
         held = cluster.metric("master_key_count")
 
-        reference = computed_elsewhere(prompts[2])
+        reference = computed_elsewhere(start, prompts[2])
         answer, counted = engine.replay(prompts[2])
         assert_close([answer], [reference])
         assert counted["loaded_tokens[cluster]"] == 4 * C
 
-        reference = computed_elsewhere(longer := tokens(6 * C + 1, seed=4))
+        reference = computed_elsewhere(start, longer := tokens(6 * C + 1, seed=4))
         other.send(("workers", "stored_keys"))
         cluster.spoil(other.recv()[0][-4])
         answer, counted = engine.replay(longer)
@@ -140,12 +117,12 @@ def test_a_frozen_owner_a_bad_chunk_and_a_reset(models, cluster):
         assert (counted["loaded_tokens[host]"], counted["missed_tokens[load_failed]"]) == (2 * C, 4 * C)
         assert (counted["failed_loads"], counted["cluster_damaged_chunks"]) == (1, 1)
 
-        computed_elsewhere(prompts[3])
+        computed_elsewhere(start, prompts[3])
         assert engine.llm.reset_prefix_cache(reset_connector=True)
         assert engine.replay(prompts[3])[1]["missed_tokens[absent]"] == 4 * C
         # The other's entries stay, and those made since the reset are apart from them.
         eventually(lambda: cluster.metric("master_key_count") == held + 4 + 6 + 2 * 4)
         engine.assert_clean()
 
-    with elsewhere(model, cluster, "kv_both", dtype="float32") as other:
+    with elsewhere(start, model, cluster, "kv_both", dtype="float32") as other:
         serve(other)

@@ -1,12 +1,14 @@
 """Start-up, refusals, other connectors and KV events."""
 
 import json
+import os
 from importlib import metadata
 from types import SimpleNamespace
 
 import pytest
 import torch
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
+from vllm.v1.engine.core import EngineCore
 
 from kvlift import ConfigError, LayoutError
 from kvlift.engines.releases import VLLM
@@ -44,6 +46,26 @@ def test_a_release_that_breaks_the_copies_fails_the_self_check(models):
 
 
 @in_child
+def test_an_engine_that_kept_the_plugin_out_is_refused(models):
+    os.environ["VLLM_PLUGINS"] = "another"
+    with pytest.raises(ConfigError, match="add kvlift to VLLM_PLUGINS"):
+        Engine(models["llama"])
+
+
+@in_child
+def test_a_release_that_lacks_a_hook_is_refused_in_one_line(models):
+    del EngineCore.reset_encoder_cache
+    with pytest.raises(ConfigError, match=r"^vLLM \S+ has no EngineCore.reset_encoder_cache, [^\n]*upgrade kvlift"):
+        Engine(models["llama"])
+
+
+@in_child
+def test_a_model_that_attends_both_ways_is_refused(models):
+    with pytest.raises(ConfigError, match="attend to later ones"):
+        Engine(models["prefix_lm"], enable_prefix_caching=None)
+
+
+@in_child
 def test_a_misspelt_setting(models):
     config = transfer_config() | {"kv_connector_extra_config": {"host_szie": "1GB"}}
     with pytest.raises(ConfigError, match="did you mean host_size"):
@@ -72,6 +94,11 @@ def test_what_no_machine_here_can_start_is_refused_from_its_config(models):
             with pytest.raises(ConfigError, match=f"^[^\n]*{reason}[^\n]*$"):
                 refuse_unservable(config)
 
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(config.model_config.hf_text_config, "is_causal", False, raising=False)
+        with pytest.raises(ConfigError, match="attend to later ones"):
+            refuse_unservable(config)
+
     config.parallel_config.distributed_executor_backend, config.parallel_config.world_size = "external_launcher", 2
     with pytest.raises(ConfigError, match="each run a scheduler"):
         refuse_unservable(config)
@@ -79,7 +106,7 @@ def test_what_no_machine_here_can_start_is_refused_from_its_config(models):
     lanes = lanes_of(config, groups, C)
     caches = dict.fromkeys(groups.kv_cache_groups[0].layer_names, torch.zeros(2, groups.num_blocks, C, 2, 64))
     with pytest.raises(LayoutError, match=r"is not \[block, head, token, content\]"):
-        shares_of(config, groups, lanes, caches, "model", 0)
+        shares_of(config, groups, lanes, caches, None, 0)
 
     strange = type("Strange", (), {"block_size": C})
     groups.kv_cache_groups[0] = SimpleNamespace(kv_cache_spec=strange(), host_resident=False)
@@ -97,6 +124,13 @@ def test_beside_another_connector(models):
     theirs = engine.scheduler.connector._connectors[0]
     assert (theirs.finished, theirs.handshake) == (3, {0: "its own"})
     assert 'kv_load_failure_policy": ' not in engine.log
+
+    # The other connector brings this request's KV, so kvlift neither offers any nor says "ask later".
+    answers, lookup = [], engine.half.lookup
+    engine.half.lookup = lambda *args: answers.append(lookup(*args)) or answers[-1]
+    remote = sampling(extra_args={"kv_transfer_params": {"do_remote_prefill": True}})
+    assert engine.hit(prompt, remote) == 0
+    assert answers == [0]
     engine.assert_zeros_show(prompt, reference)
 
 

@@ -8,27 +8,14 @@ from itertools import islice
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request
 
-from kvlift.config import Settings
 from kvlift.engines.vllm.prompts import Prompt, RequestKeys
-from kvlift.store.launch import PrivateStore
 from tests.commands import kvlift, namespaces, reading
 from tests.real_vllm.engine import C, Engine, assert_close, eventually, in_child, sampling, tokens
-from tests.real_vllm.models import write_adapter
 
 PROMPT = tokens(4 * C + 1)
-
-
-@pytest.fixture
-def shared():
-    store = PrivateStore(Settings(128 << 20))
-    connection = store.start()
-    yield {"store": store.path}
-    connection.close()
-    store.reap()
 
 
 @in_child
@@ -115,57 +102,6 @@ def test_what_follows_a_reset_stays_with_that_engine(models, shared):
 
 
 @pytest.mark.cpu
-def test_adapters(models, shared, tmp_path):
-    """Cases 1, 2 and 4."""
-    for seed, name in enumerate(["a", "b", "c", "bc"]):
-        write_adapter(tmp_path / name, seed)
-
-    def start(*order):
-        engine = Engine(models["llama"], shared, enable_lora=True, max_lora_rank=8)
-        adapters = {name: LoRARequest(name, number, str(tmp_path / name)) for number, name in enumerate(order, 1)}
-        for adapter in adapters.values():
-            engine.frontend.add_lora(adapter)
-        return engine, adapters
-
-    @in_child
-    def first():
-        engine, adapters = start("a", "b", "c", "bc")
-        reference = engine.assert_exact_hit(PROMPT, 4 * C, lora_request=adapters["a"])
-        assert engine.hit(PROMPT, lora_request=adapters["b"]) == engine.hit(PROMPT) == 0
-        for salt, name in (("ab", "c"), ("a", "bc")):
-            assert engine.hit({"prompt_token_ids": PROMPT, "cache_salt": salt}, lora_request=adapters[name]) == 0
-        return reference
-
-    @in_child
-    def second(reference):
-        engine, adapters = start("b", "a")
-        answer, counted = engine.replay(PROMPT, lora_request=adapters["a"])
-        assert (answer, counted["loaded_tokens[host]"]) == (reference, 4 * C)
-
-        # New files, then a request that the workers serve with the old weights, then the reload.
-        write_adapter(tmp_path / "a", 9)
-        assert [engine.hit(PROMPT, lora_request=adapters["a"]) for _ in range(2)] == [0, 0]
-        engine.frontend.add_lora(LoRARequest("a", 2, str(tmp_path / "a"), load_inplace=True))
-        assert engine.hit(PROMPT, lora_request=adapters["a"]) == 0
-        new = engine.answer(PROMPT, lora_request=adapters["a"])
-        assert new != reference
-
-        # Evicted from the device, rather than reset.
-        engine.llm.reset_prefix_cache = engine.scheduler.kv_cache_manager.block_pool.reset_prefix_cache
-        answer, counted = engine.replay(PROMPT, lora_request=adapters["a"])
-        assert (answer, counted["loaded_tokens[host]"]) == (new, 4 * C)
-        engine.assert_zeros_show(PROMPT, new, lora_request=adapters["a"])
-
-    @in_child
-    def third():
-        engine, adapters = start("a")
-        assert engine.hit(PROMPT, lora_request=adapters["a"]) == 0
-
-    second(first())
-    third()
-
-
-@pytest.mark.cpu
 @in_child
 def test_salts_and_embeddings(models):
     """Case 4."""
@@ -187,15 +123,17 @@ def digests(ids, lookahead=0, run="", **options):
 def test_images():
     """Case 3, on vLLM's own requests."""
 
-    def with_image(identifier):
+    def with_image(identifier, run="one run"):
         image = MultiModalFeatureSpec(None, "image", identifier, PlaceholderRange(offset=C + 8, length=C))
-        return digests(PROMPT, mm_features=[image])
+        return digests(PROMPT, run=run, mm_features=[image])
 
     names = [f"{n % 10}{n // 100:062x}{n // 10 % 10}" for n in range(100_000)]
     found = [*map(with_image, names)]
     assert {own[0] for own in found} == {digests(PROMPT)[0]}
     assert len({digest for own in found for digest in own[1:]}) == 3 * len(names)
-    assert with_image(names[0]) == found[0]
+    assert with_image(names[0], "another run") == found[0]
+    one, other = (with_image("a client's uuid", run) for run in ("one run", "another run"))
+    assert [a == b for a, b in zip(one, other, strict=True)] == [True, False, False, False]
 
 
 @pytest.mark.each_release

@@ -10,8 +10,8 @@ from pathlib import Path
 from huggingface_hub import try_to_load_from_cache
 
 from kvlift.engines.naming.file_hashes import FileHashes
-from kvlift.engines.naming.listing import Listing, list_files
-from kvlift.engines.naming.migration import sampled_name
+from kvlift.engines.naming.listing import File, Listing, list_files
+from kvlift.engines.naming.migration import has_placeholder_mtimes, sampled_name
 from kvlift.units import MIB
 
 SMALL_BYTES = 256 * MIB
@@ -29,12 +29,22 @@ class CheckpointName:
 class Checkpoint:
     """Make one before the engine loads the weights, and call `name` afterwards. The files are hashed meanwhile."""
 
-    def __init__(self, source: str, revision: str | None, config_names: Sequence[str], with_code: bool = False) -> None:
-        """`source` is a path or a name on the hub. The hub's cache is searched for the first of `config_names`."""
+    def __init__(
+        self,
+        source: str,
+        revision: str | None,
+        config_names: Sequence[str],
+        with_code: bool = False,
+        with_configs: bool = True,
+    ) -> None:
+        """`source` is a path or a name on the hub. The hub's cache is searched for the first of `config_names`.
+
+        Those files join the name only `with_configs`. Otherwise the caller must name the config that it has parsed.
+        """
         self._source, self._revision, self._config_names = source, revision, config_names
         self._snapshot = hub_snapshot(source, config_names[0], revision)
         listing = None if self._snapshot else list_files(Path(source), config_names, with_code)
-        self._digest = Digest(listing) if listing else None
+        self._digest = Digest(listing, with_configs) if listing else None
 
     def name(self, engine_started_ns: int) -> CheckpointName | None:
         """None if the files may not be those that the engine has read since it started."""
@@ -55,10 +65,12 @@ class Checkpoint:
 class Digest:
     """Starts to hash a listing's files in the background. Times and the folder's path don't count, so copies agree."""
 
-    def __init__(self, listing: Listing) -> None:
+    def __init__(self, listing: Listing, with_configs: bool = True) -> None:
         self.listing = listing
-        self.is_small = sum(file.size for file in (*listing.weights, *listing.configs)) <= SMALL_BYTES
-        self._files = listing.others if self.is_small else (*listing.model_weights, *listing.configs, *listing.others)
+        configs = listing.configs if with_configs else ()
+        self._former_files = (*listing.weights, *configs)
+        self.is_small = sum(file.size for file in self._former_files) <= SMALL_BYTES
+        self._files = listing.others if self.is_small else (*listing.model_weights, *configs, *listing.others)
         self._hashes = FileHashes(self._files)
 
     def done(self) -> bool:
@@ -70,7 +82,7 @@ class Digest:
         if hashes is None:
             return None
         try:
-            former = _sha256_name(self.listing) if self.is_small else sampled_name(self.listing)
+            former = self._former_name()
         except OSError:
             return None
         parts = [former] if self.is_small else []
@@ -78,6 +90,11 @@ class Digest:
         current = former if former and not self._files else sha256(ascii(parts).encode()).hexdigest()
         two_sets = self.listing.has_two_sets_of_weights
         return CheckpointName(current, None if two_sets else former, two_sets)
+
+    def _former_name(self) -> str | None:
+        if self.is_small:
+            return _sha256_name(self._former_files)
+        return None if has_placeholder_mtimes(self.listing) else sampled_name(self._former_files)
 
 
 def hub_snapshot(source: str, file_name: str, revision: str | None = None) -> Path | None:
@@ -89,9 +106,9 @@ def hub_snapshot(source: str, file_name: str, revision: str | None = None) -> Pa
     return None
 
 
-def _sha256_name(listing: Listing) -> str:
+def _sha256_name(files: Sequence[File]) -> str:
     total = sha256()
-    for file in (*listing.weights, *listing.configs):
+    for file in files:
         with file.path.open("rb", buffering=0) as opened:
             content = file_digest(opened, sha256).digest()
         total.update(b"%a %d %b" % (file.name, file.size, sha256(content).digest()))

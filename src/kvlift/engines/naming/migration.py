@@ -5,10 +5,11 @@ That name covers each file's name, size and mtime, and 256 bytes of each tensor.
 
 import json
 import os
+from collections.abc import Sequence
 from hashlib import sha256
 from typing import BinaryIO
 
-from kvlift.engines.naming.listing import Listing
+from kvlift.engines.naming.listing import File, Listing
 from kvlift.units import MIB
 
 SAMPLE_BYTES, EVEN_SAMPLES = 256, 256
@@ -17,20 +18,20 @@ EARLIEST_REAL_MTIME_NS = 1_514_764_800 * 10**9
 """The start of 2018, before any checkpoint that an engine serves."""
 
 
-def sampled_name(listing: Listing) -> str | None:
-    """None if the mtimes are placeholders, since the samples alone don't tell fine-tunes of one model apart."""
-    if _has_placeholder_mtimes(listing):
-        return None
+def sampled_name(files: Sequence[File]) -> str:
     total = sha256()
-    for file in (*listing.weights, *listing.configs):
+    for file in files:
         with file.path.open("rb", buffering=0) as opened:
             content = b"%d %b" % (file.mtime_ns // 10**9, _samples(opened, file.size))
         total.update(b"%a %d %b" % (file.name, file.size, sha256(content).digest()))
     return total.hexdigest()
 
 
-def _has_placeholder_mtimes(listing: Listing) -> bool:
-    """Image builders and the Nix store give every file one time: 0, or that of a commit."""
+def has_placeholder_mtimes(listing: Listing) -> bool:
+    """Image builders and the Nix store give every file one time: 0, or that of a commit.
+
+    The name is then unsafe, since the samples alone don't tell fine-tunes of one model apart.
+    """
     mtimes = [file.mtime_ns for file in (*listing.weights, *listing.configs)]
     all_alike = len(mtimes) > 1 and len(set(mtimes)) == 1
     return all_alike or min(mtimes) < EARLIEST_REAL_MTIME_NS

@@ -125,4 +125,5 @@ def _checkpoint(model_config: Any, load_config: Any) -> Checkpoint | None:
         return None
     # The string still says "main", which may have moved on since vLLM looked.
     revision = getattr(model_config.revision, "resolved", model_config.revision)
-    return Checkpoint(model_config.model, revision, ["config.json"], with_code=model_config.trust_remote_code)
+    with_code = model_config.trust_remote_code
+    return Checkpoint(model_config.model, revision, ["config.json"], with_code, with_configs=False)

@@ -1,0 +1,120 @@
+"""Weights that change while the engine runs. KV is keyed by the weights that computed it."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.real_vllm.engine import C, Engine, elsewhere, in_child, tokens
+
+PROMPT = tokens(4 * C + 1)
+
+
+def edited(model, path, tensor):
+    """A copy of a checkpoint in which one row of one tensor differs."""
+    shutil.copytree(model, path)
+    tensors = load_file(path / "model.safetensors")
+    tensors[tensor][3] += 1
+    save_file(tensors, path / "model.safetensors", {"format": "pt"})
+    return path
+
+
+def scale_embeddings(engine, by):
+    def scale(model):
+        model.model.embed_tokens.weight.data[PROMPT[:3]] *= by
+
+    engine.llm.apply_model(scale)
+
+
+@pytest.mark.each_release
+def test_two_replicas_through_an_update_and_back(models, shared, tmp_path):
+    old = models["llama"]
+    new = edited(old, tmp_path / "new", "model.layers.0.self_attn.v_proj.weight")
+
+    @in_child
+    def without_kvlift():
+        """For each set of weights, the answer when all is computed, and after a hit on the device."""
+        engine = Engine(old, kv_transfer_config=None)
+        before = engine.answer(PROMPT), engine.answer(PROMPT)
+        engine.reload_weights(new)
+        return before, (engine.answer(PROMPT), engine.answer(PROMPT))
+
+    def call(engine, *method_and_arguments):
+        engine.send(method_and_arguments)
+        return engine.recv()
+
+    def replay(engine):
+        answer, counted = call(engine, "replay", PROMPT)
+        return counted["loaded_tokens[host]"], answer
+
+    with elsewhere(Engine, old, shared) as one, elsewhere(Engine, old, shared) as other:
+        (old_computed, old_hit), (new_computed, new_hit) = without_kvlift()
+        assert old_hit != new_hit
+        assert one.recv() == other.recv() == "ready"
+        assert replay(one) == (0, old_computed)
+        assert replay(other) == (4 * C, old_hit)
+
+        call(one, "reload_weights", new)
+        assert replay(one) == (0, new_computed)
+        assert replay(other) == (4 * C, old_hit)
+
+        call(other, "reload_weights", new)
+        assert replay(other) == (4 * C, new_hit)
+
+        call(one, "reload_weights", old)
+        assert replay(one) == (4 * C, old_hit)
+        call(one, "assert_zeros_show", PROMPT, old_hit)
+
+
+@in_child
+def test_edits_hooks_and_updates_with_no_reset(models):
+    engine, longer = Engine(models["llama"]), PROMPT + tokens(2 * C, seed=1)
+    reference = engine.assert_exact_hit(PROMPT, 4 * C)
+    engine.llm.apply_model(lambda model: None)
+    assert engine.hit(PROMPT) == 4 * C
+
+    # vLLM computes the longer prompt on top of the old weights' KV, which it still has.
+    scale_embeddings(engine, 2)
+    engine.answer(longer)
+    assert "the weights have changed" in engine.log
+    assert "saves nothing until reset_prefix_cache()" in engine.log
+    assert len(engine.workers("stored_keys")[0]) == 4
+    assert engine.hit(longer) == 0
+    assert engine.assert_exact_hit(PROMPT, 4 * C) != reference
+    scale_embeddings(engine, 0.5)
+    answer, counted = engine.replay(PROMPT)
+    assert (answer, counted["loaded_tokens[host]"]) == (reference, 4 * C)
+
+    # A trainer in the same process writes the weights itself, and only resets.
+    model = engine.frontend.model_executor.driver_worker.get_model()
+    attention = model.model.layers[0].self_attn.attn
+    for tensor in (model.model.layers[0].input_layernorm.weight.data, attention._k_scale):
+        tensor.mul_(2)
+        assert engine.llm.reset_prefix_cache()
+        engine.counted()
+        engine.answer(PROMPT)
+        assert engine.counted()["missed_tokens[absent]"] == 4 * C
+        tensor.div_(2)
+
+    # What a hook does can't be named, and may change with any call.
+    steering = torch.zeros((), device=attention._k_scale.device)
+    hook = model.model.embed_tokens.register_forward_hook(lambda module, inputs, output: output + steering)
+    assert engine.hit(PROMPT) == 0
+    steering += 1
+    assert engine.hit(PROMPT) == 0
+    hook.remove()
+    assert engine.hit(PROMPT) == 4 * C
+    engine.assert_zeros_show(PROMPT, reference)
+
+
+@pytest.mark.cpu
+@in_child
+def test_an_update_of_one_rank_changes_the_keys_of_all(models):
+    engine = Engine(models["llama"], tensor_parallel_size=2)
+    reference = engine.assert_exact_hit(PROMPT, 4 * C)
+    engine.workers("scale_first_norm", 2, 1)
+    assert engine.hit(PROMPT) == 0
+    engine.workers("scale_first_norm", 0.5, 1)
+    assert engine.hit(PROMPT) == 4 * C
+    engine.assert_zeros_show(PROMPT, reference)
