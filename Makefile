@@ -33,19 +33,22 @@ test-transformers: $(TRANSFORMERS_RELEASES:%=.venv/transformers/%)
 		PYTHONPATH=$$release $(PYTEST_BY_FILE) -p no:huggingface_hub tests/test_transformers*.py || exit; \
 	done
 
-# The whole suite on the oldest vLLM, then its core on each of VLLM_RELEASES, which need Triton's interpreter.
-VLLM_RELEASES ?= 0.35.0
+# The whole suite on the newest vLLM, then its core on each of VLLM_RELEASES, and on the oldest, which is installed.
+NEWEST_VLLM := 0.36.0
+VLLM_RELEASES ?=
+# All but the oldest need Triton's interpreter.
+ON_VLLM = TRITON_INTERPRET=1 PYTHONPATH=$(CURDIR)/.venv-vllm/releases/
 VLLM_PYTEST = -m pytest -q -c tests/real_vllm/pytest.ini tests/real_vllm $(PYTEST_ARGS)
 unexport PYTHONDONTWRITEBYTECODE
 test-vllm: export VLLM_TARGET_DEVICE := cpu
 test-vllm: export CUDA_VISIBLE_DEVICES :=
-test-vllm: $(VLLM_RELEASES:%=.venv-vllm/.%)
+test-vllm: .venv-vllm/.$(NEWEST_VLLM) $(VLLM_RELEASES:%=.venv-vllm/.%)
 	.venv-vllm/bin/pip install -q .
-	.venv-vllm/bin/python $(VLLM_PYTEST) -n 2
+	$(ON_VLLM)$(NEWEST_VLLM) .venv-vllm/bin/python $(VLLM_PYTEST) -n 2
 	for release in $(VLLM_RELEASES); do \
-		PYTHONPATH=$(CURDIR)/.venv-vllm/releases/$$release TRITON_INTERPRET=1 PYTHONHASHSEED=1 \
-			.venv-vllm/bin/python $(VLLM_PYTEST) -n 2 -m each_release || exit; \
+		$(ON_VLLM)$$release .venv-vllm/bin/python $(VLLM_PYTEST) -n 2 -m each_release || exit; \
 	done
+	PYTHONHASHSEED=1 .venv-vllm/bin/python $(VLLM_PYTEST) -n 2 -m each_release
 
 test-sglang: export CUDA_VISIBLE_DEVICES :=
 test-sglang: .venv-sglang/.sglang
@@ -55,10 +58,10 @@ test-sglang: .venv-sglang/.sglang
 ISOLATED := tests/real_mooncake/isolated
 test-mooncake: export VLLM_TARGET_DEVICE := cpu
 test-mooncake: export CUDA_VISIBLE_DEVICES :=
-test-mooncake: .venv/.mooncake .venv-vllm/.oldest
+test-mooncake: .venv/.mooncake .venv-vllm/.$(NEWEST_VLLM)
 	$(ISOLATED) $(BIN)/pytest -q -n 3 tests/real_mooncake $(PYTEST_ARGS)
 	.venv-vllm/bin/pip install -q ".[mooncake]"
-	$(ISOLATED) .venv-vllm/bin/python $(VLLM_PYTEST) -m mooncake
+	$(ON_VLLM)$(NEWEST_VLLM) $(ISOLATED) .venv-vllm/bin/python $(VLLM_PYTEST) -m mooncake
 
 # The git URL installs the last commit, not the working tree.
 test-install: .venv/.dev
@@ -85,7 +88,7 @@ fuzz: .venv/.dev
 	$(BIN)/pip install -q atheris
 	for target in $(FUZZ_TARGETS); do $(BIN)/python -m tests.fuzz $$target -max_total_time=$(FUZZ_SECONDS) || exit; done
 
-# Uses $(PYTHON)'s own vLLM, and needs 24 GB of GPU memory.
+# Uses $(PYTHON)'s own vLLM, beside which kvlift must be installed. It needs a whole GPU of 80 GB, and 110 GB of RAM.
 test-vllm-gpu:
 	PYTHONPATH=$(CURDIR)/src:$(PYTHONPATH) $(PYTHON) $(VLLM_PYTEST)
 
@@ -111,7 +114,7 @@ gpu-wheels:
 		--platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 --dest .wheels $(GPU_WHEELS)
 
 # pip uses one core, so CI builds these side by side. No two of them write to one environment.
-environments: .venv/.mooncake $(VLLM_RELEASES:%=.venv-vllm/.%) .venv-sglang/.sglang
+environments: .venv/.mooncake .venv-vllm/.$(NEWEST_VLLM) .venv-sglang/.sglang
 
 .venv/.torch:
 	$(PYTHON) -m venv .venv

@@ -1,5 +1,7 @@
 """Jobs are ordered against the model's work by events alone."""
 
+import threading
+
 import pytest
 import torch
 
@@ -86,3 +88,33 @@ def test_many_jobs_in_flight_share_the_ring_and_its_tables(monkeypatch):
         for job in [cache.load(range(2560), range(160 * n, 160 * n + 160), str(n - 32)) for n in range(32, 64)]:
             assert job.result().by_tier == {"host": 2560}
     assert torch.equal(*pool.tensor.chunk(2, dim=2))
+
+
+def test_a_save_and_pinning_in_the_background_leave_a_graph_capture_whole(monkeypatch):
+    from kvlift.transfer.cuda.mover import CudaMover
+    from kvlift.transfer.cuda.pinning import PinnedArena
+
+    pool, capturing, graph = Pool("cuda"), threading.Event(), torch.cuda.CUDAGraph()
+    counter = torch.zeros(1, device="cuda")
+
+    def during_the_capture(method):
+        def held_up(*args):
+            # The self-check makes these calls too, for one small chunk.
+            if threading.current_thread().name == "kvlift-save" or getattr(args[1], "stop", 0) > 1:
+                assert capturing.wait(60)
+            return method(*args)
+
+        return held_up
+
+    monkeypatch.setattr(CudaMover, "stage", during_the_capture(CudaMover.stage))
+    monkeypatch.setattr(PinnedArena, "_pin_all", during_the_capture(PinnedArena._pin_all))
+    with pool.cache(host_size="256MB") as cache:
+        saving = cache.save(range(256), range(16))
+        with torch.cuda.graph(graph):
+            counter += 1
+            capturing.set()
+            saving.result(timeout=60)
+            cache._saver._mover._arena.join()
+        graph.replay()
+        assert counter.item() == 1
+        pool.assert_restores(cache, range(256), pool[range(16)])

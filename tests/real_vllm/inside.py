@@ -72,6 +72,16 @@ class Inside(InWorker):
         for cache in worker_half().caches.values():
             cache.zero_()
 
+    def wait_until_pinned(self):
+        arena = worker_half().rank._crew.mover._arena
+        arena.join()
+        assert all(arena._pinned)
+
+    def fingerprint_ms(self):
+        started = time.perf_counter()
+        self.kvlift_fingerprint()
+        return round(1000 * (time.perf_counter() - started))
+
     def warm_up(self):
         """An eager CPU engine skips this, and its later pipeline stages then lack their buffers."""
         self.model_runner._dummy_run(1)

@@ -4,7 +4,9 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
+from uuid import uuid4
 
+import torch
 from torch import nn
 from vllm import envs
 
@@ -102,8 +104,13 @@ class LoadedModel:
         shares_experts = config.parallel_config.data_parallel_size > 1
         # The parameters of offloaded layers then point into a few buffers that the layers take turns in.
         prefetches_weights = config.offload_config.prefetch.offload_group_size > 0
+        try:
+            digest = modules.digest(models)
+        except torch.OutOfMemoryError:
+            log.warning("kvlift had no GPU memory for checking the weights, and takes them to have changed")
+            digest = uuid4().hex
         return Fingerprint(
-            modules.digest(models),
+            digest,
             is_whole=not (shares_experts or prefetches_weights or modules.has_hidden_weights(models)),
             has_hooks=modules.has_foreign_hooks(models) or modules.foreign_forwards(models) != self._first_forwards,
             adapters_without_files=frozenset(self._adapters_without_files),
