@@ -1,6 +1,6 @@
 # Build from the root of a clone. See docs/deploy.md.
 ARG PYTHON_IMAGE=python:3.12-slim-bookworm
-ARG ENGINE_IMAGE=vllm/vllm-openai:v0.35.0
+ARG ENGINE_IMAGE=vllm/vllm-openai:v0.36.0
 
 FROM ${PYTHON_IMAGE} AS wheel
 WORKDIR /source

@@ -27,10 +27,10 @@ def write_llama_8b(folder):
 
 
 def least_free_mib_under_load(server):
-    """The requests need more KV than an H100 holds, so vLLM's cache fills."""
+    """The requests need more KV than an H200 holds, so vLLM's cache fills."""
 
     def complete(seed):
-        body = {"prompt": tokens(6000, seed), "max_tokens": 400, "temperature": 0, "ignore_eos": True}
+        body = {"prompt": tokens(10_000, seed), "max_tokens": 400, "temperature": 0, "ignore_eos": True}
         server.http.post("/v1/completions", json=body).raise_for_status()
 
     with ThreadPoolExecutor(96) as clients:
