@@ -50,10 +50,14 @@ test-vllm: .venv-vllm/.$(NEWEST_VLLM) $(VLLM_RELEASES:%=.venv-vllm/.%)
 	done
 	PYTHONHASHSEED=1 .venv-vllm/bin/python $(VLLM_PYTEST) -n 2 -m each_release
 
+# The whole suite on the newest SGLang, then its core on the oldest.
+OLDEST_SGLANG := 0.5.23
+SGLANG_PYTEST = -m pytest -q -n 2 -c tests/real_sglang/pytest.ini tests/real_sglang $(PYTEST_ARGS)
 test-sglang: export CUDA_VISIBLE_DEVICES :=
-test-sglang: .venv-sglang/.sglang
-	.venv-sglang/bin/pip install -q .
-	.venv-sglang/bin/python -m pytest -q -n 2 -c tests/real_sglang/pytest.ini tests/real_sglang $(PYTEST_ARGS)
+test-sglang: .venv-sglang/.oldest
+	.venv-sglang/bin/pip install -q --no-warn-conflicts .
+	.venv-sglang/bin/python $(SGLANG_PYTEST)
+	PYTHONPATH=$(CURDIR)/.venv-sglang/releases/$(OLDEST_SGLANG) .venv-sglang/bin/python $(SGLANG_PYTEST) -m each_release
 
 ISOLATED := tests/real_mooncake/isolated
 test-mooncake: export VLLM_TARGET_DEVICE := cpu
@@ -114,7 +118,7 @@ gpu-wheels:
 		--platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 --dest .wheels $(GPU_WHEELS)
 
 # pip uses one core, so CI builds these side by side. No two of them write to one environment.
-environments: .venv/.mooncake .venv-vllm/.$(NEWEST_VLLM) .venv-sglang/.sglang
+environments: .venv/.mooncake .venv-vllm/.$(NEWEST_VLLM) .venv-sglang/.oldest
 
 .venv/.torch:
 	$(PYTHON) -m venv .venv
@@ -135,6 +139,10 @@ environments: .venv/.mooncake .venv-vllm/.$(NEWEST_VLLM) .venv-sglang/.sglang
 	$(PYTHON) -m venv .venv-sglang
 	.venv-sglang/bin/pip install -q --no-compile torch==2.13.0 pytest pytest-timeout pytest-xdist
 	.venv-sglang/bin/python $<
+	touch $@
+
+.venv-sglang/.oldest: .venv-sglang/.sglang
+	.venv-sglang/bin/python tests/real_sglang/install.py $(OLDEST_SGLANG)
 	touch $@
 
 .venv/transformers/%: | .venv/.dev

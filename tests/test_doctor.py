@@ -246,7 +246,7 @@ def test_each_gpus_link(tmp_path, monkeypatch):
         ("vllm", "0.99.0", "warning: kvlift was not tested with vLLM 0.99.0 -> install vLLM 0.32 to"),
         ("sglang", "0.5.1", "failure: SGLang 0.5.1 is too old"),
         ("sglang", "0.5.23", "ok: SGLang 0.5.23"),
-        ("sglang", "1.0.0", "warning: kvlift was not tested with SGLang 1.0.0"),
+        ("sglang", "9.0.0", "warning: kvlift was not tested with SGLang 9.0.0"),
         ("transformers", "5.9.0", "note: Transformers 5.9.0 is too old"),
     ],
 )

@@ -2,6 +2,7 @@ import os
 import runpy
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,12 @@ SITE = Path(__file__).with_name("site")
 runpy.run_path(str(SITE / "sitecustomize.py"))
 _METRICS = tempfile.TemporaryDirectory()
 
+MODELS = {"llama", "commandr", "deepseek_v2", "gemma3_causal", "llava"}
+"""The modules of the models that the tests serve. SGLang would import all of its models at each start."""
+_ALL_MODELS = {path.stem for path in Path(find_spec("sglang").origin).with_name("srt").glob("models/*")}
+
 os.environ.update(
+    SGLANG_DISABLED_MODEL_ARCHS=",".join(_ALL_MODELS - MODELS),
     DO_NOT_TRACK="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     SGLANG_USE_CPU_ENGINE="1",

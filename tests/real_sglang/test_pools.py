@@ -232,6 +232,7 @@ CASES = {
 }
 
 
+@pytest.mark.each_release
 @pytest.mark.parametrize("packing", ["off", "on"])
 @pytest.mark.parametrize("case", CASES)
 def test_a_prefix_comes_back_into_other_pages_and_touches_no_more(cleanup, case, packing):

@@ -49,4 +49,4 @@ def numbers(version: str) -> tuple[int, ...]:
 
 
 VLLM = Releases("vLLM", "0.32", "0.36", untagged="0.1")
-SGLANG = Releases("SGLang", "0.5.23", "0.5.23", untagged="0.0.0")
+SGLANG = Releases("SGLang", "0.5.23", "1.0.1", untagged="0.0.0")

@@ -5,6 +5,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 ABSENT = ("sgl_kernel", "torchvision")
+CALLS_THEM_AT_IMPORT = ("sglang.srt.multimodal.exact_gpu_image_preprocess",)
 
 
 class _Absent(type):
@@ -28,7 +29,8 @@ class _Finder:
     def find_spec(self, name, path, target=None):
         # Whoever only asks whether the package is there, as Transformers does, is told the truth.
         asking = sys._getframe(2).f_code.co_name == "find_spec"
-        return ModuleSpec(name, self, is_package=True) if name.partition(".")[0] in ABSENT and not asking else None
+        is_absent = name.partition(".")[0] in ABSENT or name in CALLS_THEM_AT_IMPORT
+        return ModuleSpec(name, self, is_package=True) if is_absent and not asking else None
 
     def create_module(self, spec):
         return _Package(spec.name)
@@ -37,4 +39,4 @@ class _Finder:
         pass
 
 
-sys.meta_path.append(_Finder())
+sys.meta_path.insert(0, _Finder())
