@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: demo test lint format docs test-install test-deploy test-transformers test-vllm test-sglang test-mooncake
-.PHONY: soak test-soak fuzz test-gpu test-vllm-gpu memcheck gpu-wheels environments
+.PHONY: soak test-soak fuzz test-gpu test-vllm-gpu test-sglang-gpu memcheck gpu-wheels environments
 
 demo: .venv/.demo
 	$(BIN)/kvlift demo
@@ -95,6 +95,10 @@ fuzz: .venv/.dev
 # Uses $(PYTHON)'s own vLLM, beside which kvlift must be installed. It needs a whole GPU of 80 GB, and 110 GB of RAM.
 test-vllm-gpu:
 	PYTHONPATH=$(CURDIR)/src:$(PYTHONPATH) $(PYTHON) $(VLLM_PYTEST)
+
+# Uses $(PYTHON)'s own SGLang. It needs 40 GB of GPU memory, 100 GB of RAM, and 17 GB in TMPDIR.
+test-sglang-gpu:
+	PYTHONPATH=$(CURDIR)/src:$(PYTHONPATH) $(PYTHON) -m pytest -q -s --noconftest tests/real_sglang_gpu $(PYTEST_ARGS)
 
 # Downloads nothing: it uses $(PYTHON)'s own CUDA build of torch, plus any wheels in .wheels/.
 test-gpu: export PYTHONPATH := src:build/gpu-site:$(PYTHONPATH)

@@ -1,5 +1,6 @@
 """What the SGLang linker promises, and how it keeps that under faults. `real_sglang/` has the engine itself."""
 
+import threading
 import time
 
 import numpy as np
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 from kvlift.cache import crew, solo
 from kvlift.cache.claims import restorable
+from kvlift.engines.sglang.epoch import Epoch
 from kvlift.planner import Rule, longest_hit
 from kvlift.transfer.chunk import MAGIC
 from kvlift.transfer.mover import DeviceError
@@ -215,3 +217,64 @@ def test_a_failing_device_is_reported_after_the_forward_pass(monkeypatch):
         linked.bridge.layer_done_counter.wait_until(0)
         assert not linked.bridge.finish_layer_wise_loading(index)
         assert (linked.crew.metrics.total("failed_loads"), linked.report()["leases"]) == (1, 0)
+
+
+class Engine:
+    """An epoch, and the count of forward passes that it follows."""
+
+    def __init__(self):
+        self.passes = 0
+        self.epoch = Epoch("run", forward_passes=lambda: self.passes)
+
+
+def test_a_save_that_is_pending_when_the_weights_change_is_dropped():
+    with Linked() as linked:
+        epoch, held = linked.bridge._epoch, threading.Event()
+        linked.bridge._solo.save(lambda: held.wait() and {}, 0)
+        assert linked.bridge.offload(linked.transfers(KEYS, range(16)))
+        epoch.set_weights("other")
+        held.set()
+        assert [linked.saved(), linked.saved()] == [True, False]
+        epoch.set_weights("")
+        assert linked.lookup(KEYS) == 0
+        assert linked.crew.metrics.take()["dropped_chunks"] == {"reset": 4}
+
+
+@pytest.mark.parametrize(
+    ("events", "saves"),
+    [
+        ("begin change", True),
+        ("forward begin change", False),
+        ("load begin change", False),
+        ("forward begin flush change", True),
+        ("forward begin flush forward change", False),
+        ("forward begin change flush", True),
+        ("forward begin keep", True),
+        ("begin forward keep", False),
+        ("forward begin change begin keep", False),
+        ("begin", False),
+    ],
+)
+def test_saves_stop_while_the_engine_may_hold_kv_of_other_weights(events, saves):
+    engine = Engine()
+    actions = {
+        "forward": lambda: setattr(engine, "passes", engine.passes + 1),
+        "load": engine.epoch.load_salt,
+        "begin": engine.epoch.begin_update,
+        "change": lambda: engine.epoch.set_weights("other"),
+        "keep": engine.epoch.keep_weights,
+        "flush": engine.epoch.note_flush,
+    }
+    for event in events.split():
+        actions[event]()
+    assert (engine.epoch.save_salt() is not None) == saves
+
+
+def test_weights_that_cant_be_named_never_get_an_earlier_salt():
+    epoch = Engine().epoch
+    salts = [epoch.load_salt()]
+    for change in (lambda: epoch.set_weights(None), lambda: epoch.set_weights(None), epoch.reset, epoch.begin_update):
+        change()
+        salts.append(epoch.load_salt())
+    assert len(set(salts)) == 5
+    assert all("run" in salt for salt in salts[1:])

@@ -24,7 +24,8 @@ def install(*arguments):
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        install("--no-deps", "--upgrade", "--target", Path(sys.prefix, "releases", sys.argv[1]), f"sglang=={sys.argv[1]}")
+        release = sys.argv[1]
+        install("--no-deps", "--upgrade", "--target", Path(sys.prefix, "releases", release), f"sglang=={release}")
     else:
         install(*NEEDS.split())
         install("--no-deps", *ALONE.split())

@@ -16,8 +16,7 @@ def stand_in():
     MHATokenToKVPoolHost.load_to_device_per_layer = _load_layer
     TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda _: 1
     AttentionBackendRegistry.register("torch_native", lambda *_: AttnForwardMethod.MLA)
-    for name in ("get_key_buffer", "get_value_buffer"):
-        setattr(SWAKVPool, name, partialmethod(_by_full_slot, getattr(SWAKVPool, name)))
+    SWAKVPool.__init__ = partialmethod(_read_windows_by_full_slot, SWAKVPool.__init__)
 
 
 def unpin():
@@ -28,10 +27,12 @@ def unpin():
         setattr(torch, name, lambda *arguments, make=make, pin_memory=False, **keywords: make(*arguments, **keywords))
 
 
-def _by_full_slot(pool, get_buffer, layer):
+def _read_windows_by_full_slot(pool, init, *arguments, **keywords):
     """SGLang's torch backend reads a window's pool at the full pool's slots, where its others translate them."""
-    buffer = get_buffer(pool, layer)
-    return buffer[pool.full_to_swa_index_mapping] if pool.layers_mapping[layer][1] else buffer
+    init(pool, *arguments, **keywords)
+    for name in ("get_key_buffer", "get_value_buffer"):
+        get = getattr(pool.swa_kv_pool, name)
+        setattr(pool.swa_kv_pool, name, lambda layer, get=get: get(layer)[pool.full_to_swa_index_mapping])
 
 
 def _back_up(pool, _, host_slots, device_slots, *__, **___):

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import re
 import shlex
 import signal
 import sys
@@ -22,6 +23,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from sglang.srt.entrypoints.http_server import launch_server
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.utils import get_hash_str
+from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
 from kvlift.engines.sglang.launch import attach
@@ -39,6 +41,8 @@ ON_CPU = shlex.split("""
     --max-total-tokens 2048 --context-length 1024 --max-running-requests 8 --skip-server-warmup --sleep-on-idle
     --host 127.0.0.1 --enable-metrics
 """)
+ADMIN_KEY = ["--admin-api-key", "test"]
+ADMIN = {"Authorization": "Bearer test"}
 HICACHE = ["--enable-hierarchical-cache", "--hicache-storage-prefetch-policy", "wait_complete"]
 
 
@@ -122,7 +126,7 @@ class Client:
         eventually(is_up, 300)
 
     def post(self, path, **body):
-        response = requests.post(f"{self.url}/{path}", json=body)
+        response = requests.post(f"{self.url}/{path}", json=body, headers=ADMIN)
         assert response.ok, response.text
         return response
 
@@ -137,7 +141,7 @@ class Client:
         return self.answers([prompt], **options)[0]
 
     def flush(self):
-        eventually(lambda: requests.post(f"{self.url}/flush_cache").ok)
+        eventually(lambda: requests.post(f"{self.url}/flush_cache", headers=ADMIN).ok)
 
     def metrics(self):
         time.sleep(2 * REPORT_SECONDS)
@@ -180,11 +184,20 @@ class Client:
 
 
 class Server(Client):
-    def __init__(self, model, *flags, inside=lambda: None, **settings):
+    def __init__(self, model, *flags, inside=lambda: None, with_kvlift=True, **settings):
         """`inside` runs in the server's process, before it starts."""
         super().__init__(port := free_port())
-        command = ["--model-path", str(model), "--port", str(port), *ON_CPU, *map(str, flags)]
-        arguments = attach(command, {"host_size": "128MB"} | settings)
+        command = [
+            "--model-path",
+            str(model),
+            "--port",
+            str(port),
+            *ON_CPU,
+            "--admin-api-key",
+            "test",
+            *map(str, flags),
+        ]
+        arguments = attach(command, {"host_size": "128MB"} | settings) if with_kvlift else command
         self._log = Path(tempfile.mkdtemp(), "log")
 
         def serve():
@@ -196,6 +209,7 @@ class Server(Client):
             on_cpu.stand_in()
             _wipe_at_flush()
             inside()
+            load_plugins()
             launch_server(prepare_server_args(arguments))
 
         self._process = forked(serve)
@@ -209,6 +223,14 @@ class Server(Client):
         root = psutil.Process(self._process.pid)
         sockets = (own for each in (root, *root.children(recursive=True), *stores()) for own in each.net_connections())
         return {own.laddr.ip for own in sockets if own.status == psutil.CONN_LISTEN}
+
+    def refusal(self):
+        """Wait for the server to fail at start. Returns kvlift's error."""
+        self._process.join(120)
+        has_exited = not self._process.is_alive()
+        self.__exit__()
+        assert has_exited
+        return re.search(r"^kvlift.errors.\w+Error: (.*)", self.log, re.MULTILINE)[1]
 
     def __enter__(self):
         try:

@@ -5,10 +5,9 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.commands import namespaces, reading
 from tests.engines import SIZES, stores
 from tests.real_sglang import on_cpu
-from tests.real_sglang.server import HICACHE, Server, forked, report, tokens, zero_store
+from tests.real_sglang.server import Server, forked, report, tokens, zero_store
 from tests.support import eventually
 
 KINDS = {
@@ -34,10 +33,11 @@ KINDS = {
 TINY = ["--skip-tokenizer-init", "--page-size", 16]
 
 
-def write_model(path, kind="llama", seed=0):
+def write_model(path, kind="llama", seed=0, **sizes):
     def write():
         torch.manual_seed(seed)
-        AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SIZES | KINDS[kind])).save_pretrained(path)
+        config = AutoConfig.for_model(kind, **SIZES | KINDS[kind] | sizes)
+        AutoModelForCausalLM.from_config(config).save_pretrained(path)
 
     forked(write).join()
     return path
@@ -72,6 +72,7 @@ def assert_close(scored, reference):
     assert [logprob for _, logprob in scored] == pytest.approx([logprob for _, logprob in reference], abs=1e-3)
 
 
+@pytest.mark.each_release
 def test_pages_of_one_token_are_stored_in_chunks_wherever_prompts_part(tmp_path):
     shared = tokens(100)
     first, second = shared + tokens(110, seed=1), shared + tokens(110, seed=2)
@@ -123,29 +124,6 @@ def test_a_frozen_store_costs_a_recompute(tmp_path):
         assert server.metrics()["errors"] == 1
 
 
-@pytest.mark.parametrize("door", [[], HICACHE], ids=["linker", "storage"])
-def test_new_weights_get_new_keys_that_no_later_run_has(tmp_path, door):
-    prompt, old, new = tokens(330), write_model(tmp_path / "old"), write_model(tmp_path / "new", seed=1)
-    with Server(old, *TINY, *door, disk_path=tmp_path / "disk") as server:
-        before = server.reference(prompt, 320)
-        server.flush()
-        server.post("update_weights_from_disk", model_path=str(new))
-        after = server.reference(prompt, 320)
-        assert server.replay(prompt, "host", 320) == after != before
-    with Server(old, *TINY, *door, disk_path=tmp_path / "disk", log_requests=True) as server:
-        assert server.replay(prompt, "disk", 320) == before
-        assert f"tokens={320 if door else 330} engine=0 matched=320 disk=320 ended=tail" in server.log
-        assert reading()["total"]["tiers"]["disk"]["loaded_tokens"] == 320
-        # The first run's, as the disk has kept it, and this one's.
-        earlier, own = namespaces()
-        assert (own["fields"]["engine"], own["differs"]) == (["SGLang"], {earlier["id"]: ["epoch"]})
-        # Between these two, a trainer writes the weights by RDMA, with no further call.
-        for call in ("begin_weight_update", "end_weight_update"):
-            server.post(call)
-            server.miss(prompt)
-        assert server.log.count("matched=0 ended=absent") == 2
-
-
 def test_an_adapter_is_named_by_its_contents(tmp_path):
     prompt, model, adapter = tokens(200), write_model(tmp_path / "model"), tmp_path / "adapter"
 
@@ -189,6 +167,7 @@ def test_an_embedding_waits_for_its_hit(tmp_path):
         assert restored == pytest.approx(cold, abs=1e-5)
 
 
+@pytest.mark.each_release
 def test_a_sliding_window(tmp_path):
     with Server(write_model(tmp_path, "cohere2"), *TINY) as server:
         assert "hybrid_swa=True" in server.log
@@ -202,9 +181,10 @@ def test_two_ranks_store_each_different_shard_once(tmp_path, kind, copies):
         assert server.metrics()["saved_chunks[raw]"] == report()["chunks"] == 3 * copies
 
 
+@pytest.mark.each_release
 def test_data_parallel_attention_shares_one_store(tmp_path):
     prompt = tokens(200)
-    with Server(write_model(tmp_path, "deepseek_v2"), *TINY, "--tp", 2, "--dp", 2, "--enable-dp-attention") as server:
+    with Server(write_model(tmp_path, "deepseek_v2"), *TINY, "--tp", 2, "--attn-dp-size", 2) as server:
         reference = server.reference(prompt, 192, routed_dp_rank=0)
         assert server.replay(prompt, "host", 192, routed_dp_rank=1) == reference
         zero_store()

@@ -6,6 +6,7 @@ import time
 from array import array
 from contextlib import ExitStack
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, PoolHitPolicy, PoolName, PoolTransfer
 from sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler import build_kv_host_pool
 from sglang.srt.mem_cache.pool_host import common
-from sglang.srt.mem_cache.pool_host.dsa import DSAIndexerPoolHost, make_dsa_indexer_pool_decl
+from sglang.srt.mem_cache.pool_host.dsa import DSAIndexerPoolHost
 from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
@@ -30,8 +31,9 @@ from sglang.srt.runtime_context import get_context, get_parallel
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from kvlift import ConfigError, LayoutError
-from kvlift.engines.sglang import KVLiftLinker, KVLiftStorage
-from kvlift.engines.sglang.identity import epoch, model_name, option, this_run
+from kvlift.engines.sglang import KVLiftLinker, KVLiftStorage, plugin
+from kvlift.engines.sglang.epoch import Epoch
+from kvlift.engines.sglang.identity import ModelName
 from tests.faulty import failing
 from tests.real_sglang.server import report, tokens
 from tests.support import eventually
@@ -45,11 +47,14 @@ def cleanup(monkeypatch):
     monkeypatch.setenv("SGLANG_RUN_ID", f"sglang-run-{time.time()}-{os.getpid()}")
     monkeypatch.setattr(common, "_cuda_host_register", lambda *_: None)
     arguments = {"device": "cpu", "hicache_storage_backend": "dynamic", "hicache_ratio": 2, "hicache_size": 0}
+    arguments["served_model_name"] = "test"
     ranks = dict.fromkeys(("tp_rank", "attn_tp_rank", "pp_rank", "dp_rank"), 0)
     # What kvlift does to this process must not be inherited by the servers that later tests fork.
     monkeypatch.setattr(unified_radix_cache, "UnifiedCacheLinkerWrapper", unified_radix_cache.UnifiedCacheLinkerWrapper)
+    plugin.patch_linker_wrapper()
+    model = SimpleNamespace(name=ModelName("test", None, {}, False), former_name=None, epoch=Epoch())
+    monkeypatch.setattr(plugin.this_process, "model", model)
     with ExitStack() as stack:
-        stack.callback(epoch.cache_clear)
         stack.enter_context(get_context().override_server_args(**arguments, _mamba_cache_chunk_size=64))
         stack.enter_context(get_parallel().override(**ranks))
         yield stack
@@ -106,6 +111,20 @@ def hybrid(page, **options):
     )  # fmt: skip
 
 
+def tree_of(components):
+    """What `CacheInitParams` is told of the tree's components."""
+    if not hasattr(CacheInitParams, "tree_slots"):
+        return {"tree_components": tuple(components)}
+    from sglang.srt.mem_cache.kv.plan import TREE_STATE, TREE_TOKEN, TREE_WINDOW, TreeSlot
+
+    slots = {
+        "FULL": {"family": TREE_TOKEN},
+        "SWA": {"family": TREE_WINDOW, "window": WINDOW},
+        "MAMBA": {"family": TREE_STATE, "checkpoint_interval": 64},
+    }
+    return {"tree_slots": tuple(TreeSlot(component=own.name, **slots[own.name]) for own in components)}
+
+
 def parameters(pool, drafts=(), sidecars=()):
     page, components = pool.page_size, [ComponentType.FULL]
     requests = pools.ReqToTokenPool(4, SIZE, "cpu", False)
@@ -120,7 +139,7 @@ def parameters(pool, drafts=(), sidecars=()):
         requests = recurrent_requests()
         components.append(ComponentType.MAMBA)
     return CacheInitParams(
-        False, requests, allocator, page, tree_components=tuple(components), enable_mamba_extra_buffer=True,
+        False, requests, allocator, page, **tree_of(components), enable_mamba_extra_buffer=True,
         sliding_window_size=WINDOW if ComponentType.SWA in components else None,
         mtp_draft_device_pools=drafts, sidecar_draft_device_pools=sidecars,
     )  # fmt: skip
@@ -267,6 +286,7 @@ def test_the_start_up_line_advises_larger_pages_where_they_are_the_chunks(cleanu
     assert ("use --page-size 16 or more" in caplog.text) == advised
 
 
+@pytest.mark.each_release
 def test_a_recurrent_hit_ends_at_a_state(cleanup):
     tree, prompt = Tree(parameters(hybrid(16)), cleanup), tokens(LENGTH)
     for length in (64, 192):
@@ -274,7 +294,54 @@ def test_a_recurrent_hit_ends_at_a_state(cleanup):
         tree.save(prompt[:length])
     tree.start_afresh()
     assert [tree.look_up(prompt[:length])[1] for length in (48, 64, 176, 192, 256)] == [0, 64, 64, 192, 192]
-    assert tree.params.req_to_token_pool.layer_transfer_counter is tree.linker.layer_done_counter
+    requests = tree.params.req_to_token_pool
+    if hasattr(requests, "register_layer_transfer_counter"):
+        assert requests.layer_transfer_counter is tree.linker.layer_done_counter
+
+
+def test_ranks_that_agree_on_a_shorter_hit_load_it_with_no_second_lookup(cleanup):
+    tree, prompt = Tree(parameters(mha(16)), cleanup), tokens(LENGTH)
+    tree.start_afresh()
+    sources, saved = tree.save(prompt)["kv"], tree.copy()["kv"]
+    tree.start_afresh()
+
+    def with_a_rank_that_has_half(mask, _):
+        # One flag for each length in pages, and then how far the longest hit falls short.
+        if mask.ndim:
+            mask[LENGTH // 32 + 1 : -1] = 0
+
+    tree.cache._all_reduce_attn_groups = with_a_rank_that_has_half
+    request, hit = tree.look_up(prompt + tokens(128, seed=1))
+    assert (hit, tree.linker._crew.metrics.total("lookups")) == (LENGTH // 2, 1)
+    targets = tree.load(request, hit)["kv"]
+    for found, original in zip(tree.buffers["kv"], saved, strict=True):
+        assert torch.equal(found[targets], original[sources[: len(targets)]])
+
+
+def test_a_decode_host_that_skips_its_prompt_saves_the_rest_in_the_right_chunks(cleanup):
+    tree, prompt = Tree(parameters(mha(16)), cleanup), tokens(LENGTH)
+    tree.start_afresh()
+    with tree.cache.linker.skip_offload_prefix(80):
+        sources, saved = tree.save(prompt)["kv"], tree.copy()["kv"]
+    tree.start_afresh()
+    targets = tree.load(tree.look_up([*prompt, 1])[0], LENGTH)["kv"]
+    for found, original in zip(tree.buffers["kv"], saved, strict=True):
+        assert torch.equal(found[targets], original[sources])
+
+
+def test_a_second_window_is_refused(cleanup):
+    params = parameters(windowed(16))
+    components = {*params.tree_components, ComponentType.of("window_512")}
+    with pytest.raises(LayoutError, match="the pool window_512"):
+        KVLiftLinker(None, params, components=components, extra_config={})
+
+
+def test_the_prefetch_mode_is_refused(cleanup):
+    params = parameters(mha(16))
+    cleanup.callback((linker := link(params)).close)
+    linker.load_mode = "prefetch"
+    with pytest.raises(ValueError, match="does not support load_mode='prefetch'"):
+        unified_radix_cache.UnifiedCacheLinkerWrapper(UnifiedRadixCache(params), linker)
 
 
 def test_a_drafts_layers_follow_the_targets_and_arrive_with_its_last(cleanup):
@@ -309,32 +376,6 @@ def test_a_bad_setting_is_named(cleanup):
         link(parameters(mha(16)), host_szie="1GB")
 
 
-@pytest.mark.parametrize(
-    "given",
-    [
-        {"weight_cache_mode": "client"},
-        {"kt_weight_path": "experts"},
-        {"modelopt_checkpoint_restore_path": "quantised.pt"},
-        {"forward_hooks": [{"hook_factory": "steering:add"}]},
-    ],
-)
-def test_weights_that_the_models_files_dont_name_are_this_runs_alone(cleanup, monkeypatch, given):
-    monkeypatch.setattr("kvlift.engines.weights.identify", lambda *_: "the files")
-    assert this_run() not in model_name()
-    cleanup.enter_context(get_context().override_server_args(**given))
-    assert this_run() in model_name()
-
-
-def test_weights_in_a_download_folder_are_named_by_their_own_commit(cleanup, monkeypatch, tmp_path):
-    monkeypatch.setattr("kvlift.engines.weights.identify", lambda *_: "the config's commit")
-    (ref := tmp_path / f"models--{option('model_path')}/refs/main").parent.mkdir(parents=True)
-    cleanup.enter_context(get_context().override_server_args(download_dir=str(tmp_path)))
-    ref.write_text("a" * 40)
-    stale = model_name()
-    ref.write_text("b" * 40)
-    assert model_name() != stale
-
-
 def host_pools(kind, layout):
     """By name: a pool, and its memory."""
     with get_context().config_bag("memory").override(hicache_mem_layout=layout):
@@ -342,7 +383,11 @@ def host_pools(kind, layout):
         kv = build_kv_host_pool(kv_pool=device or mha(16), page_size=(device or mha(16)).page_size)
         found = {PoolName.KV: (kv, [kv.k_buffer, kv.v_buffer] if hasattr(kv, "v_head_dim") else [kv.kv_buffer])}
         if kind == "indexer":
-            own = DSAIndexerPoolHost(make_dsa_indexer_pool_decl(device), kv)
+            own = DSAIndexerPoolHost(
+                device.get_device_pool_infos()[1].buffer_info, layer_mapping={0: 0, 1: 1, 2: 2},
+                target_device_layer_num=3, num_host_pages=kv.page_num, transfer_page_size=kv.page_size, layout=layout,
+                buffer_device="cpu", dtype=device.store_dtype,
+            )  # fmt: skip
             found[PoolName.INDEXER] = own, [own.index_k_with_scale_buffer]
         if kind == "window":
             own = build_kv_host_pool(kv_pool=mha(16, 2), page_size=16)

@@ -55,7 +55,7 @@ def schedule(rank, folder):
             bridge.num_completed_offloads()
             lengths = bridge.lookup(str(step), linked.transfers(keys))
             own_hits.append((fault, max(lengths, default=0)))
-            if hit := agree(lengths):
+            if hit := agree(lengths)[0]:
                 target = range(7 * PAGES, 7 * PAGES + hit)
                 linked.tensor[:, :, target] = 0
                 calls.append(["load", hit, bridge.load(str(step), linked.transfers(keys[:hit], target))])

@@ -28,8 +28,11 @@ MAX_WAITERS = MAX_SAVES = 1024
 
 log = logging.getLogger("kvlift")
 
-Ready = Callable[[], Mapping[int, tuple[Sequence[bytes], Array]]]
-"""Waits, on another thread, until a save's KV is written. Returns its digests and blocks, by lane."""
+Ready = Callable[[], Mapping[int, tuple[Sequence[bytes], Array]] | None]
+"""Waits, on another thread, until a save's KV is written. Returns its digests and blocks, by lane.
+
+None drops the save: the weights have changed.
+"""
 
 
 class Hit(NamedTuple):
@@ -178,7 +181,9 @@ class Solo:
 
     def _save(self, ready: Ready, chunks: int, fence: object, _: bool) -> bool:
         try:
-            lanes = ready()
+            if (lanes := ready()) is None:
+                self._crew.metrics.record("dropped_chunks", chunks, "reset")
+                return False
             runs = [own.run_at(*lanes[own.lane]) for own in self._shares if own.saves and own.lane in lanes]
         except Exception as error:  # noqa: BLE001 - whatever failed, the engine must get its blocks back
             self._crew.metrics.record("errors", 1)

@@ -1,9 +1,8 @@
 """kvlift as a cache linker or a storage backend of unmodified SGLang. `docs/sglang.md` is its manual."""
 
-from importlib import import_module
-
 from kvlift.engines.releases import SGLANG
 from kvlift.engines.sglang.launch import LINKER, STORAGE, server_args
+from kvlift.engines.sglang.plugin import import_ours
 
 __all__ = ["server_args"]
 
@@ -15,4 +14,4 @@ def __getattr__(name: str) -> object:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     SGLANG.check()
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return getattr(import_ours(_MODULES[name]), name)

@@ -3,7 +3,7 @@
 A chunk is named by the hash of its last page, which stands for all that comes before.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from hashlib import sha256
 from itertools import count
@@ -14,6 +14,7 @@ import torch
 
 from kvlift.cache.crew import Crew
 from kvlift.cache.solo import Hit, Restoring, Solo
+from kvlift.engines.sglang.epoch import Epoch
 from kvlift.engines.sglang.pools import FULL, LANES, STATE, Captured
 from kvlift.keys import DIGEST_BYTES
 from kvlift.planner import NOT_HELD
@@ -21,8 +22,8 @@ from kvlift.planner.outcomes import Outcomes
 from kvlift.transfer.codec import Array
 
 
-def digests(hashes: Iterable[str], epoch: str) -> list[bytes]:
-    return [sha256((own + epoch).encode()).digest()[:DIGEST_BYTES] for own in hashes]
+def digests(hashes: Iterable[str], salt: str) -> list[bytes]:
+    return [sha256((own + salt).encode()).digest()[:DIGEST_BYTES] for own in hashes]
 
 
 def pages_of(slots: torch.Tensor, page_size: int) -> Array:
@@ -51,12 +52,12 @@ class Bridge:
         self,
         crew: Crew,
         captured: Captured,
-        epoch: Callable[[], str] = str,
+        epoch: Epoch | None = None,
         forward_stream: "torch.cuda.Stream | None" = None,
         rank: int = 0,
         log_requests: bool = False,
     ) -> None:
-        self._crew, self._epoch, self._counts_tokens = crew, epoch, rank == 0
+        self._crew, self._epoch, self._counts_tokens = crew, epoch or Epoch(), rank == 0
         self._solo = Solo(crew, captured.shares, captured.rules, max(captured.copies))
         self._page_size = captured.page_size
         self._span = captured.rules[0].chunk_tokens // captured.page_size
@@ -77,12 +78,12 @@ class Bridge:
     def lookup(self, rid: str, transfers: Sequence[Any]) -> list[int]:
         self._crew.link.wake()
         ends = transfers[0].keys[self._span - 1 - self._skipped :: self._span]
-        hits, self._whys[rid] = self._solo.lookup(rid, digests(ends, self._epoch()))
+        hits, self._whys[rid] = self._solo.lookup(rid, digests(ends, self._epoch.load_salt()))
         return [hit * self._span - self._skipped for hit in hits]
 
     def load(self, rid: str, transfers: Sequence[Any]) -> bool:
         hashes = transfers[0].keys
-        if hit := self._solo.accept(digests(hashes[-1:], self._epoch())[0], len(hashes) * self._page_size):
+        if hit := self._solo.accept(digests(hashes[-1:], self._epoch.load_salt())[0], len(hashes) * self._page_size):
             self._queued[rid], self._tiers[rid] = (hit, transfers), hit.tokens
         return hit is not None
 
@@ -133,14 +134,16 @@ class Bridge:
         # Waiting for the slots here would keep the scheduler from running ahead of the GPU.
         slots = [pool.device_indices.to("cpu", non_blocking=True, copy=True) for pool in transfers]
         ends = [pool.keys[self._span - 1 :: self._span] for pool in transfers]
-        names, epoch, events = [pool.name for pool in transfers], self._epoch(), self._events()
+        names, salt, events = [pool.name for pool in transfers], self._epoch.save_salt(), self._events()
 
-        def ready() -> dict[int, tuple[list[bytes], Array]]:
+        def ready() -> dict[int, tuple[list[bytes], Array]] | None:
             for event in events:
                 if not event.query():
                     event.synchronize()
+            if salt is None or salt != self._epoch.save_salt():
+                return None
             each = zip(names, ends, slots, strict=True)
-            return {LANES[name]: (digests(hashes, epoch), self._blocks(name, own)) for name, hashes, own in each}
+            return {LANES[name]: (digests(hashes, salt), self._blocks(name, own)) for name, hashes, own in each}
 
         self._solo.save(ready, sum(map(len, ends)))
         return True

@@ -31,7 +31,7 @@ def is_replicated(pool: Any) -> bool:
     return type(pool).__name__ in _REPLICATED
 
 
-def share_of(name: str, pool: Any, model: str, shard: list[int]) -> Share:
+def share_of(name: str, pool: Any, model: str, shard: list[int], former_model: str | None) -> Share:
     """A chunk is one page, since SGLang doesn't tell a storage backend where in a prefix its pages are."""
     kind, size, state = type(pool).__name__, pool.page_size, name == "mamba"
     pages = pool.size // size
@@ -48,4 +48,5 @@ def share_of(name: str, pool: Any, model: str, shard: list[int]) -> Share:
         memory = torch.frombuffer((ctypes.c_uint8 * (last + length - start)).from_address(start), dtype=torch.uint8)
         layers += torch.split(memory.as_strided((pages, length), (second - start, 1)), MAX_SEGMENT // 2, dim=1)
     group = Group(layers, f"block opaque:{pool.layout}", state=state, block_size=size)
-    return Share(0, Lane(Rule(size, size, None)), group, model, _Shard(name, kind, str(pool.dtype), *shard), saves=True)
+    lane, part = Lane(Rule(size, size, None)), _Shard(name, kind, str(pool.dtype), *shard)
+    return Share(0, lane, group, model, part, saves=True, former_model=former_model)

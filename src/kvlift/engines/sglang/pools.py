@@ -69,7 +69,14 @@ def buffers_of(params: Any, has_state: bool) -> list[Buffer]:
 
 
 def capture(
-    buffers: Sequence[Buffer], page_size: int, window: int | None, chunk_tokens: int, model: str, rank: int, ranks: int
+    buffers: Sequence[Buffer],
+    page_size: int,
+    window: int | None,
+    chunk_tokens: int,
+    model: str,
+    rank: int,
+    ranks: int,
+    former_model: str | None = None,
 ) -> Captured:
     alike: dict[tuple[int, bool], list[Buffer]] = defaultdict(list)
     for buffer in buffers:
@@ -86,7 +93,7 @@ def capture(
         )
         copies.append(1 if replicated else ranks)
         shard = _Shard(number, layers, rank % copies[-1], copies[-1])
-        shares.append(Share(number, lane, group, model, shard, saves=rank < copies[-1]))
+        shares.append(Share(number, lane, group, model, shard, saves=rank < copies[-1], former_model=former_model))
         rules.append(lane.rule)
     return Captured(page_size, shares, rules, copies, max(buffer.layer for buffer in buffers) + 1)
 

@@ -13,9 +13,11 @@ from kvlift.cache.shares import Share
 from kvlift.cache.solo import Restoring, save_now
 from kvlift.cache.streaming import STALL_SECONDS
 from kvlift.engines.sglang.bridge import digests, pages_of
+from kvlift.engines.sglang.checks import checked_settings
 from kvlift.engines.sglang.host_pools import is_replicated, share_of
-from kvlift.engines.sglang.identity import epoch, model_name, option
-from kvlift.engines.sglang.tenant import Tenant, checked_settings
+from kvlift.engines.sglang.options import option
+from kvlift.engines.sglang.plugin import loaded_model
+from kvlift.engines.sglang.tenant import Tenant
 from kvlift.errors import ConfigError
 from kvlift.planner import Rule
 from kvlift.planner.outcomes import Outcomes
@@ -34,7 +36,8 @@ class KVLiftStorage(HiCacheStorage):
         if option("hicache_storage_backend") != "dynamic":
             raise ConfigError("kvlift can't know the weights of a running engine: attach it at start")
         self._settings = checked_settings(extra.get("kvlift", {}), "SGLang's storage config")
-        self._config, self._model, self._epoch = config, model_name(), epoch()
+        self._config, self._model = config, loaded_model()
+        self._epoch = self._model.epoch
         # Holding the pools is what keeps the captured addresses valid.
         self._pools: dict[Any, Any] = {}
         self._shares: dict[Any, Share] = {}
@@ -54,7 +57,7 @@ class KVLiftStorage(HiCacheStorage):
         for name, pool in self._pools.items():
             rank, ranks = (0, 1) if config.is_mla_model and is_replicated(pool) else (config.tp_rank, config.tp_size)
             shard = [rank, ranks, config.pp_rank, config.pp_size, config.attn_cp_rank, config.attn_cp_size]
-            self._shares[name] = share_of(str(name), pool, self._model, shard)
+            self._shares[name] = share_of(str(name), pool, self._model.name.current, shard, self._model.former_name)
             copies.append(ranks * config.pp_size)
         # The new one first, or the store would exit with its last client.
         earlier, self._tenant = self._tenant, Tenant([*self._shares.values()], self._settings, copies, self._model)
@@ -71,7 +74,7 @@ class KVLiftStorage(HiCacheStorage):
         for pool in pool_transfers or ():
             trailing = pool.hit_policy == PoolHitPolicy.TRAILING_PAGES
             rules[pool.name] = _WHOLE._replace(reach=max(1, len(pool.keys or ()))) if trailing else _WHOLE
-        pages = digests(keys[: MAX_KEYS // len(rules)], self._epoch())
+        pages = digests(keys[: MAX_KEYS // len(rules)], self._epoch.load_salt())
         names = [self._shares[name].space + page for page in pages for name in rules]
         self._crew.metrics.record("lookups", 1)
         with suppress(StoreDown), self._crew.link.use() as attached:
@@ -103,7 +106,7 @@ class KVLiftStorage(HiCacheStorage):
 
     def clear(self) -> None:
         """Other engines may share the chunks, so this one only stops using them."""
-        self._epoch.update()
+        self._epoch.reset()
 
     def close(self) -> None:
         tenant, self._tenant = self._tenant, None
@@ -125,7 +128,7 @@ class KVLiftStorage(HiCacheStorage):
     def _get(self, name: Any, keys: list[str] | None, slots: torch.Tensor | None) -> list[bool]:
         if not keys or slots is None:
             return [False] * len(keys or ())
-        share, pages, done = self._shares[name], digests(keys, self._epoch()), 0
+        share, pages, done = self._shares[name], digests(keys, self._epoch.load_salt()), 0
         blocks, rule = pages_of(slots, share.group.block_size), Rule(share.format.tokens, share.format.tokens, None)
         # In parts, if host memory can't take it all at once.
         while done < len(pages):
@@ -147,5 +150,8 @@ class KVLiftStorage(HiCacheStorage):
         if not keys or slots is None:
             return [False] * len(keys or ())
         share = self._shares[name]
-        run = share.run_at(digests(keys, self._epoch()), pages_of(slots, share.group.block_size))
+        if (salt := self._epoch.save_salt()) is None:
+            self._crew.metrics.record("dropped_chunks", len(keys), "reset")
+            return [False] * len(keys)
+        run = share.run_at(digests(keys, salt), pages_of(slots, share.group.block_size))
         return [save_now(self._crew, [run], None)] * len(keys)

@@ -1,0 +1,33 @@
+"""What kvlift refuses at start, with the linker and with the storage backend alike."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from kvlift.config import Settings, load_settings
+from kvlift.engines.sglang.options import option
+from kvlift.errors import ConfigError
+
+_BOTH_WAYS = ("encoder_only", "decoder_bidirectional")
+
+
+def refuse_unservable_engine() -> None:
+    if option("nnodes") > 1 or "SGLANG_RUN_ID" not in os.environ:
+        raise ConfigError("kvlift can't serve an engine that spans hosts or runs on Ray: run without kvlift")
+    if option("dllm_algorithm"):
+        raise ConfigError("kvlift can't serve diffusion models: run without kvlift")
+
+
+def checked_settings(given: Mapping[str, object], source: str) -> Settings:
+    refuse_unservable_engine()
+    settings = load_settings(given, source=source, ranks=option("tp_size") * option("pp_size"), engine="sglang")
+    if settings.offload_prompt_only:
+        raise ConfigError("offload_prompt_only can't work in SGLang, which doesn't say where a prompt ends: unset it")
+    return settings
+
+
+def refuse_attention_both_ways(runner: Any) -> None:
+    """There, a prefix's KV depends on the tokens after it. `runner` is the target's `ModelRunner`."""
+    kinds = {getattr(getattr(module, "attn_type", None), "value", None) for module in runner.model.modules()}
+    if kinds.intersection(_BOTH_WAYS) or getattr(runner.model_config.hf_text_config, "is_causal", True) is False:
+        raise ConfigError("kvlift can't serve a model whose tokens attend to later ones: run without kvlift")
