@@ -31,6 +31,7 @@ from sglang.srt.runtime_context import get_context, get_parallel
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from kvlift import ConfigError, LayoutError
+from kvlift.engines.releases import SGLANG
 from kvlift.engines.sglang import KVLiftLinker, KVLiftStorage, plugin
 from kvlift.engines.sglang.epoch import Epoch
 from kvlift.engines.sglang.identity import ModelName
@@ -38,6 +39,7 @@ from tests.faulty import failing
 from tests.real_sglang.server import report, tokens
 from tests.support import eventually
 
+IS_OLDEST = SGLANG.installed() == SGLANG.oldest
 SIZE, LENGTH, WINDOW = 1024, 256, 70
 COMMON = {"dtype": torch.bfloat16, "device": "cpu", "enable_memory_saver": False}
 
@@ -97,8 +99,9 @@ def recurrent_requests():
     shape = Mamba2StateShape.create(
         tp_world_size=1, intermediate_size=128, n_groups=1, num_heads=4, head_dim=32, state_size=16, conv_kernel=4
     )
+    row_width = {"max_context_len" if IS_OLDEST else "row_width": SIZE}
     return pools.HybridReqToTokenPool(
-        size=4, mamba_size=16, mamba_spec_state_size=4, max_context_len=SIZE, device="cpu", enable_memory_saver=False,
+        size=4, mamba_size=16, mamba_spec_state_size=4, **row_width, device="cpu", enable_memory_saver=False,
         cache_params=Mamba2CacheParams(shape=shape, layers=[0, 2]), mamba_layer_ids=[0, 2],
         enable_mamba_extra_buffer=True,
     )  # fmt: skip
@@ -113,7 +116,7 @@ def hybrid(page, **options):
 
 def tree_of(components):
     """What `CacheInitParams` is told of the tree's components."""
-    if not hasattr(CacheInitParams, "tree_slots"):
+    if IS_OLDEST:
         return {"tree_components": tuple(components)}
     from sglang.srt.mem_cache.kv.plan import TREE_STATE, TREE_TOKEN, TREE_WINDOW, TreeSlot
 
@@ -131,6 +134,10 @@ def parameters(pool, drafts=(), sidecars=()):
     if isinstance(pool, SWAKVPool):
         allocator = SWATokenToKVPoolAllocator(SIZE, SIZE // 2, page, pool.dtype, "cpu", pool, False)
         components.append(ComponentType.SWA)
+        if not IS_OLDEST:
+            from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
+
+            kv_storage_of(requests, allocator).bind_window_retention(WINDOW, None)
     elif page == 1:
         allocator = TokenToKVPoolAllocator(SIZE, pool.dtype, "cpu", pool, False)
     else:
@@ -138,6 +145,7 @@ def parameters(pool, drafts=(), sidecars=()):
     if isinstance(pool, pools.HybridLinearKVPool):
         requests = recurrent_requests()
         components.append(ComponentType.MAMBA)
+        allocator.state = getattr(requests, "state", None)
     return CacheInitParams(
         False, requests, allocator, page, **tree_of(components), enable_mamba_extra_buffer=True,
         sliding_window_size=WINDOW if ComponentType.SWA in components else None,
@@ -153,7 +161,7 @@ def link(params, **settings):
 def pages_in(pool):
     """Each buffer of an attention pool, as bytes by page."""
     buffers = getattr(pool, "kv_buffer", None) or pool.k_buffer + pool.v_buffer
-    by_page = [own if own.ndim == 4 else own.unflatten(0, (-1, pool.page_size)) for own in buffers]
+    by_page = [own if own.ndim == 4 else own.unflatten(0, (-1, pool.page_size)) for own in buffers if len(own)]
     return by_page + [own for own in getattr(pool, "index_k_with_scale_buffer", ()) if len(own)]
 
 
@@ -237,6 +245,11 @@ CASES = {
     "MLA, a larger draft with heads": lambda: parameters(mla(16), sidecars=(mha(16, 2, size=2 * SIZE),)),
     "indexer": lambda: parameters(sparse(64)),
     "indexer, shared by layers": lambda: parameters(sparse(64, skip_topk_layers=[False, True, False])),
+    **(
+        {}
+        if IS_OLDEST
+        else {"indexer, KV shared by layers": lambda: parameters(sparse(64, skip_kv_layers=[False, True, False]))}
+    ),
     "indexer, fp8, a draft": lambda: parameters(
         sparse(64, **(fp8 := {"dtype": torch.float8_e4m3fn, "kv_cache_dim": 260})), (sparse(64, 1, **fp8),)
     ),
@@ -295,7 +308,7 @@ def test_a_recurrent_hit_ends_at_a_state(cleanup):
     tree.start_afresh()
     assert [tree.look_up(prompt[:length])[1] for length in (48, 64, 176, 192, 256)] == [0, 64, 64, 192, 192]
     requests = tree.params.req_to_token_pool
-    if hasattr(requests, "register_layer_transfer_counter"):
+    if IS_OLDEST:
         assert requests.layer_transfer_counter is tree.linker.layer_done_counter
 
 

@@ -119,7 +119,9 @@ def _attention(pool: Any, page_size: int, lane: int = FULL, layers: Sequence[int
             continue
         # In fp8, a sparse model's rows hold their scales and a bf16 part too.
         rows = pool.kv_buffer[index] if pool.dsa_kv_cache_store_fp8 else _typed(pool, pool.kv_buffer[index])
-        yield Buffer(lane, layer, (_paged(rows, page_size),), replicated=True)
+        # A layer that reads another's KV has no rows.
+        if len(rows):
+            yield Buffer(lane, layer, (_paged(rows, page_size),), replicated=True)
         if kind == "DSATokenToKVPool":
             if pool.index_kpool != 1:
                 raise _unknown("pooled index keys")
