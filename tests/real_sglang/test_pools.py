@@ -245,11 +245,6 @@ CASES = {
     "MLA, a larger draft with heads": lambda: parameters(mla(16), sidecars=(mha(16, 2, size=2 * SIZE),)),
     "indexer": lambda: parameters(sparse(64)),
     "indexer, shared by layers": lambda: parameters(sparse(64, skip_topk_layers=[False, True, False])),
-    **(
-        {}
-        if IS_OLDEST
-        else {"indexer, KV shared by layers": lambda: parameters(sparse(64, skip_kv_layers=[False, True, False]))}
-    ),
     "indexer, fp8, a draft": lambda: parameters(
         sparse(64, **(fp8 := {"dtype": torch.float8_e4m3fn, "kv_cache_dim": 260})), (sparse(64, 1, **fp8),)
     ),
@@ -262,6 +257,8 @@ CASES = {
         hybrid(64, use_mla=True, kv_lora_rank=128, qk_rope_head_dim=64), (mla(64, 1),)
     ),
 }
+if not IS_OLDEST:
+    CASES["indexer, KV shared by layers"] = lambda: parameters(sparse(64, skip_kv_layers=[False, True, False]))
 
 
 @pytest.mark.each_release
