@@ -7,7 +7,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.engines import SIZES, stores
 from tests.real_sglang import on_cpu
-from tests.real_sglang.server import Server, forked, report, tokens, zero_store
+from tests.real_sglang.client import report, tokens, zero_store
+from tests.real_sglang.server import Server, forked
 from tests.support import eventually
 
 KINDS = {

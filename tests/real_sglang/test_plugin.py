@@ -18,7 +18,8 @@ from transformers import LlamaConfig
 
 from kvlift.engines.sglang import options, plugin
 from kvlift.engines.sglang.identity import ModelFiles
-from tests.real_sglang.server import HICACHE, Server, report, tokens
+from tests.real_sglang.client import report, tokens
+from tests.real_sglang.server import HICACHE, Server
 from tests.real_sglang.test_engines import TINY, write_model
 from tests.support import eventually
 

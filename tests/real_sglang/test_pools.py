@@ -36,7 +36,7 @@ from kvlift.engines.sglang import KVLiftLinker, KVLiftStorage, plugin
 from kvlift.engines.sglang.epoch import Epoch
 from kvlift.engines.sglang.identity import ModelName
 from tests.faulty import failing
-from tests.real_sglang.server import report, tokens
+from tests.real_sglang.client import report, tokens
 from tests.support import eventually
 
 IS_OLDEST = SGLANG.installed() == SGLANG.oldest

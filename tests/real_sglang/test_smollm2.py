@@ -15,17 +15,8 @@ from tokenizers import Tokenizer
 from kvlift.engines.sglang.linker import KVLiftLinker
 from kvlift.engines.sglang.storage import KVLiftStorage
 from tests.engines import free_port, stores
-from tests.real_sglang.server import (
-    HICACHE,
-    ON_CPU,
-    Client,
-    Server,
-    end,
-    kill_store,
-    rendezvous,
-    report,
-    zero_store,
-)
+from tests.real_sglang.client import Client, end, kill_store, rendezvous, report, zero_store
+from tests.real_sglang.server import HICACHE, ON_CPU, Server
 from tests.support import eventually
 
 HIT = 320

@@ -2,7 +2,8 @@
 
 import json
 
-from tests.real_sglang.server import Server, tokens
+from tests.real_sglang.client import tokens
+from tests.real_sglang.server import Server
 from tests.real_sglang.test_engines import TINY, write_model
 from tests.support import eventually
 

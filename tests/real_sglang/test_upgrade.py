@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from kvlift.engines.naming.checkpoint import SMALL_BYTES
 from kvlift.engines.releases import SGLANG
-from tests.real_sglang.server import HICACHE, Server, tokens, zero_store
+from tests.real_sglang.client import tokens, zero_store
+from tests.real_sglang.server import HICACHE, Server
 from tests.real_sglang.test_engines import TINY, write_model
 from tests.released import unpack_release
 from tests.support import eventually

@@ -14,7 +14,8 @@ from sglang.srt.utils import MultiprocessingSerializer
 
 from tests.commands import namespaces, reading
 from tests.real_sglang import on_cpu
-from tests.real_sglang.server import ADMIN, HICACHE, Server, forked, report, tokens, zero_store
+from tests.real_sglang.client import ADMIN, report, tokens, zero_store
+from tests.real_sglang.server import HICACHE, Server, forked
 from tests.real_sglang.test_engines import TINY, write_adapter, write_model
 from tests.support import eventually
 

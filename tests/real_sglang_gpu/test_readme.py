@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 
 from kvlift.units import MIB
 from tests.engines import apart, free_port
-from tests.real_sglang.server import ADMIN_KEY, Client, end, rendezvous, tokens, zero_store
+from tests.real_sglang.client import ADMIN_KEY, Client, end, rendezvous, tokens, zero_store
 
 pytestmark = pytest.mark.timeout(900)
 
