@@ -1,10 +1,12 @@
 import os
 import signal
+import time
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from kvlift.tiers.clock import Clock, clock
 from kvlift.transfer import mover_for
 from tests.engines import apart
 from tests.support import Pool
@@ -36,6 +38,16 @@ def _apart_from_this_users_stores():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def step_clock(monkeypatch):
+    """Sets the system's clock forth or back, as this process sees it. Later tests' stores remember none of it."""
+    for name, value in vars(Clock()).items():
+        monkeypatch.setattr(clock, name, value)
+    system, steps = time.time, []
+    monkeypatch.setattr(time, "time", lambda: system() + sum(steps))
+    return steps.append
 
 
 @pytest.fixture

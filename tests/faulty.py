@@ -1,6 +1,5 @@
 """A tier whose faults a test chooses, in a store that runs on a thread of the test's own process."""
 
-import socket
 import tempfile
 import threading
 import time
@@ -8,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kvlift.store.blueprint import Blueprint
+from kvlift.store.listener import Listener, listen
 from kvlift.store.server import Server
 from kvlift.tiers.disk import DiskTier
 from kvlift.units import MIB
@@ -49,10 +49,9 @@ def slow(seconds):
 
 @contextmanager
 def serving(tier, capacity, **blueprint):
-    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(str(path := Path(folder, "s")))
-        listener.listen()
-        server = Server(Blueprint(capacity, **blueprint), [tier] if tier else [])
+    with tempfile.TemporaryDirectory() as folder:
+        listener = Listener(listen(path := Path(folder, "s")))
+        server = Server(Blueprint(capacity, **blueprint), tier if isinstance(tier, list) else [tier] * bool(tier))
         thread = threading.Thread(target=server.serve, args=(listener,), daemon=True)
         thread.start()
         try:

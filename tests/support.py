@@ -14,6 +14,7 @@ from kvlift.transfer.mover import Batch, Read
 from kvlift.transfer.places import end_to_end
 
 AXES = "kv block token head dim"
+MARK = b"SECRET-KV-BYTES!"
 
 
 def bits(tensor):
@@ -57,6 +58,13 @@ class Pool:
         assert expected.any() or not count
         whole[:, :, list(target[:count])] = expected
         assert torch.equal(self[range(total)], whole)
+
+
+def marked_pool():
+    """One whose KV is `MARK` over and over, and so can be searched for."""
+    pool = Pool()
+    pool.tensor.view(torch.uint8).view(-1, len(MARK))[:] = torch.tensor([*MARK], dtype=torch.uint8)
+    return pool
 
 
 class Bench:

@@ -1,7 +1,6 @@
 """A folder that release 07e2d2f wrote, under an engine whose model has had to change its name since."""
 
 import shutil
-import time
 from contextlib import closing, contextmanager
 
 import pytest
@@ -99,11 +98,10 @@ def test_cleared_chunks_do_not_come_back_through_any_former_name(folder):
         assert restored_from(store, "new", "old") is None
 
 
-def test_adopted_chunks_keep_their_age(folder, monkeypatch):
+def test_adopted_chunks_keep_their_age(folder, step_clock):
     with store_of(folder, max_age=3600) as store, closing(Engine("new", "old", store=store)) as engine:
         assert engine.restored_from() == "disk"
-        now = time.time
-        monkeypatch.setattr(time, "time", lambda: now() + 3600)
+        step_clock(3600)
         eventually(lambda: not engine.ask(Survey(), Surveyed).models)
         assert engine.restored_from() is None
 

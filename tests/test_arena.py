@@ -3,7 +3,8 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvlift.store.index import Hold, Index
+from kvlift.store.holds import Hold
+from kvlift.store.index import Index
 from kvlift.store.protocol import MAX_RUNS, PAGE, PLACE
 from kvlift.tiers.arena import Arena
 

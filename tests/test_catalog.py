@@ -3,7 +3,6 @@
 import gc
 import os
 import random
-import time
 import tracemalloc
 
 from hypothesis import given
@@ -50,10 +49,10 @@ def test_records_give_the_catalog_back_and_a_crash_or_damage_leaves_it_sound(ste
     )
 
 
-def test_after_a_restart_a_chat_still_loses_its_tail_first(monkeypatch):
+def test_after_a_restart_a_chat_still_loses_its_tail_first(step_clock):
     catalog = Catalog(10, b"", 0)
     for turn in range(10):
-        monkeypatch.setattr(time, "time", lambda turn=turn: 120.0 * turn)
+        step_clock(120)
         catalog.add(key(turn + 1), Chunk(1, 1, 120.0 * turn), catalog.take(1))
         catalog.touch([key(n + 1) for n in range(turn + 1)])
     again = Catalog(10, b"".join(catalog.changes[slot] for slot in range(10)), 10)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -18,6 +19,7 @@ from kvlift.tiers.cluster import child
 from kvlift.tiers.cluster import options as module
 from kvlift.tiers.cluster.messages import Call
 from kvlift.tiers.cluster.options import Options
+from kvlift.tiers.cluster.pool import Pool as MooncakePool
 from kvlift.tiers.cluster.pool import Staging
 from tests.support import Pool
 
@@ -106,6 +108,12 @@ def test_batches_are_as_full_as_the_staging_share_allows(pages, ratio):
     assert [own for batch in batches for own in batch] == pages
     assert all(len(batch) == 1 or sum(batch) + 2 * len(batch) <= share for batch in batches)
     assert all(sum(a) + 2 * len(a) + b[0] + 2 > share for a, b in pairwise(batches))
+
+
+def test_a_get_that_finds_no_usable_replica_is_answered_and_ends_nothing():
+    client = SimpleNamespace(batch_get_replica_desc=lambda _: {}, batch_get_into_multi_buffers=lambda *_: [-702])
+    replies = MooncakePool(client, SimpleNamespace, 0, options()).get([get(1)])
+    assert [reply.error for batch in replies for reply in batch] == [-702]
 
 
 def test_readers_share_the_staging_buffer():

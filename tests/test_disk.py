@@ -4,11 +4,10 @@ import os
 import random
 import shutil
 import stat
-import subprocess
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -19,6 +18,7 @@ from kvlift.store.protocol import Clear, Survey, Surveyed
 from kvlift.tiers.disk.files import DATA, HEADER, INDEX, MAGIC, MODELS
 from kvlift.transfer.cpu import CpuMover
 from kvlift.units import KIB, MIB
+from tests.drives import small_file_system
 from tests.support import AXES, Pool, bits, eventually, gaussian, store_process
 
 TOKENS, BLOCKS = range(384), range(24)
@@ -192,16 +192,6 @@ def test_a_folder_that_vanishes_while_in_use_is_filled_again(tmp_path):
         pool.assert_restores(cache, TOKENS, pool[BLOCKS], tier="disk")
 
 
-@contextmanager
-def small_file_system(folder, options):
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", options, "none", folder], capture_output=True).returncode:
-        pytest.skip("needs the right to mount")
-    try:
-        yield
-    finally:
-        subprocess.run(["umount", "-l", folder], check=True)
-
-
 @pytest.mark.parametrize("options", ["size=1m", "ro"])
 def test_a_full_or_read_only_disk_costs_only_hits(tmp_path, caplog, options):
     pool = Pool()
@@ -270,6 +260,7 @@ def test_the_quota_is_used_and_kept_over_restarts_and_spares_other_files(tmp_pat
             for number in range(10):
                 cache.save(range(256), range(16), f"{run} {number}").result()
             cache.flush()
+            eventually(lambda: used(tmp_path) <= quota * MIB)  # noqa: B023
             assert 0.9 * quota * MIB < cache.stats().disk_stored_bytes < used(tmp_path) <= quota * MIB
     with pool.cache(disk_path=tmp_path, host_size="32MB") as cache:
         pool.assert_restores(cache, range(256), pool[range(16)], "2 9", tier="disk")

@@ -6,7 +6,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, invariant, rule
 
-from kvlift.store.index import PROMISE_SECONDS, Hold, Index
+from kvlift.store.holds import Hold
+from kvlift.store.index import PROMISE_SECONDS, Index
 from kvlift.store.protocol import PAGE, PLACE
 
 PAGES = 24

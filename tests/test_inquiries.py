@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from kvlift.store.index import Hold
+from kvlift.store.holds import Hold
 from kvlift.store.levels import Levels
 from kvlift.tiers import guard
 from kvlift.tiers.tier import Chunk, Missing, Operation

@@ -15,7 +15,8 @@ from kvlift import numa
 from kvlift.cache import herald
 from kvlift.store import nodes
 from kvlift.store.client import Connection
-from kvlift.store.index import Hold, Index
+from kvlift.store.holds import Hold
+from kvlift.store.index import Index
 from kvlift.store.nodes import SplitArena, nodes_for
 from kvlift.store.protocol import PAGE, PLACE
 from kvlift.units import GIB, MIB

@@ -1,6 +1,5 @@
 """`kvlift serve`, `stats` and `clear`, as processes."""
 
-import json
 import os
 import re
 import signal
@@ -20,6 +19,7 @@ from kvlift.config import Settings
 from kvlift.store import protocol
 from kvlift.store.client import Connection, StoreDown
 from kvlift.tiers.disk.files import DATA
+from tests.commands import report
 from tests.engines import free_port
 from tests.simulated import lane
 from tests.support import Pool, eventually
@@ -33,6 +33,7 @@ def folder(monkeypatch):
     """Short enough for a socket, and without the other tests' stores."""
     with tempfile.TemporaryDirectory(dir="/tmp") as name:
         monkeypatch.setenv("TMPDIR", name)
+        monkeypatch.setattr(tempfile, "tempdir", name)
         yield Path(name)
 
 
@@ -51,10 +52,6 @@ def serving(*arguments):
 
 def kvlift(*arguments):
     return subprocess.run([*KVLIFT, *map(str, arguments)], capture_output=True, text=True, timeout=60)
-
-
-def report(*arguments):
-    return json.loads(kvlift(*arguments, "--json").stdout)
 
 
 def test_it_outlives_its_clients_flushes_on_sigterm_and_is_found_again(folder):
@@ -142,7 +139,8 @@ def test_metrics_and_health(folder):
             cache.save(TOKENS, BLOCKS)
         assert get("/health") == "ok\n"
         assert {"kvlift_chunks 4.0", "kvlift_disk_written_bytes_total 278528.0"} <= {*get("/metrics").splitlines()}
-        store.path.unlink()
+        (folder / "file").touch()
+        (folder / "file").rename(store.path)
         for route, status in (("/health", 503), ("/", 404)):
             with pytest.raises(urllib.error.HTTPError, match=str(status)):
                 get(route)

@@ -16,8 +16,7 @@ from hypothesis import strategies as st
 
 import kvlift
 from kvlift import memory
-from kvlift.store import launch, protocol
-from kvlift.store.client import Connection, StoreDown
+from kvlift.store import protocol, runtime
 from kvlift.units import GIB, MIB
 from tests.support import Pool, eventually, store_process
 
@@ -50,9 +49,9 @@ def test_the_only_listener_is_an_owner_only_socket(served):
 
 
 def test_a_folder_that_others_can_enter_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(launch, "_SOCKET_PATH_LIMIT", 4096)
-    monkeypatch.setattr(launch.tempfile, "tempdir", str(tmp_path))
-    launch.runtime_folder().chmod(0o755)
+    monkeypatch.setattr(runtime, "_SOCKET_PATH_LIMIT", 4096)
+    monkeypatch.setattr(runtime.tempfile, "tempdir", str(tmp_path))
+    runtime.runtime_folder().chmod(0o755)
     with pytest.raises(kvlift.ConfigError, match="mode 0700"):
         Pool().cache()
 
@@ -139,14 +138,6 @@ def test_a_client_that_stops_reading_holds_up_nobody(served):
         eventually(lambda: cache.stats().leases == 1)
         pool.assert_restores(cache, TOKENS, pool[range(16)])
     eventually(lambda: cache.stats().leases == 0)
-
-
-def test_clients_beyond_the_limit_are_turned_away(served):
-    sockets = [connect(served[1]) for _ in range(protocol.MAX_CLIENTS - 1)]
-    with pytest.raises(StoreDown, match="too many clients"):
-        Connection.to(served[1].store)
-    for sock in sockets:
-        sock.close()
 
 
 def test_another_protocol_version_is_refused_by_name(served, monkeypatch):

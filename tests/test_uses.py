@@ -11,7 +11,8 @@ import pytest
 from kvlift.errors import ConfigError
 from kvlift.plan.trace import read_trace
 from kvlift.store import protocol, uses
-from kvlift.store.index import Hold, Index
+from kvlift.store.holds import Hold
+from kvlift.store.index import Index
 from kvlift.store.judging import Judging
 from kvlift.store.recording import Recording
 from kvlift.store.uses import QUIET_SECONDS, Uses

@@ -103,7 +103,7 @@ class Peer:
 
     def _turn(self):
         self._server._wake()
-        self._server._turn(None)
+        self._server._turn()
 
     def answer(self, kind):
         while (body := protocol.next_frame(self._inbox)) is None:

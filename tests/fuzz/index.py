@@ -38,7 +38,7 @@ def assert_sound(tier):
     assert len(pages) == len({*pages}) == tier.pages - catalog.arena.free == tier.tally.pages.total()
     assert all(0 <= page < PAGES for page in pages)
     assert all(tier.describe(key).pages for key in tier.keys)
-    assert {*tier.older_than(math.inf)} == {*tier.keys}, "max_age would never take it"
+    assert {*tier.born_outside(math.inf, math.inf)} == {*tier.keys}, "max_age would never take it"
 
 
 def do(operation):
@@ -71,6 +71,10 @@ def target():
             assert version > 1
             return
         assert tier.pages == PAGES
+        while tier._shrinking:
+            do(tier.upkeep(durable=False) or tier.upkeep(durable=True))
+        assert (folder / DATA).stat().st_size <= PAGES * PAGE
+        assert (folder / INDEX).stat().st_size <= PAGE + PAGES * RECORD.size
         assert_sound(tier)
         for key in tier.keys:
             do(tier.read(key, [memory[: PAGE * tier.describe(key).pages]], ""))

@@ -27,8 +27,10 @@ def host(cluster, pool):
     def start(host_size="32MB", model="test", **settings):
         cache = caches.enter_context(pool.cache(model, host_size, **cluster.settings(**settings)))
         children.extend(mooncake_children(cache))
+        start.started.append(cache)
         return cache
 
+    start.started = []
     with ExitStack() as caches:
         yield start
     eventually(lambda: not any(map(alive, children)))

@@ -10,6 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
+import pytest
+
 from tests.engines import free_port
 
 MIB = 1 << 20
@@ -55,6 +57,9 @@ class Cluster:
     def __init__(self, folder, *flags):
         assert_isolated()
         self._folder, self._owners = folder, []
+        # Hosts keep notes on a pool by its master's address, which another test's pool may have had.
+        self._variables = pytest.MonkeyPatch()
+        self._variables.setenv("XDG_STATE_HOME", str(folder / "state"))
         port, self._metrics_port = free_port(), free_port()
         self.address = f"127.0.0.1:{port}"
         self.master = Server(
@@ -115,6 +120,7 @@ class Cluster:
     def close(self):
         for server in (*self._owners, self.master):
             server.kill()
+        self._variables.undo()
 
 
 def offload_variables(ssd, staging):

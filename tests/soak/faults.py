@@ -15,11 +15,13 @@ from typing import NamedTuple
 
 import psutil
 
-from kvlift.store.client import Connection, StoreDown
-from kvlift.store.protocol import Clear
 from kvlift.tiers.disk.files import DATA, INDEX
 from kvlift.units import KIB
-from tests.soak.rig import DISK
+from tests.drives import fill
+from tests.soak import erasures
+from tests.soak.rig import DISK, MAX_AGE_SECONDS, START_SECONDS
+from tests.soak.slate import GRACE_SECONDS
+from tests.support import eventually
 
 FILL_SECONDS = 30
 
@@ -107,14 +109,48 @@ def damage_disk(rig, seconds):
     return False
 
 
+def fill_drive(rig, seconds):
+    """Another program takes all that is left. New chunks must go on replacing old ones."""
+
+    def written():
+        return (survey := rig.store.survey()) and survey.gauges["disk_written_bytes"]
+
+    try:
+        fill(rig.drive)
+        if (before := written()) is None or (rig.disk / DATA).stat().st_blocks * 512 < DISK // 4:
+            return False
+        time.sleep(seconds)
+        eventually(lambda: abs((written() or before) - before) > DISK // 8, START_SECONDS)
+        assert not any("disk" in problem for problem in getattr(rig.store.survey(), "problems", ()))
+        return True
+    except FileNotFoundError:
+        return False
+    finally:
+        (rig.drive / "filler").unlink(missing_ok=True)
+
+
+def clean_tmpdir(rig, seconds):
+    shutil.rmtree(rig.tmpdir, ignore_errors=True)
+    eventually(lambda: rig.store.survey() and rig.expiring.survey(), START_SECONDS)
+
+
+def step_clock(rig, seconds):
+    """What is saved before the step, and after it, must expire on time."""
+    planted = rig.erasures.plant(rig.expiring)
+    rig.step_clock(step := random.choice([-86400, -3600, -60, 3600]))
+    planted &= rig.erasures.plant(rig.expiring)
+    time.sleep(MAX_AGE_SECONDS + GRACE_SECONDS)
+    return rig.erasures.check(rig.expiring, f"max_age and a step of {step} s") and planted
+
+
 def clear(rig, seconds):
-    with suppress(StoreDown):
-        store = Connection.to(rig.store.path)
-        try:
-            return bool(store.ask(Clear(random.choice(["dense", "hybrid", "engine", "solo", None])), int))
-        finally:
-            store.close()
-    return False
+    planted, other = rig.erasures.plant(rig.store), random.choice(["dense", "hybrid", "engine", "solo", None])
+    if other:
+        erasures.clear(rig.store, other)
+    model = other and erasures.MODEL
+    return (
+        erasures.clear(rig.store, model) and rig.erasures.check(rig.store, f"a clear of {model or 'all'}") and planted
+    )
 
 
 FAULTS = {
@@ -131,6 +167,9 @@ FAULTS = {
     "Mooncake's client killed": Fault("child", signal_mooncakes_client(signal.SIGKILL)),
     "Mooncake's client frozen": Fault("child", signal_mooncakes_client(signal.SIGSTOP)),
     "disk filled": Fault("disk", fill_disk),
+    "drive filled by others": Fault("disk", fill_drive),
+    "TMPDIR cleaned": Fault("tmpdir", clean_tmpdir),
+    "clock stepped": Fault("clock", step_clock),
     "disk damaged": Fault("disk", damage_disk),
     "cache cleared": Fault("cache", clear),
 }

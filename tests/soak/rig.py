@@ -1,11 +1,14 @@
-"""The processes of a soak: Mooncake's master and an owner, one `kvlift serve` on a small drive, and its clients."""
+"""The processes of a soak: Mooncake's master and an owner, two stores on a small drive, and the first one's clients."""
 
+import mmap
 import multiprocessing
 import os
 import signal
+import struct
 import subprocess
 import sys
 from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 
 import psutil
 
@@ -14,11 +17,12 @@ from kvlift.store.protocol import Survey, Surveyed
 from kvlift.units import MIB
 from tests.real_mooncake.servers import Cluster
 from tests.soak import clients
+from tests.soak.erasures import Erasures
 from tests.soak.slate import Slate
 from tests.support import alive, eventually
 
 HOST, DISK, POOL = 4 * MIB, 24 * MIB, 192 * MIB
-START_SECONDS = 120
+START_SECONDS, MAX_AGE_SECONDS = 120, 3
 # Those called mortal are killed again and again. The others live through the whole run, so that leaks add up.
 CLIENTS = {
     "cache": (clients.Library, {"model": "dense", "packing": "off"}),
@@ -56,16 +60,19 @@ class Client:
 
 
 class Store:
-    def __init__(self, path, disk, master, logs):
-        self.path, self._log, self.children = path, logs / "store.log", set()
-        self._command = [sys.executable, "-m", "kvlift.cli", "serve", f"--store={path}", f"--host-size={HOST}"]
-        self._command += [f"--disk-path={disk}", f"--disk-size={DISK}"]
-        self._command += [f"--cluster-master={master}", "--cluster-mode=standalone-store"]
+    def __init__(self, name, rig, *flags):
+        self.path, self.disk = rig.tmpdir / f"kvlift-{os.getuid()}" / f"{name}.sock", rig.drive / name
+        self._log, self.children = rig.logs / f"{name}.log", set()
+        self._command = [sys.executable, "-m", "kvlift.cli", "serve", f"--store={self.path}", f"--host-size={HOST}"]
+        self._command += [f"--disk-path={self.disk}", *flags]
+        path = filter(None, [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")])
+        own = {"TMPDIR": str(rig.tmpdir), "SOAK_CLOCK": str(rig.clock_file), "PYTHONPATH": os.pathsep.join(path)}
+        self._variables = os.environ | own
         self.start()
 
     def start(self):
         with self._log.open("a") as log:
-            self.process = psutil.Popen(self._command, stdout=log, stderr=log)
+            self.process = psutil.Popen(self._command, env=self._variables, stdout=log, stderr=log)
         eventually(lambda: self.survey() or self.process.poll() is not None, START_SECONDS)
 
     def survey(self):
@@ -87,17 +94,25 @@ class Store:
 class Rig:
     def __init__(self, folder, logs):
         self.drive, self.logs = folder / "drive", logs
-        self.disk = self.drive / "kv"
+        self.tmpdir, self.clock_file, self.erasures = folder / "tmp", folder / "clock", Erasures()
         self.drive.mkdir()
+        self.tmpdir.mkdir()
+        self.clock_file.write_bytes(struct.pack("d", 0))
         with ExitStack() as stack:
+            self._clock = stack.enter_context(mmap.mmap(stack.enter_context(self.clock_file.open("r+b")).fileno(), 0))
             subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={DISK * 3 // 2}", "none", self.drive], check=True)
             stack.callback(subprocess.run, ["umount", "-l", self.drive])
             self.cluster = stack.enter_context(
                 closing(Cluster(logs, "--enable_offload=false", "--offload_on_evict=false"))
             )
             self.owner = self.cluster.owner(POOL)
-            self.store = Store(folder / "store.sock", self.disk, self.cluster.address, logs)
+            pool = f"--cluster-master={self.cluster.address}", "--cluster-mode=standalone-store"
+            self.store = Store("store", self, f"--disk-size={DISK}", *pool)
             stack.callback(self.store.end)
+            self.disk = self.store.disk
+            # Of its own, since a store with a max_age sends nothing to a pool.
+            self.expiring = Store("expiring", self, f"--disk-size={8 * MIB}", f"--max-age={MAX_AGE_SECONDS}s")
+            stack.callback(self.expiring.end)
             self.clients = {}
             for name in CLIENTS:
                 self.clients[name] = Client(name, self.store.path, logs)
@@ -112,12 +127,15 @@ class Rig:
     def survivors(self):
         """By name, the processes whose memory and descriptors count."""
         lasting = {name: client.process for name, client in self.clients.items() if "mortal" not in name}
-        return {"store": self.store.process, **lasting}
+        return {"store": self.store.process, "expiring": self.expiring.process, **lasting}
 
     @property
     def free_bytes(self):
         system = os.statvfs(self.drive)
         return system.f_bavail * system.f_frsize
+
+    def step_clock(self, seconds):
+        struct.pack_into("d", self._clock, 0, struct.unpack("d", self._clock)[0] + seconds)
 
     def pause(self, paused):
         for slate in self.slates:

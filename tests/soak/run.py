@@ -63,6 +63,7 @@ class _Run:
         self._until(lambda: all(slate.idle for slate in rig.slates), self.patience)
         findings["leases"] = self._at_rest(self._leases, deadline)
         findings["descriptors"] = self._at_rest(lambda: self._descriptors(before), deadline)
+        findings["erasures"] = self._erasures()
         findings["exits"] = self._exits()
         return {"bytes": self._bytes(), "deadlines": self._deadlines(), **findings, "faults": self._faults()}
 
@@ -188,7 +189,7 @@ class _Run:
         for slate in rig.slates:
             slate.stopped = True
         statuses = {name: client.end(DEADLINES["flush"]) for name, client in rig.clients.items()}
-        statuses["store"] = rig.store.end(signal.SIGTERM)
+        statuses |= {"store": rig.store.end(signal.SIGTERM), "expiring": rig.expiring.end(signal.SIGTERM)}
         problems = self.crashes + [f"{name} exited with {status}" for name, status in statuses.items() if status]
         if not self._until(lambda: not any(map(alive, rig.store.children)), self.patience):
             problems.append("a store's child outlived it")
@@ -198,6 +199,11 @@ class _Run:
             log = (rig.logs / f"{name}.log").read_text(errors="replace")
             problems += [f"{name}.log has {words!r}" for words in SURPRISES if words in log]
         return Finding(not problems, "; ".join(problems) or "no crash, no unexpected exception and no process left")
+
+    def _erasures(self):
+        checked, leaks = self.rig.erasures.checked, self.rig.erasures.leaks
+        found = f"in {'; '.join(leaks)}" if leaks else "in neither the arena nor the files"
+        return Finding(checked > 0 and not leaks, f"after {checked} erasures, the mark was {found}")
 
     def _total(self, name):
         return sum(getattr(slate, name) for slate in self.rig.slates)

@@ -9,7 +9,7 @@ from kvlift.store.protocol import LENGTH, MAX_FRAME, PAGE, Lease, Leased
 from tests.soak.faults import Fault
 from tests.soak.run import soak
 from tests.soak.slate import CALLS, DEADLINES, GRACE_SECONDS
-from tests.support import eventually
+from tests.support import MARK, eventually
 
 SECONDS = 12
 
@@ -22,6 +22,9 @@ def test_every_check_fails_on_what_it_looks_for(tmp_path):
         rig.owner.kill()
         store.ask(Lease([]), Leased)
         rig.clients["mortal cache"].process.kill()
+        # A copy of marked KV that no erasure knows of.
+        (rig.expiring.disk / "copy").write_bytes(MARK)
+        rig.erasures.check(rig.expiring, "nothing")
         # A call that hangs.
         client, step = rig.clients["scheduler"], CALLS.index("engine step")
 
@@ -55,6 +58,7 @@ def test_every_check_fails_on_what_it_looks_for(tmp_path):
         "memory": "MiB: store",
         "leases": "1 leases",
         "descriptors": "store's descriptors are up by",
+        "erasures": "was in copy after nothing",
         "exits": "mortal cache exited with -9",
         "faults": "0 store killed",
     }

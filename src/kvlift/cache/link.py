@@ -11,7 +11,7 @@ from kvlift.errors import ConfigError
 from kvlift.metrics import Recorder
 from kvlift.store.client import Connection, StoreDown
 from kvlift.store.launch import Launcher, NamedStore
-from kvlift.store.protocol import Discard, Expect, Place
+from kvlift.store.protocol import MAX_CLIENTS, Discard, Expect, Place
 from kvlift.transfer.chunk import ChunkFormat, Stored
 from kvlift.transfer.mover import DeviceError, Mover
 
@@ -112,6 +112,8 @@ class Link:
         store = None
         try:
             store = self._launcher.start()
+            if store.welcome.full:
+                raise StoreDown(f"it has too many clients, {MAX_CLIENTS}")
             for problem in store.welcome.problems:
                 log.warning("kvlift: %s", problem)
             self._herald.greet(store)

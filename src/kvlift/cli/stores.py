@@ -1,7 +1,7 @@
 """Finding the stores that a command is about."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -9,11 +9,11 @@ from typing import NamedTuple
 from kvlift.cli.flags import takes_settings
 from kvlift.config import load_settings
 from kvlift.errors import KVLiftError, UsageError
-from kvlift.namespaces import digest
 from kvlift.store.client import Connection, StoreDown
-from kvlift.store.launch import START_SECONDS, Launcher, NamedStore, PrivateStore, runtime_folder, sockets
+from kvlift.store.launch import START_SECONDS, Launcher, NamedStore, PrivateStore
 from kvlift.store.observed import Observed
 from kvlift.store.protocol import Observe, Survey, Surveyed
+from kvlift.store.runtime import runtime_folder, sockets
 from kvlift.tiers.disk.files import DATA, INDEX
 from kvlift.units import MIB
 
@@ -86,22 +86,6 @@ def running() -> list[Path]:
 
 def none_found(advice: str) -> UsageError:
     return UsageError(f"found no store of yours in {str(runtime_folder())!r}: {advice}")
-
-
-@contextmanager
-def signposted(path: Path) -> Iterator[None]:
-    """Let `running` find a store, wherever its socket is. A sign that a killed one leaves leads nowhere."""
-    sign = runtime_folder() / f"{digest(str(path))}.link"
-    with suppress(OSError):
-        if not (path.parent.samefile(sign.parent) and path.suffix == ".sock"):
-            sign.symlink_to(path.resolve())
-    try:
-        yield
-    finally:
-        # Its successor may be listening already, while this one finishes its writes.
-        with suppress(OSError):
-            if not path.exists():
-                sign.unlink()
 
 
 def _listens(path: Path) -> bool:

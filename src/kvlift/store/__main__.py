@@ -5,13 +5,13 @@ import os
 import signal
 import socket
 import sys
-from pathlib import Path
 
 import msgspec
 
 from kvlift.errors import ConfigError
 from kvlift.store import protocol
 from kvlift.store.blueprint import Blueprint
+from kvlift.store.listener import Listener
 from kvlift.store.server import Server
 
 
@@ -21,11 +21,11 @@ def main(blueprint: Blueprint, detached: int, listener_fd: int, owner_fd: int) -
     # Ctrl-C reaches the whole process group, and the owner may well survive it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     logging.basicConfig(level=logging.INFO, format="%(message)s")
-    listener, owner = socket.socket(fileno=listener_fd), socket.socket(fileno=owner_fd)
+    listener, owner = Listener(socket.socket(fileno=listener_fd)), socket.socket(fileno=owner_fd)
     try:
         server = Server(blueprint, blueprint.open_tiers())
     except ConfigError as error:
-        Path(listener.getsockname()).unlink(missing_ok=True)
+        listener.close()
         owner.sendall(protocol.frame(protocol.Welcome(protocol.VERSION, refusal=str(error))))
         return
     signal.signal(signal.SIGTERM, lambda *_: server.stop())

@@ -42,12 +42,16 @@ class Blueprint(msgspec.Struct, frozen=True):
     def write_policies(self) -> dict[str, WritePolicy]:
         return {"disk": self.writes, "cluster": "all" if self.cluster and self.cluster.writes else "none"}
 
+    @property
+    def _folder_paths(self) -> list[Path]:
+        return [Path(os.fsdecode(folder)) for folder in self.folders]
+
     def open_recording(self) -> Recording | None:
         return Recording(Path(os.fsdecode(self.trace[0])), self.trace[1]) if self.trace else None
 
     def join_cluster(self, descriptor: int, arena: memoryview) -> ClusterTier | None:
         try:
-            return ClusterTier(self.cluster, descriptor, arena) if self.cluster else None
+            return ClusterTier(self.cluster, descriptor, arena, self._folder_paths) if self.cluster else None
         except ConfigError as error:
             if not (self.cluster and self.cluster.optional):
                 raise
@@ -56,9 +60,12 @@ class Blueprint(msgspec.Struct, frozen=True):
 
     def open_tiers(self) -> list[LocalTier]:
         quota = self.disk_size and self.disk_size // len(self.folders)
-        folders = [Path(os.fsdecode(folder)) for folder in self.folders]
+        folders = self._folder_paths
         drives = [None if quota else _drive(folder) for folder in folders]
-        return [DiskTier(folder, quota, drives.count(drive)) for folder, drive in zip(folders, drives, strict=True)]
+        tiers = [DiskTier(folder, quota, drives.count(drive)) for folder, drive in zip(folders, drives, strict=True)]
+        for tier in tiers:
+            tier.neighbours = [other for other in tiers if other is not tier]
+        return [*tiers]
 
 
 def _drive(folder: Path) -> int:

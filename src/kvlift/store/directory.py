@@ -130,7 +130,7 @@ class StoreDirectory:
         self._due.append((protocol.Welcome, self._check))
 
     def _check(self, welcome: protocol.Welcome) -> None:
-        if welcome.version not in (protocol.VERSION, protocol.CLUSTERED):
+        if welcome.version not in (protocol.VERSION, protocol.CLUSTERED) or welcome.full:
             raise ConnectionError
         self.clustered, self._observed = welcome.version == protocol.CLUSTERED, welcome.observes
         if self._observed and self._introduction:

@@ -6,55 +6,19 @@ for a chunk that is being written; nobody else can see it before it is committed
 lasts while a lower tier reads or writes the pages.
 """
 
-import struct
-import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
 
+from kvlift.store.holds import RUN, TOTALS, Hold, Pin, chunk_of, pages_of, runs_of
 from kvlift.store.nodes import SplitArena
 from kvlift.store.protocol import NOWHERE, PAGE, PLACE
+from kvlift.store.sweeper import Sweeper
 from kvlift.tiers.arena import Arena, Run
+from kvlift.tiers.clock import clock as age_clock
 from kvlift.tiers.eviction import Order, Verdict
 from kvlift.tiers.tier import Chunk, Tally
 
 PROMISE_SECONDS = 5.0
-
-# An entry is plain bytes, which the garbage collector doesn't track: the place, then a `Chunk`.
-_RUN, _TOTALS = struct.Struct("<II"), struct.Struct("<IQd")
-
-
-@dataclass(eq=False)
-class Hold:
-    """The store's side of a lease."""
-
-    keys: list[bytes] = field(default_factory=list)
-    entries: list[bytes] = field(default_factory=list)
-    reserved: list[tuple[bytes, bytes]] = field(default_factory=list)
-    after_pages: int = 0
-    """Of the prefix, before `keys`."""
-    _committed_pages: int = 0
-    _untended: int = 0
-
-    def take_part(self) -> "Hold":
-        """For a commit that goes on. It names the whole prefix only now and then, or a long save would be quadratic."""
-        self._untended += len(self.reserved)
-        if self.entries or 16 * self._untended >= len(self.keys):
-            part, self._untended = Hold(self.keys, self.entries, self.reserved), 0
-        else:
-            part = Hold([key for key, _ in self.reserved], [], self.reserved, self._committed_pages)
-        self._committed_pages += sum(_pages(entry) for _, entry in self.reserved)
-        self.entries, self.reserved = [], []
-        return part
-
-
-@dataclass(eq=False)
-class Pin:
-    key: bytes
-    entry: bytes
-
-    def __post_init__(self) -> None:
-        self.chunk, self.runs = _chunk(self.entry), _runs(self.entry)
 
 
 class Index:
@@ -64,12 +28,16 @@ class Index:
         clock: Callable[[], float],
         on_discard: Callable[[bytes], None] = lambda _: None,
         split: SplitArena | None = None,
+        zero: Callable[[Run], object] = lambda _: None,
     ) -> None:
         self._arena, self._split = split or Arena(capacity // PAGE), split
         self._clock, self._on_discard = clock, on_discard
         self._order = Order[bytes]()
         self._entries: dict[bytes, bytes] = {}
         self.pages = self._arena.pages
+        self.sweeper = Sweeper(self.pages, zero)
+        self.unswept: set[bytes] = set()
+        """Entries of no stored chunk that were in use at the last `sweep`. They are zeroed once they are free."""
         self.tally = Tally()
         self.pins = 0
         self.must_wait_for: Callable[[bytes], bool] | None = None
@@ -92,10 +60,10 @@ class Index:
         return self._arena.free
 
     def describe(self, key: bytes) -> Chunk:
-        return _chunk(self._entries[key])
+        return chunk_of(self._entries[key])
 
     def older_than(self, time: float) -> list[bytes]:
-        return [key for key, entry in self._entries.items() if _chunk(entry).born < time]
+        return [key for key, entry in self._entries.items() if chunk_of(entry).born < time]
 
     def victims(self) -> Iterator[bytes]:
         return self._order.victims()
@@ -117,7 +85,7 @@ class Index:
         for key in stored:
             if key in self._promises:
                 self._promises.move_to_end(key)
-            elif self._promised_pages + (pages := _pages(self._entries[key])) <= self._arena.pages // 2:
+            elif self._promised_pages + (pages := pages_of(self._entries[key])) <= self._arena.pages // 2:
                 self._promised_pages += pages
             else:
                 break
@@ -144,11 +112,13 @@ class Index:
         # Evicting for all at once frees neighbours together, so the new chunks mostly become neighbours too.
         self._evict(sum(needs) - arena.free)
         places: list[bytes] = []
+        born = age_clock.now()
         for key, pages in zip(keys, needs, strict=True):
-            if not (entry := self._allocate(Chunk(pages, kv_bytes, time.time()))):
+            if not (entry := self._allocate(Chunk(pages, kv_bytes, born))):
                 break
             places.append(entry[: PLACE.size])
             hold.reserved.append((key, entry))
+        hold.sizes += sizes[: len(places)]
         return b"".join(places)
 
     def pin(self, key: bytes) -> Pin:
@@ -167,7 +137,8 @@ class Index:
         if pin.key in self._entries:
             return False
         self._orphans.remove(pin.entry)
-        entry = pin.entry[: PLACE.size] + _TOTALS.pack(*pin.chunk._replace(kv_bytes=kv_bytes))
+        self.unswept.discard(pin.entry)
+        entry = pin.entry[: PLACE.size] + TOTALS.pack(*pin.chunk._replace(kv_bytes=kv_bytes))
         self._readers[entry], pin.entry = self._readers.pop(pin.entry), entry
         self._insert(pin.key, pin.entry)
         self.promise([pin.key])
@@ -187,8 +158,9 @@ class Index:
             # Of two clients that wrote one chunk, the first to finish wins.
             if commit and key in named and key not in self._entries:
                 self._insert(key, entry)
+                self.unswept.discard(entry)
             else:
-                self._arena.give(_runs(entry))
+                self._free(entry)
         for entry in hold.entries:
             self._unread(entry)
         if not goes_on:
@@ -208,12 +180,17 @@ class Index:
         entry = self._entries.pop(key)
         self._order.forget(key)
         self._on_discard(key)
-        self._kv_bytes -= _chunk(entry).kv_bytes
-        self.tally.add(key, -_pages(entry))
+        self._kv_bytes -= chunk_of(entry).kv_bytes
+        self.tally.add(key, -pages_of(entry))
         if entry in self._readers:
             self._orphans.add(entry)
         else:
-            self._arena.give(_runs(entry))
+            self._free(entry)
+
+    def sweep(self) -> None:
+        """Have all pages zeroed that hold no stored chunk: what is left of erased ones, and of evicted ones."""
+        self.unswept = self._orphans | {entry for hold in self._holds for _, entry in hold.reserved}
+        self.sweeper.start(self._arena.holes())
 
     @property
     def leases(self) -> int:
@@ -237,11 +214,20 @@ class Index:
                 return None
             # Each try walks past all that is held, so where the holes stay small the tries must be few.
             more = max(2 * more, chunk.pages // 8)
-        return b"".join([_RUN.pack(*run) for run in runs]).ljust(PLACE.size, b"\0") + _TOTALS.pack(*chunk)
+        self.sweeper.before_use(runs)
+        return b"".join([RUN.pack(*run) for run in runs]).ljust(PLACE.size, b"\0") + TOTALS.pack(*chunk)
+
+    def _free(self, entry: bytes) -> None:
+        self._arena.give(runs := runs_of(entry))
+        if entry in self.unswept:
+            self.unswept.remove(entry)
+            self.sweeper.add(runs)
+        else:
+            self.sweeper.note_freed(runs)
 
     def _insert(self, key: bytes, entry: bytes) -> None:
         self._entries[key] = entry
-        pages, kv_bytes, _ = _TOTALS.unpack_from(entry, PLACE.size)
+        pages, kv_bytes, _ = TOTALS.unpack_from(entry, PLACE.size)
         self._kv_bytes += kv_bytes
         self.tally.add(key, pages)
 
@@ -256,14 +242,14 @@ class Index:
             del self._readers[entry]
             if entry in self._orphans:
                 self._orphans.remove(entry)
-                self._arena.give(_runs(entry))
+                self._free(entry)
 
     def _evict(self, pages: int) -> bool:
         """Free `pages` more pages, or as many as nobody relies on. False if nothing was evicted."""
         victims, order = [], self.victims()
         if self._split and pages > 0:
             order = self._split.nearest_first(
-                order, len(self._entries), lambda key: _RUN.unpack_from(self._entries[key])[0]
+                order, len(self._entries), lambda key: RUN.unpack_from(self._entries[key])[0]
             )
         for key in order:
             if pages <= 0 or (self.must_wait_for and self.must_wait_for(key)):
@@ -271,7 +257,7 @@ class Index:
             entry = self._entries[key]
             if key not in self._promises and entry not in self._readers:
                 victims.append(key)
-                pages -= _pages(entry)
+                pages -= pages_of(entry)
         for key in victims:
             self.discard(key)
         return bool(victims)
@@ -283,16 +269,4 @@ class Index:
 
     def _unpromise(self, key: bytes) -> None:
         del self._promises[key], self._promised_to[key]
-        self._promised_pages -= _pages(self._entries[key])
-
-
-def _runs(entry: bytes) -> list[Run]:
-    return [run for run in _RUN.iter_unpack(entry[: PLACE.size]) if run[1]]
-
-
-def _pages(entry: bytes) -> int:
-    return int(_TOTALS.unpack_from(entry, PLACE.size)[0])
-
-
-def _chunk(entry: bytes) -> Chunk:
-    return Chunk(*_TOTALS.unpack_from(entry, PLACE.size))
+        self._promised_pages -= pages_of(self._entries[key])

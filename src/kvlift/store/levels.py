@@ -10,14 +10,17 @@ from kvlift.keys import SPACE_BYTES
 from kvlift.store.activity import Activity
 from kvlift.store.cascade import Cascade, WritePolicy
 from kvlift.store.flushes import Flushes
-from kvlift.store.index import Hold, Index, Pin
+from kvlift.store.holds import Hold, Pin
+from kvlift.store.index import Index
 from kvlift.store.judging import Judging
 from kvlift.store.names import Names
 from kvlift.store.nodes import SplitArena
 from kvlift.store.promotion import Promotion
-from kvlift.store.protocol import FLAGS, PAGE
+from kvlift.store.protocol import FLAGS, PAGE, Unerased
 from kvlift.store.recording import Recording
 from kvlift.store.uses import Uses
+from kvlift.tiers.arena import Run
+from kvlift.tiers.clock import clock
 from kvlift.tiers.guard import Guard, SharedGuard
 from kvlift.tiers.tier import LocalTier, SharedTier, Tally, Views
 
@@ -42,7 +45,7 @@ class Levels:
         split: SplitArena | None,
     ) -> None:
         self._arena, self._local, self._max_age, self._on_eviction = arena, tiers, max_age, on_eviction
-        self.index = Index(len(arena), time.monotonic, self._evicted, split)
+        self.index = Index(len(arena), time.monotonic, self._evicted, split, self._zero)
         self._shared = SharedGuard(shared, wake) if shared else None
         self.guards = [Guard(tier, wake) for tier in tiers] + ([self._shared] if self._shared else [])
         self.activity = Activity()
@@ -79,6 +82,10 @@ class Levels:
     def spills(self) -> bool:
         """Whether a chunk that leaves host memory is still to be had."""
         return any(cascade.writable for cascade in self._taking("all"))
+
+    @property
+    def unerased(self) -> Unerased:
+        return Unerased(len(self.index.unswept), self.index.sweeper.due_blocks, sum(own.erasing for own in self._local))
 
     def look_further(self, keys: Sequence[bytes], then: Callable[[], object]) -> bool:
         """Whether a `probe` of these should wait for other hosts' word, until `then` is called."""
@@ -126,6 +133,9 @@ class Levels:
             self._uses.loaded(hold.keys, self.index.keys)
 
     def commit(self, hold: Hold, patient: bool, goes_on: bool) -> None:
+        # It may hold another chunk's KV, which erasing that one would not reach.
+        for slack in hold.slack():
+            self._arena[slack.start : slack.stop] = bytes(len(slack))
         hold = hold.take_part() if goes_on else hold
         self.index.release(hold, commit=True, goes_on=goes_on)
         self._touch_below(hold.keys)
@@ -215,6 +225,9 @@ class Levels:
     def _views(self, pin: Pin) -> Views:
         return [self._arena[PAGE * start : PAGE * (start + pages)] for start, pages in pin.runs]
 
+    def _zero(self, run: Run) -> None:
+        self._arena[PAGE * run[0] : PAGE * sum(run)] = bytes(PAGE * run[1])
+
     def _evicted(self, key: bytes) -> None:
         self.promotion.fresh.pop(key, None)
         for cascade in self.cascades.values():
@@ -250,6 +263,8 @@ class Levels:
         """From this host."""
         for key in keys:
             self.index.discard(key)
+        if scrub:
+            self.index.sweep()
         for tier in self._local:
             tier.erase(keys)
             if scrub:
@@ -260,8 +275,10 @@ class Levels:
 
     def _expire(self) -> None:
         # A scan every sixteenth of the age, which takes all that would be too old by the next.
-        if not self._max_age or (now := time.time()) < self._expired + self._max_age / 16:
+        if not self._max_age or (now := clock.now()) < self._expired + self._max_age / 16:
             return
         self._expired, oldest = now, now - self._max_age * 14 / 16
-        keys = self.index.older_than(oldest) + [key for tier in self._local for key in tier.older_than(oldest)]
+        keys = self.index.older_than(oldest)
+        # A chunk from the future was saved before the clock was set back, while no store ran. Its age is unknown.
+        keys += [key for tier in self._local for key in tier.born_outside(oldest, now + self._max_age / 16)]
         self._erase(keys, set(keys).__contains__)

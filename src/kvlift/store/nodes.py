@@ -82,6 +82,9 @@ class SplitArena:
     def give(self, runs: list[Run]) -> None:
         next(self._parts[node] for node, own in self._stretches.items() if runs[0][0] in own).give(runs)
 
+    def holes(self) -> list[Run]:
+        return [hole for part in self._parts.values() for hole in part.holes()]
+
     def nearest_first(self, victims: Iterator[bytes], chunks: int, page_of: Callable[[bytes], int]) -> Iterator[bytes]:
         """The same `victims`, of all the `chunks`, with those at home moved up.
 

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from kvlift.store.activity import Activity
-from kvlift.store.index import Index, Pin
+from kvlift.store.holds import Pin
+from kvlift.store.index import Index
 from kvlift.tiers import checksum
 from kvlift.tiers.arena import PAGE
 from kvlift.tiers.guard import Cancelled, Guard

@@ -21,6 +21,8 @@ CLUSTERED = 3
 MAX_KEYS = 1 << 18
 MAX_FRAME = 32 << 20
 MAX_CLIENTS = 256
+MAX_OPERATORS = 256
+"""Further connections, which may only look at the store and clear it."""
 MAX_LEASES, MAX_LEASED_KEYS = 4096, 8 * MAX_KEYS
 
 PLACE = struct.Struct(f"<{2 * MAX_RUNS}I")
@@ -62,6 +64,8 @@ class Welcome(msgspec.Struct):
     """Whether it knows `Introduce`, `Account` and `Observe`. A store that doesn't would hang up."""
     adopts: bool = False
     """Likewise for `Adopt`."""
+    full: bool = False
+    """It has `MAX_CLIENTS`, so it takes only the requests `OfOperators` from this one."""
 
 
 class _Request(msgspec.Struct, array_like=True, tag=True):
@@ -254,16 +258,27 @@ class Survey(_Request):
     """Answered with `Surveyed`."""
 
 
+class Unerased(msgspec.Struct):
+    """What is still to be destroyed of the KV that has been cleared or has expired."""
+
+    held_chunks: int = 0
+    """In host memory, while a copy uses them."""
+    host_blocks: int = 0
+    folders: int = 0
+
+
 class Surveyed(msgspec.Struct):
     gauges: dict[str, int]
     models: dict[str, dict[str, tuple[int, int]]]
     """By model and tier: chunks and bytes."""
     problems: list[str]
+    unerased: Unerased = msgspec.field(default_factory=Unerased)
 
 
 _OfJobs = Probe | Promise | Touch | Lease | Fetch | Reserve | Release | Commit | Discard | Expect
 _OfClients = Name | Adopt | Introduce | Account
-Request = _OfJobs | _OfClients | Report | Changes | Flush | Flushed | Clear | Survey | Observe
+OfOperators = Report | Flush | Flushed | Clear | Survey | Observe
+Request = _OfJobs | _OfClients | Changes | OfOperators
 
 
 def label(request: str) -> str:

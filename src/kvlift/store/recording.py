@@ -19,6 +19,7 @@ import msgspec
 
 from kvlift.errors import ConfigError
 from kvlift.keys import SPACE_BYTES
+from kvlift.tiers.private import make_private
 
 MAX_BACKLOG = 1024
 CLOSE_SECONDS = 1.0
@@ -37,6 +38,11 @@ class Recording:
         if not stat.S_ISREG(os.fstat(self._file).st_mode):
             os.close(self._file)
             raise ConfigError(f"trace_path: {str(path)!r} is not a regular file: name another")
+        try:
+            make_private("trace_path", path, self._file)
+        except ConfigError:
+            os.close(self._file)
+            raise
         self._path, self._size = path, size
         self._secret, self._started = secrets.token_bytes(16), time.monotonic()
         self._lines: queue.Queue[bytes] = queue.Queue(MAX_BACKLOG)

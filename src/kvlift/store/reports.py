@@ -30,4 +30,5 @@ def survey(levels: Levels) -> Surveyed:
             own = models[names.get(space, "")]
             before = own.get(tier, (0, 0))
             own[tier] = before[0] + chunks, before[1] + PAGE * tally.pages[space]
-    return Surveyed(report(levels), models, levels.problems + [line for own in levels.guards for line in own.pauses])
+    problems = levels.problems + [line for own in levels.guards for line in own.pauses]
+    return Surveyed(report(levels), models, problems, levels.unerased)

@@ -9,24 +9,24 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from pathlib import Path
 
 import msgspec
 
 from kvlift.store import protocol
 from kvlift.store.blueprint import Blueprint
-from kvlift.store.index import Hold
+from kvlift.store.holds import Hold
 from kvlift.store.levels import TICK_SECONDS, Levels
+from kvlift.store.listener import Listener
 from kvlift.store.mapping import map_shared
 from kvlift.store.nodes import SplitArena
 from kvlift.store.observatory import Observatory
+from kvlift.store.peer import Peer
 from kvlift.store.reports import report, survey
 from kvlift.tiers.tier import LocalTier
 
 # A job that takes a lease is back within moments, with the link waiting. Polling saves waking up for it.
 ALERT_SECONDS = 0.001
-# One read can hold thousands, and the other clients wait meanwhile.
-REQUESTS_A_TURN = 16
+WATCH_SECONDS = 1.0
 QUARANTINE_SECONDS = 2.0
 """A killed client's socket can close before its GPU has stopped writing, so its reservations stay this much longer."""
 
@@ -35,26 +35,6 @@ _decode = msgspec.msgpack.Decoder(protocol.Request).decode
 
 class _Violation(Exception):
     """A client broke the protocol, which costs it the connection."""
-
-
-class _Client:
-    def __init__(self, sock: socket.socket) -> None:
-        self.sock = sock
-        self.inbox = bytearray()
-        self.outbox = memoryview(b"")
-        self.turn = REQUESTS_A_TURN
-        """The requests left of its turn. At 0 its inbox may hold more, and it is not listened to."""
-        self.holds: dict[int, Hold] = {}
-        self.node: int | None = None
-        self.parked = False
-        """Its answer has been put off, and it is not listened to meanwhile."""
-        self.dismissed = False
-        """It has been hung up on. Its copies may go on, so its leases stay until it closes its own end."""
-
-    def may_lease(self, anew: bool) -> bool:
-        if anew and len(self.holds) >= protocol.MAX_LEASES:
-            return False
-        return sum(len(hold.keys) for hold in self.holds.values()) <= protocol.MAX_LEASED_KEYS
 
 
 class Server:
@@ -83,10 +63,10 @@ class Server:
         )
         self._observatory = Observatory(self._levels, self._split)
         self._version = protocol.CLUSTERED if cluster else protocol.VERSION
-        self._clients: set[_Client] = set()
-        self._evicted: dict[_Client, list[bytes]] = {}
-        self._resuming: list[tuple[_Client, Callable[[], object]]] = []
-        self._next_turn: list[tuple[_Client, Callable[[], object]]] = []
+        self._clients: set[Peer] = set()
+        self._evicted: dict[Peer, list[bytes]] = {}
+        self._resuming: list[tuple[Peer, Callable[[], object]]] = []
+        self._next_turn: list[tuple[Peer, Callable[[], object]]] = []
         self._quarantine: deque[tuple[float, Hold]] = deque()
         self._lease_ids = count()
         self._alert_until = 0.0
@@ -94,19 +74,23 @@ class Server:
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._bell, selectors.EVENT_READ)
 
-    def serve(self, listener: socket.socket, owner: socket.socket | None = None, outlive_owner: bool = False) -> bool:
+    def serve(self, listener: Listener, owner: socket.socket | None = None, outlive_owner: bool = False) -> bool:
         """Answer until `stop`, or until an `owner` disconnects, or else the last client. Returns whether it flushed."""
-        listener.setblocking(False)
-        self._selector.register(listener, selectors.EVENT_READ)
+        self._selector.register(listener.sock, selectors.EVENT_READ)
         if owner:
             self._admit(owner)
+        watched = time.monotonic()
         try:
             while not self._stopping and (not owner or (self._clients if outlive_owner else owner.fileno() >= 0)):
-                self._turn(listener)
+                self._turn()
+                if time.monotonic() >= watched + WATCH_SECONDS:
+                    watched = time.monotonic()
+                    self._keep_listening(listener)
+                    # One of its engine's ranks has started another, and the rest must follow.
+                    self._stopping |= outlive_owner and listener.displaced
         finally:
-            Path(listener.getsockname()).unlink(missing_ok=True)
-        self._selector.unregister(listener)
-        listener.close()
+            self._selector.unregister(listener.sock)
+            listener.close()
         for client in self._clients:
             # Their leases stay, since their copies may go on.
             if not client.parked:
@@ -118,7 +102,7 @@ class Server:
             self._recording.close()
         self._wake()
         while (flushed := self._levels.flushes.worked(ticket)) is None:
-            self._turn(listener)
+            self._turn()
         return flushed
 
     def stop(self) -> None:
@@ -126,11 +110,12 @@ class Server:
         self._stopping = True
         self._wake()
 
-    def _turn(self, listener: socket.socket) -> None:
+    def _turn(self) -> None:
         self._resuming += self._next_turn
         self._next_turn.clear()
-        alert = self._resuming or time.monotonic() < self._alert_until
-        tick = TICK_SECONDS if self._quarantine else self._levels.tick
+        sweeper = self._levels.index.sweeper
+        alert = self._resuming or sweeper.due_blocks or time.monotonic() < self._alert_until
+        tick = self._levels.tick or (TICK_SECONDS if self._quarantine else WATCH_SECONDS)
         if not ((events := self._selector.select(0 if alert else tick)) or self._resuming):
             os.sched_yield()
         while self._quarantine and self._quarantine[0][0] < time.monotonic():
@@ -139,15 +124,22 @@ class Server:
         for ready, _ in sorted(events, key=lambda event: not (event[0].data and event[0].data.holds)):
             if ready.data:
                 self._attend(ready.data)
-            elif ready.fileobj is listener:
-                self._accept(listener)
+            elif isinstance(ready.fileobj, socket.socket):
+                self._accept(ready.fileobj)
             else:
                 with suppress(BlockingIOError):
                     os.eventfd_read(self._bell)
+        sweeper.take_turn()
         if self._levels.tick:
             self._levels.pump()
         while self._resuming:
             self._resume(*self._resuming.pop())
+
+    def _keep_listening(self, listener: Listener) -> None:
+        if former := listener.keep():
+            self._selector.unregister(former)
+            former.close()
+            self._selector.register(listener.sock, selectors.EVENT_READ)
 
     def _accept(self, listener: socket.socket) -> None:
         try:
@@ -159,40 +151,36 @@ class Server:
     def _admit(self, sock: socket.socket) -> None:
         sock.setblocking(False)
         try:
-            if len(self._clients) >= protocol.MAX_CLIENTS:
+            operators = sum(client.operator_only for client in self._clients)
+            full = len(self._clients) - operators >= protocol.MAX_CLIENTS
+            if full and operators >= protocol.MAX_OPERATORS:
                 raise _Violation
             welcome = protocol.Welcome(
-                self._version, self._capacity, self._levels.layered, self._levels.problems, observes=True, adopts=True
+                self._version,
+                self._capacity,
+                self._levels.layered,
+                self._levels.problems,
+                observes=True,
+                adopts=True,
+                full=full,
             )
             socket.send_fds(sock, [protocol.frame(welcome)], [self._memory])
         except (OSError, _Violation):
             sock.close()
         else:
-            self._clients.add(client := _Client(sock))
+            self._clients.add(client := Peer(sock, operator_only=full))
             self._selector.register(sock, selectors.EVENT_READ, client)
 
-    def _attend(self, client: _Client) -> None:
+    def _attend(self, client: Peer) -> None:
         if client.dismissed:
-            self._await_close(client)
+            if client.has_closed():
+                self._drop(client)
             return
-        # A client that owes us a read is not listened to, so its backlog is one answer at most.
         try:
-            if client.outbox:
-                self._flush(client)
-            elif not client.turn:
-                pass
-            elif data := client.sock.recv(1 << 16):
-                client.inbox += data
-            else:
-                raise ConnectionResetError
-            client.turn = REQUESTS_A_TURN
-            while client.turn and not (client.outbox or client.parked):
-                if (body := protocol.next_frame(client.inbox)) is None:
-                    break
-                client.turn -= 1
+            client.begin_turn()
+            while (body := client.next_request()) is not None:
                 if (answer := self._answer(client, _decode(body))) is not None:
-                    client.outbox = memoryview(protocol.frame(answer))
-                    self._flush(client)
+                    client.send(answer)
         except (OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError, _Violation):
             self._dismiss(client)
             return
@@ -202,13 +190,15 @@ class Server:
             goes_on = client.outbox or not client.turn
             self._selector.modify(client.sock, selectors.EVENT_WRITE if goes_on else selectors.EVENT_READ, client)
 
-    def _resume(self, client: _Client, answer: Callable[[], object]) -> None:
+    def _resume(self, client: Peer, answer: Callable[[], object]) -> None:
         if client in self._clients:
             client.parked, client.outbox = False, memoryview(protocol.frame(answer()))
             self._selector.register(client.sock, selectors.EVENT_WRITE, client)
 
-    def _answer(self, client: _Client, request: protocol.Request) -> object:
+    def _answer(self, client: Peer, request: protocol.Request) -> object:
         levels, index, holds = self._levels, self._levels.index, client.holds
+        if client.operator_only and not isinstance(request, protocol.OfOperators):
+            raise _Violation
         if isinstance(request, protocol.Expect | protocol.Lease):
             self._alert_until = time.monotonic() + ALERT_SECONDS
         if self._split:
@@ -276,7 +266,7 @@ class Server:
                 raise _Violation
         return None
 
-    def _changes(self, client: _Client, evictions: bool) -> protocol.Changed:
+    def _changes(self, client: Peer, evictions: bool) -> protocol.Changed:
         evicted = self._evicted.pop(client, None)
         if evictions:
             self._evicted[client] = []
@@ -288,31 +278,14 @@ class Server:
             if len(keys) > protocol.MAX_KEYS:
                 del self._evicted[client]
 
-    def _flush(self, client: _Client) -> None:
-        try:
-            client.outbox = client.outbox[client.sock.send(client.outbox) :]
-        except BlockingIOError:
-            return
-
-    def _dismiss(self, client: _Client) -> None:
-        if not client.holds:
+    def _dismiss(self, client: Peer) -> None:
+        client.hang_up()
+        if not client.holds or client.has_closed():
             self._drop(client)
-            return
-        client.dismissed, client.inbox = True, bytearray()
-        with suppress(OSError):
-            client.sock.shutdown(socket.SHUT_WR)
-        self._selector.modify(client.sock, selectors.EVENT_READ, client)
-        self._await_close(client)
+        else:
+            self._selector.modify(client.sock, selectors.EVENT_READ, client)
 
-    def _await_close(self, client: _Client) -> None:
-        try:
-            closed = not client.sock.recv(1 << 16)
-        except OSError as error:
-            closed = isinstance(error, ConnectionError)
-        if closed:
-            self._drop(client)
-
-    def _drop(self, client: _Client) -> None:
+    def _drop(self, client: Peer) -> None:
         for hold in client.holds.values():
             if hold.reserved:
                 self._quarantine.append((time.monotonic() + QUARANTINE_SECONDS, hold))

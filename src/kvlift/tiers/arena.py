@@ -49,8 +49,11 @@ class Arena:
             pages -= runs[-1][1]
         return runs
 
+    def holes(self) -> list[Run]:
+        return [*self._size_at.items()]
+
     def take_all(self) -> list[Run]:
-        runs = [*self._size_at.items()]
+        runs = self.holes()
         self._by_size, self._size_at, self._start_before, self.free = [], {}, {}, 0
         return runs
 

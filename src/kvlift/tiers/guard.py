@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
 
-from kvlift.tiers.tier import Damaged, Missing, Operation, SharedTier, Tier
+from kvlift.tiers.tier import Damaged, Full, Missing, Operation, SharedTier, Tier, Unfinished
 
 DEADLINE_SECONDS = 10.0
 # Syncing a slow disk's cache can take a while.
@@ -105,7 +105,8 @@ class Lane:
                 self._end(task, Cancelled())
 
     def _judge(self, error: Exception | None) -> None:
-        if error is None or isinstance(error, Damaged | Missing):
+        if error is None or isinstance(error, Damaged | Missing | Full | Unfinished):
+            self.errors += isinstance(error, Full)
             self._failures = 0
             return
         self.errors, self._last_error = self.errors + 1, str(error)
@@ -187,6 +188,9 @@ class Guard:
         usable = bool(self.tier.pages)
 
         def tell(error: Exception | None) -> None:
+            if isinstance(error, Unfinished):
+                self._syncs += syncs
+                return
             for then in syncs:
                 then(usable and error is None)
 

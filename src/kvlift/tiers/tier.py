@@ -20,7 +20,7 @@ class Chunk(NamedTuple):
     kv_bytes: int
     """0 if only the chunk itself can tell."""
     born: float
-    """When its KV was saved, in seconds since 1970."""
+    """When its KV was saved, in seconds since 1970 by `clock`."""
 
 
 class Operation(NamedTuple):
@@ -36,6 +36,14 @@ class Damaged(Exception):
 
 class Missing(Exception):
     """The tier works, but can't give this chunk."""
+
+
+class Full(Exception):
+    """The tier works, but found no room for this chunk. It will make some for the next."""
+
+
+class Unfinished(Exception):
+    """Upkeep has made progress, and needs another round."""
 
 
 class Tally:
@@ -125,7 +133,7 @@ class LocalTier(Tier, Protocol):
     def settle(self, prefix: Sequence[bytes], verdict: Verdict) -> None:
         """A request has ended, and the level's policy has judged it."""
 
-    def older_than(self, time: float) -> list[bytes]: ...
+    def born_outside(self, earliest: float, latest: float) -> list[bytes]: ...
 
     def scrub(self) -> None:
         """Destroy, by the next upkeep, whatever is left of chunks that it no longer has."""

@@ -26,6 +26,8 @@ from kvlift.units import MIB
 # With four runs a chunk and four threads, that stays within the 1,024 buffers that a peer takes at once.
 BATCH_CHUNKS = 64
 BATCH_BYTES = 32 * MIB
+LEAST_BUFFER = MIB
+"""Claims go through it."""
 NICENESS = 10
 LEAVE_SECONDS = 5
 
@@ -103,6 +105,7 @@ def main(options: Options, pipe_fd: int, arena_fd: int | None = None) -> None:
         "get": Queue(pool.get, send, 2, BATCH_CHUNKS),
         "put": Queue(pool.put, send, 2, BATCH_CHUNKS),
         "claim": Queue(pool.claim, send, 1, 1),
+        "exist": Queue(pool.chore, send, 1, 1),
         "find": Queue(pool.chore, send, 2, 1),
     }
     with suppress(EOFError, ConnectionError):
@@ -123,7 +126,7 @@ def _join(client: Any, options: Options) -> int:
         and (options.offload_path or "MOONCAKE_OFFLOAD_FILE_STORAGE_PATH" in os.environ)
     ):
         keywords |= {"enable_ssd_offload": True, "ssd_offload_path": options.offload_path}
-    sizes = options.segment_size, 0 if options.segment_size else options.buffer_size
+    sizes = options.segment_size, 0 if options.segment_size else max(options.buffer_size, LEAST_BUFFER)
     network = options.protocol, ",".join(options.devices), options.master
     return int(client.setup(options.address, options.metadata, *sizes, *network, **keywords))
 

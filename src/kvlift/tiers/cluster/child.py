@@ -66,6 +66,8 @@ class Child:
                 stdout=subprocess.DEVNULL,
                 # Ctrl-C is for the store, which then has writes to finish.
                 process_group=0,
+                # Mooncake would give an embedded host's SSD files to all users.
+                umask=0o077,
                 env=DEFAULT_VARIABLES | dict(os.environ) | variables,
             )
         # In case it freezes halfway through a message.

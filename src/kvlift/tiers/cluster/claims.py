@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from kvlift.tiers.cluster.child import Child
-from kvlift.tiers.cluster.messages import UNSIZED
 
 
 def settle(
@@ -21,11 +20,11 @@ def settle(
     """
     settled = dict(takers)
     names = {former_space: prefix + former_space.hex() for former_space in offers}
-    found = client.start("find", [*names.values()]).result()
+    found = client.start("exist", [*names.values()]).result()
     if found.error:
         return settled
-    for (former_space, name), size in zip(names.items(), found.numbers, strict=True):
-        if former_space in takers and (size > 0 or size == UNSIZED):
+    for (former_space, name), exists in zip(names.items(), found.numbers, strict=True):
+        if former_space in takers and exists:
             continue
         candidate = takers.get(former_space, offers[former_space])
         reply = client.start("claim", [name, candidate.hex()]).result()

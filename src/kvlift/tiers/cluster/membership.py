@@ -14,7 +14,7 @@ from functools import partial
 
 from kvlift.errors import ConfigError
 from kvlift.tiers.cluster.child import SLOW_SECONDS, Child
-from kvlift.tiers.cluster.messages import MEANINGS, NOT_INSTALLED, Reply
+from kvlift.tiers.cluster.messages import MEANINGS, NOT_INSTALLED, TIMED_OUT, Reply
 from kvlift.tiers.cluster.options import Options
 
 FIRST_JOIN_SECONDS, REJOIN_SECONDS = 30.0, 3.0
@@ -113,6 +113,12 @@ class Membership:
             return child.start("wipe", patterns).result()
         finally:
             child.kill()
+
+
+def check(reply: Reply) -> Reply:
+    if reply.error:
+        raise (TimeoutError if reply.error == TIMED_OUT else OSError)(explain(reply.error))
+    return reply
 
 
 def explain(code: int) -> str | None:

@@ -22,7 +22,9 @@ _SHARED = (codes.STAGING_FULL, codes.BAD_ARGUMENT, codes.CANT_OPEN, codes.CANT_R
 _SETTLED = {
     *(0, *_SHARED, codes.NO_ROOM, codes.UNFINISHED, codes.MISSING, codes.LEASE_EXPIRED),
     *(codes.BAD_CHECKSUM, codes.NO_CONNECTION, codes.TIMED_OUT, codes.WRONG_SIZE, codes.TOO_LARGE),
+    *(codes.NO_REPLICA, codes.OVER_QUOTA, codes.UNKNOWN_TENANT),
 }
+_FULL = (codes.NO_ROOM, codes.OVER_QUOTA)
 
 Outcome = tuple[int, list[int]]
 """A reply's error and numbers."""
@@ -111,10 +113,10 @@ class Pool:
         calls, pauses = [call for call in calls if not had[call.id]], _pauses()
         while calls:
             results = self._client.batch_put_from_multi_buffers(*self._buffers(calls), self._placement)
-            again = codes.NO_ROOM if codes.NO_ROOM in results and (pause := next(pauses, 0)) else None
+            again = _FULL if any(code in _FULL for code in results) and (pause := next(pauses, 0)) else ()
             outcomes = [*zip(calls, results, strict=True)]
-            yield from _settled([Reply(call.id, code, [call.size]) for call, code in outcomes if code != again])
-            if calls := [call for call, code in outcomes if code == again]:
+            yield from _settled([Reply(call.id, code, [call.size]) for call, code in outcomes if code not in again])
+            if calls := [call for call, code in outcomes if code in again]:
                 time.sleep(pause)
 
     def claim(self, calls: list[Call]) -> Iterator[list[Reply]]:
@@ -128,12 +130,17 @@ class Pool:
     def chore(self, calls: list[Call]) -> Iterator[list[Reply]]:
         chores: dict[str, Callable[[list[str]], Outcome]] = {
             "ping": lambda _: (0, []),
+            "exist": self._exist,
             "find": self._find,
             "size": self._size,
             "erase": self._erase,
             "wipe": self._wipe,
         }
         yield [Reply(call.id, *chores[call.verb](call.names)) for call in calls]
+
+    def _exist(self, names: list[str]) -> Outcome:
+        exist = self._client.batch_is_exist(names)
+        return min(0, *exist), exist
 
     def _find(self, names: list[str]) -> Outcome:
         exist = self._client.batch_is_exist(names)

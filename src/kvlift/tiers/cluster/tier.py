@@ -5,19 +5,18 @@ import logging
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
-from hashlib import sha256
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from kvlift.tiers import checksum
-from kvlift.tiers.adoption import Adoptions
 from kvlift.tiers.arena import PAGE
-from kvlift.tiers.cluster import claims
+from kvlift.tiers.clock import clock
 from kvlift.tiers.cluster import messages as codes
-from kvlift.tiers.cluster.membership import Membership, explain
-from kvlift.tiers.cluster.messages import FAILED, OUTCOMES, SIZED_AT_ONCE, UNSIZED, Reply, Verb
+from kvlift.tiers.cluster.membership import Membership, check
+from kvlift.tiers.cluster.messages import FAILED, OUTCOMES, SIZED_AT_ONCE, UNSIZED, Reply
+from kvlift.tiers.cluster.objects import Found, Objects
 from kvlift.tiers.cluster.options import Options
 from kvlift.tiers.tier import Chunk, Damaged, Missing, Operation, Views
 from kvlift.units import format_size
@@ -35,7 +34,15 @@ DOUBT_SECONDS = 35.0
 """For 30 seconds after a put was cut short, another of that object succeeds without storing it."""
 CHECK_SECONDS = 1.0
 _DAMAGE = (codes.BAD_CHECKSUM, codes.CANT_OPEN, codes.CANT_READ)
-_ABSENCE = (codes.MISSING, codes.UNFINISHED, codes.LEASE_EXPIRED, codes.TOO_LARGE, codes.WRONG_SIZE, codes.BAD_ARGUMENT)
+_ABSENCE = (
+    codes.MISSING,
+    codes.UNFINISHED,
+    codes.LEASE_EXPIRED,
+    codes.TOO_LARGE,
+    codes.WRONG_SIZE,
+    codes.BAD_ARGUMENT,
+    codes.NO_REPLICA,
+)
 
 T = TypeVar("T")
 
@@ -50,43 +57,40 @@ class _Known(NamedTuple):
     """The chunk's own key, or a former one."""
 
 
-_Found = list[tuple[bytes, int]]
-"""For each key that was asked about: the key under which the pool has it, and its size as `find` gives it."""
-
-
 class ClusterTier:
     name = "cluster"
     # An operation only waits for the child, which makes its batches from those that wait together.
     threads = 64
 
-    def __init__(self, options: Options, descriptor: int, arena: memoryview) -> None:
-        """Waits for a first try at joining. A pool that is down is tried again; one that can never work raises."""
+    def __init__(self, options: Options, descriptor: int, arena: memoryview, folders: Sequence[Path] = ()) -> None:
+        """Waits for a first try at joining. A pool that is down is tried again; one that can never work raises.
+
+        The disk's `folders` get a copy of what must outlast the pool's memory.
+        """
         log.info("kvlift: %s", options.topology)
         for doubt in options.doubts:
             log.warning("kvlift: Mooncake is %s", doubt)
         options.check_host(len(arena))
         self._options, self._arena_start, self._arena_size = options, _address(arena), len(arena)
-        # A master keeps tenants apart only if it was started to.
-        owner = sha256(f"{options.tenant}\n{options.deployment}".encode())
-        self._prefix = f"kvlift/{owner.hexdigest()[:16]}/"
-        self._claims_prefix = f"kvlift-adopted/{owner.hexdigest()[:16]}/"
         self._offers: dict[bytes, bytes] = {}
-        self._takers: dict[bytes, bytes] = {}
-        """Of the former spaces that were offered here, whichever host's they are."""
-        self._adoptions = Adoptions()
         self._settled_offers = 0
         self._membership = Membership(options, descriptor)
+        self._objects = Objects(options, self._membership, folders)
+        self._naming: object = None
         self._known: OrderedDict[bytes, _Known] = OrderedDict()
         """What was heard of longest ago comes first."""
         self._shunned: OrderedDict[bytes, float] = OrderedDict()
         self._unsized: dict[bytes, None] = {}
         self._doomed: dict[bytes, None] = {}
-        self._wipes: list[str] = []
+        self._wipes: list[list[bytes] | None] = []
         self._counts = Counter[str]()
         self._warned = False
         self._checked = self._doubt_until = 0.0
         self.problem: str | None = None
-        self._judge(self._membership.check(self._prefix))
+        self._judge(self._objects.checkup({}))
+        self._forget_if_renamed()
+        if options.writes and not self.problem:
+            self._objects.refuse_unknown_tenant()
 
     @property
     def pages(self) -> int:
@@ -115,7 +119,7 @@ class ClusterTier:
     def describe(self, key: bytes) -> Chunk:
         if not (pages := self._known[key].pages):
             self._unsized[key] = None
-        return Chunk(pages, 0, time.time())
+        return Chunk(pages, 0, clock.now())
 
     def touch(self, keys: Sequence[bytes]) -> None:
         self._forget_stale()
@@ -133,7 +137,7 @@ class ClusterTier:
         ][:MAX_ASKED]
         if not asked or self._wipes:
             return None
-        return _then(partial(self._find, asked), partial(self._learn, asked))
+        return _then(partial(self._objects.find, asked), partial(self._learn, asked))
 
     def read(self, key: bytes, into: Views, request: str) -> Operation:
         spans, outcome = self._spans(into), list[Reply | None]()
@@ -141,13 +145,12 @@ class ClusterTier:
 
         def run() -> None:
             outcome.append(None)
-            name = self._name(stored_key)
-            outcome[0] = reply = self._membership.client.start("get", [name], spans, request).result()
+            outcome[0] = reply = self._objects.call("get", [stored_key], spans, request)
             if reply.error in _DAMAGE:
                 raise Damaged
             if reply.error in _ABSENCE:
                 raise Missing
-            _check(reply)
+            check(reply)
             checksum.rekey(into, stored_key, key)
 
         def end(ok: bool) -> None:
@@ -164,11 +167,11 @@ class ClusterTier:
 
         def run() -> None:
             try:
-                size = self._ask("put", [key], spans)
+                size = self._objects.ask("put", [key], spans)
             except (ConnectionError, TimeoutError):
                 self._doubt_until = time.monotonic() + DOUBT_SECONDS
                 raise
-            if time.monotonic() < self._doubt_until and not any(self._ask("find", [key])):
+            if time.monotonic() < self._doubt_until and not any(self._objects.ask("find", [key])):
                 raise Missing
             sent.extend(size)
 
@@ -194,7 +197,7 @@ class ClusterTier:
         if spaces:
             spaces = [*spaces, *(former_space for former_space, space in self._offers.items() if space in spaces)]
         if spaces is None or spaces:
-            self._wipes.append(f"^{self._prefix}({'|'.join(space.hex() for space in spaces or ())})")
+            self._wipes.append(None if spaces is None else [*spaces])
         else:
             self._counts["clears"] += 1
 
@@ -209,58 +212,27 @@ class ClusterTier:
             return self._erasure()
         if keys := [*islice(self._unsized, SIZED_AT_ONCE)]:
             stored_keys = [self._known[key].stored_key if key in self._known else key for key in keys]
-            return _then(partial(self._sizes, stored_keys), partial(self._learn, keys))
+            return _then(partial(self._objects.sizes, stored_keys), partial(self._learn, keys))
         return None
 
     def _checkup(self) -> Operation:
-        """See that the pool answers, and that it has this host's claims."""
         offers = self._offers
 
-        def run() -> tuple[str | None, dict[bytes, bytes]]:
-            why = self._membership.check(self._prefix)
-            if offers and not why:
-                with suppress(OSError):
-                    return None, claims.settle(self._membership.client, self._claims_prefix, offers, self._takers)
-            return why, self._takers
-
-        def take(outcome: tuple[str | None, dict[bytes, bytes]]) -> None:
-            why, takers = outcome
+        def take(why: str | None) -> None:
             self._judge(why)
             self._settled_offers = len(offers)
-            if takers != self._takers:
-                self._takers = takers
-                self._adoptions = Adoptions(dict(takers.items() & offers.items()))
-                self._known.clear()
+            self._forget_if_renamed()
 
-        return _then(run, take)
-
-    def _find(self, keys: Sequence[bytes]) -> _Found:
-        found = [*zip(keys, self._ask("find", keys), strict=True)]
-        if not self._adoptions.takers:
-            return found
-        absent = [at for at, (_, size) in enumerate(found) if not size]
-        candidates = [(at, former_key) for at in absent for former_key in self._adoptions.former_keys(keys[at])]
-        if candidates:
-            sizes = self._ask("find", [former_key for _, former_key in candidates])
-            for (at, former_key), size in zip(candidates, sizes, strict=True):
-                if size:
-                    found[at] = former_key, size
-        return found
-
-    def _sizes(self, stored_keys: Sequence[bytes]) -> _Found:
-        return [*zip(stored_keys, self._ask("size", stored_keys), strict=True)]
-
-    def _ask(self, verb: Verb, keys: Sequence[bytes], spans: Sequence[tuple[int, int]] = ()) -> list[int]:
-        return _check(self._membership.client.start(verb, [*map(self._name, keys)], spans).result()).numbers
+        return _then(partial(self._objects.checkup, offers), take)
 
     def _erasure(self) -> Operation:
         keys, wipes, counts = [*self._doomed], self._wipes[:], list[int]()
 
         def run() -> None:
+            for spaces in wipes:
+                counts.append(self._objects.wipe(spaces))
             if keys:
-                self._ask("erase", [own for key in keys for own in (key, *self._adoptions.former_keys(key))])
-            if wipes:
-                counts.extend(_check(self._membership.wipe(wipes)).numbers)
+                self._objects.erase(keys)
 
         def end(_: bool) -> None:
             self._counts["erased_chunks"] += sum(counts)
@@ -269,8 +241,14 @@ class ClusterTier:
             # Even on failure: one that the master won't remove must not hold up all writes, and is found out again.
             for key in keys:
                 del self._doomed[key]
+            self._forget_if_renamed()
 
         return Operation(run, end)
+
+    def _forget_if_renamed(self) -> None:
+        if (naming := self._objects.naming) != self._naming:
+            self._naming = naming
+            self._known.clear()
 
     def _judge(self, why: str | None) -> None:
         self._checked = time.monotonic()
@@ -282,7 +260,7 @@ class ClusterTier:
             self._known.clear()
             self._unsized.clear()
 
-    def _learn(self, keys: Sequence[bytes], found: _Found) -> None:
+    def _learn(self, keys: Sequence[bytes], found: Found) -> None:
         for key, (stored_key, size) in zip(keys, found, strict=True):
             self._unsized.pop(key, None)
             if size > 0 and size % PAGE:
@@ -326,9 +304,6 @@ class ClusterTier:
                 format_size(size),
             )
 
-    def _name(self, key: bytes) -> str:
-        return self._prefix + key.hex()
-
     def _spans(self, views: Views) -> list[tuple[int, int]]:
         return [(_address(view) - self._arena_start, len(view)) for view in views]
 
@@ -337,12 +312,6 @@ def _then(run: Callable[[], T], take: Callable[[T], object]) -> Operation:
     """An operation whose result, if it has one, is taken on the store's thread."""
     results: list[T] = []
     return Operation(lambda: results.append(run()), lambda ok: take(*results) if ok else None)
-
-
-def _check(reply: Reply) -> Reply:
-    if reply.error:
-        raise (TimeoutError if reply.error == codes.TIMED_OUT else OSError)(explain(reply.error))
-    return reply
 
 
 def _address(view: memoryview) -> int:

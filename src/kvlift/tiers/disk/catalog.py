@@ -6,11 +6,11 @@ its bytes, which the chunk's checksum shows, but a chunk that was synced is neve
 
 import math
 import struct
-import time
 import zlib
 from collections.abc import Iterator, Sequence
 
 from kvlift.tiers.arena import MAX_RUNS, Arena, Run
+from kvlift.tiers.clock import clock
 from kvlift.tiers.eviction import Order
 from kvlift.tiers.tier import Chunk, Tally
 
@@ -28,7 +28,10 @@ _FRONT, _RUN = struct.Struct("<IIdI"), struct.Struct("<II")
 
 class Catalog:
     def __init__(self, pages: int, records: bytes, written_pages: int) -> None:
-        """Records that are damaged, overlap or lie beyond the `written_pages` are left out."""
+        """Records that are damaged, overlap or lie beyond the `written_pages` are left out.
+
+        Those that lie beyond `pages` *overhang*: they can be read, but their room is never used again.
+        """
         self.tally = Tally()
         self.changes: dict[int, bytes] = {}
         """By slot, the records that differ from those on disk."""
@@ -38,8 +41,13 @@ class Catalog:
         self.order = Order[bytes]()
         self._slots = len(records) // RECORD.size
         self._free_slots: list[int] = []
+        self.max_slots: int | None = None
+        """While the index can't grow."""
         self.entries = dict(self._parse(records))
-        self.arena = Arena(pages, self._claim_runs(written_pages))
+        used = self._claim_runs(written_pages)
+        self.arena = Arena(pages, _before(pages, used))
+        if written_pages > pages:
+            self.doomed += _beyond(pages, Arena(written_pages, used).holes())
         # Of those last used in one minute, the younger go first: they are a prefix's tail.
         fronts = {key: _FRONT.unpack_from(entry) for key, entry in self.entries.items()}
         self.order.touch(sorted(fronts, key=lambda key: (-fronts[key][1], fronts[key][2])))
@@ -51,8 +59,11 @@ class Catalog:
     def born(self, key: bytes) -> float:
         return float(_FRONT.unpack_from(self.entries[key])[2])
 
-    def older_than(self, moment: float) -> list[bytes]:
-        return [key for key, entry in self.entries.items() if _FRONT.unpack_from(entry)[2] < moment]
+    def born_outside(self, earliest: float, latest: float) -> list[bytes]:
+        return [key for key, entry in self.entries.items() if not earliest <= _FRONT.unpack_from(entry)[2] <= latest]
+
+    def overhangs(self, key: bytes) -> bool:
+        return key in self.entries and max(map(sum, self.runs(key))) > self.arena.pages
 
     def runs(self, key: bytes) -> list[Run]:
         return _runs(self.entries[key])
@@ -72,18 +83,26 @@ class Catalog:
             # Smaller chunks have left only small holes, and going on by age could empty most of the file.
             shredded = self.arena.free >= max(2 * pages, self.arena.pages // 16)
             for victim in (shredded and self._beside_largest_hole(pages)) or [oldest]:
-                self.arena.give(self._remove(victim))
-            self._littered = True
+                self._evict(victim)
         return runs
 
+    def give(self, runs: Sequence[Run]) -> None:
+        self.arena.give(_before(self.arena.pages, runs))
+
     def add(self, key: bytes, chunk: Chunk, runs: list[Run]) -> None:
-        self.erase([key])
-        if not self._free_slots:
-            self._free_slots.append(self._slots)
-            self._slots += 1
-        front = _FRONT.pack(self._free_slots.pop(), _minute(), chunk.born, chunk.kv_bytes)
+        """A chunk that is here already has moved, and keeps its place in the order."""
+        if key in self.entries:
+            slot, minute, _, _ = _FRONT.unpack_from(self.entries[key])
+            self.tally.add(key, -self.describe(key).pages)
+            self.doomed += self.runs(key)
+        elif (slot := self._take_slot()) is not None:
+            minute = _minute()
+            self.order.touch([key])
+        else:
+            self.doomed += runs
+            return
+        front = _FRONT.pack(slot, minute, chunk.born, chunk.kv_bytes)
         self._record(key, front + b"".join(_RUN.pack(*run) for run in runs))
-        self.order.touch([key])
         self.tally.add(key, chunk.pages)
 
     def scrub(self) -> None:
@@ -96,6 +115,43 @@ class Catalog:
         for key in keys:
             if key in self.entries:
                 self.doomed += self._remove(key)
+
+    def drop_oldest(self, pages: int) -> int:
+        """Erase chunks of so many pages, or all. Returns their number."""
+        victims = []
+        for key in self.order.victims():
+            if pages <= 0:
+                break
+            victims.append(key)
+            pages -= self.describe(key).pages
+        self.erase(victims)
+        return len(victims)
+
+    def limit_slots(self, count: int) -> bool:
+        """Keep all records in the first `count` slots, by eviction if need be. Returns whether any were beyond."""
+        if self._slots <= count:
+            return False
+        while len(self.entries) > count:
+            self._evict(next(self.order.victims()))
+        self._slots, self._free_slots = count, [slot for slot in self._free_slots if slot < count]
+        self.changes = {slot: record for slot, record in self.changes.items() if slot < count}
+        for key in [key for key, entry in self.entries.items() if _FRONT.unpack_from(entry)[0] >= count]:
+            self._record(key, self._free_slots.pop().to_bytes(4, "little") + self.entries[key][4:])
+        return True
+
+    def _take_slot(self) -> int | None:
+        if not self._free_slots and (self.max_slots is None or self._slots < self.max_slots):
+            self._free_slots.append(self._slots)
+            self._slots += 1
+        if not self._free_slots and self.entries:
+            self._evict(next(self.order.victims()))
+        return self._free_slots.pop() if self._free_slots else None
+
+    def _evict(self, key: bytes) -> None:
+        runs = self._remove(key)
+        self.give(runs)
+        self.doomed += _beyond(self.arena.pages, runs)
+        self._littered = True
 
     def _record(self, key: bytes, entry: bytes) -> None:
         self.entries[key] = entry
@@ -153,8 +209,16 @@ def _is_plausible(entry: bytes) -> bool:
     return len(entry) > _FRONT.size and math.isfinite(_FRONT.unpack_from(entry)[2])
 
 
+def _before(end: int, runs: Sequence[Run]) -> list[Run]:
+    return [(start, min(pages, end - start)) for start, pages in runs if start < end]
+
+
+def _beyond(end: int, runs: Sequence[Run]) -> list[Run]:
+    return [(max(start, end), start + pages - max(start, end)) for start, pages in runs if start + pages > end]
+
+
 def _minute() -> int:
-    return int(time.time() // 60)
+    return int(clock.now() // 60)
 
 
 def _runs(entry: bytes) -> list[Run]:

@@ -1,20 +1,24 @@
 """One folder as a tier. It opens, and opens again after any trouble, as part of its upkeep."""
 
-import errno
+import logging
 import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from kvlift.errors import ConfigError
 from kvlift.tiers import checksum
 from kvlift.tiers.arena import PAGE, Run
+from kvlift.tiers.clock import clock
 from kvlift.tiers.disk.adopted import AdoptedKeys, Taker
-from kvlift.tiers.disk.catalog import EMPTY, RECORD, Catalog
-from kvlift.tiers.disk.files import ADOPTED, MODELS, Files, Held, Vanished
+from kvlift.tiers.disk.catalog import RECORD, Catalog
+from kvlift.tiers.disk.files import ADOPTED, MODELS, Files, Held
+from kvlift.tiers.disk.shrinking import Shrinking
+from kvlift.tiers.disk.upkeep import Upkeep
 from kvlift.tiers.eviction import Verdict
-from kvlift.tiers.tier import Chunk, Operation, Tally, Views
+from kvlift.tiers.tier import Chunk, Full, Operation, Tally, Views
 from kvlift.units import KIB
 
 CHECK_SECONDS = 1.0
@@ -27,7 +31,18 @@ OTHER_FILES = 512 * KIB
 """The index's header and the models' names."""
 MAX_PAGES = (1 << 32) - 1
 
-_Opened = tuple[Files, Catalog, dict[bytes, str], dict[bytes, Taker]] | Exception
+log = logging.getLogger("kvlift")
+
+
+class _Contents(NamedTuple):
+    files: Files
+    catalog: Catalog
+    models: dict[bytes, str]
+    takers: dict[bytes, Taker]
+    exceeds_quota: bool
+
+
+_Opened = _Contents | Exception
 
 
 class DiskTier:
@@ -40,9 +55,12 @@ class DiskTier:
         Without a `quota`, it takes its part of half the drive, which `sharers` folders are on.
         """
         self._folder, self._quota, self._sharers = folder, quota, sharers
-        self._destroying = False
+        self.neighbours: Sequence[DiskTier] = ()
+        """The other folders of the quota, which take what no longer fits in this one."""
+        self._shrinking: Shrinking | None = None
+        self._destroying = self._saved_last = False
         self._withheld: list[Run] = []
-        self._full_until = 0.0
+        self._full_until = self._room_made_until = self._tables_wait_until = 0.0
         self._files: Files | None = None
         self._catalog = Catalog(0, b"", 0)
         self._adopted = AdoptedKeys(self._catalog, {})
@@ -63,6 +81,10 @@ class DiskTier:
     @property
     def pages(self) -> int:
         return self._catalog.arena.pages
+
+    @property
+    def free_pages(self) -> int:
+        return self._catalog.arena.free
 
     @property
     def keys(self) -> Collection[bytes]:
@@ -95,8 +117,8 @@ class DiskTier:
     def describe(self, key: bytes) -> Chunk:
         return self._catalog.describe(self._adopted.stored_key(key))
 
-    def older_than(self, time: float) -> list[bytes]:
-        return self._catalog.older_than(time)
+    def born_outside(self, earliest: float, latest: float) -> list[bytes]:
+        return self._catalog.born_outside(earliest, latest)
 
     def touch(self, keys: Sequence[bytes]) -> None:
         self._catalog.touch(self._stored_keys(keys))
@@ -121,21 +143,21 @@ class DiskTier:
         files, catalog = self._files, self._catalog
         if not files or (runs := catalog.take(chunk.pages, evict=not self.erasing)) is None:
             return None
-        errors: list[int | None] = []
+        full: list[bool] = []
 
         def run() -> None:
             try:
                 files.write(runs, views)
-            except OSError as error:
-                errors.append(error.errno)
+            except Full:
+                full.append(True)
                 raise
 
         def end(ok: bool) -> None:
             if ok:
                 catalog.add(key, chunk, runs)
-            elif errors in ([errno.ENOSPC], [errno.EDQUOT]) and catalog is self._catalog:
+            elif full and catalog is self._catalog:
                 self._withheld += [*runs, *catalog.arena.take_all()]
-                self._full_until = time.monotonic() + FULL_SECONDS
+                self._note_full()
             else:
                 catalog.doomed += runs
 
@@ -147,6 +169,7 @@ class DiskTier:
             self._catalog.erase([former_key for key in keys for former_key in self._adopted.former_keys(key)])
 
     def scrub(self) -> None:
+        self._give_back_withheld()
         self._catalog.scrub()
 
     @property
@@ -154,16 +177,40 @@ class DiskTier:
         return self._destroying or bool(self._catalog.doomed)
 
     def upkeep(self, durable: bool) -> Operation | None:
-        catalog, due = self._catalog, time.monotonic() > self._checked + CHECK_SECONDS
-        if self._withheld and time.monotonic() > self._full_until:
-            catalog.doomed, self._withheld = catalog.doomed + self._withheld, []
-        if not (due or (self._files and (durable or catalog.changes or catalog.doomed or self._offers))):
+        catalog, now = self._catalog, time.monotonic()
+        if now > self._full_until:
+            self._give_back_withheld()
+            catalog.max_slots = None
+        if (step := None if durable else self._shrink()) is not None:
+            return step
+        offered = self._offers and now > self._tables_wait_until
+        if now < self._checked + CHECK_SECONDS and not (
+            self._files and (durable or catalog.changes or catalog.doomed or offered)
+        ):
             return None
-        self._checked = time.monotonic()
+        self._checked = now
         if self._files:
             return self._save(self._files, catalog, durable)
         opened: list[_Opened] = []
         return Operation(lambda: opened.append(self._open()), lambda ok: self._install(opened.pop()) if ok else None)
+
+    def _shrink(self) -> Operation | None:
+        """Steps take turns with saving the catalog."""
+        if self._shrinking and self._shrinking.done:
+            self._shrinking = None
+        if not self._shrinking or not self._saved_last:
+            return None
+        self._saved_last = False
+        return self._shrinking.step(self.neighbours, self._adopted)
+
+    def _note_full(self) -> None:
+        if not self._full_until:
+            log.warning("kvlift: the drive of %r is full, so new chunks take the place of old ones", str(self._folder))
+        self._full_until = time.monotonic() + FULL_SECONDS
+
+    def _give_back_withheld(self) -> None:
+        self._catalog.doomed += self._withheld
+        self._withheld = []
 
     def _stored_keys(self, keys: Sequence[bytes]) -> Sequence[bytes]:
         return [*map(self._adopted.stored_key, keys)] if self._adopted.table else keys
@@ -175,50 +222,45 @@ class DiskTier:
             self._offers = {former_space: space for former_space, space in self._offers.items() if former_space in free}
 
     def _save(self, files: Files, catalog: Catalog, durable: bool) -> Operation:
-        changes, doomed, models = catalog.changes, catalog.doomed, self.models if self._unsaved_models else None
+        now, offers = clock.now(), self._offers.items()
+        takers = {former_space: Taker(space, now) for former_space, space in offers} | dict(self._adopted.table)
+        upkeep = Upkeep(
+            files,
+            catalog.changes,
+            catalog.doomed,
+            self.models if self._unsaved_models else None,
+            takers if offers else None,
+            clock.lead,
+            durable,
+            may_make_room=time.monotonic() > self._room_made_until,
+        )
         catalog.changes, catalog.doomed, self._unsaved_models = {}, [], False
-        self._destroying = bool(doomed)
-        vanished: list[Vanished] = []
-        named: list[bool] = []
-        takers = {former_space: Taker(space, time.time()) for former_space, space in self._offers.items()}
-        table = {**takers, **self._adopted.table}
+        self._destroying = bool(upkeep.doomed)
+        return Operation(upkeep.run, partial(self._end_save, upkeep, upkeep.takers))
 
-        def run() -> None:
-            try:
-                files.check()
-            except Vanished as error:
-                vanished.append(error.with_traceback(None))
-                raise
-            # Erasures first, since they work on a full drive.
-            files.write_records({slot: record for slot, record in changes.items() if record == EMPTY})
-            files.destroy(_joined(doomed))
-            files.write_records({slot: record for slot, record in changes.items() if record != EMPTY})
-            if models is not None:
-                # Only `stats` and `clear` need them, so they can wait for the next time.
-                with suppress(OSError):
-                    files.write_table(MODELS, models)
-                    named.append(True)
-            if takers:
-                files.write_table(ADOPTED, table)
-            if durable:
-                files.sync()
-
-        def end(ok: bool) -> None:
-            self._destroying = False
-            self._unsaved_models |= models is not None and not named
-            if ok:
-                catalog.arena.give(doomed)
-                # Only now, so that no hit comes from a space that a crash could leave free for another taker.
-                if takers:
-                    self._adopted = AdoptedKeys(catalog, table)
-                    self._drop_vain_offers()
-            elif vanished:
-                self._install(vanished.pop())
-                self._checked = 0
-            else:
-                catalog.changes, catalog.doomed = changes | catalog.changes, doomed + catalog.doomed
-
-        return Operation(run, end)
+    def _end_save(self, upkeep: Upkeep, takers: Mapping[bytes, Taker] | None, ok: bool) -> None:
+        catalog, self._destroying, self._saved_last = self._catalog, False, ok
+        self._unsaved_models |= upkeep.models is not None
+        if upkeep.vanished:
+            self._install(upkeep.vanished)
+            self._checked = 0
+            return
+        catalog.give(upkeep.destroyed)
+        catalog.changes, catalog.doomed = upkeep.records | catalog.changes, upkeep.doomed + catalog.doomed
+        # Only once it is written, so that no hit comes from a space that a crash could leave free for another taker.
+        if takers and upkeep.takers is None:
+            self._adopted = AdoptedKeys(catalog, takers)
+            self._drop_vain_offers()
+        if upkeep.index_slots is not None:
+            self._note_full()
+            catalog.limit_slots(upkeep.index_slots)
+            catalog.max_slots = upkeep.index_slots
+        if upkeep.tables_lack_room and upkeep.may_make_room:
+            self._room_made_until = time.monotonic() + FULL_SECONDS
+            self._give_back_withheld()
+            catalog.drop_oldest(upkeep.table_pages)
+        elif upkeep.tables_lack_room:
+            self._tables_wait_until = time.monotonic() + CHECK_SECONDS
 
     def _open_in_time(self) -> _Opened:
         opened: list[_Opened] = [TimeoutError("it doesn't answer")]
@@ -232,33 +274,26 @@ class DiskTier:
             # The index has room for as many records as there can be chunks, which are a page or more each.
             pages = ((self._quota or files.automatic_quota() // self._sharers) - OTHER_FILES) // (PAGE + RECORD.size)
             pages = min(max(pages, 1 if self._quota else max(1, files.size // PAGE)), MAX_PAGES)
-            files.confine(PAGE * pages, RECORD.size * pages)
+            exceeds_quota = files.confine(PAGE * pages, RECORD.size * pages)
             catalog = Catalog(pages, files.read_records(), files.size // PAGE)
             models = files.read_table(MODELS, dict[bytes, str]) or {}
-            return files, catalog, models, files.read_table(ADOPTED, dict[bytes, Taker]) or {}
+            return _Contents(files, catalog, models, files.read_table(ADOPTED, dict[bytes, Taker]) or {}, exceeds_quota)
         except (OSError, ConfigError) as error:
             # Its traceback would keep the lock.
             error.__context__ = None
             return error.with_traceback(None)
 
     def _install(self, opened: _Opened) -> None:
-        self._withheld = []
+        self._withheld, self._shrinking = [], None
         if isinstance(opened, Exception):
             reason = getattr(opened, "strerror", None) or opened
             self.problem = f"the folder {str(self._folder)!r} can't be used for now: {reason}"
             self._files, self._catalog, table = None, Catalog(0, b"", 0), dict[bytes, Taker]()
         else:
-            self._files, self._catalog, found, table = opened
+            self._files, self._catalog, found, table, exceeds_quota = opened
+            clock.lead = max(clock.lead, opened.files.clock_lead)
+            if exceeds_quota:
+                self._shrinking = Shrinking(self, opened.files, opened.catalog)
             self.models, self.problem, self._unsaved_models = found | dict(self.models), None, bool(self.models)
         self._adopted = AdoptedKeys(self._catalog, table)
         self._drop_vain_offers()
-
-
-def _joined(runs: list[Run]) -> list[Run]:
-    joined: list[Run] = []
-    for start, pages in sorted(runs):
-        if joined and sum(joined[-1]) == start:
-            joined[-1] = joined[-1][0], joined[-1][1] + pages
-        else:
-            joined.append((start, pages))
-    return joined
