@@ -23,6 +23,8 @@ os.environ.update(
 if not ON_GPU:
     # Asking for logprobs would otherwise start a C++ compiler.
     os.environ.update(VLLM_CPU_OMP_THREADS_BIND="nobind", TORCHDYNAMO_DISABLE="1")
+    # Set to anything, it lets data-parallel ranks share a NUMA node.
+    os.environ["VLLM_CPU_SIM_MULTI_NUMA"] = "0"
 
 
 def pytest_runtest_setup(item):

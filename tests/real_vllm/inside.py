@@ -1,6 +1,7 @@
 """What the tests do inside each of vLLM's workers, as its `worker_extension_cls`."""
 
 import hashlib
+import threading
 import time
 from itertools import count
 
@@ -126,7 +127,13 @@ class Inside(InWorker):
 
         setattr(mover, method, failing)
 
+    def hold_saves(self):
+        """Until `mend`."""
+        mover, self._mended = worker_half().rank._crew.mover, threading.Event()
+        mover.stage = lambda *args: self._mended.wait() and type(mover).stage(mover, *args)
+
     def mend(self):
+        getattr(self, "_mended", threading.Event()).set()
         for method in ("stage", "_load"):
             vars(worker_half().rank._crew.mover).pop(method, None)
 

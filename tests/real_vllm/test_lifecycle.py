@@ -205,13 +205,14 @@ def test_saves_that_fail_or_lag_keep_no_blocks(models):
     assert counted["saved_chunks[raw]"] + counted["dropped_chunks[error]"] == 500
     engine.assert_clean()
 
-    engine.workers("slow_down", "stage", 1)
-    until, answered, held = time.monotonic() + 3, 0, 0
-    while time.monotonic() < until:
-        answered += len(engine.llm.generate({"prompt_token_ids": tokens(16 * C, 500 + answered)}, sampling(8)))
-        held += engine.metrics()["held_blocks"]
+    engine.workers("hold_saves")
+    for seed in range(500, 520):
+        engine.llm.generate({"prompt_token_ids": tokens(16 * C, seed)}, sampling(8))
+        if engine.metrics()["dropped_chunks[busy]"]:
+            break
+        time.sleep(0.1)
     # The answers didn't wait for the saves.
-    assert held
+    assert engine.metrics()["held_blocks"]
     engine.workers("mend")
     engine.assert_clean()
     assert engine.counted()["dropped_chunks[busy]"]

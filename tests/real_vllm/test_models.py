@@ -4,10 +4,14 @@ import os
 
 import pytest
 
+from kvlift.engines.releases import VLLM, numbers
 from tests.real_vllm.conftest import ON_GPU
 from tests.real_vllm.engine import C, Engine, in_child, sampling, tokens
 
 drafting = pytest.mark.skipif(not ON_GPU and "TRITON_INTERPRET" not in os.environ, reason="drafting needs Triton")
+recurrent = pytest.mark.skipif(
+    not ON_GPU and numbers(VLLM.installed()) >= (0, 36), reason="the CPU kernels are those of an older release"
+)
 
 
 @pytest.mark.each_release
@@ -69,15 +73,21 @@ def test_a_window_shorter_than_a_chunk_is_stored_short_and_while_decoding(models
     engine.assert_zeros_show(prompt, reference)
 
 
-@in_child
-def test_recurrent_state_is_resumed_at_a_chunk_and_bounds_the_hit(models):
-    """Cases 13 and 14."""
+def start_recurrent(models):
     if ON_GPU:
         from triton.runtime import Autotuner
 
         # Compiling every variant of vLLM's recurrent kernels takes minutes.
         Autotuner.prune_configs = lambda tuner, _: tuner.configs[:1]
-    engine = Engine(models["mamba"], **{"gdn_prefill_backend": "triton"} if ON_GPU else {})
+    return Engine(models["mamba"], **{"gdn_prefill_backend": "triton"} if ON_GPU else {})
+
+
+@pytest.mark.each_release
+@recurrent
+@in_child
+def test_recurrent_state_is_resumed_at_a_chunk_and_bounds_the_hit(models):
+    """Cases 13 and 14."""
+    engine = start_recurrent(models)
     chunk = engine.chunk
     for length, hit in ((2 * chunk - 1, chunk), (2 * chunk, chunk), (2 * chunk + 1, 2 * chunk)):
         prompt = tokens(length, seed=length)
@@ -92,11 +102,11 @@ def test_recurrent_state_is_resumed_at_a_chunk_and_bounds_the_hit(models):
     engine.assert_zeros_show(prompt, reference, lane=[lane.state for lane in engine.half.planner._lanes].index(True))
 
 
-@pytest.mark.cpu
 @pytest.mark.each_release
+@recurrent
 @in_child
 def test_a_chat_with_recurrent_state_hits_as_far_as_on_the_device(models):
-    engine = Engine(models["mamba"])
+    engine = start_recurrent(models)
     prompt = tokens(2 * engine.chunk - 4)
     prompt += [token for token, _ in engine.answer(prompt, sampling(8))]
     engine.counted()

@@ -54,9 +54,8 @@ def test_data_parallel_ranks_share_a_store_beside_the_users_own_connector(models
     theirs = {"kv_connector": "Bystander", "kv_connector_module_path": "tests.real_vllm.inside", "kv_role": "kv_both"}
     arguments = ["--data-parallel-size", "2", "--api-server-count", "1", "--kv-transfer-config", json.dumps(theirs)]
     prompt, rank = tokens(4 * C + 1), "X-data-parallel-rank"
-    with serving_small(
-        tmp_path, models["llama"], "--tokenizer", "HuggingFaceTB/SmolLM2-135M-Instruct", *arguments
-    ) as server:
+    arguments += ["--tokenizer", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+    with serving_small(tmp_path, models["llama"], *arguments) as server:
         assert len(stores()) == 1
         server.answer(prompt, **{rank: "0"})
         reference = server.answer(prompt, **{rank: "0"})
