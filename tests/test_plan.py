@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from kvlift.cli import app
 from kvlift.errors import UsageError
-from kvlift.plan.model import token_bytes
+from kvlift.plan.model import read_model
 from kvlift.plan.optimum import optimum
 from kvlift.plan.replay import replay
 from kvlift.plan.trace import read_trace
@@ -115,15 +115,26 @@ def test_a_sweep_is_shown_and_drawn(trace, tmp_path):
         (LLAMA | {"cross_attention_layers": [3]}, None),
         (LLAMA | {"num_hidden_layers": -1}, None),
         ([], None),
+        (LLAMA | {"model_type": "llama", "vocab_size": 9}, 128 * KIB),
+        ({"model_type": "llava", "text_config": LLAMA}, 128 * KIB),
+        ({"model_type": "gemma3", "text_config": LLAMA}, None),
+        ({"model_type": "mllama", "text_config": LLAMA | {"model_type": "llama"}}, None),
+        (LLAMA | {"model_type": "next_years"}, None),
+        (LLAMA | {"architectures": ["MiniMaxM3ForCausalLM"]}, None),
+        (LLAMA | {"model_type": "llama", "sparse_attention_config": {"sparse_index_dim": 128}}, None),
+        (LLAMA | {"quantization_config": {"kv_cache_quant_algo": "FP8"}}, 64 * KIB),
+        (LLAMA | {"quantization_config": {"kv_cache_scheme": {"type": "float", "num_bits": 8}}}, 64 * KIB),
+        (LLAMA | {"quantization_config": {"quant_method": "fp8", "kv_cache_scheme": None}}, 128 * KIB),
+        (LLAMA | {"quantization_config": {"kv_cache_quant_algo": "NVFP4"}}, None),
     ],
 )
 def test_a_tokens_size_is_read_or_asked_for(tmp_path, config, size):
     (path := tmp_path / "model.json").write_text(json.dumps(config))
     if size:
-        assert token_bytes(path) == size
+        assert read_model(path).token_bytes == size
     else:
         with pytest.raises(UsageError, match="give --token-size"):
-            token_bytes(path)
+            read_model(path)
 
 
 @pytest.mark.parametrize(
@@ -180,8 +191,50 @@ def test_what_may_surprise_is_said(trace):
     trace.write_text(LINES + '{"timestamp": 1, "hash_ids": [7, 7]}')
     assert [line[:26] for line in plan(trace, "--json").stderr.splitlines()] == [
         "kvlift: at line 3 time goe",
-        "kvlift: at line 3 an id is",
+        "kvlift: at line 3 an id fo",
     ]
+
+
+def write_lines(trace, *lines):
+    trace.write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+def test_an_id_after_another_prefix_is_another_block(trace):
+    write_lines(trace, *({"hash_ids": ids} for ids in ([0, 1, 7, 8], [0, 2, 7, 8], [0, 2, 7, 9], [7, 8])))
+    found = report(trace, "--capacity-blocks", 100)
+    assert (found["unique_blocks"], found["hit_ratio"]) == (10, 4 / 14)
+    # A store's own ids are chained, and its line may hold only a window's end of a prefix.
+    write_lines(trace, *({"hash_ids": ids, "block_bytes": 1} for ids in ([0, 1, 2], [1, 2])))
+    assert report(trace)["unique_blocks"] == 3
+
+
+@pytest.mark.parametrize(
+    ("fields", "tokens"),
+    [
+        ([{"input_length": 16 * 40 - 3}], 16),
+        ([{"input_length": "643"}], 16),
+        ([{"block_size": 64}], 64),
+        ([{"input_length": 512 * 40 - 100}], 512),
+        ([{"input_length": 256 * 40}], "show 250 to 262 tokens a block: give --block-tokens"),
+        ([{"input_length": 640}, {"input_length": 6400}], "no one number of tokens a block: give --block-tokens"),
+    ],
+)
+def test_a_blocks_tokens_are_those_that_the_trace_shows(trace, fields, tokens):
+    write_lines(trace, *({"hash_ids": [*range(40)], **own} for own in fields))
+    if isinstance(tokens, int):
+        assert report(trace, "--token-size", 1)["block_bytes"] == tokens
+    else:
+        with pytest.raises(UsageError, match=tokens):
+            plan(trace, "--token-size", 1)
+    assert "--block-tokens is 7, but" in plan(trace, "--token-size", 1, "--block-tokens", 7, "--json").stderr
+
+
+def test_fp8_that_a_file_beside_the_config_asks_for_counts_and_packs_as_fp8(trace, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"kv_cache_quant_algo": "FP8"}}))
+    trace.write_text(LINES)
+    assert report(trace, "--model", tmp_path, "--block-tokens", 1)["block_bytes"] == 64 * KIB
+    assert "1.06 times" in " ".join(plan(trace, "--model", tmp_path).stdout.split())
 
 
 @pytest.mark.parametrize(

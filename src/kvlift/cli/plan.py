@@ -20,17 +20,18 @@ from kvlift.cli.flags import AsJson
 from kvlift.cli.terminal import one_line
 from kvlift.config import Settings
 from kvlift.errors import UsageError
-from kvlift.plan.model import token_bytes
+from kvlift.plan.model import read_model
 from kvlift.plan.sweep import REPLAYS, Row, doublings, measure
-from kvlift.plan.trace import Trace, read_trace
+from kvlift.plan.trace import ANY_BLOCK_TOKENS, Trace, read_trace
 from kvlift.units import format_size, parse_size
 
-PACKING = 1.46
-"""Of bf16 KV."""
+PACKING, FP8_PACKING = 1.46, 1.06
+"""Of bf16 KV, and of fp8 e4m3."""
 MOST = 1 << 62
 PLOTS = (".svg", ".png", ".pdf")
 LOG_SECONDS = 2.0
 BLOCK_TOKENS = 512
+"""Of Mooncake's traces."""
 
 
 def plan(
@@ -45,9 +46,12 @@ def plan(
     ] = None,
     token_size: Annotated[str | None, typer.Option(metavar="SIZE", help="Or that size, such as 128KB.")] = None,
     block_tokens: Annotated[
-        int | None, typer.Option(metavar="N", min=1, max=1 << 20, help=f"The tokens in a block, if not {BLOCK_TOKENS}.")
+        int | None,
+        typer.Option(metavar="N", min=1, max=1 << 20, help="A block's tokens, if the trace won't say."),
     ] = None,
-    packing_ratio: Annotated[float, typer.Option(help="How much more fits when packed.")] = PACKING,
+    packing_ratio: Annotated[
+        float | None, typer.Option(help=f"How much more fits when packed: {PACKING}, or {FP8_PACKING} for fp8.")
+    ] = None,
     policy: Annotated[str | None, typer.Option(metavar="NAME", help=f"Only one of {', '.join(REPLAYS)}.")] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help=f"Draw a chart: {', '.join(PLOTS)}.")] = None,
     as_json: AsJson = False,
@@ -56,7 +60,7 @@ def plan(
     chosen = Settings().eviction if policy is None else policy.strip().lower()
     if chosen not in REPLAYS:
         raise UsageError(f"--policy must be one of {', '.join(REPLAYS)}, not {policy!r}")
-    if not 1 <= packing_ratio <= 100:
+    if packing_ratio is not None and not 1 <= packing_ratio <= 100:
         raise UsageError(f"--packing-ratio must be from 1 to 100, not {packing_ratio}")
     if model and token_size:
         raise UsageError("give --model or --token-size, not both")
@@ -64,17 +68,22 @@ def plan(
         _check_plot(plot := Path(expanduser(plot)))
     flags = {"--host-size": host_size, "--disk-size": disk_size}
     sizes = {flag: _size(flag, size) for flag, size in flags.items() if size is not None}
-    each = token_bytes(Path(expanduser(model))) if model else None
-    if token_size is not None:
-        each = _size("--token-size", token_size)
+    token_bytes = None if token_size is None else _size("--token-size", token_size)
+    if model:
+        kv = read_model(Path(expanduser(model)))
+        token_bytes = kv.token_bytes
+        packing_ratio = packing_ratio or (FP8_PACKING if kv.is_fp8 else None)
+        for notice in kv.notices:
+            _say(notice)
+    packing_ratio = packing_ratio or PACKING
 
     with _progress("Reading") as advance:
         trace = read_trace(Path(expanduser(path)), lambda: advance(None))
     for notice, line in trace.notices.items():
-        print(f"kvlift: at line {line} {notice}", file=sys.stderr)
-    if each and trace.block_bytes and not block_tokens:
+        _say(f"at line {line} {notice}")
+    if token_bytes and trace.block_bytes and not block_tokens:
         raise UsageError("this trace's blocks are a store's chunks: give --block-tokens, or leave the token's size out")
-    block_bytes = each * (block_tokens or BLOCK_TOKENS) if each else trace.block_bytes
+    block_bytes = token_bytes * _block_tokens(trace, block_tokens) if token_bytes else trace.block_bytes
     asked = [Row(blocks, block_bytes and blocks * block_bytes) for blocks in capacity_blocks or ()]
     asked += [_row_of(flag, size, block_bytes) for flag, size in sizes.items()]
     rows = sorted(asked, key=lambda row: row.capacity_blocks) or doublings(trace, block_bytes)
@@ -88,6 +97,28 @@ def plan(
         print(json.dumps(_report(trace, block_bytes, chosen, rows, single=len(asked) == 1)))
     else:
         _show(trace, rows, packing_ratio)
+
+
+def _say(notice: str) -> None:
+    print(f"kvlift: {notice}", file=sys.stderr)
+
+
+def _block_tokens(trace: Trace, given: int | None) -> int:
+    allowed = trace.block_tokens
+    shown = f"{allowed[0]} to {allowed[-1]}" if len(allowed) > 1 else str(allowed[0]) if allowed else "no one number of"
+    evidence = f"the trace's input_length and block_size show {shown} tokens a block"
+    if given:
+        if given not in allowed:
+            _say(f"--block-tokens is {given}, but {evidence}")
+        return given
+    if BLOCK_TOKENS in allowed:
+        if allowed == ANY_BLOCK_TOKENS:
+            _say(f"the trace has no input_length, so a block counts as {BLOCK_TOKENS} tokens: see --block-tokens")
+        return BLOCK_TOKENS
+    if len(allowed) != 1:
+        raise UsageError(f"{evidence}: give --block-tokens")
+    _say(evidence)
+    return allowed[0]
 
 
 def _size(flag: str, text: str) -> int:

@@ -14,6 +14,7 @@ from kvlift.store.protocol import MAX_KEYS
 from kvlift.units import MIB, format_size
 
 MAX_LINE, MAX_BLOCKS = 32 * MIB, 100_000_000
+ANY_BLOCK_TOKENS = range(1, (1 << 20) + 1)
 
 _EXAMPLE = 'write one request a line, as in {"hash_ids": [0, 1, 2]}'
 
@@ -26,6 +27,8 @@ class Trace:
     unique_blocks: int = 0
     block_bytes: int | None = None
     """The mean, if a store recorded it."""
+    block_tokens: range = ANY_BLOCK_TOKENS
+    """The sizes of a block, in tokens, that all lines allow. Empty if they contradict each other."""
     notices: dict[str, int] = field(default_factory=dict)
     """What may surprise, with the first line where it is so."""
 
@@ -33,6 +36,37 @@ class Trace:
     def ceiling(self) -> float:
         """The hit ratio with room for everything."""
         return 1 - self.unique_blocks / self.blocks
+
+
+class _Keys:
+    """A key for each prefix. Some traces' ids name only a block's content, which can't hit after another prefix."""
+
+    def __init__(self) -> None:
+        self.is_chained = True
+        """Whether each id has stood for one prefix so far."""
+        self._by_id: dict[int | str, bytes] = {}
+        self._by_parent_and_id: dict[tuple[bytes, int | str], bytes] = {}
+        self._parents: list[bytes] = []
+
+    def __len__(self) -> int:
+        return len(self._parents)
+
+    def of(self, ids: list[int | str], recorded: bool) -> tuple[bytes, ...]:
+        """A store's `recorded` ids are chained for sure, though its line may begin in the middle of a prefix."""
+        keys, parent = [], b""
+        for block in ids:
+            if (key := self._by_id.get(block)) is None:
+                key = self._by_id[block] = self._new(parent)
+            elif not recorded and self._parents[int.from_bytes(key)] != parent:
+                self.is_chained = False
+                if (key := self._by_parent_and_id.get((parent, block))) is None:
+                    key = self._by_parent_and_id[parent, block] = self._new(parent)
+            keys.append(parent := key)
+        return tuple(dict.fromkeys(keys))
+
+    def _new(self, parent: bytes) -> bytes:
+        self._parents.append(parent)
+        return (len(self._parents) - 1).to_bytes(KEY_BYTES)
 
 
 def read_trace(path: Path, on_line: Callable[[], object] = lambda: None) -> Trace:
@@ -47,7 +81,7 @@ def read_trace(path: Path, on_line: Callable[[], object] = lambda: None) -> Trac
 
 
 def _parse(lines: Iterable[str], on_line: Callable[[], object]) -> Trace:
-    trace, keys = Trace(), dict[int | str, bytes]()
+    trace, keys = Trace(), _Keys()
     latest, sized_blocks, size = 0.0, 0, 0.0
     for number, line in enumerate(lines, 1):
         on_line()
@@ -63,11 +97,13 @@ def _parse(lines: Iterable[str], on_line: Callable[[], object]) -> Trace:
             if timestamp < latest:
                 trace.notices.setdefault("time goes back, but requests are replayed in the file's order", number)
             latest = timestamp
-        prefix = dict.fromkeys(keys.get(own) or keys.setdefault(own, len(keys).to_bytes(KEY_BYTES)) for own in ids)
-        if len(prefix) < len(ids):
-            trace.notices.setdefault("an id is repeated, and counts once: each should stand for a whole prefix", number)
+        prefix = keys.of(ids, recorded=bool(block_bytes))
+        if not keys.is_chained:
+            trace.notices.setdefault("an id follows another prefix than before, so it counts as another block", number)
+        known, allowed = trace.block_tokens, _allowed_block_tokens(fields, len(ids))
+        trace.block_tokens = range(max(known.start, allowed.start), min(known.stop, allowed.stop))
         if prefix:
-            trace.requests.append(tuple(prefix))
+            trace.requests.append(prefix)
             trace.blocks += len(prefix)
         if block_bytes:
             sized_blocks, size = sized_blocks + len(prefix), size + len(prefix) * block_bytes
@@ -77,6 +113,16 @@ def _parse(lines: Iterable[str], on_line: Callable[[], object]) -> Trace:
         raise ValueError(f"names no blocks: {_EXAMPLE}")
     trace.unique_blocks, trace.block_bytes = len(keys), round(size / max(1, sized_blocks)) or None
     return trace
+
+
+def _allowed_block_tokens(fields: dict[str, Any], blocks: int) -> range:
+    """A prompt's last, partial block may have an id or not."""
+    if stated := _number(fields.get("block_size")):
+        return range(int(stated), int(stated) + 1)
+    if not blocks or not (tokens := int(_number(fields.get("input_length")) or 0)):
+        return ANY_BLOCK_TOKENS
+    most = (tokens - 1) // (blocks - 1) if blocks > 1 else ANY_BLOCK_TOKENS[-1]
+    return range(tokens // (blocks + 1) + 1, most + 1)
 
 
 def _fields(line: str) -> dict[str, Any]:
