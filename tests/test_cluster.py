@@ -81,20 +81,12 @@ def test_the_advertised_name(settings, client, owner):
     assert (options(**settings).as_guest.address, options(**settings).address) == (client, owner)
 
 
-def test_a_client_that_cannot_be_imported(tmp_path, monkeypatch, capfd):
+def test_a_client_that_cannot_be_imported(tmp_path, monkeypatch):
     (tmp_path / "mooncake.py").write_text("raise ImportError('libibverbs.so.1: no such file')")
     monkeypatch.setattr("sys.path", [os.curdir, str(tmp_path), *sys.path])
     pool = Pool()
     with pytest.raises(ConfigError, match=r"libibverbs\.so\.1: no such file.*\[mooncake\]"):
         pool.cache(cluster_master=MASTER, cluster_segment_size=0)
-
-    # The variable may be there for another program.
-    (file := tmp_path / "m.json").write_text(json.dumps({"master_server_address": MASTER, "global_segment_size": 0}))
-    monkeypatch.setenv("MOONCAKE_CONFIG_PATH", str(file))
-    with pool.cache() as cache:
-        cache.save(range(64), range(4)).result()
-        pool.assert_restores(cache, range(64), pool[range(4)])
-    assert "goes without the cluster of MOONCAKE_CONFIG_PATH" in capfd.readouterr().err
 
 
 def get(pages):

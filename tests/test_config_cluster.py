@@ -107,8 +107,16 @@ def test_toml_beats_vllms_variables_which_beat_the_inherited_file(inherited, tmp
     settings = load_settings({"config": own}, environ, ranks=2, engine="vllm")
     assert (settings.host_size, settings.cluster_segment_size) == (GIB, 2 * GIB)
     assert (settings.cluster_staging_ratio, settings.cluster_hostname) == (0.25, "127.0.0.2")
-    assert settings.cluster_is_inherited
-    assert not cluster(environ).cluster_is_inherited
+
+
+def test_mooncakes_variable_alone_joins_no_pool_and_says_how_to(inherited):
+    environ = inherited(tenant_id="a") | VLLM
+    settings = load_settings({}, environ)
+    assert settings == Settings()
+    assert 'KVLIFT_CONFIG="$MOONCAKE_CONFIG_PATH"' in settings.notices[0]
+    for asked in ({"KVLIFT_CONFIG": environ["MOONCAKE_CONFIG_PATH"]}, {"KVLIFT_CLUSTER_MASTER": MASTER}):
+        settings = load_settings({}, environ | asked)
+        assert (settings.cluster_master, settings.cluster_tenant) == (MASTER, "a")
 
 
 def test_two_mooncake_files_are_not_mixed(inherited, tmp_path):
@@ -128,14 +136,14 @@ def test_two_mooncake_files_are_not_mixed(inherited, tmp_path):
 def test_a_fault_in_the_inherited_file_costs_one_warning(inherited, tmp_path, caplog, keys, reason):
     environ = inherited(**keys) if keys else {"MOONCAKE_CONFIG_PATH": str(tmp_path / "missing")}
     for _ in range(2):
-        settings = load_settings({}, environ | VLLM)
-        assert settings == Settings()
+        settings = cluster(environ)
+        assert settings == cluster()
         assert reason in settings.notices[0]
     assert caplog.messages == list(settings.notices)
 
 
 def test_a_bad_variable_stops_only_those_who_asked_for_the_cluster(inherited):
     bad = {"VLLM_MOONCAKE_STORE_TIER_LOG": "flase"}
-    assert "VLLM_MOONCAKE_STORE_TIER_LOG" in load_settings({}, inherited() | bad).notices[0]
+    assert load_settings({}, inherited() | bad) == Settings()
     with pytest.raises(ConfigError, match="VLLM_MOONCAKE_STORE_TIER_LOG"):
         cluster(bad)

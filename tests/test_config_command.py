@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from kvlift.cli import app
 from kvlift.config import SETTINGS, load_settings
 from kvlift.errors import UsageError
 from kvlift.units import GIB
+from tests.commands import kvlift
 
 SAMPLE = str(Path(__file__).parent / "configs/vllm.json")
 
@@ -58,3 +60,18 @@ def test_an_ascii_locale_gets_a_table_and_utf8_toml(tmp_path):
     assert rb"\xe9quipe" in run()
     (tmp_path / "own.toml").write_bytes(run("--toml"))
     assert load_settings({"config": tmp_path / "own.toml"}, {}) == load_settings({"config": SAMPLE}, {})
+
+
+def test_the_version_is_that_of_the_package():
+    assert kvlift("--version") == f"kvlift {metadata.version('kvlift')}\n"
+
+
+@pytest.mark.parametrize(
+    ("limit", "message"),
+    [("-f 32768", "`ulimit -f` leaves room"), ("-v 300000", "`ulimit -v` leaves room"), ("-n 5", "ulimit .*-n 5")],
+)
+def test_a_low_ulimit_is_named_in_one_line(tmp_path, limit, message):
+    command = [sys.executable, "-m", "kvlift.cli", "serve", "--host-size", "512MB", "--store", "s"]
+    shell = ["bash", "-c", f'ulimit {limit}; exec "$@"', "-"]
+    done = subprocess.run([*shell, *command], cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert re.fullmatch(f"kvlift: .*{message}.*\n", done.stderr)

@@ -14,6 +14,7 @@ from kvlift.units import GIB, MIB
 
 SAMPLES = Path(__file__).parent / "configs"
 MASTER = "127.0.0.1:41051"
+ALIASES = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 10}]\n" for n in range(7)) + "chunk_size: *a7"
 EXPECTED = {
     "vllm.json": Settings(
         cluster_master=MASTER,
@@ -80,6 +81,36 @@ def test_the_engine_decides_what_a_segment_is_for(read, engine, size, doubts):
 
 
 @pytest.mark.parametrize(
+    ("extra", "host", "disk", "doubts"),
+    [
+        ({"save_only_first_rank": True}, 2, 10, 0),
+        ({"save_only_first_rank": "True", "first_rank_max_local_cpu_size": 3}, 3, 10, 0),
+        ({"first_rank_max_local_cpu_size": 3}, 3, 10, 0),
+        ({"save_only_first_rank": False}, 16, 80, 0),
+        ({}, 16, 80, 1),
+    ],
+)
+def test_lmcaches_sizes_count_once_where_only_the_first_rank_stores(read, extra, host, disk, doubts):
+    file = lmcache(max_local_cpu_size=2, local_disk="/kv", max_local_disk_size=10, extra_config=extra)
+    settings = read(*file, ranks=8)
+    assert (settings.host_size, settings.disk_size) == (host * GIB, disk * GIB)
+    assert ["save_only_first_rank" in notice for notice in settings.notices] == [True] * doubts
+
+
+@pytest.mark.parametrize("key", ["disk_path", "store", "trace_path", "config"])
+@pytest.mark.parametrize("text", ["s3://bucket/kv", "FILE:///mnt/kv", "None", '["/a"]', "'/a'", "$HOME/kv", "~nobody9"])
+def test_what_is_no_path_makes_no_folder_in_the_working_directory(key, text):
+    with pytest.raises(ConfigError, match=f"^{key} from KVLIFT_.* write (a|the) path"):
+        load_settings({}, {f"KVLIFT_{key.upper()}": text})
+
+
+@pytest.mark.parametrize("folders", ["/a, s3://bucket/kv", ["/a", "gs://bucket"], Path("s3://bucket")])
+def test_a_url_among_folders_is_refused(folders):
+    with pytest.raises(ConfigError, match="not a URL"):
+        load_settings({"disk_path": folders}, {})
+
+
+@pytest.mark.parametrize(
     ("file", "expected"),
     [
         (mooncake(global_segment_size=0), {"cluster_mode": "standalone-store", "cluster_segment_size": 0}),
@@ -95,6 +126,7 @@ def test_the_engine_decides_what_a_segment_is_for(read, engine, size, doubts):
         (lmcache(local_cpu="no", max_local_cpu_size=3), {"host_size": 3 * GIB}),
         (lmcache(local_cpu=False, max_local_cpu_size=0), {"host_size": 256 * MIB}),
         (lmcache(local_disk="/kv"), {"disk_path": None}),
+        (lmcache(chunk_size=8, cache_policy="LRU"), {"eviction": "lru", "notices": ()}),
         (lmcache(chunk_size=8, extra_config={"use_odirect": None}), {"notices": ()}),
         (lmcache(remote_url="lm://a:1", extra_config={"master_server_address": MASTER}), {"cluster_master": None}),
         (
@@ -119,6 +151,7 @@ def test_each_spelling_has_its_meaning(read, file, expected):
         (mooncake(protocol=None), ["kvlift takes tcp"]),
         (lmcache(local_device="cpu", max_local_cache_size=1), ["local_device", "max_local_cache_size"]),
         (lmcache(local_cpu=False), ["no host cache"]),
+        (lmcache(chunk_size=8, cache_policy="LFU"), ["eviction is learned or lru"]),
         (lmcache(local_disk="/kv"), ["holds nothing"]),
         (lmcache(max_local_disk_size=1, extra_config={"a": 1}), ["extra_config.a", "max_local_disk_size"]),
         (lmcache(remote_url="redis://me:hunter2@a:1", remote_serde="cachegen"), ["cachegen", "not redis://"]),
@@ -154,6 +187,9 @@ def test_what_is_not_used_as_written_is_named(read, file, notices):
         (lmcache(max_local_cpu_size=20 * GIB), r"max_local_cpu_size.*not bytes; did you mean 20\?"),
         (lmcache(max_local_cpu_size="1,5"), "max_local_cpu_size.*number of GiB"),
         (lmcache(remote_url="mooncakestore://"), "names no master"),
+        (lmcache(local_disk="s3://bucket/kv", max_local_disk_size=1), "local_disk.*not a URL"),
+        (("f.json", '{"chunk_size": 8}'), "LMCache's keys.*suffix .yaml"),
+        (("f.yaml", ALIASES), "aliases that expand"),
         (lmcache(extra_config="a"), "extra_config.*keys of its own"),
     ],
 )

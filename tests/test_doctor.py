@@ -152,7 +152,7 @@ def test_a_running_stores_memory_counts_as_room_for_a_segment(monkeypatch):
     settings = load_settings({"host_size": "64MB", "cluster_master": "127.0.0.1:1", "cluster_segment_size": "32MB"})
     for held, expected in ((0, "available beside host_size"), (64 * MIB, "the master was asked")):
         monkeypatch.setattr(cluster, "held_by_stores", lambda held=held: held)
-        assert expected in text(cluster._pool(settings, cluster.Options.of(settings), "failure"))
+        assert expected in text(cluster._pool(settings, cluster.Options.of(settings)))
 
 
 def test_a_shared_store_is_the_one_tried_and_gains_one_copy(tmp_path):
@@ -300,4 +300,4 @@ def test_mooncake_without_its_libraries_fails_only_who_asked_for_it(tmp_path, mo
     assert re.match("note: off.*libibverbs.so.1", found(cluster.check))
     assert re.search("failure: .*libibverbs.so.1.* -> install kvlift's extra", found(cluster.check, config=file))
     monkeypatch.setenv("MOONCAKE_CONFIG_PATH", str(file))
-    assert re.search("warning: .*libibverbs.so.1", found(cluster.check))
+    assert re.match("note: off", found(cluster.check))

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvlift.errors import KVLiftError
+from kvlift.namespaces import Origin, private
 from kvlift.store import launch, protocol
 from kvlift.store.activity import MAX_NAMES, RECENT_SECONDS, Activity
 from kvlift.store.client import Connection, StoreDown
@@ -161,7 +162,7 @@ def test_an_account_that_makes_no_sense_costs_its_sender_the_connection(folder, 
         assert reading("--store", path)["total"]["hit_ratio"] is None
 
 
-@pytest.mark.parametrize("arguments", [("--interval", "0"), ("--interval", "nan"), ("--store", "none")])
+@pytest.mark.parametrize("arguments", [("--interval", "0"), ("--interval", "nan"), ("--store", "./none")])
 def test_bad_input_is_named(folder, monkeypatch, arguments):
     monkeypatch.chdir(folder)
     with pytest.raises(KVLiftError, match=r"--interval must be|can't use the store .*none"):
@@ -194,21 +195,29 @@ def test_a_store_that_listens_elsewhere_has_its_memory_set_aside(folder):
 
 
 def test_a_password_in_a_models_name_is_neither_shown_nor_kept(folder):
-    model = "s3://me:a/hunter@hunter@bucket/llama@main"
+    model = "s3://me:a/hunter@hunter@bucket/llama@main?X-Amz-Signature=hunter"
     with Pool().cache(model, disk_path=folder / "kv") as cache:
         cache.save(TOKENS, BLOCKS).result()
         cache.flush()
         shown = kvlift("stats") + kvlift("stats", "--json") + kvlift("top")
-        assert "s3://me:***@bucket/llama@main" in shown
+        assert "s3://***@bucket/llama@main" in shown
         assert "hunter" not in shown
         assert not any(b"hunter" in file.read_bytes() for file in (folder / "kv").iterdir())
         kvlift("clear", "--model", model)
         assert cache.lookup(TOKENS) == 0
 
 
-@pytest.mark.parametrize("name", ["hf://gpt2@main", "abfss://prod@account/m", "http://h:80/m@v1", "s3://me:***@b/m"])
+@pytest.mark.parametrize("name", ["hf://org/gpt2@main", "http://h:80/m@v1", "http://h/m?revision=2", "s3://***@b/m"])
 def test_a_name_without_a_password_stays_as_it_is(name):
     assert short(name) == name
+
+
+@pytest.mark.parametrize(("epoch", "said"), [("weights #1a", "has changed its weights"), (private("a"), "was reset")])
+def test_changed_weights_and_resets_are_named_as_causes_of_misses(folder, epoch, said):
+    with faulty.serving(faulty.FaultyTier(folder), MIB) as path, Pool().cache("org/a", store=path) as cache:
+        assert reading("--store", path)["miss_causes"] == []
+        cache._herald.describe(Origin("vLLM", "a", {"epoch": epoch}))
+        eventually(lambda: f"of org/a {said}" in kvlift("top", "--store", path))
 
 
 def test_what_divides_engines_comes_before_their_many_ranks(folder):

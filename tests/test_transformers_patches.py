@@ -15,6 +15,8 @@ from kvlift import LayoutError, UsageError
 from kvlift.engines.transformers.attributes import build_blueprint, departures
 from kvlift.engines.transformers.identity import _parts
 from tests import test_transformers_families as families
+from tests.commands import reading
+from tests.support import eventually
 from tests.test_transformers import C, ids, restores, tiny
 from tests.test_transformers_families import assert_as_cold
 from tests.test_transformers_keys import PROMPT, assert_misses_then_hits, assert_uncached
@@ -116,7 +118,7 @@ def test_a_model_as_loaded_adds_nothing_to_the_name_that_it_was_released_with(tm
     assert departures(_parts(model)[0], build_blueprint(model)) == []
 
 
-def test_edits_that_keep_the_sum_of_the_weights_miss(attach):
+def test_edits_that_keep_the_sum_of_the_weights_miss_and_say_so(attach, caplog):
     model = tiny(seed=23)
     weights = model.model.layers[0].mlp.up_proj.weight.data
     with attach(model) as cache:
@@ -125,6 +127,8 @@ def test_edits_that_keep_the_sum_of_the_weights_miss(attach):
         assert_misses_then_hits(model, cache)
         weights[2:4, 1] *= -1  # Each flips the top bit of a word.
         assert_misses_then_hits(model, cache)
+        eventually(lambda: "has changed its weights" in str(reading("--store", cache._cache.store)["miss_causes"]))
+    assert sum("weights or adapters have changed" in message for message in caplog.messages) == 1
 
 
 def test_attributes_that_are_no_numbers_count(attach):

@@ -148,7 +148,7 @@ def test_a_transformers_model_is_described_as_it_changes(folder, lines):
         cache.generate(prompt, max_new_tokens=1, salt="tenant-7")
         eventually(lambda: len(namespaces()) == 2)
         before, after = namespaces()
-    assert before["differs"] == {after["id"]: ["weights"]}
+    assert before["differs"] == {after["id"]: ["weights", "epoch"]}
     assert (after["fields"]["engine"], after["fields"]["config.hidden_size"]) == (["Transformers"], ["32"])
     assert "tenant-7" not in str(after)
 

@@ -1,8 +1,13 @@
 """The errors that a caller can cause. Misses and dropped saves are results, never errors."""
 
+from kvlift.urls import without_secrets
+
 
 class KVLiftError(Exception):
-    """Base of every error that kvlift raises on purpose."""
+    """Base of every error that kvlift raises on purpose. Its message shows no password or token of a URL."""
+
+    def __init__(self, *parts: object) -> None:
+        super().__init__(*(without_secrets(part) if isinstance(part, str) else part for part in parts))
 
 
 class ConfigError(KVLiftError):

@@ -4,6 +4,7 @@ An arena's pages are charged when first touched, so one that is too large starts
 later. Sizes are therefore checked up front, against the container as well as the host.
 """
 
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -54,6 +55,14 @@ def arena_size(requested: int | None, claimed: int, root: Path = Path("/")) -> i
     room = _tightest(root)
     left = max(room.free - claimed, 0)
     size = left // 4 // MIB * MIB if requested is None else requested
+    for flag, most in _ulimit_rooms().items():
+        if requested is None and most >= 4 * MIB:
+            size = min(size, most // 4 // MIB * MIB)
+        elif size > most:
+            raise ConfigError(
+                f"host_size is {format_size(size)}, but `ulimit {flag}` leaves room for only {format_size(most)}: "
+                "raise that limit or lower host_size"
+            )
     if 0 < size <= left:
         return size // _PAGE * _PAGE
 
@@ -65,6 +74,17 @@ def arena_size(requested: int | None, claimed: int, root: Path = Path("/")) -> i
         problem += f", after {format_size(claimed)} set aside for other kvlift stores"
     fix = "free some memory" if room.limit is None else "raise the limit"
     raise ConfigError(f"{problem}: {fix}" + (" or lower host_size" if requested else ""))
+
+
+def _ulimit_rooms() -> dict[str, int]:
+    """The largest arena under each limit that is set. An arena is a file in memory, which every client maps."""
+    rooms = {}
+    if (file_size := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
+        rooms["-f"] = file_size
+    if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        mapped = int(Path("/proc/self/statm").read_text().split()[0]) * _PAGE
+        rooms["-v"] = max(address_space - mapped, 0)
+    return rooms
 
 
 def _tightest(root: Path) -> _Room:

@@ -177,11 +177,14 @@ def test_clear_takes_only_its_own_deployment_and_model(cluster, host, pool):
     pool.assert_restores(host(**ours), TOKENS, pool[BLOCKS], tier="cluster")
 
 
-def test_the_file_of_vllms_users_is_enough(cluster, pool, tmp_path, monkeypatch, capfd):
+def test_the_file_of_vllms_users_is_enough_once_kvlift_is_told_to_use_it(cluster, pool, tmp_path, monkeypatch, capfd):
     file = {"master_server_address": cluster.address, "global_segment_size": "32MB", "protocol": "tcp"}
     (path := tmp_path / "mooncake.json").write_text(json.dumps(file))
     monkeypatch.setenv("MOONCAKE_CONFIG_PATH", str(path))
     monkeypatch.setenv("VLLM_MOONCAKE_STORE_TIER_LOG", "1")
+    with pool.cache() as unasked:
+        assert not store_process(unasked).children()
+    monkeypatch.setenv("KVLIFT_CONFIG", str(path))
     with pool.cache() as saver, pool.cache() as loader:
         publish(saver)
         pool.assert_restores(loader, TOKENS, pool[BLOCKS], tier="cluster")

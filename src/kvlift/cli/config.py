@@ -14,6 +14,7 @@ from kvlift.config import SETTINGS, Settings, load_settings, to_toml
 from kvlift.errors import UsageError
 from kvlift.tiers.cluster.options import NO_RDMA, rdma_devices
 from kvlift.units import format_size
+from kvlift.urls import MASK, without_secrets
 
 # The sizes that other programs give for a rank.
 SHARED_BY_RANKS = ("host_size", "disk_size", "cluster_segment_size")
@@ -54,6 +55,8 @@ def config(
 
     rows = {name: _row(settings, name, ranks) for name in SETTINGS}
     if as_toml:
+        for name in (name for name, row in rows.items() if row["value"] != getattr(settings, name)):
+            log.warning("%s holds a password or token: put it in place of %s in the new file", name, MASK)
         sys.stdout.buffer.write(to_toml(settings).encode())  # TOML is UTF-8 in any locale
     elif as_json:
         print(json.dumps({"settings": rows, "ranks": ranks, "engine": engine, "notices": notices}, default=str))
@@ -66,7 +69,8 @@ def config(
 
 def _row(settings: Settings, name: str, ranks: int) -> dict[str, Any]:
     value = getattr(settings, name)
-    row = {"value": value, "source": settings.sources.get(name, "default")}
+    shown = without_secrets(value) if isinstance(value, str) else value
+    row: dict[str, Any] = {"value": shown, "source": settings.sources.get(name, "default")}
     if name in SHARED_BY_RANKS and value is not None:
         row["per_rank"] = value // ranks
     return row

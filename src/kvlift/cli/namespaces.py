@@ -67,6 +67,18 @@ def divisions(sights: Mapping[Path, Sight]) -> Iterator[str]:
             earlier[own.id] = own, path
 
 
+def new_epochs(sight: Sight) -> Iterator[str]:
+    """What has cut a running engine off from the KV that it saved before."""
+    for own in sight.observed.namespaces:
+        if not _clients(sight, own):
+            continue
+        epochs, engine = own.fields.get("epoch", ()), f"{own.id} of {own.model or UNNAMED}"
+        if any(epoch.startswith("weights") for epoch in epochs):
+            yield f"{engine} has changed its weights: KV hits only under the weights that made it"
+        if any(epoch.startswith("private") for epoch in epochs):
+            yield f"{engine} was reset: its earlier KV misses, and it shares with no other engine"
+
+
 def _difference(own: Namespace, other: Namespace) -> str:
     if own.fields.get("engine") != other.fields.get("engine"):
         names = ["engine"]

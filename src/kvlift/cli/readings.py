@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from kvlift.cli.namespaces import new_epochs
 from kvlift.cli.stats import tiers_of
 from kvlift.cli.stores import Sight
 
@@ -39,6 +40,7 @@ def reading(path: Path, sight: Sight | str) -> dict[str, Any]:
             {"engine": "".join(engines.get(own.namespace or "", ())), **msgspec.to_builtins(own)}
             for own in seen.clients
         ],
+        "miss_causes": [*new_epochs(sight)],
         "problems": sight.surveyed.problems + [TOO_OLD] * (not seen.age),
     }
 

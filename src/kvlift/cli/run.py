@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from typing import Annotated
 
 import typer
@@ -14,6 +15,7 @@ from kvlift.engines.releases import SGLANG, VLLM
 from kvlift.engines.sglang import launch as sglang
 from kvlift.engines.vllm import launch as vllm
 from kvlift.errors import UsageError
+from kvlift.urls import MASK, without_secrets
 
 # Each engine's releases, how to attach to it, and the variable that limits which plugins it loads.
 _ENGINES = {"vllm": (VLLM, vllm.attach, "VLLM_PLUGINS"), "sglang": (SGLANG, sglang.attach, "SGLANG_PLUGINS")}
@@ -57,7 +59,10 @@ def _with_our_plugin(allow_list: str, plugins: str) -> str:
 
 def _print(command: list[str], variables: dict[str, str]) -> None:
     assignments = [f"{name}={value}" for name, value in variables.items()]
-    print(shell_line(["env", *assignments, *command] if assignments else command))
+    words = ["env", *assignments, *command] if assignments else command
+    if (shown := [*map(without_secrets, words)]) != words:
+        print(f"kvlift: put the URL's password or token in place of {MASK} before you run this", file=sys.stderr)
+    print(shell_line(shown))
 
 
 def _become(command: list[str], variables: dict[str, str]) -> None:

@@ -4,10 +4,13 @@ import os
 import shlex
 from collections.abc import Iterable
 
+from kvlift.urls import without_secrets
+
 
 def one_line(text: str) -> str:
-    """Collapse white space and spell out control characters, so that the terminal only shows the text."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in " ".join(text.split()))
+    """Collapse white space, spell out control characters so that the terminal only shows them, and hide secrets."""
+    text = " ".join(without_secrets(text).split())
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def shell_line(words: Iterable[str]) -> str:

@@ -102,6 +102,7 @@ def _store(own: Mapping[str, Any]) -> Iterator[RenderableType]:
     yield _tiers(own)
     if (misses := _misses(recent, total)).row_count:
         yield misses
+    yield from (_line(cause, "yellow") for cause in own["miss_causes"])
     yield ""
 
 

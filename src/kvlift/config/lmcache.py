@@ -1,4 +1,4 @@
-"""LMCache's YAML. Its sizes are for each rank, and a bare number there counts GiB."""
+"""LMCache's YAML. Its sizes are for each rank that stores KV, and a bare number there counts GiB."""
 
 import re
 from typing import Any
@@ -15,8 +15,9 @@ from kvlift.units import GIB, MIB, format_size, parse_size
 
 _KEYS = (
     *("chunk_size", "save_decode_cache", "local_cpu", "max_local_cpu_size", "local_device", "max_local_cache_size"),
-    *("local_disk", "max_local_disk_size", "remote_url", "remote_serde", "extra_config"),
+    *("local_disk", "max_local_disk_size", "remote_url", "remote_serde", "extra_config", "cache_policy"),
 )
+_FIRST_RANK_ONLY, _FIRST_RANK_SIZE = "save_only_first_rank", "first_rank_max_local_cpu_size"
 _STAGING = 256 * MIB  # a rank's, when the file wants no host cache and gives no size
 _MOST_GIB = 2**20  # from here on, a bare number can only have been meant as bytes
 
@@ -37,8 +38,16 @@ def read_lmcache(data: bytes, reading: Reading) -> None:
     if "save_decode_cache" in table:
         saves = reading.parse("save_decode_cache", table.pop("save_decode_cache"), values.boolean)
         reading.take("offload_prompt_only", "save_decode_cache", not saves)
-    _take_host(table, reading)
-    _take_disk(table, extra, reading)
+    _take_policy(table, reading)
+    first_rank_only = _only_first_rank_stores(extra, reading)
+    ranks = 1 if first_rank_only else reading.ranks
+    _take_host(table, extra if first_rank_only else {}, ranks, reading)
+    _take_disk(table, extra, ranks, reading)
+    if first_rank_only is None and ranks > 1 and reading.given.keys() & {"host_size", "disk_size"}:
+        reading.notices.append(
+            f"the sizes in {reading.source} are counted for each of {ranks} ranks. For an MLA model, such as DeepSeek, "
+            f"LMCache held them once: set {_FIRST_RANK_ONLY} in its extra_config, or give host_size and disk_size"
+        )
     _take_remote(table, extra, reading)
     for key in table:
         reading.unused(key, set(_KEYS) - {key})
@@ -49,7 +58,24 @@ def _without_nulls(table: Table) -> Table:
     return {key: value for key, value in table.items() if value not in (None, "None")}
 
 
-def _take_host(table: Table, reading: Reading) -> None:
+def _take_policy(table: Table, reading: Reading) -> None:
+    if "cache_policy" not in table:
+        return
+    if (policy := str(table.pop("cache_policy")).strip().lower()) == "lru":
+        reading.take("eviction", "cache_policy", policy)
+    else:
+        reading.note("cache_policy", f"is unsupported: kvlift's eviction is learned or lru, not {policy!r:.80}")
+
+
+def _only_first_rank_stores(extra: Table, reading: Reading) -> bool | None:
+    """None if the file doesn't say. LMCache then goes by the model, and does so for MLA."""
+    if _FIRST_RANK_ONLY in extra:
+        return bool(reading.parse(_FIRST_RANK_ONLY, extra.pop(_FIRST_RANK_ONLY), values.boolean))
+    return True if _FIRST_RANK_SIZE in extra else None
+
+
+def _take_host(table: Table, first_rank: Table, ranks: int, reading: Reading) -> None:
+    """`first_rank` may hold a size that takes the place of the usual one."""
     device = str(table.pop("local_device", "")).lower()
     if device == "cpu":
         reading.note("local_device", "is an old key, read as local_cpu: true")
@@ -60,16 +86,18 @@ def _take_host(table: Table, reading: Reading) -> None:
         key = "max_local_cache_size"
         reading.note(key, "is an old key, read as max_local_cpu_size")
     size = reading.parse(key, table.pop(key), _gib) if key in table else None
+    if _FIRST_RANK_SIZE in first_rank:
+        key, size = _FIRST_RANK_SIZE, reading.parse(_FIRST_RANK_SIZE, first_rank.pop(_FIRST_RANK_SIZE), _gib)
     caches = reading.parse("local_cpu", table.pop("local_cpu", True), values.boolean)
     if not caches or size == 0:
         off = key if caches else "local_cpu"
         key, size = (key, size) if size else (off, _STAGING)
         reading.note(off, f"asks for no host cache: read as {format_size(size)} a rank, as kvlift stages in RAM")
     if size:
-        reading.take("host_size", key, f"{size * reading.ranks}B")
+        reading.take("host_size", key, f"{size * ranks}B")
 
 
-def _take_disk(table: Table, extra: Table, reading: Reading) -> None:
+def _take_disk(table: Table, extra: Table, ranks: int, reading: Reading) -> None:
     if not reading.parse("use_odirect", extra.pop("use_odirect", True), values.boolean):
         reading.note("use_odirect", "is unused: kvlift uses direct I/O wherever the file system has it")
     key = "max_local_disk_size"
@@ -80,9 +108,9 @@ def _take_disk(table: Table, extra: Table, reading: Reading) -> None:
     if not size:
         reading.note("local_disk", f"holds nothing without a {key} above 0, so the disk tier is off")
         return
-    paths = [re.sub(r"^\s*file:(//)?", "", own) if isinstance(own, str) else own for own in values.items(folders)]
+    paths = [re.sub(r"(?i)^\s*file:(//)?", "", own) if isinstance(own, str) else own for own in values.items(folders)]
     reading.take("disk_path", "local_disk", paths)
-    reading.take("disk_size", key, f"{size * reading.ranks}B")
+    reading.take("disk_size", key, f"{size * ranks}B")
 
 
 def _take_remote(table: Table, extra: Table, reading: Reading) -> None:

@@ -41,6 +41,8 @@ def read_mooncake(data: bytes, reading: Reading) -> None:
             reading.unused("global_segment_size")
     take_mooncake_keys(table, reading)
     if "cluster_master" not in reading.given:
+        if table.keys() & {"chunk_size", "max_local_cpu_size", "remote_url"}:
+            raise ConfigError(f"{reading.source} has LMCache's keys: give its name the suffix .yaml")
         fault = _POINT_TO_POINT if "prefill_url" in table else "has no master_server_address"
         raise ConfigError(f"{reading.source} {fault}: name a Mooncake Store's master, or write kvlift's own TOML")
 

@@ -9,8 +9,6 @@ from kvlift.config import values
 from kvlift.config.values import Eviction, Mode, Writes
 from kvlift.units import GIB, MIB
 
-MOONCAKE_FILE = "MOONCAKE_CONFIG_PATH"
-
 
 class Setting(NamedTuple):
     parse: Callable[[object], object]  # raises a ValueError that says what to write instead
@@ -93,7 +91,7 @@ class Settings:
     ] = None
     cluster_metadata: Annotated[
         str,
-        Setting(values.name, "Mooncake's metadata service, passed on as written. P2PHANDSHAKE needs none."),
+        Setting(values.address, "Mooncake's metadata service, passed on as written. P2PHANDSHAKE needs none."),
     ] = "P2PHANDSHAKE"
     cluster_mode: Annotated[
         Mode,
@@ -164,11 +162,6 @@ class Settings:
     sources: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
     # What the sources held that is unused, unsupported or read in a way that may surprise. Already logged.
     notices: tuple[str, ...] = field(default=(), compare=False, repr=False)
-
-    @property
-    def cluster_is_inherited(self) -> bool:
-        """Only MOONCAKE_CONFIG_PATH asks for the cluster, perhaps for another program: doing without is no error."""
-        return self.sources.get("cluster_master", "").endswith(MOONCAKE_FILE)
 
 
 SETTINGS: Mapping[str, Setting] = {

@@ -7,6 +7,7 @@ from kvlift.config.entries import Entry
 from kvlift.config.settings import SETTINGS, Settings
 from kvlift.errors import ConfigError
 from kvlift.units import GIB, KIB, MIB, TIB
+from kvlift.urls import without_secrets
 
 
 def read_toml(data: bytes, source: str) -> list[Entry]:
@@ -27,7 +28,7 @@ def read_toml(data: bytes, source: str) -> list[Entry]:
 
 
 def to_toml(settings: Settings) -> str:
-    """The settings that some source gave. Defaults are left out, so that they stay defaults."""
+    """The settings that some source gave. Defaults are left out, so that they stay defaults, and secrets too."""
     return "".join(
         f"{name} = {_spell(name, getattr(settings, name))}\n" for name in SETTINGS if name in settings.sources
     )
@@ -43,7 +44,7 @@ def _spell(name: str, value: object) -> str:
         case tuple():
             return f"[{', '.join(_spell(name, own) for own in value)}]"
         case str() | Path():
-            return f'"{"".join(_escape(name, char) for char in str(value))}"'
+            return f'"{"".join(_escape(name, char) for char in without_secrets(str(value)))}"'
     return str(value).lower()
 
 

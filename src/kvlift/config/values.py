@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from kvlift.units import MIB, parse_size
+from kvlift.urls import MASK
 
 MAX_FOLDERS, LEAST_DISK = 16, 8 * MIB
 
@@ -33,6 +34,11 @@ _PROTOCOLS = (
     *("ub", "ubshmem", "maca", "sunrise_link", "rpc_only"),
 )
 _ADDRESS = re.compile(r"(?:[\w.-]+|\[[\w:.%]+\]|[\da-f]*:[\da-f]*:[\da-f:.]*)(?::(?P<port>\d{1,5}))?", re.I | re.A)
+
+# `Path` turns s3://bucket into s3:/bucket.
+_URL = re.compile(r"[a-z][a-z\d+.-]+:/", re.I | re.A)
+# Each of these would become a folder of that name in the working directory.
+_NO_PATHS = ("auto", "false", "no", "none", "null", "off", "on", "true", "yes")
 
 
 def _word(value: object) -> str:
@@ -79,7 +85,14 @@ def path(value: object) -> Path:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str) or not text.strip() or "\0" in text:
         raise ValueError("write a path, or leave the setting out")
-    return Path(os.path.expanduser(text.strip()))
+    text = os.path.expanduser(text.strip())
+    if _URL.match(text):
+        raise ValueError("write a path on this host, such as /mnt/nvme/kv, not a URL")
+    if isinstance(value, str) and text.lower() in _NO_PATHS:
+        raise ValueError(f"write a path, such as ./{text}, or leave the setting out")
+    if isinstance(value, str) and text.startswith(("[", '"', "'", "$", "~")):
+        raise ValueError("write the path out, without quotes, brackets, variables or the ~ of an unknown user")
+    return Path(text)
 
 
 def absolute(value: object) -> Path:
@@ -127,6 +140,12 @@ def name(value: object) -> str:
     return text
 
 
+def address(value: object) -> str:
+    if MASK in (text := name(value)):
+        raise ValueError(f"write the password or token in place of {MASK}")
+    return text
+
+
 def deployment(value: object) -> str:
     if len(text := name(value)) > 64:
         raise ValueError("write at most 64 characters")
@@ -151,7 +170,7 @@ def master(value: object) -> str | None:
     # Replicated masters are found through a coordinator, as in etcd://HOST:PORT;HOST:PORT.
     if not (re.fullmatch(r"(?!lm:|https?:|mooncakestore:)[a-z\d]+://[!-~]+", text) or _has_port(text)):
         raise ValueError('write HOST:PORT, where Mooncake\'s usual port is 50051, or "off"')
-    return text
+    return address(text)
 
 
 def _has_port(text: str) -> bool:

@@ -9,8 +9,10 @@ from kvlift.config.entries import NEAR_MISS, Entry, closest
 from kvlift.config.files import read_small_file
 from kvlift.config.foreign import Engine, Reading
 from kvlift.config.mooncake import read_mooncake
-from kvlift.config.settings import MOONCAKE_FILE, SETTINGS, SETTINGS_WITH_CONFIG
+from kvlift.config.settings import SETTINGS, SETTINGS_WITH_CONFIG
 from kvlift.errors import ConfigError
+
+MOONCAKE_FILE = "MOONCAKE_CONFIG_PATH"
 
 _PREFIX = "KVLIFT_"
 # What Kubernetes sets beside a service such as kvlift-cluster-master.
@@ -42,17 +44,12 @@ def own_variables(environ: Mapping[str, str], notices: list[str]) -> Iterator[En
         notices.append(f"ignoring variables that are not kvlift settings: {', '.join(ignored)}")
 
 
-def vllm_variables(environ: Mapping[str, str], notices: list[str], *, strict: bool) -> dict[str, Entry]:
-    given = {}
-    for variable, name in _VLLM.items():
-        try:
-            if value := environ.get(variable, "").strip():
-                given[name] = Entry(name, value, variable).parsed(SETTINGS[name].parse)
-        except ConfigError as error:
-            if strict:
-                raise
-            notices.append(f"ignoring {variable}: {error}")
-    return given
+def vllm_variables(environ: Mapping[str, str]) -> dict[str, Entry]:
+    return {
+        name: Entry(name, value, variable).parsed(SETTINGS[name].parse)
+        for variable, name in _VLLM.items()
+        if (value := environ.get(variable, "").strip())
+    }
 
 
 def inherited_file(

@@ -10,12 +10,13 @@ from contextlib import suppress
 
 import msgspec
 
-from kvlift.config.settings import MOONCAKE_FILE
+from kvlift.config.variables import MOONCAKE_FILE
 from kvlift.doctor.finding import Finding
 from kvlift.errors import ConfigError
+from kvlift.urls import without_secrets
 
 TIDY_SECONDS, EXIT_SECONDS = 5.0, 1.0
-LAST_WORDS_BYTES = 300
+LAST_WORDS_CHARS = 300
 
 Check = Callable[[], Iterable[Finding]]
 
@@ -49,7 +50,7 @@ def run_apart(check: Check, seconds: float) -> Iterator[Finding]:
         finally:
             code = _end(pid)
         output.seek(0)
-        said = output.read()[-LAST_WORDS_BYTES:].decode(errors="replace").strip().rpartition("\n")[2]
+        said = without_secrets(output.read().decode(errors="replace"))[-LAST_WORDS_CHARS:].strip().rpartition("\n")[2]
         fact = f"the check crashed: {said or signal.strsignal(-code) if code < 0 else said}"
         yield Finding("failure", fact, "repair or reinstall what this check is about")
 
@@ -78,9 +79,12 @@ def _with_refusals(check: Check) -> Iterator[Finding]:
 
 
 def _printable(finding: Finding) -> Finding:
-    """A path need not be UTF-8."""
-    texts = (text and text.encode(errors="backslashreplace").decode() for text in (finding.fact, finding.advice))
-    return Finding(finding.status, next(texts) or "", next(texts))
+    """A path need not be UTF-8, and a URL may hold a password."""
+
+    def shown(text: str) -> str:
+        return without_secrets(text).encode(errors="backslashreplace").decode()
+
+    return Finding(finding.status, shown(finding.fact), finding.advice and shown(finding.advice))
 
 
 def _interrupt(pid: int, child: socket.socket) -> None:

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 from kvlift.config import Settings
 from kvlift.doctor import trip
-from kvlift.doctor.finding import Finding, Status
+from kvlift.doctor.finding import Finding
 from kvlift.errors import ConfigError
 from kvlift.store.launch import arena_size, held_by_stores
 from kvlift.tiers.cluster.membership import Membership
@@ -21,7 +21,7 @@ def check(settings: Settings) -> Iterator[Finding]:
     elif not (options := Options.of(settings)):
         yield _libraries()
     else:
-        yield from _pool(settings, options, "warning" if options.optional else "failure")
+        yield from _pool(settings, options)
 
 
 def _libraries() -> Finding:
@@ -35,7 +35,7 @@ def _libraries() -> Finding:
     return Finding("note", "off, and Mooncake's client can be imported", "set cluster_master to share KV among hosts")
 
 
-def _pool(settings: Settings, options: Options, bad: Status) -> Iterator[Finding]:
+def _pool(settings: Settings, options: Options) -> Iterator[Finding]:
     for doubt in options.doubts:
         yield Finding("note", doubt)
     try:
@@ -43,11 +43,11 @@ def _pool(settings: Settings, options: Options, bad: Status) -> Iterator[Finding
         options.check_host((settings.host_size or arena_size(None)) - held_by_stores())
         problem = _ask_master(options.as_guest)
     except ConfigError as error:
-        yield Finding.of(bad, error)
+        yield Finding.of("failure", error)
         return
     if problem:
         advice = "start mooncake_master there, or correct cluster_master"
-        yield Finding(bad, f"can't use Mooncake at {options.master!r}: {problem}", advice)
+        yield Finding("failure", f"can't use Mooncake at {options.master!r}: {problem}", advice)
         return
     yield Finding("ok", options.topology)
     if not options.writes:
@@ -56,7 +56,7 @@ def _pool(settings: Settings, options: Options, bad: Status) -> Iterator[Finding
     given |= {"cluster_mode": None, "cluster_segment_size": 0, "cluster_hostname": options.as_guest.hostname}
     advice = "check that an owner or an embedded store runs, and that this host reaches its ports"
     # The first embedded host finds a pool without memory.
-    yield from trip.through("cluster", advice, "warning" if options.segment_size else bad, **given)
+    yield from trip.through("cluster", advice, "warning" if options.segment_size else "failure", **given)
 
 
 def _ask_master(options: Options) -> str | None:

@@ -1,4 +1,4 @@
-"""A store as `launch` starts it: python -m kvlift.store BLUEPRINT DETACHED LISTENER_FD OWNER_FD."""
+"""A store as `launch` starts it: python -m kvlift.store DETACHED LISTENER_FD OWNER_FD."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ import msgspec
 
 from kvlift.errors import ConfigError
 from kvlift.store import protocol
-from kvlift.store.blueprint import Blueprint
+from kvlift.store.blueprint import BLUEPRINT_VARIABLE, Blueprint
 from kvlift.store.listener import Listener
 from kvlift.store.server import Server
 
@@ -33,4 +33,4 @@ def main(blueprint: Blueprint, detached: int, listener_fd: int, owner_fd: int) -
 
 
 if __name__ == "__main__":
-    main(msgspec.json.decode(sys.argv[1], type=Blueprint), *map(int, sys.argv[2:]))
+    main(msgspec.json.decode(os.environ[BLUEPRINT_VARIABLE], type=Blueprint), *map(int, sys.argv[1:]))

@@ -1,6 +1,5 @@
 """The settings that shape a store, in the form in which they reach its process."""
 
-import logging
 import os
 from pathlib import Path
 from typing import Self
@@ -8,7 +7,6 @@ from typing import Self
 import msgspec
 
 from kvlift.config import Eviction, Settings, Writes
-from kvlift.errors import ConfigError
 from kvlift.numa import Node
 from kvlift.store.cascade import WritePolicy
 from kvlift.store.nodes import nodes_for
@@ -17,7 +15,8 @@ from kvlift.tiers.cluster import ClusterTier, Options
 from kvlift.tiers.disk import DiskTier
 from kvlift.tiers.tier import LocalTier
 
-log = logging.getLogger("kvlift")
+BLUEPRINT_VARIABLE = "_KVLIFT_BLUEPRINT"
+"""It may hold a password, and any user can read a process's arguments."""
 
 
 class Blueprint(msgspec.Struct, frozen=True):
@@ -50,13 +49,7 @@ class Blueprint(msgspec.Struct, frozen=True):
         return Recording(Path(os.fsdecode(self.trace[0])), self.trace[1]) if self.trace else None
 
     def join_cluster(self, descriptor: int, arena: memoryview) -> ClusterTier | None:
-        try:
-            return ClusterTier(self.cluster, descriptor, arena, self._folder_paths) if self.cluster else None
-        except ConfigError as error:
-            if not (self.cluster and self.cluster.optional):
-                raise
-            log.warning("kvlift goes without the cluster of MOONCAKE_CONFIG_PATH: %s", error)
-            return None
+        return ClusterTier(self.cluster, descriptor, arena, self._folder_paths) if self.cluster else None
 
     def open_tiers(self) -> list[LocalTier]:
         quota = self.disk_size and self.disk_size // len(self.folders)

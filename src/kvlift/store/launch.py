@@ -14,7 +14,7 @@ import msgspec
 
 from kvlift import memory
 from kvlift.config import Settings
-from kvlift.store.blueprint import Blueprint
+from kvlift.store.blueprint import BLUEPRINT_VARIABLE, Blueprint
 from kvlift.store.client import Connection, StoreDown
 from kvlift.store.listener import listen
 from kvlift.store.runtime import claim_if_runtime_folder, one_at_a_time, socket_name, sockets
@@ -136,14 +136,14 @@ def _spawn(path: Path, blueprint: Blueprint, detached: bool) -> tuple["subproces
     ours, theirs = socket.socketpair()
     with theirs, listener:
         descriptors = [listener.fileno(), theirs.fileno()]
-        arguments = [msgspec.json.encode(blueprint).decode(), *map(str, [int(detached), *descriptors])]
+        arguments = map(str, [int(detached), *descriptors])
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "kvlift.store", *arguments],
             pass_fds=descriptors,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             start_new_session=detached,
-            env=child_environment(),
+            env=child_environment() | {BLUEPRINT_VARIABLE: msgspec.json.encode(blueprint).decode()},
         )
     return process, ours
 

@@ -3,7 +3,6 @@
 The disk keeps both, so that an engine which hits nothing after a restart can be compared with its earlier self.
 """
 
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -16,6 +15,7 @@ from kvlift.keys import SPACE_BYTES
 from kvlift.store.protocol import MAX_ALIASES, Fields, Spaces
 from kvlift.tiers.tier import LocalTier
 from kvlift.units import KIB
+from kvlift.urls import without_secrets
 
 MAX_MODELS, MAX_NAME_BYTES = 1024, 200
 """Of the spaces that are known by name, once those without chunks are forgotten."""
@@ -24,8 +24,6 @@ KEPT_BYTES = 32 * KIB
 """Of aliases and namespaces, on disk. Beside the models' names, twice that fits in what a folder's quota sets aside."""
 _NAMESPACES, _ALIASES = b"", b"other names of the model "
 """Their entries among the models' names; a model's name follows the second. No key is in such a space."""
-# A password may hold slashes and at signs. What follows the colon of `host:port/name@revision` is none.
-_PASSWORD = re.compile(r"(://[^/:@\s]*):(?!\d+/)[^@\s]*(?:@[^/@\s]*)*@")
 
 
 class Namespace(msgspec.Struct):
@@ -118,5 +116,5 @@ class Names:
 
 
 def short(model: str) -> str:
-    """A name as it is shown and kept: without the password of a URL."""
-    return _PASSWORD.sub(r"\1:***@", model[: 4 * KIB]).encode(errors="replace")[:MAX_NAME_BYTES].decode(errors="ignore")
+    """A name as it is shown and kept: without the password or token of a URL."""
+    return without_secrets(model).encode(errors="replace")[:MAX_NAME_BYTES].decode(errors="ignore")

@@ -34,7 +34,7 @@ class Identity:
         self._placement: object = None
         self._sums = torch.empty(0)
         self._blueprint: Blueprint = {}
-        self._config = self._weights = self._name = ""
+        self._config = self._first_weights = self._weights = self._name = ""
         self.origin = Origin("Transformers", "", {})
         """The parts of the latest name."""
 
@@ -49,6 +49,7 @@ class Identity:
         placement, sums = _placement(tensors), _sums(tensors)
         if placement != self._placement or not torch.equal(sums, self._sums):
             self._weights, self._placement, self._sums = _digest(tensors), placement, sums
+        self._first_weights = self._first_weights or self._weights
         config, attention = model.config.to_json_string(use_diff=False), model.config._attn_implementation
         if f"{attention} {config}" != self._config:
             self._blueprint, self._config = build_blueprint(model), f"{attention} {config}"
@@ -62,6 +63,8 @@ class Identity:
         ]
         if (name := _sha256((kind, config, attention, structure, self._weights))) != self._name:
             parts = {"class": kind, "weights": self._weights, "modules": f"#{digest(structure)}"}
+            if self._weights != self._first_weights:
+                parts["epoch"] = f"weights #{digest(self._weights)}"
             self._name = name
             self.origin = self.origin._replace(model=parts | {"attention": attention, "config": json.loads(config)})
         return name

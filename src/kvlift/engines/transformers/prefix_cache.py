@@ -21,6 +21,7 @@ from kvlift.engines.transformers.recorder import Recorder, ReplySnapshots
 from kvlift.engines.transformers.spans import allocate, paged
 from kvlift.errors import UsageError
 from kvlift.layout import PagedKV
+from kvlift.logs import announce
 from kvlift.namespaces import Origin
 from kvlift.stats import Stats
 
@@ -50,11 +51,14 @@ class _ModelCache(Cache):
     """One whose store is told what the model is, whenever that changes."""
 
     def __init__(self, kv: PagedKV, model: str, origin: Origin, /, **settings: object) -> None:
-        self._origin = origin
+        self._origin, self._has_announced = origin, False
         super().__init__(kv, model=model, **settings)
 
     def follow(self, origin: Origin) -> None:
         if origin is not self._origin:
+            if "epoch" in origin.model and not self._has_announced:
+                self._has_announced = True
+                announce("the model's weights or adapters have changed: KV hits only under those that made it")
             self._origin = origin
             self._herald.describe(origin)
 

@@ -19,7 +19,7 @@ from typing import Any
 import msgspec
 
 from kvlift.tiers.cluster.messages import NOT_INSTALLED, Call, Reply
-from kvlift.tiers.cluster.options import Options
+from kvlift.tiers.cluster.options import OPTIONS_VARIABLE, Options
 from kvlift.tiers.cluster.pool import Pool, Unsafe
 from kvlift.units import MIB
 
@@ -133,6 +133,6 @@ def _join(client: Any, options: Options) -> int:
 
 if __name__ == "__main__":
     with suppress(EOFError, ConnectionError):
-        main(msgspec.json.decode(sys.argv[1], type=Options), *map(int, sys.argv[2:]))
+        main(msgspec.json.decode(os.environ[OPTIONS_VARIABLE], type=Options), *map(int, sys.argv[1:]))
     # Mooncake's own destructors can hang or crash.
     os._exit(0)

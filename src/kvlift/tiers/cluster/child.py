@@ -16,13 +16,14 @@ from concurrent.futures import Future
 from contextlib import suppress
 from itertools import count
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import msgspec
 
 from kvlift.tiers.cluster.messages import Call, Reply, Verb
-from kvlift.tiers.cluster.options import Options
+from kvlift.tiers.cluster.options import OPTIONS_VARIABLE, Options
 from kvlift.units import GIB
+from kvlift.urls import without_secrets
 
 SILENCE_SECONDS = 4.0
 """The longest that calls of one kind may all go unanswered."""
@@ -51,25 +52,41 @@ class _Pending(NamedTuple):
     since: float
 
 
+def _relay(log: IO[bytes], secret_urls: Sequence[str]) -> None:
+    """Mooncake's errors quote its URLs, with or without their scheme."""
+    with log:
+        for raw in log:
+            line = raw.decode(errors="replace")
+            for url in secret_urls:
+                line = line.replace(url.partition("://")[2], without_secrets(url).partition("://")[2])
+            with suppress(OSError):
+                sys.stderr.write(without_secrets(line))
+
+
 class Child:
     """Safe to use from several threads."""
 
     def __init__(self, options: Options, arena: int | None = None, **variables: str) -> None:
         """It can transfer only if it has the `arena`'s descriptor."""
+        variables[OPTIONS_VARIABLE] = msgspec.json.encode(options).decode()
+        secret_urls = [url for url in (options.master, options.metadata) if without_secrets(url) != url]
         ours, theirs = socket.socketpair()
         with theirs:
             descriptors = [theirs.fileno()] if arena is None else [theirs.fileno(), arena]
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __package__, msgspec.json.encode(options), *map(str, descriptors)],
+                [sys.executable, "-P", "-m", __package__, *map(str, descriptors)],
                 pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE if secret_urls else None,
                 # Ctrl-C is for the store, which then has writes to finish.
                 process_group=0,
                 # Mooncake would give an embedded host's SSD files to all users.
                 umask=0o077,
                 env=DEFAULT_VARIABLES | dict(os.environ) | variables,
             )
+        if log := self._process.stderr:
+            threading.Thread(target=_relay, args=(log, secret_urls), name="kvlift cluster log", daemon=True).start()
         # In case it freezes halfway through a message.
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(SILENCE_SECONDS), 0))
         self._pipe = Connection(ours.detach())

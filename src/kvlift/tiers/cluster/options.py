@@ -13,7 +13,10 @@ from kvlift import memory
 from kvlift.config import Settings
 from kvlift.errors import ConfigError
 from kvlift.units import format_size
+from kvlift.urls import without_secrets
 
+OPTIONS_VARIABLE = "_KVLIFT_CLUSTER_OPTIONS"
+"""They may hold a password, and any user can read a process's arguments."""
 RDMA_DEVICES = Path("/sys/class/infiniband")
 NO_RDMA = 'cluster_protocol is rdma, but this host has no RDMA device: add one, or write "tcp"'
 
@@ -35,8 +38,6 @@ class Options(msgspec.Struct, frozen=True):
     staging_ratio: float
     tier_log: bool
     writes: bool
-    optional: bool
-    """Another program's variable asked for it, so what would be an error only leaves the store without it."""
 
     @classmethod
     def of(cls, settings: Settings) -> Self | None:
@@ -48,7 +49,6 @@ class Options(msgspec.Struct, frozen=True):
             "offload_path": os.fsencode(settings.cluster_offload_path or ""),
             # Mooncake can't expire anything.
             "writes": settings.cluster_writes and not settings.max_age,
-            "optional": settings.cluster_is_inherited,
         }
         values = [special[n] if n in special else getattr(settings, f"cluster_{n}") for n in cls.__struct_fields__]
         return cls(*values)  # type: ignore[arg-type]
@@ -66,7 +66,7 @@ class Options(msgspec.Struct, frozen=True):
             f"deployment {self.deployment!r}",
             "reading only" * (not self.writes),
         ]
-        return f"Mooncake at {self.master!r}, {mode}; {', '.join(filter(None, facts))}"
+        return f"Mooncake at {without_secrets(self.master)!r}, {mode}; {', '.join(filter(None, facts))}"
 
     @property
     def doubts(self) -> list[str]:
