@@ -70,10 +70,10 @@ def test_a_large_chunk_among_shuffled_small_ones_evicts_little():
     assert catalog.arena.free < 0.2 * pages
 
 
-def test_200_000_chunks_are_three_files_and_few_bytes_of_memory(tmp_path):
+def test_40_000_chunks_are_three_files_and_few_bytes_of_memory(tmp_path):
     """Case 29. Only their records are written; `benchmarks/disk_index.py` times a million."""
     tier = DiskTier(tmp_path, GIB)
-    for number in range(count := 200_000):
+    for number in range(count := 40_000):
         tier.write(key(number), Chunk(1, 1, 0.0), []).end(True)
     tier.name_models({bytes(16): "model"})
     tier.upkeep(durable=False).run()

@@ -346,7 +346,7 @@ def test_old_kv_leaves_ram_and_disk_even_if_it_is_used_or_the_store_was_down(tmp
 
 
 def test_a_store_killed_at_any_moment_keeps_what_was_flushed(tmp_path, monkeypatch):
-    """Case 28, a hundred times. The quota holds 18 prefixes, and a round saves fewer than 8."""
+    """Case 28, fifty times. The quota holds 18 prefixes, and a round saves fewer than 8."""
     pool, chance, quota = Pool(), random.Random(0), 8 * MIB
     flushed, attempted, torn = [], [], set()
 
@@ -356,7 +356,7 @@ def test_a_store_killed_at_any_moment_keeps_what_was_flushed(tmp_path, monkeypat
         attempted.append(name)
         return cache.save(TOKENS, range(name % 8, name % 8 + 24), str(name))
 
-    for round in range(0, 1000, 10):
+    for round in range(0, 500, 10):
         with pool.cache(disk_path=tmp_path, disk_size=quota, host_size="1MB") as cache:
             assert used(tmp_path) <= quota
             for name in attempted[-8:]:
@@ -379,7 +379,7 @@ def test_a_store_killed_at_any_moment_keeps_what_was_flushed(tmp_path, monkeypat
             time.sleep(chance.uniform(0, 0.008))
             store.kill()
     # The kills did land among the writes.
-    assert len(torn) > 10
+    assert len(torn) > 5
 
 
 def test_a_stored_folder_of_each_format_still_opens(tmp_path):

@@ -36,17 +36,18 @@ def save_marked(store, salts="a"):
             cache.flush()
 
 
-def test_a_cleared_model_leaves_nothing_even_in_the_pages_of_those_that_stay(tmp_path):
-    pool = Pool(heads=1)
-    with serving(DiskTier(tmp_path, 2 * MIB), MIB) as store, pool.cache(store=store) as cache:
+@pytest.mark.parametrize("disk", [False, True])
+def test_a_cleared_model_leaves_nothing_even_in_the_pages_of_those_that_stay(tmp_path, disk):
+    pool, folder = Pool(heads=1), tmp_path if disk else None
+    with serving(folder and DiskTier(folder, 2 * MIB), MIB) as store, pool.cache(store=store) as cache:
         save_marked(store, "abcdef")
         # These take pages of evicted chunks, and don't fill their last.
         for salt in "abc":
             cache.save(TOKENS, BLOCKS, salt).result()
         cache.flush()
-        assert all(readable(store, tmp_path))
+        assert all(readable(store, folder)[: 1 + disk])
         report("clear", "--store", store, "--model", "secret")
-        assert readable(store, tmp_path) == (0, 0)
+        assert readable(store, folder) == (0, 0)
         pool.assert_restores(cache, TOKENS, pool[BLOCKS], "c")
 
 

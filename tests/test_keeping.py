@@ -74,6 +74,17 @@ def test_on_a_drive_that_others_fill_new_chunks_replace_old_ones_and_keep_their_
             assert "new" in report("stats", "--store", store)["models"]
 
 
+def test_a_full_drive_gives_up_a_chunk_for_a_models_name(tmp_path):
+    pool = Pool()
+    with small_file_system(tmp_path, "size=2m"), serving(DiskTier(tmp_path, 8 * MIB), MIB) as store:
+        save(pool, store, [0])
+        fill(tmp_path)
+        with pool.cache("a newcomer", store=store) as cache:
+            cache.flush()
+            assert b"a newcomer" in (tmp_path / MODELS).read_bytes()
+            assert cache.stats().disk_chunks == 3
+
+
 def test_a_lower_quota_keeps_all_that_fits_and_says_what_it_drops(tmp_path, caplog, step_clock):
     pool = Pool()
     with serving(DiskTier(tmp_path / "kv", 8 * MIB), MIB) as store:
