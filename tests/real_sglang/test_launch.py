@@ -12,6 +12,8 @@ from kvlift import ConfigError
 from kvlift.engines.sglang.launch import _RIVALS, EXTRA, HIERARCHICAL, LINKER, STORAGE, attach
 from tests.commands import kvlift
 
+pytestmark = pytest.mark.each_release
+
 MODEL = ["--model-path", "org/model"]
 
 
