@@ -15,7 +15,7 @@ SITE = Path(__file__).with_name("site")
 runpy.run_path(str(SITE / "sitecustomize.py"))
 _METRICS = tempfile.TemporaryDirectory()
 
-MODELS = {"llama", "commandr", "deepseek_v2", "gemma3_causal", "llava"}
+MODELS = {"llama", "commandr", "deepseek_v2", "gemma3_mm"}
 """The modules of the models that the tests serve. SGLang would import all of its models at each start."""
 _ALL_MODELS = {path.stem for path in Path(find_spec("sglang").origin).with_name("srt").glob("models/*")}
 

@@ -346,6 +346,13 @@ def test_a_second_window_is_refused(cleanup):
         KVLiftLinker(None, params, components=components, extra_config={})
 
 
+def test_what_an_untested_release_has_moved_is_named_in_one_line(cleanup, monkeypatch):
+    monkeypatch.setattr(SGLANG, "installed", lambda: "9.0.0")
+    monkeypatch.delattr(CacheInitParams, "swa_retain_window")
+    with pytest.raises(ConfigError, match=r"SGLang 9.0.0 \(.*'swa_retain_window'\): install SGLang 0.5.23 to"):
+        link(parameters(mha(16)))
+
+
 def test_the_prefetch_mode_is_refused(cleanup):
     params = parameters(mha(16))
     cleanup.callback((linker := link(params)).close)

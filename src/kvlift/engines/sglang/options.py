@@ -11,6 +11,8 @@ import msgspec
 from sglang.srt.environ import EnvField, envs
 from sglang.srt.runtime_context import get_context
 
+from kvlift.engines.sglang.plugin import missing_hook
+
 ALWAYS_NAMED = (
     *("device", "dtype", "kv_cache_dtype", "mamba_ssm_dtype", "qsa_indexer_dtype", "quantization", "modelopt_quant"),
     *("load_format", "model_impl", "json_model_override_args", "decrypted_config_file"),
@@ -36,6 +38,8 @@ HARMLESS = read_names(Path(__file__).with_name("harmless.txt"))
 
 def option(name: str) -> Any:
     """One of SGLang's arguments, as it has resolved it."""
+    if not hasattr(get_context().server_args, name):
+        raise missing_hook(f"it has no argument {name}")
     return get_context().config_leaf(name)
 
 

@@ -6,7 +6,8 @@ the methods that load and update weights. It does so only in a process whose ser
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial, wraps
 from importlib import import_module
@@ -72,6 +73,17 @@ def missing_hook(what: object) -> ConfigError:
     )
 
 
+@contextmanager
+def refusing_what_has_moved() -> Iterator[None]:
+    """Around kvlift's start. In an untested release, an attribute that is gone means a hook that is gone."""
+    try:
+        yield
+    except AttributeError as error:
+        if not SGLANG.untested():
+            raise
+        raise missing_hook(error) from None
+
+
 def _set_server_args(method: Callable[..., None], context: Any, server_args: Any) -> None:
     method(context, server_args)
     if _attaches_linker(server_args) or _attaches_storage(server_args):
@@ -125,19 +137,22 @@ def _patch_tokenizer_manager() -> None:
 
 
 def _init_model_worker(method: Callable[..., None], scheduler: Any) -> None:
-    import_ours("checks").refuse_unservable_engine()
-    files = import_ours("identity").ModelFiles()
+    with refusing_what_has_moved():
+        import_ours("checks").refuse_unservable_engine()
+        files = import_ours("identity").ModelFiles()
     method(scheduler)
     flush_leaves_encoder_outputs = not hasattr(sys.modules["sglang.srt.managers.scheduler"], "clear_mm_embedding_cache")
-    this_process.model = import_ours("loaded").LoadedModel(scheduler, files, flush_leaves_encoder_outputs)
+    with refusing_what_has_moved():
+        this_process.model = import_ours("loaded").LoadedModel(scheduler, files, flush_leaves_encoder_outputs)
 
 
 def _init_memory_pools(for_linker: bool, method: Callable[..., None], scheduler: Any) -> None:
     """SGLang has built the model, and will now size its pools by the GPU memory that is free."""
-    runner = scheduler.tp_worker.model_runner
-    import_ours("checks").refuse_attention_both_ways(runner)
-    if for_linker:
-        this_process.reservation = import_ours("linker").reserve_gpu_memory_for(runner)
+    with refusing_what_has_moved():
+        runner = scheduler.tp_worker.model_runner
+        import_ours("checks").refuse_attention_both_ways(runner)
+        if for_linker:
+            this_process.reservation = import_ours("linker").reserve_gpu_memory_for(runner)
     method(scheduler)
 
 

@@ -16,7 +16,7 @@ from kvlift.engines.sglang.bridge import digests, pages_of
 from kvlift.engines.sglang.checks import checked_settings
 from kvlift.engines.sglang.host_pools import is_replicated, share_of
 from kvlift.engines.sglang.options import option
-from kvlift.engines.sglang.plugin import loaded_model
+from kvlift.engines.sglang.plugin import loaded_model, refusing_what_has_moved
 from kvlift.engines.sglang.tenant import Tenant
 from kvlift.errors import ConfigError
 from kvlift.planner import Rule
@@ -29,6 +29,7 @@ _WHOLE = Rule(1, 1, None)
 
 
 class KVLiftStorage(HiCacheStorage):
+    @refusing_what_has_moved()
     def __init__(self, config: Any, _: object = None) -> None:
         extra = config.extra_config or {}
         if not extra.get("interface_v1"):
@@ -52,6 +53,7 @@ class KVLiftStorage(HiCacheStorage):
         if self._tenant:
             self.on_host_pools_registered()
 
+    @refusing_what_has_moved()
     def on_host_pools_registered(self) -> None:
         config, copies = self._config, []
         for name, pool in self._pools.items():
