@@ -183,6 +183,8 @@ class Engine:
         """Zeroed too, or stale pages could pass for restored ones."""
         assert self.llm.reset_prefix_cache()
         self.llm.collective_rpc("wipe")
+        # After such calls kvlift checks the weights once, which is no part of a hit.
+        self._generate([[5]], 1)
 
     def _metrics(self):
         found = Counter()

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import torch
 from kvlift import Group
 from kvlift.transfer.chunk import ChunkFormat
-from kvlift.transfer.cuda import copying, driver, tables
+from kvlift.transfer.cuda import checksums, copying, driver, tables
 
 def kernel(source, warps, **constants):
     compiled = driver.compile_kernel(source, warps, constants, int(sys.argv[1]))
@@ -24,6 +24,7 @@ offline = SimpleNamespace(kernel=kernel, upload=torch.from_numpy)
 for packed in (False, True):
     tables.build_parts(offline, group._layers, ChunkFormat(group, 64), packed)
 kernel(copying.cross_link, 16, SAVE=False, BYTES=32768)
+kernel(checksums.checksum_pieces, checksums.WARPS, PAIRS=checksums.PAIRS)
 """
 COMPILE_SPARSE = """
 import sys
@@ -53,5 +54,5 @@ def test_the_kernels_compile_and_move_16_bytes_at_a_time(capability):
         [sys.executable, "-c", COMPILE + COMPILE_SPARSE, capability], env=environment, text=True
     )
     names = ["copy_tiles", "copy_tiles", "pack_tiles", "unpack_tiles", "measure_tiles", "cross_link"]
-    names += ["mirror", "fetch", "append", "gather"]
+    names += ["checksum_pieces", "mirror", "fetch", "append", "gather"]
     assert output.splitlines() == [f"{name} True" for name in names]

@@ -13,10 +13,12 @@ from hypothesis import strategies as st
 
 from kvlift.engines.naming import checkpoint, file_hashes
 from kvlift.engines.naming.checkpoint import Checkpoint
-from kvlift.engines.naming.fingerprint import SLAB_BYTES, fingerprint
+from kvlift.engines.naming.fingerprint import fingerprint
 from kvlift.engines.naming.listing import list_files
 from kvlift.engines.naming.migration import sampled_name
+from kvlift.transfer.cuda import checksums
 from kvlift.units import GIB, MIB
+from tests.interpreted import InterpretedDriver
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -120,18 +122,32 @@ def test_no_weights_no_name(tmp_path, path):
     assert name(tmp_path / path) is None
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_any_bit_and_any_swap_changes_a_fingerprint(device):
-    rng = random.Random(0)
-    data = torch.randint(256, [SLAB_BYTES + 7], dtype=torch.uint8, generator=torch.manual_seed(0)).to(device)
-    first = fingerprint({"weight": data})
-    for at in [0, SLAB_BYTES - 1, SLAB_BYTES, len(data) - 1, *rng.sample(range(len(data)), 8)]:
+@pytest.mark.parametrize("device", [*DEVICES, "interpreted"])
+def test_any_bit_and_any_swap_changes_a_fingerprint(device, monkeypatch):
+    piece, rng = MIB, random.Random(0)
+
+    def read(data):
+        if device == "interpreted":
+            return checksums.checksums(InterpretedDriver(), [(data.data_ptr(), len(data))])
+        return fingerprint({"weight": data})
+
+    if device == "interpreted":
+        if torch.cuda.is_available():
+            pytest.skip("Triton interprets only where there is no GPU")
+        monkeypatch.setattr(checksums, "PIECE_BYTES", piece := 32 * 1024)
+    memory = torch.randint(256, [piece + 64], dtype=torch.uint8, generator=torch.manual_seed(0))
+    memory = memory.to("cuda" if device == "cuda" else "cpu")
+    data = memory[: piece + 39]
+    first = read(data)
+    for at in [0, piece - 1, piece, piece + 32, len(data) - 1, *rng.sample(range(len(data)), 4)]:
         bit = 1 << rng.randrange(8)
         data[at] ^= bit
-        assert fingerprint({"weight": data}) != first
+        assert read(data) != first
         data[at] ^= bit
-    assert fingerprint({"weight": data.clone()}) == first
-    assert fingerprint({"weight": torch.cat([data[64:128], data[:64], data[128:]])}) != first
+    memory[len(data)] ^= 1
+    assert read(data) == read(data.clone()) == first
+    for size in (8, 16 * 1024):
+        assert read(torch.cat([data[size : 2 * size], data[:size], data[2 * size :]])) != first
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -1,8 +1,10 @@
 """What the tests do inside each of vLLM's workers, as its `worker_extension_cls`."""
 
 import hashlib
+import statistics
 import threading
 import time
+import timeit
 from itertools import count
 
 import numpy as np
@@ -79,9 +81,7 @@ class Inside(InWorker):
         assert all(arena._pinned)
 
     def fingerprint_ms(self):
-        started = time.perf_counter()
-        self.kvlift_fingerprint()
-        return round(1000 * (time.perf_counter() - started))
+        return round(1000 * statistics.median(timeit.repeat(self.kvlift_fingerprint, number=1, repeat=5)), 1)
 
     def warm_up(self):
         """An eager CPU engine skips this, and its later pipeline stages then lack their buffers."""

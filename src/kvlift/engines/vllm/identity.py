@@ -67,8 +67,8 @@ def name_model(config: Any, loaded: "LoadedModel", is_whole: bool) -> ModelName:
         log.info("kvlift can't name these weights by files, so their KV is %s: %r", whose, config.model_config.model)
 
     facts = changed_fields(config) | changed_variables() | _loader_facts(config, checkpoints)
-    may_adopt = not facts and not _may_be_updated(config) and modules.has_only_remote_code(loaded.models)
-    if code := modules.foreign_code(loaded.models):
+    may_adopt = not facts and not _may_be_updated(config) and modules.has_only_remote_code(loaded.all_modules())
+    if code := modules.foreign_code(loaded.all_modules()):
         facts["code"] = code
     if scaled := _kv_dtypes_with_scales(config):
         facts["compute_capability"] = torch.cuda.get_device_capability()

@@ -77,14 +77,17 @@ class LoadedModel:
         for method in ("get_model", "get_draft_model"):
             if not hasattr(self._worker, method):
                 raise missing_hook(f"Worker.{method}")
-        self._first_forwards = modules.foreign_forwards(self.models)
+        self._first_forwards = modules.foreign_forwards(self.all_modules())
         if self._config.lora_config:
             wrap(self._worker.model_runner.lora_manager, "add_adapter", self._add_adapter)
         if self._reservation:
             self._reservation.release()
 
-    @property
-    def models(self) -> list[nn.Module]:
+    def all_modules(self) -> modules.Modules:
+        numbered = enumerate(self._models())
+        return {path: module for number, model in numbered for path, module in model.named_modules(prefix=str(number))}
+
+    def _models(self) -> list[nn.Module]:
         """The target model, and the drafter if this rank has one."""
         draft = self._config.speculative_config and self._worker.get_draft_model()
         return [self._worker.get_model(), *([draft] if isinstance(draft, nn.Module) else [])]
@@ -93,26 +96,26 @@ class LoadedModel:
         """The target's and the drafter's. None for weights that may not be those of any files. Waits for the hashes."""
         started_ns = engine_started_ns(self._config)
         # Some models load parts of themselves from other checkpoints.
-        if any(getattr(model, "secondary_weights", None) for model in self.models):
+        if any(getattr(model, "secondary_weights", None) for model in self._models()):
             return None, None
         target, draft = (own.name(started_ns) if own else None for own in (self._target, self._draft))
         return target, draft
 
     def fingerprint(self) -> Fingerprint:
-        config, models = self._config, self.models
+        config, own = self._config, self.all_modules()
         # vLLM leaves this above 1 only for ranks that share experts, and each of them has a scheduler of its own.
         shares_experts = config.parallel_config.data_parallel_size > 1
         # The parameters of offloaded layers then point into a few buffers that the layers take turns in.
         prefetches_weights = config.offload_config.prefetch.offload_group_size > 0
         try:
-            digest = modules.digest(models)
+            digest = modules.digest(own)
         except torch.OutOfMemoryError:
             log.warning("kvlift had no GPU memory for checking the weights, and takes them to have changed")
             digest = uuid4().hex
         return Fingerprint(
             digest,
-            is_whole=not (shares_experts or prefetches_weights or modules.has_hidden_weights(models)),
-            has_hooks=modules.has_foreign_hooks(models) or modules.foreign_forwards(models) != self._first_forwards,
+            is_whole=not (shares_experts or prefetches_weights or modules.has_hidden_weights(own)),
+            has_hooks=modules.has_foreign_hooks(own) or modules.foreign_forwards(own) != self._first_forwards,
             adapters_without_files=frozenset(self._adapters_without_files),
         )
 

@@ -3,8 +3,9 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from hashlib import sha256
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,12 +23,15 @@ _LIBRARIES = ("builtins", "timm", "torch", "transformers", "vllm")
 _REMOTE_CODE = "transformers_modules"
 _PACKED_WEIGHT_DIGEST = "kvlift_packed_weight_digest"
 
+Modules = Mapping[str, nn.Module]
+"""All modules of the target model and the drafter, by their paths."""
 
-def digest(models: Sequence[nn.Module]) -> str:
+
+def digest(modules: Modules) -> str:
     tensors: dict[str, Tensor] = {}
     seen: set[int] = set()
     structure = []
-    for path, module in _named_modules(models):
+    for path, module in modules.items():
         # Such as the KV scales that kernels take by value.
         scalars = {name: value for name, value in vars(module).items() if type(value) is float}
         structure.append((path, type(module).__name__, scalars, getattr(module, _PACKED_WEIGHT_DIGEST, None)))
@@ -38,9 +42,9 @@ def digest(models: Sequence[nn.Module]) -> str:
     return sha256(ascii((structure, fingerprint(tensors))).encode()).hexdigest()
 
 
-def has_hidden_weights(models: Sequence[nn.Module]) -> bool:
+def has_hidden_weights(modules: Modules) -> bool:
     """Whether a layer has moved its weight to where `digest` can't read it, as some kernels do."""
-    for _, module in _named_modules(models):
+    for module in modules.values():
         weight = module._parameters.get("weight")
         is_gone = weight is not None and (weight.is_meta or not weight.numel()) and not hasattr(weight, "partitions")
         if is_gone and not hasattr(module, _PACKED_WEIGHT_DIGEST):
@@ -48,24 +52,25 @@ def has_hidden_weights(models: Sequence[nn.Module]) -> bool:
     return False
 
 
-def has_foreign_hooks(models: Sequence[nn.Module]) -> bool:
+def has_foreign_hooks(modules: Modules) -> bool:
     """Whether any forward hook, or any replaced `forward`, is the user's code rather than vLLM's."""
     hooks = [*all_modules._global_forward_hooks.values(), *all_modules._global_forward_pre_hooks.values()]
-    for _, module in _named_modules(models):
+    for module in modules.values():
         hooks += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
         hooks += [vars(module)["forward"]] if "forward" in vars(module) else []
     return any(_package_of(hook) not in (*_LIBRARIES, _REMOTE_CODE) for hook in hooks)
 
 
-def foreign_forwards(models: Sequence[nn.Module]) -> set[object]:
-    """The `forward` methods of the models' classes that are not vLLM's own."""
-    forwards = {type(module).forward for _, module in _named_modules(models)}
+def foreign_forwards(modules: Modules) -> set[object]:
+    """The `forward` methods of the modules' classes that are not vLLM's own."""
+    classes = {type(module) for module in modules.values()}
+    forwards = {own.forward for own in classes}
     return {forward for forward in forwards if _package_of(forward) not in _LIBRARIES}
 
 
-def foreign_code(models: Sequence[nn.Module]) -> dict[str, str]:
-    """For each class of the models that comes from a plugin or from remote code, a digest of its source file."""
-    classes = {base for _, module in _named_modules(models) for base in type(module).__mro__}
+def foreign_code(modules: Modules) -> dict[str, str]:
+    """For each module class that comes from a plugin or from remote code, a digest of its source file."""
+    classes = {base for module in modules.values() for base in type(module).__mro__}
     sources = {}
     for own in classes:
         if issubclass(own, nn.Module) and own.__module__.partition(".")[0] not in _LIBRARIES:
@@ -78,9 +83,9 @@ def foreign_code(models: Sequence[nn.Module]) -> dict[str, str]:
     return sources
 
 
-def has_only_remote_code(models: Sequence[nn.Module]) -> bool:
+def has_only_remote_code(modules: Modules) -> bool:
     """Whether all `foreign_code` came with the checkpoint."""
-    packages = {type(module).__module__.partition(".")[0] for _, module in _named_modules(models)}
+    packages = {type(module).__module__.partition(".")[0] for module in modules.values()}
     return packages <= {*_LIBRARIES, _REMOTE_CODE}
 
 
@@ -100,19 +105,14 @@ def hash_cpu_weights_before_packing() -> None:
         wrap(utils, "dispatch_cpu_unquantized_gemm", dispatch)
 
 
-def _named_modules(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
-    for number, model in enumerate(models):
-        yield from model.named_modules(prefix=str(number))
-
-
-def _own_tensors(module: nn.Module) -> Iterable[tuple[str, Tensor]]:
-    for name, parameter in sorted(module.named_parameters(recurse=False), key=lambda named: named[0]):
+def _own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """By name, since reloading may change the order in which they are registered."""
+    for name, tensor in sorted([*module._parameters.items(), *module._buffers.items()], key=itemgetter(0)):
+        if tensor is None or (name in module._non_persistent_buffers_set and _SCRATCH.search(name)):
+            continue
         # vLLM's SharedWeightParameter has no data of its own.
-        partitions = getattr(parameter, "partitions", {"": parameter})
-        yield from ((f"{name}{index}", partition) for index, partition in partitions.items())
-    for name, buffer in sorted(module.named_buffers(recurse=False), key=lambda named: named[0]):
-        if not (name in module._non_persistent_buffers_set and _SCRATCH.search(name)):
-            yield name, buffer
+        for index, partition in getattr(tensor, "partitions", {"": tensor}).items():
+            yield f"{name}{index}", partition
 
 
 def _package_of(hook: Any) -> str:
