@@ -13,6 +13,7 @@ from kvlift.store.flushes import Flushes
 from kvlift.store.holds import Hold, Pin
 from kvlift.store.index import Index
 from kvlift.store.judging import Judging
+from kvlift.store.mapping import zero
 from kvlift.store.names import Names
 from kvlift.store.nodes import SplitArena
 from kvlift.store.promotion import Promotion
@@ -135,7 +136,7 @@ class Levels:
     def commit(self, hold: Hold, patient: bool, goes_on: bool) -> None:
         # It may hold another chunk's KV, which erasing that one would not reach.
         for slack in hold.slack():
-            self._arena[slack.start : slack.stop] = bytes(len(slack))
+            zero(self._arena[slack.start : slack.stop])
         hold = hold.take_part() if goes_on else hold
         self.index.release(hold, commit=True, goes_on=goes_on)
         self._touch_below(hold.keys)
@@ -226,7 +227,7 @@ class Levels:
         return [self._arena[PAGE * start : PAGE * (start + pages)] for start, pages in pin.runs]
 
     def _zero(self, run: Run) -> None:
-        self._arena[PAGE * run[0] : PAGE * sum(run)] = bytes(PAGE * run[1])
+        zero(self._arena[PAGE * run[0] : PAGE * sum(run)])
 
     def _evicted(self, key: bytes) -> None:
         self.promotion.fresh.pop(key, None)

@@ -36,6 +36,11 @@ def populate(address: int, size: int) -> None:
     _libc.madvise(address, size, _MADV_POPULATE_WRITE)
 
 
+def zero(memory: memoryview) -> None:
+    if memory:
+        ctypes.memset(ctypes.addressof(ctypes.c_char.from_buffer(memory)), 0, len(memory))
+
+
 def _unmap(owner: int, address: int, size: int) -> None:
     # In a forked child the range is free, and may hold something else by now.
     if os.getpid() == owner:
