@@ -55,6 +55,9 @@ def test_adapters_share_only_with_the_same_files_and_settings(start, tmp_path):
         answer, counted = engine.replay(PROMPT, **adapter)
         assert (answer, counted["loaded_tokens[host]"]) == (reference, 4 * C)
 
+        (tmp_path / "a" / "eval.json").write_text("{}")
+        assert engine.hit(PROMPT, **adapter) == 4 * C
+
         # New files, then requests that the workers serve with the old weights, then the reload.
         write_adapter(tmp_path / "a", 9)
         assert [engine.hit(PROMPT, **adapter) for _ in range(2)] == [0, 0]
@@ -97,4 +100,15 @@ def test_weights_that_are_not_those_of_the_path_are_not_stored(start, tmp_path):
     # vLLM goes on serving the weights that it has under that id.
     engine.answer(PROMPT, lora_request=request)
     assert engine.workers("stored_keys") == [[]]
+
+    # Calls into the workers load tensors under a new id, and another path under a known one.
+    v1, v2 = str(tmp_path / "v1"), str(tmp_path / "v2")
+    engine.frontend.add_lora(LoRARequest("known", 5, v1))
+    for unseen in (TrainersRequest("new", 4, v1), LoRARequest("known", 5, v2, load_inplace=True)):
+        engine.llm.collective_rpc(lambda worker, request: worker.add_lora(request), args=(unseen,))
+    engine.answer([5])
+    for name, number in (("new", 4), ("known", 5)):
+        engine.answer(PROMPT, lora_request=LoRARequest(name, number, v1))
+    assert engine.workers("stored_keys") == [[]]
+
     engine.assert_exact_hit(PROMPT, 4 * C, lora_request=LoRARequest("other", 3, str(tmp_path / "v1")))

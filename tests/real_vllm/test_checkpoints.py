@@ -1,5 +1,6 @@
 """Checkpoints and settings at an engine's start, and the folders that the released kvlift wrote for them."""
 
+import functools
 import os
 import shutil
 import sys
@@ -10,6 +11,7 @@ import pytest
 import vllm.config
 from safetensors.torch import load_file, save_file
 from vllm import envs
+from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from kvlift.engines.naming.checkpoint import SMALL_BYTES
@@ -83,11 +85,19 @@ def test_settings_and_code_that_change_the_kv_join_the_name(models, shared):
 
     hit, answer = visit(model, shared, register_another_class)
     assert (hit, answer == reference) == ({}, False)
+
+    def patch_a_class():
+        forward = RMSNorm.forward
+        RMSNorm.forward = functools.wraps(forward)(lambda norm, hidden, *rest: forward(norm, hidden + 1, *rest))
+
+    hit, answer = visit(model, shared, patch_a_class)
+    assert (hit, answer == reference) == ({}, False)
     layout = {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}
     assert visit(model, shared, lambda: os.environ.update(layout), additional_config={"steer": 1})[0] == {}
     first, *others = namespaces()
     assert [sorted(first["differs"][own["id"]]) for own in others] == [
-        ["code.ScaledLlama"],
+        ["code.ScaledLlama", "code.ScaledLlama.forward"],
+        ["code.CustomOp.forward"],
         ["VLLM_SSM_CONV_STATE_LAYOUT", "additional_config.steer"],
     ]
 

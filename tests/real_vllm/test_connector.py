@@ -150,6 +150,12 @@ def test_beside_a_connector_that_loads(models, tmp_path):
     assert engine.hit(prompt + tokens(C)) == 2 * C
     engine.assert_clean()
 
+    # A plain reset leaves the other connector with the old weights' KV.
+    stored = engine.workers("stored_keys")
+    engine.workers("scale_first_norm", 2, 0)
+    engine.replay(prompt)
+    assert engine.workers("stored_keys") == stored
+
 
 @pytest.mark.each_release
 @in_child

@@ -101,12 +101,15 @@ def test_edits_hooks_and_updates_with_no_reset(models):
         assert engine.counted()["missed_tokens[absent]"] == 4 * C
         tensor.div_(2)
 
-    # What a hook does can't be named, and may change with any call.
-    steering = torch.zeros((), device=attention._k_scale.device)
-    hook = model.model.embed_tokens.register_forward_hook(lambda module, inputs, output: output + steering)
-    assert engine.hit(PROMPT) == 0
-    steering += 1
-    assert engine.hit(PROMPT) == 0
+    # What a hook does can't be named, and may change with no call at all.
+    @torch.no_grad()
+    def steer(module, inputs, output):
+        return output + 1
+
+    hook = model.model.embed_tokens.register_forward_hook(steer)
+    stored = engine.workers("stored_keys")
+    assert [engine.hit(PROMPT), engine.hit(longer)] == [0, 0]
+    assert engine.workers("stored_keys") == stored
     hook.remove()
     assert engine.hit(PROMPT) == 4 * C
     engine.assert_zeros_show(PROMPT, reference)
@@ -131,13 +134,13 @@ def test_whatever_the_order_of_calls_an_epoch_holds_one_models_kv(seed, is_whole
     rng, weights, cached_kv, cached_images, saved = random.Random(seed), 0, set(), set(), {}
 
     def fingerprints(*_):
-        return [Fingerprint(str(weights if is_whole else weights % 2), is_whole, False, frozenset())]
+        return [Fingerprint(str(weights if is_whole else weights % 2), is_whole, False, {})]
 
     executor = SimpleNamespace(is_sleeping=False, collective_rpc=fingerprints)
     updates = WeightUpdates("run", fingerprints(), named_by_files=True, caches_prefixes=True)
     for action in rng.choices(["update", "reset", "reset encoder", "text", "image"], k=300):
         if action == "update":
-            updates.note_call(executor)
+            updates.doubt(executor)
             weights = rng.randrange(3)
         elif action == "reset":
             updates.doubt(executor)

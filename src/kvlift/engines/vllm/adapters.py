@@ -7,8 +7,8 @@ are listed before that, and the listing is checked with each request and again, 
 import json
 import logging
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,9 @@ log = logging.getLogger("kvlift")
 
 def list_adapter(lora_path: str) -> Listing | None:
     folder = hub_snapshot(lora_path, _CONFIG_NAME) or Path(os.path.expanduser(lora_path))
-    return list_files(folder, [_CONFIG_NAME])
+    listing = list_files(folder, [_CONFIG_NAME])
+    # vLLM reads no other file of the folder.
+    return listing and replace(listing, others=())
 
 
 @dataclass(eq=False)
@@ -42,8 +44,7 @@ class LoadedAdapter:
     def name(self) -> str | None:
         """None while large files are being hashed, or if they can't be read."""
         if self._digest is None and (self.files.is_small or self.files.done()) and (found := self.files.result()):
-            # Other JSON files in the folder join `current`, though vLLM reads none of them.
-            self._digest = (self.files.is_small and found.former) or found.current
+            self._digest = found.current
         return self._digest and self._digest + self.private_suffix
 
 
@@ -65,6 +66,7 @@ class Adapters:
         self._serials = count()
         self._may_have_missed_loads = False
         self._by_id: dict[int, LoadedAdapter] = {}
+        self._paths_in_workers: dict[int, str | None] = {}
         self._in_prefix_cache: dict[tuple[str, str], LoadedAdapter | None] = {}
         """Whose KV vLLM may hold under each key since its last reset. None if that is unknown, or mixed."""
 
@@ -88,6 +90,8 @@ class Adapters:
         """Call this before the workers see a `LoRARequest`. None if it has no files."""
         number, listing = lora_request.lora_int_id, list_adapter(lora_request.lora_path)
         held = self._by_id.get(number)
+        if lora_request.load_inplace:
+            self._paths_in_workers.pop(number, None)
         if held and not held.is_lost and held.files.listing != listing:
             self.lose_track(number)
             if not lora_request.load_inplace:
@@ -103,7 +107,14 @@ class Adapters:
         is_certain = not self._may_have_missed_loads or reloads or listing.is_older_than(self._started_ns)
         suffix = "" if is_certain else f" {self._run} {next(self._serials)}"
         self._by_id[number] = LoadedAdapter(lora_request.lora_path, Digest(listing), suffix)
+        self._check_path(number)
         return self._by_id[number]
+
+    def note_paths_in_workers(self, paths: Mapping[int, str | None]) -> None:
+        """Where the workers really loaded each id from, which a call into them may have changed."""
+        self._paths_in_workers = dict(paths)
+        for number in self._by_id:
+            self._check_path(number)
 
     def lose_track(self, number: int) -> None:
         """The workers may hold any weights under this id, and vLLM may cache their KV."""
@@ -117,6 +128,7 @@ class Adapters:
                 self.lose_track(number)
 
     def note_removal(self, number: int) -> None:
+        self._paths_in_workers.pop(number, None)
         if held := self._by_id.pop(number, None):
             held.is_lost = True
 
@@ -128,6 +140,11 @@ class Adapters:
         self._in_prefix_cache.clear()
         for use in waiting:
             self._note_in_prefix_cache(use)
+
+    def _check_path(self, number: int) -> None:
+        expected = self._by_id[number].lora_path
+        if self._paths_in_workers.get(number, expected) != expected:
+            self.lose_track(number)
 
     def _note_in_prefix_cache(self, use: AdapterUse) -> None:
         if not use.loaded:

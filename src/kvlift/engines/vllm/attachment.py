@@ -1,5 +1,6 @@
-"""Finding kvlift in an engine, where it is the only connector or a child of a MultiConnector."""
+"""The engine that kvlift is attached to, as its only connector or as a child of a MultiConnector."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -30,6 +31,21 @@ def settings_of(config: Any) -> "Settings":
     if own.get("kv_role") == "kv_consumer" and "cluster_writes" not in settings.sources:
         return replace(settings, cluster_writes=False)
     return settings
+
+
+def engine_name(config: Any) -> str:
+    """The same for all of an engine's data-parallel ranks."""
+    return re.sub(r"(_dp\d+)+$", "", config.kv_transfer_config.engine_id)
+
+
+def this_run(config: Any) -> str:
+    """Never the same after a restart, even if the user has fixed the engine's id."""
+    return f"{engine_name(config)} {config.instance_id.partition('_dp')[0]}"
+
+
+def engine_started_ns(config: Any) -> int:
+    """The instance id is the time at which vLLM read its arguments."""
+    return int(re.sub(r"\D.*", "", config.instance_id) or 0)
 
 
 def ranks_on_host(config: Any) -> int:

@@ -14,6 +14,7 @@ from kvlift import namespaces
 from kvlift.engines.naming.checkpoint import CheckpointName
 from kvlift.engines.releases import VLLM
 from kvlift.engines.vllm import modules
+from kvlift.engines.vllm.attachment import this_run
 from kvlift.engines.vllm.config_fields import CACHE, MEDIA, MODEL, changed_fields
 from kvlift.engines.vllm.variables import changed_variables
 
@@ -42,21 +43,6 @@ class ModelName:
     origin: namespaces.Origin
 
 
-def engine_name(config: Any) -> str:
-    """The same for all of an engine's data-parallel ranks."""
-    return re.sub(r"(_dp\d+)+$", "", config.kv_transfer_config.engine_id)
-
-
-def this_run(config: Any) -> str:
-    """Never the same after a restart, even if the user has fixed the engine's id."""
-    return f"{engine_name(config)} {config.instance_id.partition('_dp')[0]}"
-
-
-def engine_started_ns(config: Any) -> int:
-    """The instance id is the time at which vLLM read its arguments."""
-    return int(re.sub(r"\D.*", "", config.instance_id) or 0)
-
-
 def name_model(config: Any, loaded: "LoadedModel", is_whole: bool) -> ModelName:
     """Call this in a worker that has loaded its model. `is_whole` is that of its fingerprint."""
     target, draft = loaded.checkpoint_names()
@@ -67,9 +53,10 @@ def name_model(config: Any, loaded: "LoadedModel", is_whole: bool) -> ModelName:
         log.info("kvlift can't name these weights by files, so their KV is %s: %r", whose, config.model_config.model)
 
     facts = changed_fields(config) | changed_variables() | _loader_facts(config, checkpoints)
-    may_adopt = not facts and not _may_be_updated(config) and modules.has_only_remote_code(loaded.all_modules())
-    if code := modules.foreign_code(loaded.all_modules()):
-        facts["code"] = code
+    may_adopt = not facts and not _may_be_updated(config)
+    if loaded.foreign_code:
+        facts["code"] = modules.source_digests(loaded.foreign_code)
+        may_adopt = may_adopt and all(map(modules.is_remote_code, loaded.foreign_code))
     if scaled := _kv_dtypes_with_scales(config):
         facts["compute_capability"] = torch.cuda.get_device_capability()
         may_adopt = may_adopt and not any("nvfp4" in dtype for dtype in scaled)

@@ -6,15 +6,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 from uuid import uuid4
 
-import torch
 from torch import nn
 from vllm import envs
 
 from kvlift.cache.gpu_memory import reserve_gpu_memory
 from kvlift.engines.naming.checkpoint import Checkpoint, CheckpointName
 from kvlift.engines.vllm import modules
-from kvlift.engines.vllm.attachment import other_connectors, settings_of
-from kvlift.engines.vllm.identity import engine_started_ns
+from kvlift.engines.vllm.attachment import engine_started_ns, other_connectors, settings_of
 from kvlift.engines.vllm.patches import wrap
 from kvlift.engines.vllm.plugin import missing_hook
 
@@ -45,8 +43,8 @@ class Fingerprint:
     """False if the rank's KV also depends on weights that `digest` doesn't cover."""
     has_hooks: bool
     """Whether the user's own code runs in the forward pass."""
-    adapters_without_files: frozenset[int]
-    """The ids of the LoRA adapters that were last loaded from tensors."""
+    adapter_paths: dict[int, str | None]
+    """For each LoRA adapter's id, the path that it was last loaded from. None if it was loaded from tensors."""
 
 
 class LoadedModel:
@@ -61,9 +59,10 @@ class LoadedModel:
 
     def __init__(self, worker: Any, config: Any) -> None:
         self._worker, self._config = worker, config
-        self.beside_other_connectors = bool(other_connectors(config))
-        self._adapters_without_files: set[int] = set()
-        self._first_forwards: set[object] = set()
+        self.other_connectors = [str(own.get("kv_connector")) for own in other_connectors(config)]
+        self.foreign_code: set[Any] = set()
+        """As it was when loading had finished. It is in the model's name."""
+        self._adapter_paths: dict[int, str | None] = {}
         self._reservation = reserve_gpu_memory(worker.device, settings_of(config))
         self._target = _checkpoint(config.model_config, config.load_config)
         self._draft: Checkpoint | None = None
@@ -77,7 +76,7 @@ class LoadedModel:
         for method in ("get_model", "get_draft_model"):
             if not hasattr(self._worker, method):
                 raise missing_hook(f"Worker.{method}")
-        self._first_forwards = modules.foreign_forwards(self.all_modules())
+        self.foreign_code = modules.foreign_code(self.all_modules())
         if self._config.lora_config:
             wrap(self._worker.model_runner.lora_manager, "add_adapter", self._add_adapter)
         if self._reservation:
@@ -109,22 +108,23 @@ class LoadedModel:
         prefetches_weights = config.offload_config.prefetch.offload_group_size > 0
         try:
             digest = modules.digest(own)
-        except torch.OutOfMemoryError:
-            log.warning("kvlift had no GPU memory for checking the weights, and takes them to have changed")
+        except Exception as error:  # noqa: BLE001 - whatever failed, the engine must go on
+            log.warning("kvlift could not check the weights, and takes them to have changed: %r", error)
             digest = uuid4().hex
         return Fingerprint(
             digest,
             is_whole=not (shares_experts or prefetches_weights or modules.has_hidden_weights(own)),
-            has_hooks=modules.has_foreign_hooks(own) or modules.foreign_forwards(own) != self._first_forwards,
-            adapters_without_files=frozenset(self._adapters_without_files),
+            has_hooks=modules.has_foreign_hooks(own) or modules.foreign_code(own) != self.foreign_code,
+            adapter_paths=dict(self._adapter_paths),
         )
 
     def _add_adapter(self, original: Callable[[Any], bool], lora_request: Any) -> bool:
         """RL trainers pass a subclass of `LoRARequest` that has the tensors, whatever its path says."""
+        number = lora_request.lora_int_id
         if type(lora_request).__name__ != "LoRARequest":
-            self._adapters_without_files.add(lora_request.lora_int_id)
-        elif lora_request.load_inplace:
-            self._adapters_without_files.discard(lora_request.lora_int_id)
+            self._adapter_paths[number] = None
+        elif lora_request.load_inplace or number not in self._worker.list_loras():
+            self._adapter_paths[number] = lora_request.lora_path
         return original(lora_request)
 
 

@@ -1,6 +1,6 @@
-"""Telling the media identifiers that vLLM made from the content from those that a client chose.
+"""Keeping KV private to one run of an engine where a client, and not the content, has named an image.
 
-A client's uuid may stand for another image in another engine, so KV that depends on one is private to this run.
+A client's uuid may stand for another image in another engine.
 """
 
 import re
@@ -8,33 +8,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 # An adapter's hash comes first if LoRA applies to the encoder. From 0.35 a client's uuid starts with "uuid:".
-_CONTENT_HASH = re.compile(r"([0-9a-f]+:)?(content:)?[0-9a-f]{64,}")
+_CONTENT_HASH = re.compile(r"([0-9a-f]+:)?(content:)?[0-9a-f]{64}")
 
 
-class _ClientUUID(str):
-    """Only kvlift's front end makes these, so that other engines' identifiers stay as they are."""
-
-
-def with_client_uuids_marked(uuids: Mapping[str, Sequence[str | None]]) -> dict[str, list[str | None]]:
+def with_run(uuids: Mapping[str, Sequence[str | None] | None], run: str) -> dict[str, list[str | None]]:
+    """For the front end. vLLM may hash a uuid, after which it looks like a content hash, so the run goes in first."""
     return {
-        modality: [None if uuid is None else _ClientUUID(uuid) for uuid in own]
+        modality: [None if uuid is None else f"{uuid} {run}" for uuid in own]
         for modality, own in uuids.items()
         if own is not None
     }
 
 
-def unlike_content_hashes(hashes: dict[str, list[str]], uuids: Mapping[str, Sequence[str | None]]) -> Any:
-    """Add a suffix where a client's uuid would pass for a content hash, as when vLLM hashes it with options."""
-    for modality, identifiers in hashes.items():
-        for index, uuid in enumerate(uuids.get(modality) or ()):
-            if isinstance(uuid, _ClientUUID):
-                suffix = "-uuid" if _CONTENT_HASH.fullmatch(identifiers[index]) else ""
-                # Even an empty suffix makes it a plain string, which vLLM can serialise.
-                identifiers[index] += suffix
-    return hashes
-
-
 def first_uuid_offset(request: Any) -> int | None:
-    """The position of the first item that is not named by its content, in tokens."""
-    unnamed = (own for own in request.mm_features or () if not _CONTENT_HASH.fullmatch(own.identifier))
+    """For uuids that came another way: the position, in tokens, of the first item that has no content hash."""
+    unnamed = (own for own in request.mm_features or () if not _CONTENT_HASH.match(own.identifier))
     return min((own.mm_position.offset for own in unnamed), default=None)

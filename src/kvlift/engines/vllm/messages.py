@@ -22,7 +22,8 @@ class Handshake(KVConnectorHandshakeMetadata):
     """Differs between hosts."""
     fingerprint: Fingerprint
     named_by_files: bool
-    beside_other_connectors: bool
+    other_connectors: list[str]
+    """The names of the other children of a MultiConnector."""
 
 
 @dataclass

@@ -3,10 +3,13 @@
 import functools
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from hashlib import sha256
 from operator import itemgetter
+from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
@@ -19,8 +22,7 @@ _SCRATCH = re.compile(
     r"buffer|workspace|topk|count|hidden_states|mrope_positions|deepstack_input_embeds|per_layer_inputs"
     r"|draft_tokens|decode_requests|prefetched|message_queries|cu_seqlens"
 )
-_LIBRARIES = ("builtins", "timm", "torch", "transformers", "vllm")
-_REMOTE_CODE = "transformers_modules"
+_LIBRARIES = {*sys.stdlib_module_names, "timm", "torch", "transformers", "typing_extensions", "vllm"}
 _PACKED_WEIGHT_DIGEST = "kvlift_packed_weight_digest"
 
 Modules = Mapping[str, nn.Module]
@@ -53,40 +55,41 @@ def has_hidden_weights(modules: Modules) -> bool:
 
 
 def has_foreign_hooks(modules: Modules) -> bool:
-    """Whether any forward hook, or any replaced `forward`, is the user's code rather than vLLM's."""
+    """Whether any forward hook, or any `forward` that is set on one module, is the user's code rather than vLLM's."""
     hooks = [*all_modules._global_forward_hooks.values(), *all_modules._global_forward_pre_hooks.values()]
     for module in modules.values():
         hooks += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
         hooks += [vars(module)["forward"]] if "forward" in vars(module) else []
-    return any(_package_of(hook) not in (*_LIBRARIES, _REMOTE_CODE) for hook in hooks)
+    return any(not is_remote_code(own) for hook in hooks for own in _foreign_parts(hook))
 
 
-def foreign_forwards(modules: Modules) -> set[object]:
-    """The `forward` methods of the modules' classes that are not vLLM's own."""
-    classes = {type(module) for module in modules.values()}
-    forwards = {own.forward for own in classes}
-    return {forward for forward in forwards if _package_of(forward) not in _LIBRARIES}
-
-
-def foreign_code(modules: Modules) -> dict[str, str]:
-    """For each module class that comes from a plugin or from remote code, a digest of its source file."""
-    classes = {base for module in modules.values() for base in type(module).__mro__}
-    sources = {}
+def foreign_code(modules: Modules) -> set[Any]:
+    """The modules' classes that come from a plugin or from remote code, and the forward methods that others patched."""
+    classes = {base for own in {type(module) for module in modules.values()} for base in own.__mro__}
+    found = set()
     for own in classes:
-        if issubclass(own, nn.Module) and own.__module__.partition(".")[0] not in _LIBRARIES:
-            try:
-                source = inspect.getsource(inspect.getmodule(own) or own)
-            except (OSError, TypeError):
-                # It can't be told from another class of its name, so it gets a name that no other run has.
-                source = str(id(own))
-            sources[own.__qualname__] = sha256(source.encode()).hexdigest()
-    return sources
+        if issubclass(own, nn.Module):
+            methods = [method for name, method in vars(own).items() if "forward" in name and inspect.isfunction(method)]
+            found |= {part for code in (own, *methods) for part in _foreign_parts(code)}
+    return found
 
 
-def has_only_remote_code(modules: Modules) -> bool:
-    """Whether all `foreign_code` came with the checkpoint."""
-    packages = {type(module).__module__.partition(".")[0] for module in modules.values()}
-    return packages <= {*_LIBRARIES, _REMOTE_CODE}
+def source_digests(code: set[Any]) -> dict[str, str]:
+    """For each class or function, by its name, a digest of the file that defines it."""
+    digests = {}
+    for own in code:
+        try:
+            source = Path(inspect.getfile(own)).read_bytes()
+        except (OSError, TypeError):
+            # It can't be told from other code of its name, so it gets a digest that no other run has.
+            source = uuid4().bytes
+        digests[getattr(own, "__qualname__", type(own).__qualname__)] = sha256(source).hexdigest()
+    return digests
+
+
+def is_remote_code(code: Any) -> bool:
+    """Whether a class or function came with the checkpoint."""
+    return _package_of(code) == "transformers_modules"
 
 
 @functools.cache
@@ -115,9 +118,16 @@ def _own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield f"{name}{index}", partition
 
 
-def _package_of(hook: Any) -> str:
-    while isinstance(hook, functools.partial):
-        hook = hook.func
+def _foreign_parts(code: Any) -> Iterator[Any]:
+    """Of a class or callable, and of all that it decorates, those that are no library's."""
+    while code is not None:
+        if _package_of(code) not in _LIBRARIES:
+            yield code
+        code = code.func if isinstance(code, functools.partial) else getattr(code, "__wrapped__", None)
+
+
+def _package_of(code: Any) -> str:
     # `functools.wraps` copies `__module__` from the wrapped function, but not the globals.
-    module = getattr(hook, "__globals__", {}).get("__name__") or type(hook).__module__
+    defined_in = getattr(code, "__globals__", {}).get("__name__")
+    module = defined_in or (code if isinstance(code, type) else type(code)).__module__
     return str(module).partition(".")[0]

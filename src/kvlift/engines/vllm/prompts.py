@@ -28,7 +28,7 @@ class RequestKeys:
         self.adapter_name = self.adapter.name if self.adapter else ""
 
     def may_load(self) -> bool:
-        return not self.adapter or self._adapters.is_cacheable(self.adapter)
+        return not self._weights.has_hooks and (not self.adapter or self._adapters.is_cacheable(self.adapter))
 
     def may_save(self) -> bool:
         return self.may_load() and self._weights.may_save(self.has_media)

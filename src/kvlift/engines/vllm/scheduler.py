@@ -12,10 +12,11 @@ from kvlift.cache.crew import holds
 from kvlift.config import Settings
 from kvlift.engines.naming.listing import Listing
 from kvlift.engines.vllm.adapters import Adapters
+from kvlift.engines.vllm.attachment import engine_started_ns, this_run
 from kvlift.engines.vllm.checks import spans_hosts
 from kvlift.engines.vllm.config_fields import changed_lora_fields
 from kvlift.engines.vllm.events import Announcer
-from kvlift.engines.vllm.identity import ENGINE, engine_started_ns, plain, this_run
+from kvlift.engines.vllm.identity import ENGINE, plain
 from kvlift.engines.vllm.messages import Handshake, Step
 from kvlift.engines.vllm.pool import HeldBlocks
 from kvlift.engines.vllm.prompts import Prompt, RequestKeys
@@ -49,9 +50,10 @@ class Scheduler:
 
         caching = config.cache_config.enable_prefix_caching
         self._run = this_run(config)
-        self._beside_other_connectors = workers[0].beside_other_connectors
+        self._beside_other_connectors = bool(workers[0].other_connectors)
         named_by_files = all(worker.named_by_files for worker in workers)
-        self.weights = WeightUpdates(self._run, [worker.fingerprint for worker in workers], named_by_files, caching)
+        fingerprints = [worker.fingerprint for worker in workers]
+        self.weights = WeightUpdates(self._run, fingerprints, named_by_files, caching, workers[0].other_connectors)
         self.adapters = Adapters(self._run, engine_started_ns(config), plain(changed_lora_fields(config)))
         self._adapter_files: set[tuple[str, Listing]] = set()
         """Of the adapters whose KV has been offered for the next save."""
@@ -162,6 +164,7 @@ class Scheduler:
 
     def reset(self) -> None:
         self._resets += 1
+        self.weights.note_connector_reset()
         log.info("kvlift: the connector was reset, so earlier KV misses, and new KV is this engine's alone")
         self._enter_epoch()
 
@@ -181,8 +184,7 @@ class Scheduler:
         epoch = self.weights.epoch
         if not self.weights.check():
             return
-        for number in self.weights.ranks[0].adapters_without_files:
-            self.adapters.lose_track(number)
+        self.adapters.note_paths_in_workers(self.weights.ranks[0].adapter_paths)
         if self.weights.epoch != epoch:
             self._enter_epoch()
 

@@ -9,8 +9,8 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from kvlift.cache.rank import Progress, Rank
 from kvlift.config import Settings
 from kvlift.engines.vllm.adapters import list_adapter
-from kvlift.engines.vllm.attachment import ranks_on_host
-from kvlift.engines.vllm.identity import engine_name, name_model
+from kvlift.engines.vllm.attachment import engine_name, ranks_on_host
+from kvlift.engines.vllm.identity import name_model
 from kvlift.engines.vllm.loaded_model import LoadedModel
 from kvlift.engines.vllm.messages import Handshake, Reports, Step
 from kvlift.engines.vllm.pages import shares_of
@@ -83,4 +83,4 @@ class Worker:
         path = config.model_config.model
         self.rank = Rank(shares, self._settings, engine_name(config), path, model.origin, ranks_on_host(config))
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-        return Handshake(self.rank.introduce(), boot, fingerprint, model.by_files, loaded.beside_other_connectors)
+        return Handshake(self.rank.introduce(), boot, fingerprint, model.by_files, loaded.other_connectors)
