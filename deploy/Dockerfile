@@ -17,7 +17,7 @@ RUN python3 -m pip install --no-cache-dir /dist/*.whl
 FROM ${PYTHON_IMAGE} AS store
 COPY --from=wheel /dist /dist
 RUN python3 -m pip install --no-cache-dir --no-deps /dist/*.whl \
-    && python3 -m pip install --no-cache-dir numpy msgspec typer rich pyyaml xxhash prometheus-client
+    && python3 -m pip install --no-cache-dir numpy msgspec typer rich pyyaml xxhash filelock prometheus-client
 ARG MOONCAKE=no
 RUN if [ "$MOONCAKE" = yes ]; then \
         apt-get update \

@@ -108,7 +108,7 @@ class WeightUpdates:
             log.info("kvlift: the weights are the checkpoint's again, so its KV hits again")
         elif self.epoch.startswith(self._run):
             log.info(
-                "kvlift: the weights may have changed on a rank or in memory that can't be checked, so earlier KV misses"
+                "kvlift: some weights can't be checked and may have changed, so earlier KV misses"
             )
         else:
             log.info("kvlift: the weights have changed, so only KV of the new weights hits")
