@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from kvlift.engines.naming.checkpoint import SMALL_BYTES
 from kvlift.engines.releases import SGLANG
+from tests.engines import stores
 from tests.real_sglang.client import tokens, zero_store
 from tests.real_sglang.server import HICACHE, Server
 from tests.real_sglang.test_engines import TINY, write_model
@@ -27,8 +28,9 @@ PROMPT, HIT = tokens(330), 320
 
 def use_release(source):
     """In a server's process, and in the store that it starts."""
-    sys.path.insert(0, str(source))
-    os.environ.update(PYTHONPATH=f"{source}{os.pathsep}{os.environ['PYTHONPATH']}", SGLANG_PLUGINS="none")
+    # Twice, since kvlift takes the first entry for a script's folder, and puts it last on its store's path.
+    sys.path[:0] = [str(source)] * 2
+    os.environ["SGLANG_PLUGINS"] = "none"
     for name in [name for name in sys.modules if name.partition(".")[0] == "kvlift"]:
         del sys.modules[name]
 
@@ -39,7 +41,8 @@ def write_with_release(model, folder, *flags):
     with Server(model, *TINY, *flags, inside=inside, disk_path=folder / "disk") as server:
         reference = server.reference(PROMPT, HIT)
         eventually(lambda: server.metrics()["disk_chunks"] == (20 if flags else 5))
-        assert "Loaded plugin kvlift" not in server.log
+        (store,) = stores()
+        assert store.environ()["PYTHONPATH"].startswith(str(folder / "release"))
     return reference
 
 
