@@ -142,7 +142,8 @@ def test_what_the_release_stored_hits_unless_its_name_was_unsafe(models, tmp_pat
     def use_the_release():
         for name in [name for name in sys.modules if name.partition(".")[0] == "kvlift"]:
             del sys.modules[name]
-        sys.path.insert(0, str(release))
+        # Twice, since the release moves the first entry to the end of its store's path.
+        sys.path[:0] = [str(release)] * 2
         os.environ["VLLM_PLUGINS"] = ""
 
     def alone(*arguments, **options):

@@ -1,8 +1,8 @@
 """Names a live model by its content: classes, configuration, attributes and every weight in use, adapters included.
 
 A model in memory has no trustworthy name. Its weights may be random, trained further, or edited
-through `.data`, which no version counter sees. So every call sums them by rows and by columns, which
-is two reads. Only a change pays for the digest, in which each word's position counts.
+through `.data`, which no version counter sees. So every call fingerprints them, which is one read.
+Only a change pays for the slower digest, which stored keys depend on.
 """
 
 import hashlib
@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from kvlift.engines.naming.fingerprint import fingerprint
 from kvlift.engines.transformers.adapters import in_use, switches
 from kvlift.engines.transformers.attributes import Blueprint, build_blueprint, departures
 from kvlift.engines.transformers.patches import checkpoint_code, find_patch
 from kvlift.namespaces import Origin, digest
 
 _PLAIN = (bool, int, float)
-_ROW_WORDS = 1021  # A prime, so that these rows straddle those of a matrix.
 _SLAB_WORDS = 1 << 20  # Bounds the digest's temporaries to a few times 8 MiB.
 
 # SplitMix64's constants, as signed integers.
@@ -31,8 +31,7 @@ class Identity:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
-        self._placement: object = None
-        self._sums = torch.empty(0)
+        self._fingerprint = ""
         self._blueprint: Blueprint = {}
         self._config = self._first_weights = self._weights = self._name = ""
         self.origin = Origin("Transformers", "", {})
@@ -46,9 +45,8 @@ class Identity:
         """64 hex digits that are equal for equal models, in any process."""
         model = self._model
         modules, tensors = _parts(model)
-        placement, sums = _placement(tensors), _sums(tensors)
-        if placement != self._placement or not torch.equal(sums, self._sums):
-            self._weights, self._placement, self._sums = _digest(tensors), placement, sums
+        if (found := fingerprint(tensors)) != self._fingerprint:
+            self._weights, self._fingerprint = _digest(tensors), found
         self._first_weights = self._first_weights or self._weights
         config, attention = model.config.to_json_string(use_diff=False), model.config._attn_implementation
         if f"{attention} {config}" != self._config:
@@ -90,26 +88,6 @@ def _structure(modules: list[nn.Module]) -> list[object]:
         )
         for module in modules
     ]
-
-
-def _placement(tensors: dict[str, Tensor]) -> object:
-    # Tensors made in inference mode count no versions.
-    return [
-        (name, t.data_ptr(), t.dtype, t.shape, t.stride(), t.is_inference() or t._version)
-        for name, t in tensors.items()
-    ]
-
-
-def _sums(tensors: dict[str, Tensor]) -> Tensor:
-    """Of each tensor's words, laid out in rows. An edit shows unless it cancels in every row and in every column."""
-    pieces = []
-    for words in map(_words, tensors.values()):
-        whole = words.numel() // _ROW_WORDS * _ROW_WORDS
-        if whole:
-            table = words[:whole].view(-1, _ROW_WORDS)
-            pieces += [table.sum(0), table.sum(1)]
-        pieces.append(words[whole:])
-    return torch.cat(pieces)
 
 
 def _digest(tensors: dict[str, Tensor]) -> str:
