@@ -2,10 +2,12 @@
 
 import errno
 import fcntl
+import mmap
 import os
 import shutil
 import stat
 import threading
+import time
 from contextlib import closing, contextmanager
 
 import pytest
@@ -17,9 +19,11 @@ from kvlift.store.protocol import Clear
 from kvlift.store.recording import Recording
 from kvlift.tiers.arena import PAGE
 from kvlift.tiers.disk import DiskTier
-from kvlift.tiers.disk.catalog import RECORD
+from kvlift.tiers.disk.catalog import RECORD, Catalog
 from kvlift.tiers.disk.files import DATA, INDEX, MODELS, Files
+from kvlift.tiers.disk.shrinking import Shrinking
 from kvlift.tiers.disk.tier import OTHER_FILES
+from kvlift.tiers.tier import Chunk, Full, Unfinished
 from kvlift.units import MIB
 from tests.commands import kvlift, report
 from tests.drives import fill, small_file_system
@@ -113,6 +117,146 @@ def test_a_further_folder_takes_what_no_longer_fits_in_the_first(tmp_path, caplo
     with restarted([tmp_path / "two/a", tmp_path / "two/b"], tmp_path / "again", 8) as store:
         restores(pool, store, range(8))
     assert "drop" not in caplog.text
+
+
+def stored_keys(folder):
+    """What a store would find if this one were killed now."""
+    pages = (folder / DATA).stat().st_size // PAGE
+    return {*Catalog(pages, (folder / INDEX).read_bytes()[PAGE:], pages).entries}
+
+
+def write(folder, name, pages=1):
+    """Write a chunk as the store would. Returns whether that worked."""
+    buffer = memoryview(mmap.mmap(-1, PAGE * pages))
+    key = name.encode().ljust(32, b".")
+    return run(folder.write(key, Chunk(pages, 1, time.time()), [buffer]))
+
+
+def run(operation):
+    if not operation:
+        return False
+    try:
+        operation.run()
+    except (Full, Unfinished):
+        operation.end(False)
+        return False
+    operation.end(True)
+    return True
+
+
+def no_space(*_):
+    raise OSError(errno.ENOSPC, "an injected fault")
+
+
+def test_a_save_during_a_shrink_evicts_nothing_while_there_is_room(tmp_path, monkeypatch):
+    pool, step = Pool(), Shrinking.step
+    with serving(DiskTier(tmp_path / "a", 8 * MIB), MIB) as store:
+        save(pool, store, range(8))
+    monkeypatch.setattr(Shrinking, "step", lambda *_: None)
+    with restarted([tmp_path / "a", tmp_path / "b"], tmp_path / "two", 10) as store:
+        save(pool, store, [0], "new")
+        monkeypatch.setattr(Shrinking, "step", step)
+        shrunk(tmp_path / "two/a", 5)
+        restores(pool, store, range(8))
+        restores(pool, store, [0], "new")
+
+
+def test_eviction_passes_over_chunks_that_wait_to_move():
+    catalog = Catalog(4, b"", 0)
+    keys = [bytes([number]) * 32 for number in range(4)]
+    for key in keys:
+        catalog.add(key, Chunk(1, 1, 0), catalog.take(1))
+    smaller = Catalog(2, b"".join(record for _, record in sorted(catalog.changes.items())), 4)
+    smaller.touch(keys[:2])
+    assert smaller.take(2) == [(0, 2)]
+    assert not smaller.take(1)
+    assert {*smaller.entries} == {*keys[2:]}
+
+
+@pytest.mark.parametrize("names", ["a", "ab"], ids=["within the file", "to another folder"])
+def test_a_moved_chunks_old_copy_lasts_until_the_new_one_is_synced(tmp_path, monkeypatch, names):
+    pool = Pool()
+    with serving(DiskTier(tmp_path / "a", 8 * MIB), MIB) as store:
+        save(pool, store, range(4), "old")
+        save(pool, store, range(2))
+        if names == "a":
+            kvlift("clear", "--store", store, "--model", "old")
+    keys, source = stored_keys(tmp_path / "a"), tmp_path / "two/a"
+    synced, early, sync, destroy = {}, [], Files.sync, Files.destroy
+
+    def noting_sync(files):
+        sync(files)
+        synced[files.folder] = (files.folder / INDEX).read_bytes(), stored_keys(files.folder)
+
+    def checking_destroy(files, runs):
+        if files.folder == source and runs:
+            index, _ = synced.get(source, (b"", None))
+            _, elsewhere = synced.get(tmp_path / "two/b", (None, set()))
+            early.append(not keys <= stored_keys(source) | elsewhere or index != (source / INDEX).read_bytes())
+        return destroy(files, runs)
+
+    monkeypatch.setattr(Files, "sync", noting_sync)
+    monkeypatch.setattr(Files, "destroy", checking_destroy)
+    with restarted([tmp_path / name for name in names], tmp_path / "two", 4 * len(names)):
+        shrunk(source, 4)
+    assert early
+    assert not any(early)
+
+
+def test_chunks_that_a_kill_left_in_two_folders_count_once(tmp_path, caplog):
+    pool = Pool()
+    with serving(DiskTier(tmp_path / "a", 8 * MIB), MIB) as store:
+        save(pool, store, range(4))
+    with restarted([tmp_path / "a", tmp_path / "b"], tmp_path / "two", 4):
+        shrunk(tmp_path / "two/a", 2)
+    with restarted([tmp_path / "a", tmp_path / "two/b"], tmp_path / "again", 4) as store:
+        shrunk(tmp_path / "again/a", 2)
+        restores(pool, store, range(4))
+    assert "drop" not in caplog.text
+
+
+def test_moving_chunks_evict_none_in_another_folder_and_drops_are_counted(tmp_path, caplog):
+    first, second = DiskTier(tmp_path / "a", 8 * MIB), DiskTier(tmp_path / "b", 8 * MIB)
+    for number in range(5):
+        write(first, f"large {number}", PREFIX_PAGES // 4)
+    for number in range(PREFIX_PAGES):
+        write(second, f"small {number}")
+    # That leaves enough free room for a large chunk, but in too many pieces.
+    second.erase([*second.keys][::2])
+    for folder in (first, second):
+        run(folder.upkeep(durable=True))
+    with restarted([tmp_path / "a", tmp_path / "b"], tmp_path / "two", 2):
+        eventually(lambda: "dropped 1" in caplog.text, 5)
+    assert stored_keys(tmp_path / "two/b") == {*second.keys}
+    assert len(stored_keys(tmp_path / "two/a")) == 4
+
+
+def test_a_full_drive_that_refuses_overwrites_is_not_drained(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvlift.tiers.disk.tier.FULL_SECONDS", 0)
+    folder = DiskTier(tmp_path, 8 * MIB)
+    for number in range(10):
+        write(folder, str(number))
+    with monkeypatch.context() as full:
+        full.setattr(os, "pwritev", no_space)
+        for _minute in range(3):
+            for _retry in range(3):
+                assert not write(folder, "owed")
+            run(folder.upkeep(durable=True))
+    assert len(folder.keys) == 9
+    assert write(folder, "owed")
+
+
+def test_a_table_that_never_fits_costs_one_chunk(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("kvlift.tiers.disk.tier.FULL_SECONDS", 0)
+    folder = DiskTier(tmp_path, 8 * MIB)
+    for number in range(10):
+        write(folder, str(number))
+    monkeypatch.setattr(Files, "write_table", no_space)
+    folder.name_models({b"a space": "a model"})
+    for _minute in range(5):
+        run(folder.upkeep(durable=True))
+    assert len(folder.keys) == 9
+    assert "no room for the models' names" in caplog.text
 
 
 def test_a_chunk_that_is_cleared_while_it_moves_does_not_arrive(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ import math
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
+from itertools import filterfalse, islice
 
 from kvlift.tiers.arena import MAX_RUNS, Arena, Run
 from kvlift.tiers.clock import clock
@@ -20,6 +21,8 @@ RECORD = struct.Struct(f"<32s{12 + 8 * MAX_RUNS}sII")
 The CRC leaves the last out, so that a crash halfway through updating it spoils nothing.
 """
 EMPTY = bytes(RECORD.size)
+MAX_SKIPPED = 1024
+"""How many overhanging chunks the search for a victim passes over, since the store waits for it."""
 
 # An entry is plain bytes, which are small and which the garbage collector doesn't track: the slot of its
 # record, the last use, then the record's middle without its unused runs.
@@ -76,9 +79,9 @@ class Catalog:
                 self._record(key, entry[:4] + minute + entry[8:])
 
     def take(self, pages: int, evict: bool = True) -> list[Run] | None:
-        """Room for a chunk, by eviction if need be."""
+        """Room for a chunk, by eviction if need be. Overhanging chunks stay: evicting them would free no room."""
         while (runs := self.arena.take(pages)) is None:
-            if not evict or (oldest := next(self.order.victims(), None)) is None or pages > self.arena.pages:
+            if not evict or (oldest := self._next_victim()) is None or pages > self.arena.pages:
                 return None
             # Smaller chunks have left only small holes, and going on by age could empty most of the file.
             shredded = self.arena.free >= max(2 * pages, self.arena.pages // 16)
@@ -139,6 +142,10 @@ class Catalog:
             self._record(key, self._free_slots.pop().to_bytes(4, "little") + self.entries[key][4:])
         return True
 
+    def _next_victim(self) -> bytes | None:
+        candidates = islice(self.order.victims(), MAX_SKIPPED)
+        return next(filterfalse(self.overhangs, candidates), None)
+
     def _take_slot(self) -> int | None:
         if not self._free_slots and (self.max_slots is None or self._slots < self.max_slots):
             self._free_slots.append(self._slots)
@@ -163,7 +170,8 @@ class Catalog:
         # This reads every entry, so it makes room for several such chunks at once.
         size = max(pages, min(8 * pages, self.arena.pages // 32))
         first = min(self.arena.largest_hole[0], self.arena.pages - size)
-        return [key for key in self.entries if any(first - n < at < first + size for at, n in self.runs(key))]
+        beside = [key for key in self.entries if any(first - n < at < first + size for at, n in self.runs(key))]
+        return [*filterfalse(self.overhangs, beside)]
 
     def _remove(self, key: bytes) -> list[Run]:
         runs = _runs(entry := self.entries.pop(key))

@@ -1,13 +1,14 @@
 """Bringing a folder within a quota that has been lowered, or that it now shares with more folders.
 
 Chunks beyond the file's new end stay readable while they move, a batch at a time, into free room before it or in
-another folder. Only what fits nowhere is dropped, and the file is cut last.
+another folder. The old copy goes only once the new one is synced. Only what fits nowhere is dropped, and the file is
+cut last.
 """
 
 import logging
 import mmap
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -17,7 +18,7 @@ from kvlift.tiers.arena import PAGE, Run
 from kvlift.tiers.disk.adopted import AdoptedKeys
 from kvlift.tiers.disk.catalog import Catalog
 from kvlift.tiers.disk.files import Files
-from kvlift.tiers.tier import Damaged, Full, LocalTier, Operation
+from kvlift.tiers.tier import Chunk, Damaged, Full, LocalTier, Operation, Views
 from kvlift.units import MIB, format_size
 
 BATCH_PAGES, BATCH_CHUNKS = 32 * MIB // PAGE, 256
@@ -29,6 +30,12 @@ class Folder(LocalTier, Protocol):
     @property
     def free_pages(self) -> int: ...
 
+    def place(self, key: bytes, chunk: Chunk, views: Views, evict: bool) -> Operation | None:
+        """`write`, into free room alone unless it may `evict`."""
+
+    def after_sync(self, then: Callable[[bool], object]) -> None:
+        """Make all that has been written durable. `then` is told False if the folder was lost first."""
+
 
 @dataclass
 class _Move:
@@ -38,7 +45,7 @@ class _Move:
     runs: list[Run]
     buffer: memoryview
     write: Operation
-    leaves_folder: bool
+    target: Folder
     error: Exception | None = None
 
 
@@ -47,6 +54,8 @@ class Shrinking:
         self._folder, self._files, self._catalog = folder, files, catalog
         self._waiting: deque[bytes] | None = None
         self._moved = self._dropped = 0
+        self._unsynced = 0
+        """Chunks that have arrived in another folder, which has yet to sync."""
         self.done = False
 
     def step(self, others: Sequence[Folder], adopted: AdoptedKeys) -> Operation | None:
@@ -54,7 +63,10 @@ class Shrinking:
         # What fits can't be told while a folder is out of use.
         if not all(other.pages for other in others):
             return None
+        if self._unsynced:
+            return None
         if self._waiting is None:
+            self._erase_moved(others, adopted)
             self._drop_excess(others)
             self._waiting = deque(filter(self._catalog.overhangs, self._catalog.order.victims()))
         if moves := self._next_batch(self._waiting, others, adopted):
@@ -62,6 +74,13 @@ class Shrinking:
         if self._waiting or self._catalog.limit_slots(self._folder.pages):
             return None
         return Operation(self._files.cut, self._finish)
+
+    def _erase_moved(self, others: Sequence[Folder], adopted: AdoptedKeys) -> None:
+        """A store that was killed during a move has left its chunks in both folders."""
+        for other in others:
+            keys = other.keys
+            doubles = [key for key in self._catalog.entries if _key_elsewhere(key, adopted) in keys]
+            self._catalog.erase([*filter(self._catalog.overhangs, doubles)])
 
     def _drop_excess(self, others: Sequence[Folder]) -> None:
         def excess(folder: Folder) -> int:
@@ -91,14 +110,17 @@ class Shrinking:
         return moves
 
     def _plan(self, stored_key: bytes, others: Sequence[Folder], adopted: AdoptedKeys) -> _Move | None:
-        chunk, runs, key = self._catalog.describe(stored_key), self._catalog.runs(stored_key), stored_key
-        target = next((own for own in (self._folder, *others) if own.free_pages >= chunk.pages), self._folder)
-        if target is not self._folder and adopted.stored_key(present := adopted.present_key(key)) == stored_key:
-            key = present
-        buffer, chunks = memoryview(mmap.mmap(-1, PAGE * chunk.pages)), len(self._catalog.entries)
-        write = target.write(key, chunk, [buffer])
+        """Into any folder's free room, or else in place of this folder's least recently used chunks."""
+        chunk, runs = self._catalog.describe(stored_key), self._catalog.runs(stored_key)
+        buffer = memoryview(mmap.mmap(-1, PAGE * chunk.pages))
+        for target in (self._folder, *others):
+            key = stored_key if target is self._folder else _key_elsewhere(stored_key, adopted)
+            if write := target.place(key, chunk, [buffer], evict=False):
+                return _Move(stored_key, key, runs, buffer, write, target)
+        chunks = len(self._catalog.entries)
+        write = self._folder.place(stored_key, chunk, [buffer], evict=True)
         self._dropped += chunks - len(self._catalog.entries)
-        return write and _Move(stored_key, key, runs, buffer, write, target is not self._folder)
+        return write and _Move(stored_key, stored_key, runs, buffer, write, self._folder)
 
     def _copy(self, moves: list[_Move]) -> None:
         for move in moves:
@@ -108,19 +130,34 @@ class Shrinking:
                 move.write.run()
             except (OSError, Damaged, Full) as error:
                 move.error = error.with_traceback(None)
+        # Within the file, a chunk's only record is about to point to the new copy.
+        if any(move.target is self._folder for move in moves):
+            self._files.sync()
 
     def _settle(self, waiting: deque[bytes], moves: list[_Move], ran: bool) -> None:
         for move in moves:
             # It may have been erased or evicted meanwhile.
             wanted = self._catalog.overhangs(move.stored_key)
             move.write.end(arrived := ran and wanted and not move.error)
-            self._moved += arrived
-            if arrived and move.leaves_folder:
-                self._catalog.erase([move.stored_key])
+            if arrived and move.target is self._folder:
+                self._moved += 1
+            elif arrived:
+                self._unsynced += 1
+                move.target.after_sync(partial(self._leave, waiting, move))
             elif wanted and (not ran or isinstance(move.error, Full)):
                 waiting.append(move.stored_key)
             elif wanted and move.error:
                 self._drop(move.stored_key)
+
+    def _leave(self, waiting: deque[bytes], move: _Move, synced: bool) -> None:
+        self._unsynced -= 1
+        if not synced:
+            waiting.append(move.stored_key)
+        elif move.key in move.target.keys:
+            self._moved += 1
+            self._catalog.erase([move.stored_key])
+        else:
+            self._drop(move.stored_key)
 
     def _drop(self, stored_key: bytes) -> None:
         self._dropped += stored_key in self._catalog.entries
@@ -138,3 +175,8 @@ class Shrinking:
                     f", and dropped {self._dropped:,}" * bool(self._dropped),
                 ),
             )
+
+
+def _key_elsewhere(stored_key: bytes, adopted: AdoptedKeys) -> bytes:
+    present = adopted.present_key(stored_key)
+    return present if adopted.stored_key(present) == stored_key else stored_key

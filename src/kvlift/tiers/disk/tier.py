@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -43,6 +43,8 @@ class _Contents(NamedTuple):
 
 
 _Opened = _Contents | Exception
+_Tables = tuple[Mapping[bytes, str], Mapping[bytes, bytes]]
+"""The models' names, and the offers."""
 
 
 class DiskTier:
@@ -60,6 +62,10 @@ class DiskTier:
         self._shrinking: Shrinking | None = None
         self._destroying = self._saved_last = False
         self._withheld: list[Run] = []
+        self._overwrites_fail = False
+        """A full drive that copies on write refuses even the room of an evicted chunk."""
+        self._room_made_for: _Tables | None = None
+        self._sync_waiters: list[Callable[[bool], object]] = []
         self._full_until = self._room_made_until = self._tables_wait_until = 0.0
         self._files: Files | None = None
         self._catalog = Catalog(0, b"", 0)
@@ -140,8 +146,15 @@ class DiskTier:
         return Operation(run)
 
     def write(self, key: bytes, chunk: Chunk, views: Views) -> Operation | None:
+        fits_elsewhere = bool(self._shrinking) and any(other.free_pages >= chunk.pages for other in self.neighbours)
+        return self.place(key, chunk, views, evict=not fits_elsewhere)
+
+    def place(self, key: bytes, chunk: Chunk, views: Views, evict: bool) -> Operation | None:
         files, catalog = self._files, self._catalog
-        if not files or (runs := catalog.take(chunk.pages, evict=not self.erasing)) is None:
+        evicting_is_vain = self._overwrites_fail and bool(self._withheld)
+        evict = evict and not self.erasing and not evicting_is_vain
+        overwrites = not catalog.arena.free
+        if not files or (runs := catalog.take(chunk.pages, evict)) is None:
             return None
         full: list[bool] = []
 
@@ -155,13 +168,18 @@ class DiskTier:
         def end(ok: bool) -> None:
             if ok:
                 catalog.add(key, chunk, runs)
+                self._overwrites_fail = False
             elif full and catalog is self._catalog:
                 self._withheld += [*runs, *catalog.arena.take_all()]
+                self._overwrites_fail |= overwrites
                 self._note_full()
             else:
                 catalog.doomed += runs
 
         return Operation(run, end)
+
+    def after_sync(self, then: Callable[[bool], object]) -> None:
+        self._sync_waiters.append(then)
 
     def erase(self, keys: Sequence[bytes]) -> None:
         self._catalog.erase(keys)
@@ -178,6 +196,7 @@ class DiskTier:
 
     def upkeep(self, durable: bool) -> Operation | None:
         catalog, now = self._catalog, time.monotonic()
+        durable = durable or bool(self._sync_waiters)
         if now > self._full_until:
             self._give_back_withheld()
             catalog.max_slots = None
@@ -224,6 +243,7 @@ class DiskTier:
     def _save(self, files: Files, catalog: Catalog, durable: bool) -> Operation:
         now, offers = clock.now(), self._offers.items()
         takers = {former_space: Taker(space, now) for former_space, space in offers} | dict(self._adopted.table)
+        tables = self.models, self._offers
         upkeep = Upkeep(
             files,
             catalog.changes,
@@ -232,19 +252,22 @@ class DiskTier:
             takers if offers else None,
             clock.lead,
             durable,
-            may_make_room=time.monotonic() > self._room_made_until,
+            may_make_room=time.monotonic() > self._room_made_until and tables != self._room_made_for,
+            shrinking=bool(self._shrinking),
         )
         catalog.changes, catalog.doomed, self._unsaved_models = {}, [], False
         self._destroying = bool(upkeep.doomed)
-        return Operation(upkeep.run, partial(self._end_save, upkeep, upkeep.takers))
+        return Operation(upkeep.run, partial(self._end_save, upkeep, upkeep.takers, len(self._sync_waiters)))
 
-    def _end_save(self, upkeep: Upkeep, takers: Mapping[bytes, Taker] | None, ok: bool) -> None:
+    def _end_save(self, upkeep: Upkeep, takers: Mapping[bytes, Taker] | None, waiters: int, ok: bool) -> None:
         catalog, self._destroying, self._saved_last = self._catalog, False, ok
         self._unsaved_models |= upkeep.models is not None
         if upkeep.vanished:
             self._install(upkeep.vanished)
             self._checked = 0
             return
+        if ok:
+            self._tell_sync_waiters(waiters, synced=True)
         catalog.give(upkeep.destroyed)
         catalog.changes, catalog.doomed = upkeep.records | catalog.changes, upkeep.doomed + catalog.doomed
         # Only once it is written, so that no hit comes from a space that a crash could leave free for another taker.
@@ -256,11 +279,26 @@ class DiskTier:
             catalog.limit_slots(upkeep.index_slots)
             catalog.max_slots = upkeep.index_slots
         if upkeep.tables_lack_room and upkeep.may_make_room:
-            self._room_made_until = time.monotonic() + FULL_SECONDS
-            self._give_back_withheld()
-            catalog.drop_oldest(upkeep.table_pages)
+            self._make_room_for_tables(upkeep.table_pages)
         elif upkeep.tables_lack_room:
             self._tables_wait_until = time.monotonic() + CHECK_SECONDS
+
+    def _make_room_for_tables(self, pages: int) -> None:
+        """Only once for the same tables: where holes can't be punched, dropping chunks frees nothing."""
+        self._room_made_until = time.monotonic() + FULL_SECONDS
+        self._room_made_for = self.models, self._offers
+        self._give_back_withheld()
+        if dropped := self._catalog.drop_oldest(pages):
+            log.warning(
+                "kvlift drops %s chunks of %r: its full drive has no room for the models' names",
+                dropped,
+                str(self._folder),
+            )
+
+    def _tell_sync_waiters(self, count: int, synced: bool) -> None:
+        told, self._sync_waiters = self._sync_waiters[:count], self._sync_waiters[count:]
+        for then in told:
+            then(synced)
 
     def _open_in_time(self) -> _Opened:
         opened: list[_Opened] = [TimeoutError("it doesn't answer")]
@@ -285,6 +323,7 @@ class DiskTier:
 
     def _install(self, opened: _Opened) -> None:
         self._withheld, self._shrinking = [], None
+        self._tell_sync_waiters(len(self._sync_waiters), synced=False)
         if isinstance(opened, Exception):
             reason = getattr(opened, "strerror", None) or opened
             self.problem = f"the folder {str(self._folder)!r} can't be used for now: {reason}"

@@ -24,6 +24,8 @@ class Upkeep:
     durable: bool
     may_make_room: bool
     """Whether the tier will give up chunks for a table that doesn't fit, so that another round is worth waiting for."""
+    shrinking: bool
+    """If so, doomed pages may be the old copy of a chunk that has moved, which must last until its record is safe."""
     destroyed: list[Run] = field(default_factory=list)
     index_slots: int | None = None
     """How many records the index has room for, if it could not grow."""
@@ -46,6 +48,8 @@ class Upkeep:
             # Names first, or a crash could leave chunks that `clear --model` doesn't find.
             self._write_tables()
             self._write_records()
+            if self.shrinking and self.doomed:
+                self.files.sync()
         finally:
             self.destroyed, self.doomed = self.files.destroy(self.doomed)
         if self.tables_lack_room:
