@@ -17,7 +17,10 @@ from kvlift import ConfigError
 from kvlift.config import load_settings
 from kvlift.tiers.cluster import child
 from kvlift.tiers.cluster import options as module
+from kvlift.tiers.cluster.generations import Generations
 from kvlift.tiers.cluster.messages import Call
+from kvlift.tiers.cluster.notes import Notebook, Notes
+from kvlift.tiers.cluster.objects import Objects
 from kvlift.tiers.cluster.options import Options
 from kvlift.tiers.cluster.pool import Pool as MooncakePool
 from kvlift.tiers.cluster.pool import Staging
@@ -146,3 +149,18 @@ def test_a_client_that_hangs_while_it_joins_is_ended_in_good_time(monkeypatch):
     finally:
         guest.kill()
         owner.kill()
+
+
+def test_a_wipe_takes_the_former_spaces_that_only_the_notebook_remembers(monkeypatch):
+    monkeypatch.setattr(Notebook, "read", lambda _: Notes(takers={b"old": b"new", b"other": b"another"}))
+    monkeypatch.setattr(Notebook, "write", lambda *_: None)
+    patterns, scopes = [], []
+    monkeypatch.setattr(Generations, "advance", lambda _, client, cleared: scopes.extend(cleared))
+
+    def wipe(asked):
+        patterns.extend(asked)
+        return SimpleNamespace(error=0, numbers=[0])
+
+    Objects(options(), SimpleNamespace(wipe=wipe, client=None), ()).wipe([b"new"])
+    assert scopes == [b"new".hex(), b"old".hex()]
+    assert patterns[0].endswith(f"({'|'.join(scopes)})")

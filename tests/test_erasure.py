@@ -9,7 +9,7 @@ import pytest
 from kvlift.errors import KVLiftError, UsageError
 from kvlift.namespaces import Origin
 from kvlift.store.client import Connection, Holding
-from kvlift.store.protocol import Clear
+from kvlift.store.protocol import Clear, Surveyed
 from kvlift.tiers.clock import Clock, clock
 from kvlift.tiers.disk import DiskTier, files
 from kvlift.tiers.disk.files import DATA
@@ -148,3 +148,21 @@ def test_clear_finds_a_model_by_its_path_and_its_served_name_after_a_restart(tmp
                 report("clear", "--store", store, "--model", "serve")
             assert report("clear", "--store", store, "--model", name) == {"chunks": CHUNKS}
             assert [*report("stats", "--store", store)["models"]] == ["other"]
+
+
+@pytest.mark.parametrize("name", ["/models/a", "prod", "/models/b", "canary"])
+def test_clear_finds_what_copies_of_a_checkpoint_share_by_any_of_their_names(name):
+    with serving(None, MIB) as store:
+        for shown, alias in (("/models/a", "prod"), ("/models/b", "canary")):
+            with closing(Engine("the same weights", shown=shown, store=store)) as engine:
+                engine.crew.herald.describe(Origin("engine", "", {}, [alias]))
+                engine.save()
+        assert report("clear", "--store", store, "--model", name) == {"chunks": CHUNKS}
+
+
+def test_clear_fails_on_a_store_too_old_to_zero_its_memory(monkeypatch):
+    monkeypatch.setattr("kvlift.store.reports.Surveyed", lambda *fields, **_: Surveyed(*fields[:3]))
+    with serving(None, MIB) as store:
+        save_marked(store)
+        with pytest.raises(KVLiftError, match="restart it with this release"):
+            report("clear", "--store", store)

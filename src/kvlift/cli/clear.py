@@ -39,6 +39,11 @@ def clear(
         before = store.ask(Report(), dict[str, int])
         chunks = store.ask(Clear(name, real_paths(model or "")), int)
         durable, left = _await_erasure(store)
+    if not left.zeroes_memory:
+        raise KVLiftError(
+            "the store is of an earlier kvlift, which forgets chunks but leaves their bytes readable: "
+            "restart it with this release, and clear again"
+        )
     if not durable or left.unerased.folders:
         why = "; ".join(left.problems) or "it is failing"
         raise KVLiftError(f"cleared host memory, but maybe not the disk: {why}")
@@ -61,7 +66,9 @@ def clear(
     if model and "" in left.models:
         print(f"kvlift: chunks of unknown models are left, which --model '{UNNAMED}' erases", file=sys.stderr)
     pooled = (
-        f", and {counts['cluster_chunks']:,} in the cluster, whose SSDs may keep copies" if ERASED in before else ""
+        f", and {counts['cluster_chunks']:,} in the cluster, whose owners may keep copies in RAM and on SSD"
+        if ERASED in before
+        else ""
     )
     print(json.dumps(counts) if as_json else f"Erased {chunks:,} chunks{pooled}.")
 

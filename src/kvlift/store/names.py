@@ -57,14 +57,20 @@ class Names:
         return wanted | {model for model, aliases in self._aliases.items() if not wanted.isdisjoint(aliases)}
 
     def name(self, spaces: Sequence[bytes], model: str, aliases: Sequence[str] = ()) -> None:
-        models = self.models | dict.fromkeys(spaces, short(model))
+        """Copies of a checkpoint share their spaces, so a space's former name and its aliases become aliases."""
+        before = self.models
+        former_names = dict.fromkeys(
+            before[space] for space in spaces if before.get(space, "") not in ("", short(model))
+        )
+        models = before | dict.fromkeys(spaces, short(model))
         if len(models) > MAX_MODELS:
             used = {*spaces, *self._stored()}
             models = dict(islice(((space, name) for space, name in models.items() if space in used), MAX_MODELS))
         self._models = models
         self._recall_aliases()
-        if aliases:
-            known = [*self._aliases.pop(short(model), ()), *map(short, aliases)]
+        inherited = [name for former in former_names for name in (*self._aliases.get(former, ()), former)]
+        if aliases or inherited:
+            known = [*self._aliases.pop(short(model), ()), *inherited, *map(short, aliases)]
             self._aliases[short(model)] = [*dict.fromkeys(reversed(known))][:MAX_ALIASES][::-1]
         named = {*models.values()}
         self._aliases = {own: known for own, known in self._aliases.items() if own in named}

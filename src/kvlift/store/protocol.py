@@ -273,6 +273,8 @@ class Surveyed(msgspec.Struct):
     """By model and tier: chunks and bytes."""
     problems: list[str]
     unerased: Unerased = msgspec.field(default_factory=Unerased)
+    zeroes_memory: bool = False
+    """Earlier releases only forget the chunks that they clear, and don't send this."""
 
 
 _OfJobs = Probe | Promise | Touch | Lease | Fetch | Reserve | Release | Commit | Discard | Expect

@@ -31,4 +31,4 @@ def survey(levels: Levels) -> Surveyed:
             before = own.get(tier, (0, 0))
             own[tier] = before[0] + chunks, before[1] + PAGE * tally.pages[space]
     problems = levels.problems + [line for own in levels.guards for line in own.pauses]
-    return Surveyed(report(levels), models, problems, levels.unerased)
+    return Surveyed(report(levels), models, problems, levels.unerased, zeroes_memory=True)

@@ -48,8 +48,8 @@ class Objects:
             self._membership.client.start("erase", [name]).result()
         if error == UNKNOWN_TENANT:
             raise ConfigError(
-                f"cluster_tenant: the master at {self._options.master!r} knows no tenant {self._options.tenant!r}: "
-                "name one from its quota policy, or add this one there"
+                f"cluster_tenant: the master at {self._options.shown_master!r} knows no tenant "
+                f"{self._options.tenant!r}: name one from its quota policy, or add this one there"
             )
 
     def checkup(self, offers: Mapping[bytes, bytes]) -> str | None:
@@ -94,8 +94,10 @@ class Objects:
         self.ask("erase", [own for key in keys for own in (key, *self._adoptions.former_keys(key))])
 
     def wipe(self, spaces: Collection[bytes] | None) -> int:
-        """Remove all chunks of these spaces, or of any, for good. Returns how many there were."""
-        scopes = [space.hex() for space in spaces or ()]
+        """Remove all chunks of these spaces and those they adopted, or of any, for good. Returns their number."""
+        spaces = spaces or ()
+        former_spaces = [former_space for former_space, space in self._takers.items() if space in spaces]
+        scopes = [space.hex() for space in dict.fromkeys([*spaces, *former_spaces])]
         (count,) = check(self._membership.wipe([f"^{self._prefix}({'|'.join(scopes)})"])).numbers
         try:
             self._generations.advance(self._membership.client, scopes or [EVERY_SPACE])

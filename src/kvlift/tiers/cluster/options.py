@@ -13,7 +13,7 @@ from kvlift import memory
 from kvlift.config import Settings
 from kvlift.errors import ConfigError
 from kvlift.units import format_size
-from kvlift.urls import without_secrets
+from kvlift.urls import address_without_secrets
 
 OPTIONS_VARIABLE = "_KVLIFT_CLUSTER_OPTIONS"
 """They may hold a password, and any user can read a process's arguments."""
@@ -54,6 +54,10 @@ class Options(msgspec.Struct, frozen=True):
         return cls(*values)  # type: ignore[arg-type]
 
     @property
+    def shown_master(self) -> str:
+        return address_without_secrets(self.master)
+
+    @property
     def topology(self) -> str:
         mode = "standalone-store: this host gives the pool no memory"
         if self.segment_size:
@@ -66,7 +70,7 @@ class Options(msgspec.Struct, frozen=True):
             f"deployment {self.deployment!r}",
             "reading only" * (not self.writes),
         ]
-        return f"Mooncake at {without_secrets(self.master)!r}, {mode}; {', '.join(filter(None, facts))}"
+        return f"Mooncake at {self.shown_master!r}, {mode}; {', '.join(filter(None, facts))}"
 
     @property
     def doubts(self) -> list[str]:
