@@ -102,7 +102,9 @@ def test_vllms_variables_are_read():
 
 
 def test_toml_beats_vllms_variables_which_beat_the_inherited_file(inherited, tmp_path):
-    (own := tmp_path / "own.toml").write_text('host_size = "1GB"\ncluster_staging_ratio = 0.25')
+    (own := tmp_path / "own.toml").write_text(
+        f'host_size = "1GB"\ncluster_master = "{MASTER}"\ncluster_staging_ratio = 0.25'
+    )
     environ = inherited(local_hostname="127.0.0.3", global_segment_size="1GB") | VLLM
     settings = load_settings({"config": own}, environ, ranks=2, engine="vllm")
     assert (settings.host_size, settings.cluster_segment_size) == (GIB, 2 * GIB)
@@ -117,6 +119,12 @@ def test_mooncakes_variable_alone_joins_no_pool_and_says_how_to(inherited):
     for asked in ({"KVLIFT_CONFIG": environ["MOONCAKE_CONFIG_PATH"]}, {"KVLIFT_CLUSTER_MASTER": MASTER}):
         settings = load_settings({}, environ | asked)
         assert (settings.cluster_master, settings.cluster_tenant) == (MASTER, "a")
+
+
+@pytest.mark.parametrize("variable", ["KVLIFT_CLUSTER_TIER_LOG", "KVLIFT_CLUSTER_WRITES"])
+def test_another_cluster_setting_does_not_join_the_pool_of_mooncakes_variable(inherited, variable):
+    with pytest.raises(ConfigError, match="needs a cluster_master"):
+        load_settings({}, inherited() | {variable: "false"})
 
 
 def test_two_mooncake_files_are_not_mixed(inherited, tmp_path):

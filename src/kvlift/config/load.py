@@ -1,7 +1,8 @@
 """Merging the sources of settings. The first that gives a setting wins:
 
 keywords, `KVLIFT_*` variables, kvlift's TOML, vLLM's variables, another program's file named by `config`, and the
-file of MOONCAKE_CONFIG_PATH. That variable may be set for another program, so alone it joins no pool.
+file of MOONCAKE_CONFIG_PATH. That variable may be set for another program, so it joins no pool:
+that takes a cluster_master, from kvlift's settings or the file of `config`.
 """
 
 import json
@@ -19,7 +20,7 @@ from kvlift.config.settings import SETTINGS_WITH_CONFIG, Settings
 from kvlift.config.values import LEAST_DISK
 from kvlift.config.variables import MOONCAKE_FILE, inherited_file, own_variables, vllm_variables
 from kvlift.errors import ConfigError
-from kvlift.urls import without_secrets
+from kvlift.urls import setting_without_secrets, without_secrets
 
 
 def load_settings(
@@ -44,23 +45,21 @@ def load_settings(
     own, foreign = (file.given | own, {}) if file.format == "toml" else (own, file.given)
 
     master = (foreign | own).get("cluster_master")
-    wants_cluster = master.value if master else any(name.startswith("cluster_") for name in own)
-    if not wants_cluster and not master and environ.get(MOONCAKE_FILE):
+    if not master and environ.get(MOONCAKE_FILE):
         notices.append(
             f"{MOONCAKE_FILE} is set, but kvlift joins that pool only when asked: "
             f'set KVLIFT_CONFIG="${MOONCAKE_FILE}" to join, or KVLIFT_CLUSTER_MASTER=off to end this warning'
         )
-    if wants_cluster:
+    if master and master.value:
         # Two Mooncake files may describe two pools, so they are never mixed.
         if file.format != "json":
             inherited = inherited_file(environ, notices, ranks, engine)
-            if not master or not (theirs := inherited.get("cluster_master")) or theirs.value == master.value:
+            if not (theirs := inherited.get("cluster_master")) or theirs.value == master.value:
                 foreign = inherited | foreign
             else:
                 notices.append(f"{theirs} is another pool than {master}, so that file is unused")
-        if master or "cluster_master" in foreign:
-            foreign |= vllm_variables(environ)
-            notices += cluster_notices(foreign, own)
+        foreign |= vllm_variables(environ)
+        notices += cluster_notices(foreign, own)
     notices = [*map(without_secrets, notices)]
     # Before the checks, as a notice may explain why one fails.
     for notice in notices:
@@ -94,7 +93,7 @@ def for_engine(keywords: Mapping[str, object]) -> Any:
     """The keywords that are given, checked, as the plain JSON that an engine's arguments can carry."""
     load_settings(keywords)
     for key, value in keywords.items():
-        if isinstance(value, str) and without_secrets(value) != value:
+        if isinstance(value, str) and setting_without_secrets(key, value) != value:
             raise ConfigError(
                 f"{key} holds a password or token, and an engine logs its arguments: "
                 f"give it as KVLIFT_{key.upper()}, or in the file of `config`"

@@ -63,7 +63,10 @@ class Settings:
     ] = "all"
     max_age: Annotated[
         float | None,
-        Setting(values.duration, "How long KV may stay in any tier after it was saved, such as 90s, 30m, 12h or 7d."),
+        Setting(
+            values.duration,
+            "How long KV may stay on this host after it was saved, or read from a pool, such as 90s, 30m, 12h or 7d.",
+        ),
     ] = None
     eviction: Annotated[
         Eviction,
