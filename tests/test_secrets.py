@@ -82,3 +82,28 @@ def test_an_engines_arguments_take_none():
 def test_a_masked_address_is_not_used():
     with pytest.raises(ConfigError, match=r"in place of \*\*\*"):
         load_settings({"cluster_master": without_secrets(CLUSTER[1])}, {})
+
+
+@pytest.mark.parametrize("key", ["cluster_master", "cluster_metadata"])
+@pytest.mark.parametrize(
+    "address",
+    [
+        "redis://u:12/hunter2@127.0.0.1:1",
+        "u:hunter2@127.0.0.1:2379",
+        "etcd://hunter2/hunter2@h",
+        "redis://u:hunter2 hunter2@h:1",
+        "redis://u:1/hunter2?hunter2@h:1",
+        "redis://h:1?token=hunter2@hunter2",
+    ],
+)
+def test_a_clusters_address_shows_nothing_before_its_last_at_sign(key, address):
+    settings = {"cluster_master": "127.0.0.1:1", key: address}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    for form in ([], ["--json"], ["--toml"]):
+        result = CliRunner().invoke(app, ["config", *form, *flags])
+        said = f"{result.output} {result.exception}"
+        assert "***" in said
+        assert "hunter2" not in said
+    with pytest.raises(ConfigError) as error:
+        transfer_config(**settings)
+    assert "hunter2" not in str(error.value)

@@ -14,7 +14,7 @@ from kvlift.config import SETTINGS, Settings, load_settings, to_toml
 from kvlift.errors import UsageError
 from kvlift.tiers.cluster.options import NO_RDMA, rdma_devices
 from kvlift.units import format_size
-from kvlift.urls import MASK, without_secrets
+from kvlift.urls import MASK, setting_without_secrets
 
 # The sizes that other programs give for a rank.
 SHARED_BY_RANKS = ("host_size", "disk_size", "cluster_segment_size")
@@ -69,7 +69,7 @@ def config(
 
 def _row(settings: Settings, name: str, ranks: int) -> dict[str, Any]:
     value = getattr(settings, name)
-    shown = without_secrets(value) if isinstance(value, str) else value
+    shown = setting_without_secrets(name, value) if isinstance(value, str) else value
     row: dict[str, Any] = {"value": shown, "source": settings.sources.get(name, "default")}
     if name in SHARED_BY_RANKS and value is not None:
         row["per_rank"] = value // ranks

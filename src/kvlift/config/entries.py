@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from kvlift.config.settings import Setting
 from kvlift.errors import ConfigError
-from kvlift.urls import without_secrets
+from kvlift.urls import address_without_secrets
 
 NEAR_MISS = 0.8  # difflib's ratio: HOST_SZIE is above it, and Kubernetes' STORE_PORT below
 
@@ -23,7 +23,14 @@ class Entry(NamedTuple):
         try:
             return self._replace(value=parse(self.value))
         except ValueError as error:
-            raise ConfigError(f"{self} can't be {without_secrets(repr(self.value)):.80}: {error}") from None
+            raise ConfigError(f"{self} can't be {_shown(self.value):.80}: {error}") from None
+
+
+def _shown(value: object) -> str:
+    """A value that was refused may be an address, whatever it was given for."""
+    if isinstance(value, str):
+        return repr(address_without_secrets(value))
+    return address_without_secrets(repr(value))
 
 
 def parse_entries(entries: Iterable[Entry], known: Mapping[str, Setting]) -> dict[str, Entry]:

@@ -7,7 +7,7 @@ from kvlift.config.entries import Entry
 from kvlift.config.settings import SETTINGS, Settings
 from kvlift.errors import ConfigError
 from kvlift.units import GIB, KIB, MIB, TIB
-from kvlift.urls import without_secrets
+from kvlift.urls import setting_without_secrets
 
 
 def read_toml(data: bytes, source: str) -> list[Entry]:
@@ -44,7 +44,7 @@ def _spell(name: str, value: object) -> str:
         case tuple():
             return f"[{', '.join(_spell(name, own) for own in value)}]"
         case str() | Path():
-            return f'"{"".join(_escape(name, char) for char in without_secrets(str(value)))}"'
+            return f'"{"".join(_escape(name, char) for char in setting_without_secrets(name, str(value)))}"'
     return str(value).lower()
 
 

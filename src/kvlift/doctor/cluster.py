@@ -47,7 +47,7 @@ def _pool(settings: Settings, options: Options) -> Iterator[Finding]:
         return
     if problem:
         advice = "start mooncake_master there, or correct cluster_master"
-        yield Finding("failure", f"can't use Mooncake at {options.master!r}: {problem}", advice)
+        yield Finding("failure", f"can't use Mooncake at {options.shown_master!r}: {problem}", advice)
         return
     yield Finding("ok", options.topology)
     if not options.writes:

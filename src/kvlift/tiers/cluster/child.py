@@ -23,7 +23,7 @@ import msgspec
 from kvlift.tiers.cluster.messages import Call, Reply, Verb
 from kvlift.tiers.cluster.options import OPTIONS_VARIABLE, Options
 from kvlift.units import GIB
-from kvlift.urls import without_secrets
+from kvlift.urls import address_without_secrets, without_scheme, without_secrets
 
 SILENCE_SECONDS = 4.0
 """The longest that calls of one kind may all go unanswered."""
@@ -58,7 +58,7 @@ def _relay(log: IO[bytes], secret_urls: Sequence[str]) -> None:
         for raw in log:
             line = raw.decode(errors="replace")
             for url in secret_urls:
-                line = line.replace(url.partition("://")[2], without_secrets(url).partition("://")[2])
+                line = line.replace(without_scheme(url), without_scheme(address_without_secrets(url)))
             with suppress(OSError):
                 sys.stderr.write(without_secrets(line))
 
@@ -69,7 +69,7 @@ class Child:
     def __init__(self, options: Options, arena: int | None = None, **variables: str) -> None:
         """It can transfer only if it has the `arena`'s descriptor."""
         variables[OPTIONS_VARIABLE] = msgspec.json.encode(options).decode()
-        secret_urls = [url for url in (options.master, options.metadata) if without_secrets(url) != url]
+        secret_urls = [url for url in (options.master, options.metadata) if address_without_secrets(url) != url]
         ours, theirs = socket.socketpair()
         with theirs:
             descriptors = [theirs.fileno()] if arena is None else [theirs.fileno(), arena]

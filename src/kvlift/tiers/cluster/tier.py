@@ -20,7 +20,6 @@ from kvlift.tiers.cluster.objects import Found, Objects
 from kvlift.tiers.cluster.options import Options
 from kvlift.tiers.tier import Chunk, Damaged, Missing, Operation, Views
 from kvlift.units import format_size
-from kvlift.urls import without_secrets
 
 MAX_KNOWN = 1 << 19
 MAX_ASKED = 1 << 15
@@ -257,7 +256,7 @@ class ClusterTier:
             self.problem = None
         elif not self.problem:
             self._counts["errors"] += 1
-            self.problem = f"Mooncake at {without_secrets(self._options.master)!r} can't be used for now: {why}"
+            self.problem = f"Mooncake at {self._options.shown_master!r} can't be used for now: {why}"
             self._known.clear()
             self._unsized.clear()
 
