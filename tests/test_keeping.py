@@ -161,15 +161,15 @@ def test_a_save_during_a_shrink_evicts_nothing_while_there_is_room(tmp_path, mon
         restores(pool, store, [0], "new")
 
 
-def test_eviction_passes_over_chunks_that_wait_to_move():
+def test_eviction_can_pass_over_chunks_that_wait_to_move():
     catalog = Catalog(4, b"", 0)
     keys = [bytes([number]) * 32 for number in range(4)]
     for key in keys:
         catalog.add(key, Chunk(1, 1, 0), catalog.take(1))
     smaller = Catalog(2, b"".join(record for _, record in sorted(catalog.changes.items())), 4)
     smaller.touch(keys[:2])
-    assert smaller.take(2) == [(0, 2)]
-    assert not smaller.take(1)
+    assert smaller.take(2, spare_overhanging=True) == [(0, 2)]
+    assert not smaller.take(1, spare_overhanging=True)
     assert {*smaller.entries} == {*keys[2:]}
 
 

@@ -86,7 +86,9 @@ class Levels:
 
     @property
     def unerased(self) -> Unerased:
-        return Unerased(len(self.index.unswept), self.index.sweeper.due_blocks, sum(own.erasing for own in self._local))
+        return Unerased(
+            len(self.index.unswept), self.index.sweeper.due_blocks, sum(own.unerased for own in self._local)
+        )
 
     def look_further(self, keys: Sequence[bytes], then: Callable[[], object]) -> bool:
         """Whether a `probe` of these should wait for other hosts' word, until `then` is called."""

@@ -127,6 +127,10 @@ class LocalTier(Tier, Protocol):
     def takers(self) -> Mapping[bytes, bytes]:
         """The space that has adopted each former one."""
 
+    @property
+    def unerased(self) -> bool:
+        """Whether bytes of erased chunks are still to be destroyed."""
+
     def name_models(self, models: Mapping[bytes, str]) -> None:
         """Keep the name of each space's model."""
 

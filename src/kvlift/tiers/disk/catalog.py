@@ -78,10 +78,14 @@ class Catalog:
             if not (entry := entries[key]).startswith(minute, 4):
                 self._record(key, entry[:4] + minute + entry[8:])
 
-    def take(self, pages: int, evict: bool = True) -> list[Run] | None:
-        """Room for a chunk, by eviction if need be. Overhanging chunks stay: evicting them would free no room."""
+    def take(self, pages: int, evict: bool = True, spare_overhanging: bool = False) -> list[Run] | None:
+        """Room for a chunk, by eviction if need be.
+
+        Evicting an overhanging chunk frees no room. That is right only if it has nowhere to move to, since
+        otherwise it would push out a more recent one.
+        """
         while (runs := self.arena.take(pages)) is None:
-            if not evict or (oldest := self._next_victim()) is None or pages > self.arena.pages:
+            if not evict or (oldest := self._next_victim(spare_overhanging)) is None or pages > self.arena.pages:
                 return None
             # Smaller chunks have left only small holes, and going on by age could empty most of the file.
             shredded = self.arena.free >= max(2 * pages, self.arena.pages // 16)
@@ -142,9 +146,9 @@ class Catalog:
             self._record(key, self._free_slots.pop().to_bytes(4, "little") + self.entries[key][4:])
         return True
 
-    def _next_victim(self) -> bytes | None:
+    def _next_victim(self, spare_overhanging: bool) -> bytes | None:
         candidates = islice(self.order.victims(), MAX_SKIPPED)
-        return next(filterfalse(self.overhangs, candidates), None)
+        return next(filterfalse(self.overhangs, candidates) if spare_overhanging else candidates, None)
 
     def _take_slot(self) -> int | None:
         if not self._free_slots and (self.max_slots is None or self._slots < self.max_slots):

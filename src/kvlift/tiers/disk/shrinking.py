@@ -53,10 +53,15 @@ class Shrinking:
     def __init__(self, folder: Folder, files: Files, catalog: Catalog) -> None:
         self._folder, self._files, self._catalog = folder, files, catalog
         self._waiting: deque[bytes] | None = None
-        self._moved = self._dropped = 0
+        self._moved = self.dropped = 0
         self._unsynced = 0
         """Chunks that have arrived in another folder, which has yet to sync."""
-        self.done = False
+        self._copying = self.done = False
+
+    @property
+    def moving(self) -> bool:
+        """Whether a batch is on its way. Its chunks have room, so nothing may evict them."""
+        return self._copying or bool(self._unsynced)
 
     def step(self, others: Sequence[Folder], adopted: AdoptedKeys) -> Operation | None:
         """The next batch, and after the last the cut. The catalog's changes must be saved between any two."""
@@ -70,6 +75,7 @@ class Shrinking:
             self._drop_excess(others)
             self._waiting = deque(filter(self._catalog.overhangs, self._catalog.order.victims()))
         if moves := self._next_batch(self._waiting, others, adopted):
+            self._copying = True
             return Operation(partial(self._copy, moves), partial(self._settle, self._waiting, moves))
         if self._waiting or self._catalog.limit_slots(self._folder.pages):
             return None
@@ -99,7 +105,7 @@ class Shrinking:
             stored_key = waiting.popleft()
             if not self._catalog.overhangs(stored_key):
                 continue
-            if move := self._plan(stored_key, others, adopted):
+            if move := self._plan(stored_key, others, adopted, evict=not moves):
                 moves.append(move)
                 pages += len(move.buffer) // PAGE
             elif moves or self._folder.erasing:
@@ -109,17 +115,19 @@ class Shrinking:
                 self._drop(stored_key)
         return moves
 
-    def _plan(self, stored_key: bytes, others: Sequence[Folder], adopted: AdoptedKeys) -> _Move | None:
-        """Into any folder's free room, or else in place of this folder's least recently used chunks."""
+    def _plan(self, stored_key: bytes, others: Sequence[Folder], adopted: AdoptedKeys, evict: bool) -> _Move | None:
+        """Into any folder's free room, or else in place of this folder's less recently used chunks."""
         chunk, runs = self._catalog.describe(stored_key), self._catalog.runs(stored_key)
         buffer = memoryview(mmap.mmap(-1, PAGE * chunk.pages))
         for target in (self._folder, *others):
             key = stored_key if target is self._folder else _key_elsewhere(stored_key, adopted)
             if write := target.place(key, chunk, [buffer], evict=False):
                 return _Move(stored_key, key, runs, buffer, write, target)
+        if not evict or stored_key == next(self._catalog.order.victims()):
+            return None
         chunks = len(self._catalog.entries)
         write = self._folder.place(stored_key, chunk, [buffer], evict=True)
-        self._dropped += chunks - len(self._catalog.entries)
+        self.dropped += chunks - len(self._catalog.entries)
         return write and _Move(stored_key, stored_key, runs, buffer, write, self._folder)
 
     def _copy(self, moves: list[_Move]) -> None:
@@ -135,6 +143,7 @@ class Shrinking:
             self._files.sync()
 
     def _settle(self, waiting: deque[bytes], moves: list[_Move], ran: bool) -> None:
+        self._copying = False
         for move in moves:
             # It may have been erased or evicted meanwhile.
             wanted = self._catalog.overhangs(move.stored_key)
@@ -160,19 +169,19 @@ class Shrinking:
             self._drop(move.stored_key)
 
     def _drop(self, stored_key: bytes) -> None:
-        self._dropped += stored_key in self._catalog.entries
+        self.dropped += stored_key in self._catalog.entries
         self._catalog.erase([stored_key])
 
     def _finish(self, ok: bool) -> None:
         self.done = ok
         if ok:
             log.log(
-                logging.WARNING if self._dropped else logging.INFO,
+                logging.WARNING if self.dropped else logging.INFO,
                 "kvlift has shrunk %r to its share of disk_size: it moved %s chunks%s",
                 *(
                     str(self._files.folder),
                     f"{self._moved:,}",
-                    f", and dropped {self._dropped:,}" * bool(self._dropped),
+                    f", and dropped {self.dropped:,}" * bool(self.dropped),
                 ),
             )
 

@@ -146,15 +146,22 @@ class DiskTier:
         return Operation(run)
 
     def write(self, key: bytes, chunk: Chunk, views: Views) -> Operation | None:
-        fits_elsewhere = bool(self._shrinking) and any(other.free_pages >= chunk.pages for other in self.neighbours)
-        return self.place(key, chunk, views, evict=not fits_elsewhere)
+        if not self._shrinking:
+            return self.place(key, chunk, views, evict=True)
+        room_elsewhere = any(other.free_pages >= chunk.pages or other.erasing for other in self.neighbours)
+        chunks = len(self._catalog.entries)
+        operation = self.place(key, chunk, views, evict=not room_elsewhere)
+        self._shrinking.dropped += chunks - len(self._catalog.entries)
+        return operation
 
     def place(self, key: bytes, chunk: Chunk, views: Views, evict: bool) -> Operation | None:
         files, catalog = self._files, self._catalog
         evicting_is_vain = self._overwrites_fail and bool(self._withheld)
         evict = evict and not self.erasing and not evicting_is_vain
         overwrites = not catalog.arena.free
-        if not files or (runs := catalog.take(chunk.pages, evict)) is None:
+        # A folder that is out of use for now may have room for the chunks that wait to move.
+        spare_overhanging = not all(other.pages for other in self.neighbours)
+        if not files or (runs := catalog.take(chunk.pages, evict, spare_overhanging)) is None:
             return None
         full: list[bool] = []
 
@@ -192,6 +199,10 @@ class DiskTier:
 
     @property
     def erasing(self) -> bool:
+        return self.unerased or bool(self._shrinking and self._shrinking.moving)
+
+    @property
+    def unerased(self) -> bool:
         return self._destroying or bool(self._catalog.doomed)
 
     def upkeep(self, durable: bool) -> Operation | None:
