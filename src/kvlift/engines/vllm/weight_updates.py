@@ -107,9 +107,7 @@ class WeightUpdates:
         if not self.epoch:
             log.info("kvlift: the weights are the checkpoint's again, so its KV hits again")
         elif self.epoch.startswith(self._run):
-            log.info(
-                "kvlift: some weights can't be checked and may have changed, so earlier KV misses"
-            )
+            log.info("kvlift: some weights can't be checked and may have changed, so earlier KV misses")
         else:
             log.info("kvlift: the weights have changed, so only KV of the new weights hits")
         if self._other_cache_is_stale:
