@@ -16,6 +16,10 @@ from tests.test_demo import tiny_model
 
 ROOT = Path(__file__).parents[2]
 ENGINES = [f"vllm=={VLLM.oldest}.0", f"vllm=={VLLM.newest}.0", f"sglang=={SGLANG.newest}"]
+# Not every mirror of the index has the releases of these that SGLang pins.
+LEFT_OUT = """
+    flashinfer-python sgl-deep-ep sgl-deep-gemm sgl-deepseek-recipe sgl-fa3 sgl-flash-mla sglang-kernel tml-renderers
+"""
 UNSET = "PYTHONPATH", "PYTHONDONTWRITEBYTECODE"
 
 
@@ -82,10 +86,12 @@ def test_doctor_and_demo_run(source, tmp_path, request):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_an_engine_keeps_its_packages_and_gains_few(engine, wheel, tmp_path):
     """The official CUDA release, resolved from the index's metadata: its wheels are gigabytes."""
+    left_out = LEFT_OUT.split() if engine.startswith("sglang") else []
+    (tmp_path / "overrides").write_text("".join(f'{name}; sys_platform == "none"\n' for name in left_out))
 
     def resolve(*needs):
         flags = "--python", sys.executable, "--python-version", "3.12", "--no-header", "--no-annotate", "-o", "pins"
-        uv("pip", "compile", *flags, "-", cwd=tmp_path, input="\n".join(needs))
+        uv("pip", "compile", *flags, "--overrides", "overrides", "-", cwd=tmp_path, input="\n".join(needs))
         return {*(tmp_path / "pins").read_text().splitlines()}
 
     alone = resolve(engine)
