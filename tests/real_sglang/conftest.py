@@ -9,7 +9,7 @@ import pytest
 
 from tests.engines import apart, stores
 
-pytest.register_assert_rewrite("tests.real_sglang.server")
+pytest.register_assert_rewrite("tests.real_sglang.client", "tests.real_sglang.pools", "tests.real_sglang.server")
 
 SITE = Path(__file__).with_name("site")
 runpy.run_path(str(SITE / "sitecustomize.py"))
