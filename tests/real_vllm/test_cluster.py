@@ -78,7 +78,7 @@ def test_a_frozen_owner_a_bad_chunk_and_a_reset(models, cluster):
         engine = start(model, cluster, "kv_both", dtype="float32")
         other.recv()
 
-        def computed_elsewhere(start, prompt):
+        def computed_elsewhere(prompt):
             other.send(("answer", prompt))
             answer = other.recv()
             for path in runtime_folder().glob("*.sock"):
@@ -103,12 +103,12 @@ def test_a_frozen_owner_a_bad_chunk_and_a_reset(models, cluster):
         time.sleep(OPEN_SECONDS)
         held = cluster.metric("master_key_count")
 
-        reference = computed_elsewhere(start, prompts[2])
+        reference = computed_elsewhere(prompts[2])
         answer, counted = engine.replay(prompts[2])
         assert_close([answer], [reference])
         assert counted["loaded_tokens[cluster]"] == 4 * C
 
-        reference = computed_elsewhere(start, longer := tokens(6 * C + 1, seed=4))
+        reference = computed_elsewhere(longer := tokens(6 * C + 1, seed=4))
         other.send(("workers", "stored_keys"))
         cluster.spoil(other.recv()[0][-4])
         answer, counted = engine.replay(longer)
@@ -117,7 +117,7 @@ def test_a_frozen_owner_a_bad_chunk_and_a_reset(models, cluster):
         assert (counted["loaded_tokens[host]"], counted["missed_tokens[load_failed]"]) == (2 * C, 4 * C)
         assert (counted["failed_loads"], counted["cluster_damaged_chunks"]) == (1, 1)
 
-        computed_elsewhere(start, prompts[3])
+        computed_elsewhere(prompts[3])
         assert engine.llm.reset_prefix_cache(reset_connector=True)
         assert engine.replay(prompts[3])[1]["missed_tokens[absent]"] == 4 * C
         # The other's entries stay, and those made since the reset are apart from them.
