@@ -257,10 +257,11 @@ def test_the_quota_is_used_and_kept_over_restarts_and_spares_other_files(tmp_pat
     (tmp_path / "notes.txt").write_text("mine")
     for run, quota in enumerate((128, 128, 64)):
         with pool.cache(disk_path=tmp_path, disk_size=quota * MIB, host_size="32MB") as cache:
+            # Saves that come while the folder shrinks may reach it in another order.
+            eventually(lambda: used(tmp_path) <= quota * MIB)  # noqa: B023
             for number in range(10):
                 cache.save(range(256), range(16), f"{run} {number}").result()
             cache.flush()
-            eventually(lambda: used(tmp_path) <= quota * MIB)  # noqa: B023
             assert 0.9 * quota * MIB < cache.stats().disk_stored_bytes < used(tmp_path) <= quota * MIB
     with pool.cache(disk_path=tmp_path, host_size="32MB") as cache:
         pool.assert_restores(cache, range(256), pool[range(16)], "2 9", tier="disk")
