@@ -17,6 +17,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from benchmarks.engine_vllm import LLAMA_8B
 from kvlift.units import MIB
 from tests.engines import apart, free_port
 from tests.real_sglang.client import ADMIN_KEY, Client, end, rendezvous, tokens, zero_store
@@ -25,19 +26,7 @@ pytestmark = pytest.mark.timeout(900)
 
 ROOT = Path(__file__).parents[2]
 DEVICE, HIT = "cuda", 8192
-CONFIG = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "dtype": "bfloat16",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 16384,
-    "rope_theta": 500000.0,
-}
+CONFIG = LLAMA_8B | {"max_position_embeddings": 16384}
 FLAGS = shlex.split("""
     --skip-tokenizer-init --grammar-backend none --host 127.0.0.1 --enable-metrics --max-running-requests 32
 """)

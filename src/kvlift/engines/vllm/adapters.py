@@ -88,12 +88,12 @@ class Adapters:
 
     def before_load(self, lora_request: Any) -> LoadedAdapter | None:
         """Call this before the workers see a `LoRARequest`. None if it has no files."""
-        number, listing = lora_request.lora_int_id, list_adapter(lora_request.lora_path)
-        held = self._by_id.get(number)
+        lora_id, listing = lora_request.lora_int_id, list_adapter(lora_request.lora_path)
+        held = self._by_id.get(lora_id)
         if lora_request.load_inplace:
-            self._paths_in_workers.pop(number, None)
+            self._paths_in_workers.pop(lora_id, None)
         if held and not held.is_lost and held.files.listing != listing:
-            self.lose_track(number)
+            self.lose_track(lora_id)
             if not lora_request.load_inplace:
                 log.warning("kvlift skips the changed adapter %r until it is loaded again", lora_request.lora_name)
         if not listing:
@@ -103,33 +103,33 @@ class Adapters:
         reloads = lora_request.load_inplace and held and (held.is_lost or held.private_suffix)
         if held and not reloads:
             return held
-        self.lose_track(number)
+        self.lose_track(lora_id)
         is_certain = not self._may_have_missed_loads or reloads or listing.is_older_than(self._started_ns)
         suffix = "" if is_certain else f" {self._run} {next(self._serials)}"
-        self._by_id[number] = LoadedAdapter(lora_request.lora_path, Digest(listing), suffix)
-        self._check_path(number)
-        return self._by_id[number]
+        self._by_id[lora_id] = LoadedAdapter(lora_request.lora_path, Digest(listing), suffix)
+        self._check_path(lora_id)
+        return self._by_id[lora_id]
 
     def note_paths_in_workers(self, paths: Mapping[int, str | None]) -> None:
         """Where the workers really loaded each id from, which a call into them may have changed."""
         self._paths_in_workers = dict(paths)
-        for number in self._by_id:
-            self._check_path(number)
+        for lora_id in self._by_id:
+            self._check_path(lora_id)
 
-    def lose_track(self, number: int) -> None:
+    def lose_track(self, lora_id: int) -> None:
         """The workers may hold any weights under this id, and vLLM may cache their KV."""
-        if held := self._by_id.get(number):
+        if held := self._by_id.get(lora_id):
             held.is_lost = True
             self._in_prefix_cache |= {key: None for key, cached in self._in_prefix_cache.items() if cached is held}
 
     def check_files(self) -> None:
-        for number, held in self._by_id.items():
+        for lora_id, held in self._by_id.items():
             if not held.is_lost and list_adapter(held.lora_path) != held.files.listing:
-                self.lose_track(number)
+                self.lose_track(lora_id)
 
-    def note_removal(self, number: int) -> None:
-        self._paths_in_workers.pop(number, None)
-        if held := self._by_id.pop(number, None):
+    def note_removal(self, lora_id: int) -> None:
+        self._paths_in_workers.pop(lora_id, None)
+        if held := self._by_id.pop(lora_id, None):
             held.is_lost = True
 
     def note_call(self) -> None:
@@ -141,10 +141,10 @@ class Adapters:
         for use in waiting:
             self._note_in_prefix_cache(use)
 
-    def _check_path(self, number: int) -> None:
-        expected = self._by_id[number].lora_path
-        if self._paths_in_workers.get(number, expected) != expected:
-            self.lose_track(number)
+    def _check_path(self, lora_id: int) -> None:
+        expected = self._by_id[lora_id].lora_path
+        if self._paths_in_workers.get(lora_id, expected) != expected:
+            self.lose_track(lora_id)
 
     def _note_in_prefix_cache(self, use: AdapterUse) -> None:
         if not use.loaded:

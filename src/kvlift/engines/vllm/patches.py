@@ -1,6 +1,6 @@
 """The methods of vLLM that kvlift wraps, because no connector hook passes the model or tells of an update.
 
-Each wrapper takes the original method first, and only calls that in an engine whose connector is not kvlift.
+Each wrapper takes the original method first. In an engine without kvlift, it calls that and does nothing else.
 It passes on all arguments, whatever a later release may add.
 """
 
