@@ -10,7 +10,7 @@ demo: .venv/.demo
 # One thread for each worker: torch's threads spin while they wait, and starve the other worker.
 PYTEST_BY_FILE := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 test: .venv/.dev
-	$(PYTEST_BY_FILE) --ignore-glob 'tests/test_transformers*.py'
+	$(PYTEST_BY_FILE) --ignore tests/integration/transformers
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -23,14 +23,14 @@ format: .venv/.dev
 	$(BIN)/ruff format .
 
 docs: .venv/.dev
-	$(BIN)/python -m tests.commands_page
+	$(BIN)/python -m tests.support.commands_page
 
 # The newest Transformers, and then these. 5.17 needs an older hub client, which lacks the newer one's pytest plug-in.
 TRANSFORMERS_RELEASES ?= 5.17.0 5.19.0
 HUB_5.17.0 := "huggingface_hub<2"
 test-transformers: $(TRANSFORMERS_RELEASES:%=.venv/transformers/%)
 	for release in '' $^; do \
-		PYTHONPATH=$$release $(PYTEST_BY_FILE) -p no:huggingface_hub tests/test_transformers*.py || exit; \
+		PYTHONPATH=$$release $(PYTEST_BY_FILE) -p no:huggingface_hub tests/integration/transformers || exit; \
 	done
 
 # The whole suite on the newest vLLM, then its core on each of VLLM_RELEASES, and on the oldest, which is installed.
@@ -111,8 +111,8 @@ test-gpu:
 MEMCHECK := compute-sanitizer --tool memcheck --error-exitcode 1
 memcheck:
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(MAKE) test-gpu UNDER="$(MEMCHECK)" \
-		PYTEST_ARGS="tests/test_movers.py tests/test_layouts.py tests/sparse/test_against_gather.py -k 'not graph' $(PYTEST_ARGS)"
-	$(MAKE) test-gpu UNDER="$(MEMCHECK)" PYTEST_ARGS="tests/sparse/test_against_gather.py -k graph $(PYTEST_ARGS)"
+		PYTEST_ARGS="tests/unit/test_movers.py tests/integration/test_layouts.py tests/integration/sparse/test_against_gather.py -k 'not graph' $(PYTEST_ARGS)"
+	$(MAKE) test-gpu UNDER="$(MEMCHECK)" PYTEST_ARGS="tests/integration/sparse/test_against_gather.py -k graph $(PYTEST_ARGS)"
 
 # For a GPU machine with no network: run this elsewhere, and copy .wheels/ along.
 GPU_PYTHON_VERSION ?= 3.12

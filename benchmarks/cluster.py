@@ -23,8 +23,10 @@ import torch
 from xxhash import xxh3_128
 
 import kvlift
-from kvlift.store.client import POLL_SECONDS, Connection, Holding
-from kvlift.store.protocol import Probe
+from kvlift.client import BlockingClient
+from kvlift.client.blocking import POLL_SECONDS
+from kvlift.core.context import NO_REQUEST
+from kvlift.core.tiers import TIER_FLAGS
 from kvlift.tiers.cluster.child import DEFAULT_VARIABLES
 from kvlift.units import MIB
 from tests.real_mooncake.servers import Cluster
@@ -89,12 +91,13 @@ def gaussian_kv():
 def bring_up(store, keys):
     """What a load asks of the store, without the copy to a device that follows."""
     start = time.perf_counter()
-    assert all(store.ask(Probe(keys), bytes))
+    assert all(store.lookup(keys, NO_REQUEST))
     while keys:
-        with Holding(store, spin=False) as holding:
-            places, tiers, gone = holding.fetch(keys)
+        lease = store.lease(NO_REQUEST, spin=False)
+        places, prefetched, gone = lease.fetch(keys)
+        lease.release(loaded=True)
         assert not gone
-        assert {*tiers} <= {"cluster"}
+        assert [*prefetched.values()] == [TIER_FLAGS["cluster"]] * len(places)
         keys = keys[len(places) :]
         if not places:
             time.sleep(POLL_SECONDS)
@@ -124,9 +127,9 @@ def measure(cluster):
     # Its RAM holds less than the prefix, so each chunk has been evicted before its turn comes again.
     with (
         kvlift.Cache(kv, "bench", host_size=SIZE // 2, **cluster.settings()) as loader,
-        closing(Connection.to(loader.store)) as store,
+        closing(BlockingClient.connect(loader.store)) as store,
     ):
-        keys = loader._geometry.prefix(tokens, None, kv).keys(CHUNKS)
+        keys = loader._layout.check_tokens(tokens, None, kv).prefix.keys(CHUNKS)
         buffers = [memoryview(bytearray(b"\1") * SIZE) for _ in range(2)]
         contenders = {f"{name} get of {n}": partial(get, n) for name, get in gets.items() for n in BATCHES}
         contenders |= {"kvlift": partial(bring_up, store, keys), "plain socket": partial(plain_socket, *buffers)}

@@ -16,8 +16,8 @@ import psutil
 import torch
 
 import kvlift
-from kvlift.bench import timed
 from kvlift.tiers.disk import DiskTier
+from kvlift.tools.bench import timed
 from kvlift.units import GIB
 
 CHUNKS_EACH = 1000
@@ -42,7 +42,7 @@ def main(parent):
             with start() as cache:
                 restart, lookups = time.perf_counter() - began, []
                 assert cache.stats().disk_chunks == chunks
-                memory = psutil.Process(cache._link._launcher._process.pid).memory_info().rss
+                memory = psutil.Process(cache._worker._session._launcher._process.pid).memory_info().rss
                 for number in np.random.default_rng(0).integers(saved, size=30):
                     lookups.append(timed(lambda salt=str(number): cache.lookup(tokens, salt)))
                     # Its prefetch is not the next one's cost.

@@ -17,14 +17,13 @@ from types import SimpleNamespace
 import peers
 import torch
 
-from kvlift.bench import LLAMA_3_8B, Link, Workload
-from kvlift.cache.crew import Crew
+from kvlift.client.launch import PrivateStore
 from kvlift.config import load_settings
-from kvlift.engines.sglang.bridge import Bridge
+from kvlift.engines.sglang.linker_methods import LinkerMethods
 from kvlift.engines.sglang.pools import FULL, Buffer, capture
-from kvlift.store.launch import PrivateStore
-from kvlift.store.protocol import Name
+from kvlift.tools.bench import LLAMA_3_8B, Link, Workload
 from kvlift.units import GIB, parse_size
+from kvlift.worker import OffloadWorker
 
 # By page size: the least multiple of SGLang's speed, for loads and for saves.
 TARGETS = {16: (1.25, 1.25), 1: (0.9, 1.5)}
@@ -46,29 +45,29 @@ def linker(link, options, page, chunk_tokens, repeats):
 
     def save():
         saved.append(unseen.pop())
-        bridge.offload([SimpleNamespace(name="kv", keys=saved[-1], device_indices=source)])
-        while not bridge.num_completed_offloads():
+        methods.offload([SimpleNamespace(name="kv", keys=saved[-1], device_indices=source)])
+        while not methods.num_completed_offloads():
             time.sleep(50e-6)
-        assert bridge.pop_completed_offload()
+        assert methods.pop_completed_offload()
 
     def load():
         transfers = [SimpleNamespace(name="kv", keys=saved[-1], device_indices=target)]
-        assert bridge.lookup("request", transfers)[-1] == len(saved[-1])
-        assert bridge.load("request", transfers)
-        counter.set_consumer(index := bridge.start_layer_wise_loading())
+        assert methods.lookup("request", transfers)[-1] == len(saved[-1])
+        assert methods.load("request", transfers)
+        counter.set_consumer(index := methods.start_layer_wise_loading())
         with torch.cuda.stream(forward):
             for layer in range(counter.num_layers):
                 counter.wait_until(layer)
-        assert bridge.finish_layer_wise_loading(index)
+        assert methods.finish_layer_wise_loading(index)
         if on_gpu:
             forward.synchronize()
 
-    settings, groups = load_settings({"host_size": 2 * options.size}), [(s.group, s.format) for s in captured.shares]
+    settings = load_settings({"host_size": 2 * options.size})
     with (
-        closing(Crew(work.kv.device, groups, settings, PrivateStore(settings), Name([], ""), for_engine=True)) as crew,
-        closing(Bridge(crew, captured, forward_stream=forward)) as bridge,
+        closing(OffloadWorker(captured.shards, settings, PrivateStore(settings), "", for_engine=True)) as worker,
+        closing(LinkerMethods(worker, captured, forward_stream=forward)) as methods,
     ):
-        counter = bridge.layer_done_counter
+        counter = methods.layer_done_counter
         # Until the arena is pinned and full, so that each timed save evicts.
         for _ in range(WARM_UP):
             save()

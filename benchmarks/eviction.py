@@ -24,7 +24,7 @@ from itertools import islice
 from pathlib import Path
 
 from benchmarks.workloads import agents, chat, generate, rag, reversing, scans
-from kvlift.tiers.eviction import POLICIES, Order
+from kvlift.eviction import POLICIES, Order
 
 SEEDS, CAPACITIES = (101, 102), (1000, 4000, 16000)
 LOADS = {
@@ -41,7 +41,7 @@ LOADS = {
 
 
 def workloads():
-    from tests.replayed import planned
+    from tests.support.trace_replay import planned
 
     worst = 0
     print("| load |", " | ".join(f"{capacity:,}" for capacity in CAPACITIES), "|")
@@ -56,7 +56,7 @@ def workloads():
 
 
 def store(path, requests=4000, capacity=4000):
-    from tests.replayed import by_cache, by_planner, by_solo, planned
+    from tests.support.trace_replay import by_cache, by_linker, by_scheduler, planned
 
     logging.getLogger("kvlift").setLevel(logging.WARNING)
     prompts = _prompts(path)[: int(requests)]
@@ -67,8 +67,8 @@ def store(path, requests=4000, capacity=4000):
             ("Cache", by_cache, {}),
             ("Cache, two groups", by_cache, {"groups": 2}),
             ("Cache, on disk", by_cache, {"disk": folder}),
-            ("as vLLM", by_planner, {}),
-            ("as SGLang", by_solo, {}),
+            ("as vLLM", by_scheduler, {}),
+            ("as SGLang", by_linker, {}),
         ):
             print(f"{name}: {client(prompts, capacity, **options).total() / blocks:.2%}", flush=True)
 
@@ -117,12 +117,12 @@ def _churn(name, capacity):
 
 def calls(chunks=128, capacity=8192):
     """Through the server's own dispatch, without a socket."""
-    from kvlift.store import protocol as ask
-    from kvlift.store.blueprint import Blueprint
+    from kvlift import protocol as ask
+    from kvlift.store.config import StoreConfig
     from kvlift.store.server import Server, _Client
 
     chance, times = random.Random(0), defaultdict(list)
-    servers = {name: Server(Blueprint(capacity * ask.PAGE, eviction=name), []) for name in POLICIES}
+    servers = {name: Server(StoreConfig(capacity * ask.PAGE, eviction=name), []) for name in POLICIES}
     clients, waiting = {name: _Client(None) for name in servers}, deque(maxlen=100)
 
     def call(name, label, request):
@@ -137,13 +137,17 @@ def calls(chunks=128, capacity=8192):
         waiting += [seed] * (chance.random() < (0.8 if returns else 0.3))
         for name in chance.sample([*servers], len(servers)):
             keys = [seed + chunk.to_bytes(4) for chunk in range(chunks)]
-            stored = call(name, "lookup: Probe", ask.Probe(keys))
+            stored = call(name, "lookup: Probe", ask.LookupRequest(keys))
             if all(stored):
-                call(name, "after a lookup: Promise", ask.Promise(keys))
-                call(name, "after a load: Release", ask.Release(call(name, "load: Lease", ask.Lease(keys)).lease))
-            lease, new = call(name, "", ask.Lease(keys)).lease, [*keys[sum(stored) :]]
-            call(name, "save: Reserve" * (len(new) == chunks), ask.Reserve(lease, new, [ask.PAGE] * len(new), 1))
-            call(name, "after a save: Commit" * (len(new) == chunks), ask.Commit(lease, True))
+                call(name, "after a lookup: Promise", ask.PromiseRequest(keys))
+                call(
+                    name,
+                    "after a load: Release",
+                    ask.ReleaseRequest(call(name, "load: Lease", ask.LeaseRequest(keys)).lease),
+                )
+            lease, new = call(name, "", ask.LeaseRequest(keys)).lease, [*keys[sum(stored) :]]
+            call(name, "save: Reserve" * (len(new) == chunks), ask.ReserveRequest(lease, new, [ask.PAGE] * len(new), 1))
+            call(name, "after a save: Commit" * (len(new) == chunks), ask.CommitRequest(lease, True))
     print(f"| call, {chunks} chunks, µs |", " | ".join(servers), "|")
     for label in filter(None, dict.fromkeys(label for label, _ in times)):
         print(f"| {label} |", " | ".join(f"{statistics.median(times[label, own]):.0f}" for own in servers), "|")

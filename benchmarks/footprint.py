@@ -14,7 +14,7 @@ import psutil
 import torch
 
 import kvlift
-from kvlift.bench import LLAMA_3_8B, Workload, timed
+from kvlift.tools.bench import LLAMA_3_8B, Workload, timed
 from kvlift.units import MIB, parse_size
 
 
@@ -41,7 +41,7 @@ start = time.perf_counter()
 with kvlift.Cache(work.kv, "benchmark", host_size=size) as cache:
     work.load(cache, work.save(cache))
     first_hit, steps = time.perf_counter() - start, [timed(step)]
-    while not all(cache._saver._mover._arena._pinned):
+    while not all(cache._worker._mover._arena._pinned):
         steps.append(timed(step))
     figures = {
         "first_hit_s": first_hit,

@@ -1,6 +1,6 @@
 """Whether time and memory grow faster than the work: with ten times the prefix, and with up to 16 clients.
 
-Usage: python benchmarks/scale.py [PART...], of cache, hybrid, disk, scheduler, claims and clients. It needs no GPU.
+Usage: python benchmarks/scale.py [PART...], of cache, hybrid, disk, scheduler, linker and clients. It needs no GPU.
 
 A token is 32 bytes, so what is measured is kvlift's bookkeeping and not the copies. Time is CPU time, the least of
 three runs. "Growth" is the cost of one unit of work at the large size over that at the small: 1 is linear.
@@ -22,21 +22,22 @@ import psutil
 import torch
 
 import kvlift
-from kvlift import keys
-from kvlift.cache.crew import Crew
-from kvlift.cache.rank import Rank
-from kvlift.cache.shares import Share
-from kvlift.cache.solo import Solo
+from kvlift.client.launch import NamedStore, PrivateStore
+from kvlift.client.nonblocking import NonBlockingClient
 from kvlift.config import Settings
-from kvlift.planner import Lane, Planner, Rule
-from kvlift.store.directory import StoreDirectory
-from kvlift.store.launch import NamedStore, PrivateStore
-from kvlift.store.protocol import PAGE, Name, Report
+from kvlift.core import keys
+from kvlift.core.groups import KVGroupSpec
+from kvlift.core.places import PAGE
+from kvlift.engines.sglang.linker_scheduler import ChunksToSave, LinkerScheduler
+from kvlift.engines.vllm.job_runner import JobRunner
+from kvlift.scheduler.scheduler import OffloadScheduler
 from kvlift.units import MIB
+from kvlift.worker import OffloadWorker
+from kvlift.worker.shards import engine_shard
 
 SMALL, LARGE, REPEATS = 102_400, 1_024_000, 3
 BLOCK, CHUNK, STEP, AXES = 16, 64, 8192, "block token dim"
-LANE = Lane(Rule(CHUNK, BLOCK, None))
+SPEC = KVGroupSpec(CHUNK, BLOCK, None)
 CLIENTS, REQUESTS, REQUEST_TOKENS = (1, 2, 4, 8, 16), 40, 8192
 
 
@@ -51,7 +52,7 @@ class Store:
     @property
     def seconds(self):
         """Once it has read all that it was sent. `cpu_times` counts in steps of 10 ms."""
-        self._owner.ask(Report(), dict[str, int], spin=False)
+        self._owner.gauges()
         threads = Path(f"/proc/{self._process.pid}/task").glob("*/schedstat")
         return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 
@@ -111,69 +112,70 @@ def disk(length):
 
 
 def scheduler(length):
-    share, table = Share(0, LANE, kvlift.Group(pages(length), AXES), "m", 0, True), [[*range(length // BLOCK)]]
-    engine = SimpleNamespace(length=length + 1, loads=True, save_limit=length)
-    engine.hashes = partial(keys.of_tokens, np.arange(length, dtype="<u4").tobytes(), CHUNK)
-    engine.saved = engine.closed = engine.hold = engine.release = lambda *_: None
+    shard, table = engine_shard(0, SPEC, kvlift.Group(pages(length), AXES), "m", 0, True), [[*range(length // BLOCK)]]
+    engine = SimpleNamespace(num_prompt_tokens=length + 1, may_load=True, max_save_tokens=length)
+    engine.digests = partial(keys.of_tokens, np.arange(length, dtype="<u4").tobytes(), CHUNK)
+    engine.on_saved = engine.on_closed = engine.hold = engine.release = lambda *_: None
     with (
         closing(Store(length)) as store,
-        closing(Rank([share], Settings(store=store.path), "", "m")) as rank,
-        closing(StoreDirectory(store.path)) as directory,
+        closing(JobRunner(OffloadWorker.for_rank([shard], Settings(store=store.path), "", "m"))) as rank,
+        closing(NonBlockingClient(store.path)) as client,
     ):
-        planner = Planner([LANE], [[share.space]], 1, directory, engine)
+        offload = OffloadScheduler([SPEC], [shard], 1, client, engine)
 
         def step():
-            orders = planner.orders(idle=True)
+            orders = offload.take_jobs(step_is_empty=True)
             for load in orders.loads:
-                rank.load(load, None)
+                rank.start_load(load, None)
             if orders.save:
-                rank.save(orders.save, None)
+                rank.start_save(orders.save, None)
             rank.drain()
-            for job, ok in rank.take_ended().items():
+            for job, ok in rank.take_ended_jobs().items():
                 assert ok
-                planner.report(job, ok)
-            directory.poll()
-            while directory.waiting or directory._outbox:
+                offload.report_job(job, ok)
+            client.poll()
+            while client.has_pending_io or client._outbox:
                 time.sleep(0.001)
-                directory.poll()
+                client.poll()
 
         def look_up(name):
-            planner.arrive(name, engine, length)
-            while (hit := planner.lookup(name, 0, length)) is None:
+            offload.add_request(name, engine, length)
+            while (hit := offload.lookup(name, 0, length)) is None:
                 time.sleep(0.001)
             return hit
 
         yield store
         assert look_up("first") == 0
         for start in range(0, length, STEP):
-            planner.advance("first", start, min(length, start + STEP), lambda: table)
+            offload.on_step("first", start, min(length, start + STEP), lambda: table)
             step()
-        planner.finish("first", length, lambda: table)
+        offload.finish_request("first", length, lambda: table)
         step()
         yield f"save in steps of {STEP}"
         assert look_up("second") == length
         yield "lookup"
-        assert planner.admit("second", length, table) == {"host": length}
+        assert offload.schedule_load("second", length, table) == {"host": length}
         step()
         yield "load"
 
 
-def claims(length):
-    share, blocks = Share(0, LANE, kvlift.Group(pages(length), AXES), "m", 0, True), np.arange(length // BLOCK)
+def linker(length):
+    shard, blocks = engine_shard(0, SPEC, kvlift.Group(pages(length), AXES), "m", 0, True), np.arange(length // BLOCK)
     digests = [*keys.of_tokens(np.arange(length, dtype="<u4").tobytes(), CHUNK, None)]
-    start = partial(Crew, torch.device("cpu"), [(share.group, share.format)], Settings(), name=Name([], "m"))
     with (
         closing(Store(length)) as store,
-        closing(start(NamedStore(store.path))) as crew,
-        closing(Solo(crew, [share], [LANE.rule], 1)) as solo,
+        closing(OffloadWorker([shard], Settings(), NamedStore(store.path), "m")) as worker,
+        closing(LinkerScheduler(worker, 1)) as linker_scheduler,
     ):
         yield store
-        solo.save(lambda: {0: (digests, blocks)}, len(digests))
-        assert solo.pop_save()
+        linker_scheduler.save(lambda: {0: ChunksToSave(digests, blocks)}, len(digests))
+        assert linker_scheduler.pop_save()
         yield "save"
-        assert solo.lookup("", digests)[0][-1] == len(digests)
+        assert linker_scheduler.lookup("", digests)[0][-1] == len(digests)
         yield "lookup"
-        assert solo.load([solo.accept(digests[-1], length)], [{0: blocks}], None).finish()
+        assert (
+            linker_scheduler.load([linker_scheduler.accept(digests[-1], length)], [{0: blocks}], None).result().tokens
+        )
         yield "load"
 
 
@@ -247,7 +249,7 @@ def crowd(count):
 def main(wanted):
     logging.getLogger("kvlift").setLevel(logging.WARNING)
     hybrid = partial(cache, groups=(("full", {}), ("window", {"window": 4096})))
-    parts = {"cache": cache, "hybrid": hybrid, "disk": disk, "scheduler": scheduler, "claims": claims}
+    parts = {"cache": cache, "hybrid": hybrid, "disk": disk, "scheduler": scheduler, "linker": linker}
     if unknown := {*wanted} - {*parts, "clients"}:
         sys.exit(f"there is no part {unknown.pop()!r}")
     if chosen := [name for name in parts if name in (wanted or parts)]:

@@ -23,10 +23,10 @@ from peers import PEERS
 from synthetic import SYNTHETIC
 
 import kvlift
-from kvlift.bench import LLAMA_3_8B, Link, Shape, Workload, timed
+from kvlift.tools.bench import LLAMA_3_8B, Link, Shape, Workload, timed
 from kvlift.transfer import mover_for
-from kvlift.transfer.chunk import ChunkFormat, Stored
-from kvlift.transfer.mover import Batch, Read
+from kvlift.transfer.chunk import ChunkFormat, StoredChunk
+from kvlift.transfer.mover import ChunkBatch, ChunkRead
 from kvlift.transfer.places import end_to_end, room
 from kvlift.units import GIB, parse_size
 
@@ -134,19 +134,21 @@ class Run:
             blocks.astype(np.int32).reshape(-1, 64 // work.block_size) for blocks in (work.source, work.target)
         )
         keys, places = [bytes(32)] * len(source), end_to_end([format.raw_size] * len(source))
-        chunks = [Stored(place, format.raw_size, False) for place in places]
+        chunks = [StoredChunk(place, format.raw_size, False) for place in places]
         mover.attach(memoryview(mmap.mmap(-1, sum(map(room, places)))))
-        limit = mover.batch_limit(Batch(group, format, source))
+        limit = mover.batch_limit(ChunkBatch(group, format, source))
 
         def save():
             fence = mover.fence()
             for at in range(0, len(source), limit):
                 some = slice(at, at + limit)
-                transfer = mover.stage(Batch(group, format, source[some]), keys[some], False, fence).write(places[some])
+                transfer = mover.stage(ChunkBatch(group, format, source[some]), keys[some], False, fence).write(
+                    places[some]
+                )
             transfer.wait(spin=True)
 
         def load():
-            read = Read(Batch(group, format, target), chunks, range(work.shape.layers))
+            read = ChunkRead(ChunkBatch(group, format, target), chunks, range(work.shape.layers))
             mover.load([read], None, mover.fence()).wait(spin=True)
 
         comparison = self.link.beside(load, save, work.size, self.repeats)

@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, settings
 
 from kvlift.tiers.clock import Clock, clock
 from kvlift.transfer import mover_for
-from tests.engines import apart
-from tests.support import Pool
+from tests.support.engines import apart
+from tests.support.kv import Pool
 
 # Without a GPU the kernels run in Triton's interpreter, which must be chosen before they are imported.
 if not torch.cuda.is_available():
@@ -65,7 +65,7 @@ def any_mover(request):
         pytest.skip("the kernels run on the GPU instead")
     else:
         from kvlift.transfer.cuda.mover import CudaMover
-        from tests.interpreted import InterpretedDriver
+        from tests.support.interpreted_gpu import InterpretedDriver
 
         device, mover = "cpu", CudaMover(InterpretedDriver(), pin=True)
     yield mover, device

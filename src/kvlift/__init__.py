@@ -7,13 +7,13 @@ from kvlift.errors import ConfigError, KVLiftError, LayoutError, UsageError
 
 if TYPE_CHECKING:
     from kvlift.cache import Cache
-    from kvlift.keys import Hashes
+    from kvlift.core.keys import Hashes
     from kvlift.layout import Group, PagedKV
 
 __all__ = ["Cache", "ConfigError", "Group", "Hashes", "KVLiftError", "LayoutError", "PagedKV", "UsageError"]
 
 # Imported on first use: the store process and `kvlift --help` pass through here and must not load torch.
-_LAZY = {"Cache": "cache", "Group": "layout", "Hashes": "keys", "PagedKV": "layout"}
+_LAZY = {"Cache": "cache", "Group": "layout", "Hashes": "core.keys", "PagedKV": "layout"}
 
 
 def __getattr__(name: str) -> object:

@@ -10,18 +10,20 @@ from unittest.mock import patch
 import msgspec
 from msgspec import inspect
 
-from kvlift.store import protocol
-from kvlift.store.blueprint import Blueprint
-from kvlift.store.protocol import LENGTH, PAGE
+from kvlift import protocol
+from kvlift.core.places import NOWHERE, PAGE
+from kvlift.core.status import StoreContents
+from kvlift.protocol import LENGTH
+from kvlift.store.config import StoreConfig
 from kvlift.store.server import Server
-from kvlift.tiers import guard
+from kvlift.tiers import executor
 from kvlift.tiers.disk import DiskTier
 from kvlift.units import MIB
 from tests.fuzz.choices import Choices
 
-REQUESTS = inspect.type_info(protocol.Request).types
+REQUESTS = inspect.type_info(protocol.AnyRequest).types
 # Most of the store's state comes of saves.
-REQUESTS += 3 * tuple(kind for kind in REQUESTS if kind.cls in (protocol.Reserve, protocol.Commit))
+REQUESTS += 3 * tuple(kind for kind in REQUESTS if kind.cls in (protocol.ReserveRequest, protocol.CommitRequest))
 HELD = b"h" * 32
 
 
@@ -125,7 +127,7 @@ class Stranger:
         if not self._peer or self._peer.dropped:
             self.close()
             self._peer = Peer(self._server)
-            self._lease = self._peer.ask(protocol.Lease([b"a" * 32, b"b" * 32]), protocol.Leased).lease
+            self._lease = self._peer.ask(protocol.LeaseRequest([b"a" * 32, b"b" * 32]), protocol.LeaseReply).lease
         self._peer.send(message(choices, self._lease))
 
     def close(self):
@@ -133,7 +135,7 @@ class Stranger:
             self._peer.close()
 
 
-class InlineLane(guard.Lane):
+class InlineQueue(executor.OperationQueue):
     """Without threads, an input always takes the same path, and much less time."""
 
     def submit(self, *task):
@@ -149,24 +151,24 @@ def target():
     # In memory, or syncing would take most of the time.
     with (
         tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
-        patch.object(guard, "Lane", InlineLane),
+        patch.object(executor, "OperationQueue", InlineQueue),
         patch("kvlift.store.server.QUARANTINE_SECONDS", 0),
     ):
-        server = Server(Blueprint(64 * PAGE), [DiskTier(Path(folder), MIB)])
+        server = Server(StoreConfig(64 * PAGE), [DiskTier(Path(folder), MIB)])
         good = Peer(server)
 
         def flush():
-            ticket = good.ask(protocol.Flush(), int)
-            while not (worked := good.ask(protocol.Flushed(ticket), list[bool])):
+            ticket = good.ask(protocol.FlushRequest(), int)
+            while not (worked := good.ask(protocol.FlushStatusRequest(ticket), list[bool])):
                 pass
             assert worked == [True]
 
         def run(data):
-            lease = good.ask(protocol.Lease([HELD]), protocol.Leased).lease
-            place = good.ask(protocol.Reserve(lease, [HELD], [PAGE], PAGE), protocol.Reserved).places
-            good.send(protocol.frame(protocol.Commit(lease)))
-            held = good.ask(protocol.Lease([HELD]), protocol.Leased)
-            assert held.places == place != protocol.NOWHERE
+            lease = good.ask(protocol.LeaseRequest([HELD]), protocol.LeaseReply).lease
+            place = good.ask(protocol.ReserveRequest(lease, [HELD], [PAGE], PAGE), protocol.ReserveReply).places
+            good.send(protocol.frame(protocol.CommitRequest(lease)))
+            held = good.ask(protocol.LeaseRequest([HELD]), protocol.LeaseReply)
+            assert held.places == place != NOWHERE
 
             choices = Choices(data)
             with closing(Stranger(server)) as one, closing(Stranger(server)) as other:
@@ -174,13 +176,13 @@ def target():
                     choices.one_of([one, other]).act(choices)
 
             flush()
-            good.ask(protocol.Survey(), protocol.Surveyed)
-            good.ask(protocol.Clear(None), int)
+            good.ask(protocol.ContentsRequest(), StoreContents)
+            good.ask(protocol.ClearRequest(None), int)
             flush()
-            while (report := good.ask(protocol.Report(), dict[str, int]))["prefetching_bytes"]:
+            while (report := good.ask(protocol.GaugesRequest(), dict[str, int]))["prefetching_bytes"]:
                 pass
             assert (report["leases"], report["stored_bytes"], report["disk_chunks"]) == (1, PAGE, 0)
-            good.send(protocol.frame(protocol.Release(held.lease)))
+            good.send(protocol.frame(protocol.ReleaseRequest(held.lease)))
 
         yield run
         good.close()

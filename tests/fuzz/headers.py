@@ -8,15 +8,15 @@ from contextlib import contextmanager, suppress
 
 import torch
 
+from kvlift.core.places import PAGE
 from kvlift.layout import Group
 from kvlift.store.index import Index
-from kvlift.store.protocol import PAGE
 from kvlift.tiers import checksum
 from kvlift.tiers.tier import Chunk, Damaged
 from kvlift.transfer.chunk import ChunkFormat
 from kvlift.transfer.cpu import CpuMover
 from tests.fuzz.choices import Choices
-from tests.support import Bench, bits, gaussian
+from tests.support.kv import Bench, bits, gaussian
 
 
 @contextmanager

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
+from kvlift.core.places import MAX_RUNS, PAGE
 from kvlift.errors import ConfigError
-from kvlift.tiers.arena import MAX_RUNS, PAGE
 from kvlift.tiers.disk import DiskTier
 from kvlift.tiers.disk.catalog import RECORD
 from kvlift.tiers.disk.files import DATA, HEADER, INDEX, MAGIC, MODELS

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
-from tests.deployed import ROOT
+from tests.support.deploy_files import ROOT
 
 KVLIFT = [sys.executable, "-m", "kvlift.cli"]
 

@@ -8,9 +8,9 @@ import subprocess
 import psutil
 import pytest
 
-from tests.deployed import ENGINE_POD, SERVICE, STORE_POD, instruction, variables
 from tests.real_deploy.programs import confined, get, running
-from tests.support import Pool, eventually
+from tests.support.deploy_files import ENGINE_POD, SERVICE, STORE_POD, instruction, variables
+from tests.support.kv import Pool, eventually
 
 pytestmark = pytest.mark.skipif(os.getuid() != 0, reason="needs the right to change its uid")
 SMALL = {"KVLIFT_HOST_SIZE": "16MB"}

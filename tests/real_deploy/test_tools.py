@@ -8,10 +8,10 @@ from urllib.parse import urlencode
 
 import prometheus_client
 
-from tests import deployed
-from tests.deployed import CHOICES, DEPLOY, SERVICE
 from tests.real_deploy.programs import KVLIFT, get, running
-from tests.support import Pool, eventually
+from tests.support import deploy_files
+from tests.support.deploy_files import CHOICES, DEPLOY, SERVICE
+from tests.support.kv import Pool, eventually
 
 
 def test_systemd_finds_no_fault_in_the_unit(folder):
@@ -61,7 +61,7 @@ def test_prometheus_answers_every_query_of_the_dashboard(folder, stack):
     """The store is real. The engines are their exporter, fed with every metric."""
     flags = "--store", folder / "s", "--host-size", "8MB", "--disk-path", folder / "disk", "--http", "9425"
     stack.enter_context(running(*KVLIFT, "serve", *flags))
-    engines = {port: deployed.EngineMetrics(prefix) for port, prefix in enumerate(CHOICES["engine"], 8000)}
+    engines = {port: deploy_files.EngineMetrics(prefix) for port, prefix in enumerate(CHOICES["engine"], 8000)}
     for port, engine in engines.items():
         stack.callback(prometheus_client.start_http_server(port, "127.0.0.1", engine.registry)[0].shutdown)
     job = {"job_name": "kvlift", "static_configs": [{"targets": [f"127.0.0.1:{port}" for port in (9425, *engines)]}]}
@@ -83,13 +83,13 @@ def test_prometheus_answers_every_query_of_the_dashboard(folder, stack):
 
     eventually(scraped_while_busy, seconds=60)
     for store in CHOICES["store"]:
-        for query, _ in deployed.queries(store if store in CHOICES["engine"] else "vllm:kvlift", store):
+        for query, _ in deploy_files.queries(store if store in CHOICES["engine"] else "vllm:kvlift", store):
             # This store has no cluster.
             if "(kvlift_cluster_" not in query:
                 found = values(query)
                 assert found, query
                 assert all(map(math.isfinite, found)), query
     # The exporter gives as many tokens to each of loaded, the engine's and missed.
-    share, _ = next(deployed.queries("vllm:kvlift", "kvlift"))
+    share, _ = next(deploy_files.queries("vllm:kvlift", "kvlift"))
     assert math.isclose(*values(share), 1 / 3, rel_tol=0.1)
     assert not values("kvlift_no_such_metric")

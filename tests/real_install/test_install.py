@@ -6,15 +6,14 @@ import subprocess
 import sys
 import venv
 from importlib import metadata
-from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 
 from kvlift.engines.releases import SGLANG, VLLM
-from tests.test_demo import tiny_model
+from tests.integration.test_demo import tiny_model
+from tests.support import ROOT
 
-ROOT = Path(__file__).parents[2]
 ENGINES = [f"vllm=={VLLM.oldest}.0", f"vllm=={VLLM.newest}.0", f"sglang=={SGLANG.newest}"]
 # Not every mirror of the index has the releases of these that SGLang pins.
 LEFT_OUT = """

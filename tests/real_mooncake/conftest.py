@@ -4,7 +4,7 @@ import pytest
 
 from tests.real_mooncake.hosts import mooncake_children
 from tests.real_mooncake.servers import Cluster
-from tests.support import Pool, alive, eventually
+from tests.support.kv import Pool, alive, eventually
 
 
 @pytest.fixture

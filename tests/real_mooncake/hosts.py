@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from tests.support import store_process
+from tests.support.kv import store_process
 
 TOKENS, BLOCKS = range(1024), range(64)
 CHUNKS, CHUNK_BYTES = 16, 260 << 10

@@ -12,7 +12,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
-from tests.engines import free_port
+from tests.support.engines import free_port
 
 MIB = 1 << 20
 CLIENT_TTL = 4

@@ -5,10 +5,10 @@ from itertools import count
 
 import pytest
 
-from tests.former import CHUNKS, Engine, save_with_release
 from tests.real_mooncake.hosts import kvlift
 from tests.real_mooncake.servers import MIB
-from tests.support import eventually
+from tests.support.former_names import CHUNKS, Engine, save_with_release
+from tests.support.kv import eventually
 
 
 @pytest.fixture

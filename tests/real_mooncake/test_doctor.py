@@ -1,7 +1,7 @@
 """`kvlift doctor` before a real pool."""
 
 from kvlift.config import load_settings
-from kvlift.doctor import cluster as checked
+from kvlift.tools.doctor import cluster as checked
 from tests.real_mooncake.hosts import kvlift
 from tests.real_mooncake.servers import MIB
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.real_mooncake.hosts import BLOCKS, CHUNK_BYTES, CHUNKS, TOKENS, publish
 from tests.real_mooncake.servers import MIB, offload_variables
-from tests.support import Pool, eventually
+from tests.support.kv import Pool, eventually, keys_of
 
 RAM, STAGING = 16 * MIB, 2 * MIB
 SALTS = [*map(str, range(16))]
@@ -88,7 +88,7 @@ def test_damage_on_the_owners_disk_is_a_miss_and_is_repaired(cluster, host, pool
     owner = cluster.owner(RAM, 8 * MIB)
     overfill(host(), SALTS[:8])
     reader = host()
-    key = reader._geometry.prefix(TOKENS, SALTS[0], pool.kv).keys(CHUNKS)[5]
+    key = keys_of(reader, TOKENS, SALTS[0])[:CHUNKS][5]
     (file,) = [own for own in owner.ssd.rglob("*.bucket") if key in own.read_bytes()]
     data = bytearray(file.read_bytes())
     data[100_000] ^= 1

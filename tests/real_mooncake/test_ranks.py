@@ -5,9 +5,9 @@ from contextlib import ExitStack
 import pytest
 import torch
 
+from tests.integration.test_ranks import Host, share
 from tests.real_mooncake.servers import MIB
-from tests.support import bits, gaussian
-from tests.test_ranks import Host, share
+from tests.support.kv import bits, gaussian
 
 
 @pytest.mark.parametrize(("shards", "copies"), [([0, 0, 0, 0], 1), ([0, 1, 2, 3], 4)])

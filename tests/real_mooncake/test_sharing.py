@@ -15,10 +15,11 @@ import pytest
 from kvlift import ConfigError
 from kvlift.tiers.cluster.options import RDMA_DEVICES
 from kvlift.tiers.cluster.tier import STALE_SECONDS
-from tests.engines import free_port
 from tests.real_mooncake.hosts import BLOCKS, CHUNK_BYTES, CHUNKS, TOKENS, kvlift, mooncake_children, publish
 from tests.real_mooncake.servers import MIB, Cluster, assert_isolated
-from tests.support import eventually, store_process
+from tests.support import ROOT
+from tests.support.engines import free_port
+from tests.support.kv import eventually, keys_of, store_process
 
 
 @pytest.mark.parametrize("packing", ["off", "on"])
@@ -47,7 +48,7 @@ def test_one_host_restores_what_another_saved(cluster, host, pool, capfd, mode, 
 def test_objects_have_their_released_names(cluster, host, pool):
     cluster.owner(64 * MIB)
     publish(saver := host(cluster_deployment="prod"))
-    keys = saver._geometry.prefix(TOKENS, None, pool.kv).keys(CHUNKS)
+    keys = keys_of(saver, TOKENS, None)[:CHUNKS]
     assert {*cluster.page("get_all_keys")} == {f"kvlift/c3469e1c4627ee00/{key.hex()}" for key in keys}
 
 
@@ -205,7 +206,7 @@ def test_a_host_without_rdma_is_told_so(host):
 
 def test_the_manuals_commands(pool, tmp_path_factory):
     assert_isolated()
-    page, folder = (Path(__file__).parents[2] / "docs/cluster.md").read_text(), tmp_path_factory.mktemp("m")
+    page, folder = (ROOT / "docs/cluster.md").read_text(), tmp_path_factory.mktemp("m")
     master, owner, serve = re.findall(r"```sh\n(# On .*?)```", page, re.DOTALL)
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     variables = os.environ | {"PATH": path, "MASTER": "127.0.0.1", "ME": "127.0.0.1", "SSD": str(folder)}

@@ -13,13 +13,13 @@ import numpy as np
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvlift.engines.sglang.tenant import PREFIX, REPORT_SECONDS
-from kvlift.store.client import Connection
-from kvlift.store.launch import runtime_folder
-from kvlift.store.protocol import PAGE, Report
+from kvlift.client import BlockingClient
+from kvlift.client.launch import runtime_folder
+from kvlift.core.places import PAGE
+from kvlift.engines.sglang.runtime import PREFIX, REPORT_SECONDS
 from kvlift.transfer.chunk import ALIGN, ENTRY, FRONT, MAGIC, round_up
-from tests.engines import stores
-from tests.support import eventually
+from tests.support.engines import stores
+from tests.support.kv import eventually
 
 ADMIN_KEY = ["--admin-api-key", "test"]
 ADMIN = {"Authorization": "Bearer test"}
@@ -43,17 +43,17 @@ def kill_store():
 
 def connect():
     (path,) = runtime_folder().glob("*.sock")
-    return closing(Connection.to(path))
+    return closing(BlockingClient.connect(path))
 
 
 def report():
     with connect() as store:
-        return store.ask(Report(), dict[str, int])
+        return store.gauges()
 
 
 def stored_chunks():
     with connect() as store:
-        arena = np.frombuffer(store.map(), np.uint8)
+        arena = np.frombuffer(store.map_arena(), np.uint8)
     starts = PAGE * np.flatnonzero(arena.view("S4")[:: PAGE // 4] == MAGIC)
     return [arena[at : at + FRONT.unpack_from(arena, at)[4]] for at in starts]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.engines import apart, stores
+from tests.support.engines import apart, stores
 
 pytest.register_assert_rewrite("tests.real_sglang.client", "tests.real_sglang.pools", "tests.real_sglang.server")
 
@@ -42,7 +42,7 @@ os.environ.update(
 @pytest.fixture(autouse=True)
 def _own_stores(tmp_path):
     """Each test's stores listen in a folder of its own, and none may outlive its clients."""
-    from tests.support import eventually
+    from tests.support.kv import eventually
 
     # `tmp_path` has made pytest's own folder by now, which must outlast this test's TMPDIR.
     with apart():

@@ -18,9 +18,9 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
 from kvlift.engines.sglang.launch import attach
-from tests.engines import free_port, stores
 from tests.real_sglang import on_cpu
 from tests.real_sglang.client import Client, end, rendezvous
+from tests.support.engines import free_port, stores
 
 ON_CPU = shlex.split("""
     --device cpu --dtype float32 --attention-backend torch_native --grammar-backend none

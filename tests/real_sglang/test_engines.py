@@ -5,11 +5,11 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.engines import SIZES, stores
 from tests.real_sglang import on_cpu
 from tests.real_sglang.client import report, tokens, zero_store
 from tests.real_sglang.server import Server, forked
-from tests.support import eventually
+from tests.support.engines import SIZES, stores
+from tests.support.kv import eventually
 
 KINDS = {
     "llama": {},

@@ -10,7 +10,7 @@ from sglang.srt.utils.server_args_config_parser import ConfigArgumentMerger
 
 from kvlift import ConfigError
 from kvlift.engines.sglang.launch import _RIVALS, EXTRA, HIERARCHICAL, LINKER, STORAGE, attach
-from tests.commands import kvlift
+from tests.support.commands import kvlift
 
 pytestmark = pytest.mark.each_release
 

@@ -15,9 +15,9 @@ from transformers import (
     Gemma3Processor,
 )
 
-from tests.engines import SIZES
 from tests.real_sglang.client import zero_store
 from tests.real_sglang.server import Server, forked
+from tests.support.engines import SIZES
 
 IMAGE_SIZE, IMAGE_TOKENS = 112, 64
 TEXT = "<start_of_image>" + " one two three four" * 20

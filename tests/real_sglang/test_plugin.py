@@ -21,7 +21,7 @@ from kvlift.engines.sglang.identity import ModelFiles
 from tests.real_sglang.client import report, tokens
 from tests.real_sglang.server import HICACHE, Server
 from tests.real_sglang.test_engines import TINY, write_model
-from tests.support import eventually
+from tests.support.kv import eventually
 
 COUNTED = options.read_names(Path(__file__).with_name("counted.txt"))
 

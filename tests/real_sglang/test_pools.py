@@ -26,7 +26,6 @@ from kvlift.engines.releases import SGLANG
 from kvlift.engines.sglang import KVLiftLinker, KVLiftStorage, plugin
 from kvlift.engines.sglang.epoch import Epoch
 from kvlift.engines.sglang.identity import ModelName
-from tests.faulty import failing
 from tests.real_sglang.client import report, tokens
 from tests.real_sglang.pools import (
     COMMON,
@@ -45,7 +44,8 @@ from tests.real_sglang.pools import (
     strided,
     windowed,
 )
-from tests.support import eventually
+from tests.support.faulty_tier import failing
+from tests.support.kv import eventually
 
 
 @pytest.fixture

@@ -12,15 +12,15 @@ import torch
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinkerWrapper
 from torch import distributed
 
-from kvlift.cache import solo
-from kvlift.engines.sglang.bridge import digests
-from kvlift.store.client import Connection
-from kvlift.store.protocol import Discard, Lease, Leased, Release, Reserve, Reserved
+from kvlift.client import BlockingClient
+from kvlift.engines.sglang import linker_scheduler
+from kvlift.engines.sglang.page_hashes import digests_of
+from kvlift.protocol import DiscardRequest, LeaseReply, LeaseRequest, ReleaseRequest, ReserveReply, ReserveRequest
 from kvlift.units import KIB, MIB
-from tests.faulty import FaultyTier, serving, slow
-from tests.linked import Linked, hashes
 from tests.real_sglang.server import forked
-from tests.support import eventually
+from tests.support.faulty_tier import FaultyTier, serving, slow
+from tests.support.kv import eventually
+from tests.support.sglang_linker import Linked, hashes
 
 STEPS, PAGES = 1000, 16
 FAULTS = None, "slow disk", "missing chunk", "full pool"
@@ -39,34 +39,34 @@ def schedule(rank, folder):
     with ExitStack() as stack:
         path = stack.enter_context(serving(tier, MIB if rank else 16 * MIB))
         linked = stack.enter_context(Linked(pages=8 * PAGES, layers=2, heads=1, store=path))
-        bridge, store = linked.bridge, stack.enter_context(closing(Connection.to(path)))
+        linker, store = linked.linker, stack.enter_context(closing(BlockingClient.connect(path)))
         for step in range(STEPS):
             prompt, fault, chunk = chance.randrange(7), chance.choice(FAULTS), chance.randrange(4)
             keys, source = hashes(prompt, PAGES), range(PAGES * prompt, PAGES * (prompt + 1))
-            own, lease = fault if rank else None, store.ask(Lease([]), Leased).lease
+            own, lease = fault if rank else None, store.ask(LeaseRequest([]), LeaseReply).lease
             tier.faults["read"] = slow(0.02 * (own == "slow disk"))
-            solo.WAIT_SECONDS = 0.005 if own == "slow disk" else 0.05
+            linker_scheduler.WAIT_SECONDS = 0.005 if own == "slow disk" else 0.05
             if own == "missing chunk":
-                store.tell(Discard(bridge._solo._shares[0].space + digests(keys[3::4], "")[chunk]))
+                store.send(DiscardRequest(linked.worker.shards[0].space + digests_of(keys[3::4], "")[chunk]))
             if own == "full pool":
                 fillers = [bytes([number]) * 32 for number in range(64)]
-                store.ask(Reserve(lease, fillers, [16 * KIB] * 64, 16 * KIB), Reserved)
+                store.ask(ReserveRequest(lease, fillers, [16 * KIB] * 64, 16 * KIB), ReserveReply)
 
-            bridge.num_completed_offloads()
-            lengths = bridge.lookup(str(step), linked.transfers(keys))
+            linker.num_completed_offloads()
+            lengths = linker.lookup(str(step), linked.transfers(keys))
             own_hits.append((fault, max(lengths, default=0)))
             if hit := agree(lengths)[0]:
                 target = range(7 * PAGES, 7 * PAGES + hit)
                 linked.tensor[:, :, target] = 0
-                calls.append(["load", hit, bridge.load(str(step), linked.transfers(keys[:hit], target))])
-                calls.append(["landed", bridge.finish_layer_wise_loading(bridge.start_layer_wise_loading())])
+                calls.append(["load", hit, linker.load(str(step), linked.transfers(keys[:hit], target))])
+                calls.append(["landed", linker.finish_layer_wise_loading(linker.start_layer_wise_loading())])
                 assert torch.equal(linked[target], linked[source[:hit]])
             if hit < PAGES:
-                calls.append(["offload", bridge.offload(linked.transfers(keys, source))])
+                calls.append(["offload", linker.offload(linked.transfers(keys, source))])
                 linked.saved()
             calls.append(["step", hit])
-            store.tell(Release(lease))
-        bridge.num_completed_offloads()
+            store.send(ReleaseRequest(lease))
+        linker.num_completed_offloads()
         eventually(lambda: not linked.report()["leases"])
     (folder / f"{rank}.json").write_text(json.dumps([calls, own_hits]))
 

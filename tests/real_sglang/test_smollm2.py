@@ -6,7 +6,6 @@ import shlex
 import shutil
 import subprocess
 from functools import partialmethod
-from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -14,10 +13,11 @@ from tokenizers import Tokenizer
 
 from kvlift.engines.sglang.linker import KVLiftLinker
 from kvlift.engines.sglang.storage import KVLiftStorage
-from tests.engines import free_port, stores
 from tests.real_sglang.client import Client, end, kill_store, rendezvous, report, zero_store
 from tests.real_sglang.server import HICACHE, ON_CPU, Server
-from tests.support import eventually
+from tests.support import ROOT
+from tests.support.engines import free_port, stores
+from tests.support.kv import eventually
 
 HIT = 320
 DOORS = {"linker": [], "storage": HICACHE}
@@ -25,7 +25,7 @@ DOORS = {"linker": [], "storage": HICACHE}
 
 @pytest.fixture
 def prompt(smollm2):
-    text = (Path(__file__).parents[2] / "LICENSE").read_text()
+    text = (ROOT / "LICENSE").read_text()
     return Tokenizer.from_file(f"{smollm2}/tokenizer.json").encode(" ".join(text.split())).ids[: HIT + 9]
 
 
@@ -96,7 +96,7 @@ def test_hits_from_memory_and_after_a_restart_from_disk(smollm2, prompt, tmp_pat
 
 def test_the_manuals_example(smollm2):
     """As a user starts it, so with SGLang's own spawned processes and with none of `on_cpu`."""
-    page, port = (Path(__file__).parents[2] / "docs/sglang.md").read_text(), free_port()
+    page, port = (ROOT / "docs/sglang.md").read_text(), free_port()
     start, use = re.findall(r"```sh\n(.*?)```", page.replace("30000", str(port)), re.DOTALL)[:2]
     command = [*shlex.split(start.replace("\\\n", "")), *ON_CPU, "--port", str(port)]
     with subprocess.Popen(command, env=os.environ | rendezvous(), start_new_session=True) as process:

@@ -5,7 +5,7 @@ import json
 from tests.real_sglang.client import tokens
 from tests.real_sglang.server import Server
 from tests.real_sglang.test_engines import TINY, write_model
-from tests.support import eventually
+from tests.support.kv import eventually
 
 
 def test_each_turn_counts_once_whoever_served_its_head(tmp_path):

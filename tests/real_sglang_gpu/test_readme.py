@@ -11,7 +11,6 @@ import time
 import tomllib
 from contextlib import contextmanager
 from importlib import metadata
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,12 +18,12 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.engine_vllm import LLAMA_8B
 from kvlift.units import MIB
-from tests.engines import apart, free_port
 from tests.real_sglang.client import ADMIN_KEY, Client, end, rendezvous, tokens, zero_store
+from tests.support import ROOT
+from tests.support.engines import apart, free_port
 
 pytestmark = pytest.mark.timeout(900)
 
-ROOT = Path(__file__).parents[2]
 DEVICE, HIT = "cuda", 8192
 CONFIG = LLAMA_8B | {"max_position_embeddings": 16384}
 FLAGS = shlex.split("""

@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 
+from kvlift.client.launch import PrivateStore
 from kvlift.config import Settings
-from kvlift.store.launch import PrivateStore
-from tests.engines import apart, stores
+from tests.support.engines import apart, stores
 
 pytest.register_assert_rewrite("tests.real_vllm.engine")
 

@@ -145,7 +145,7 @@ class Engine:
         return counted["loaded_tokens[host]"]
 
     def assert_filled(self, tokens):
-        block = self.half.planner._lanes[0].rule.block_size
+        block = self.half.offload._groups[0].block_size
         assert min(self.workers("filled_pages")) >= -(-tokens // block)
 
     def forget(self):
@@ -223,9 +223,9 @@ class Engine:
         self.assert_clean()
         return reference
 
-    def assert_zeros_show(self, prompt, reference, params=None, lane=None, **options):
+    def assert_zeros_show(self, prompt, reference, params=None, group_id=None, **options):
         """The control: the same hit answers differently once the stored KV is zeroed."""
-        self.workers("zero_store", lane)
+        self.workers("zero_store", group_id)
         answer, counted = self.replay(prompt, params, **options)
         assert counted["loaded_tokens[host]"]
         assert answer != reference

@@ -14,7 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.model_executor.models.llama import LlamaForCausalLM
 
 from benchmarks.engine_vllm import InWorker
-from kvlift.store.protocol import PAGE
+from kvlift.core.places import PAGE
 from kvlift.transfer.chunk import FRONT, MAGIC, ChunkFormat
 
 
@@ -25,7 +25,7 @@ def worker_half():
 
 def stored_chunks():
     """Each chunk in the arena by its key, as long as the arena has evicted none."""
-    arena = np.frombuffer(worker_half().rank._crew.link._attached.arena, np.uint8)
+    arena = np.frombuffer(worker_half().runner.worker._session._store.arena, np.uint8)
     fronts = arena.reshape(-1, PAGE)[:, : len(MAGIC)]
     starts = PAGE * np.flatnonzero((fronts == list(MAGIC)).all(1))
     headers = {int(start): FRONT.unpack_from(arena, start) for start in starts}
@@ -72,11 +72,11 @@ class Inside(InWorker):
             self.get_model().model.layers[0].input_layernorm.weight.data *= factor
 
     def wipe_device(self):
-        for cache in worker_half().caches.values():
+        for cache in worker_half().kv_caches.values():
             cache.zero_()
 
     def wait_until_pinned(self):
-        arena = worker_half().rank._crew.mover._arena
+        arena = worker_half().runner.worker._mover._arena
         arena.join()
         assert all(arena._pinned)
 
@@ -89,21 +89,23 @@ class Inside(InWorker):
 
     def pages(self):
         """A digest of each page that isn't empty."""
-        caches = [cache.contiguous().view(torch.uint8).cpu().numpy() for cache in worker_half().caches.values()]
+        caches = [cache.contiguous().view(torch.uint8).cpu().numpy() for cache in worker_half().kv_caches.values()]
         return [hashlib.md5(page).hexdigest() for cache in caches for page in cache if page.any()]
 
     def filled_pages(self):
-        return max(int(cache.flatten(1).any(1).sum()) for cache in worker_half().caches.values())
+        return max(int(cache.flatten(1).any(1).sum()) for cache in worker_half().kv_caches.values())
 
     def placeholder_is_empty(self):
-        return not any(cache[0].any() for cache in worker_half().caches.values())
+        return not any(cache[0].any() for cache in worker_half().kv_caches.values())
 
-    def zero_store(self, lane=None):
-        """Zero the KV of all stored chunks, or of one lane's, and leave their headers good."""
-        shares = {share.space: share for share in worker_half().rank._shares if lane in (None, share.lane)}
+    def zero_store(self, group_id=None):
+        """Zero the KV of all stored chunks, or of one group's, and leave their headers good."""
+        shards = {
+            shard.space: shard for shard in worker_half().runner.worker.shards if group_id in (None, shard.group_id)
+        }
         for key, chunk in stored_chunks().items():
-            if share := shares.get(key[:16]):
-                chunk[share.format.header_bytes :] = 0
+            if shard := shards.get(key[:16]):
+                chunk[shard.format.header_bytes :] = 0
 
     def damage(self, number):
         """Spoil the header of the chunk that was saved as the `number`th, so that its load fails."""
@@ -118,7 +120,7 @@ class Inside(InWorker):
             ChunkFormat.inspect = lambda *_: None
 
     def fail_every(self, method, period):
-        mover, calls = worker_half().rank._crew.mover, count(1)
+        mover, calls = worker_half().runner.worker._mover, count(1)
 
         def failing(*args):
             if next(calls) % period == 0:
@@ -129,23 +131,23 @@ class Inside(InWorker):
 
     def hold_saves(self):
         """Until `mend`."""
-        mover, self._mended = worker_half().rank._crew.mover, threading.Event()
+        mover, self._mended = worker_half().runner.worker._mover, threading.Event()
         mover.stage = lambda *args: self._mended.wait() and type(mover).stage(mover, *args)
 
     def mend(self):
         getattr(self, "_mended", threading.Event()).set()
         for method in ("stage", "_load"):
-            vars(worker_half().rank._crew.mover).pop(method, None)
+            vars(worker_half().runner.worker._mover).pop(method, None)
 
     def end_jobs_once_counted(self):
         """Let every job end just after vLLM has read the worker's counters."""
-        rank = worker_half().rank
-        take = rank.metrics.take
-        rank.metrics.take = lambda: (take(), rank.drain())[0]
+        rank = worker_half().runner
+        take = rank.worker.metrics.take
+        rank.worker.metrics.take = lambda: (take(), rank.drain())[0]
 
     def slow_down(self, method, seconds, rank=None):
         """Delay a mover's saves ("stage") or the copies of its loads ("_load")."""
-        mover = worker_half().rank._crew.mover
+        mover = worker_half().runner.worker._mover
         if rank in (None, self.rank):
             real = getattr(type(mover), method)
             setattr(mover, method, lambda *args: (time.sleep(seconds), real(mover, *args))[1])

@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.engines import SIZES
 from tests.real_vllm.engine import VOCABULARY, in_child
+from tests.support.engines import SIZES
 
 COMMON = SIZES | {"vocab_size": VOCABULARY, "tie_word_embeddings": False}
 KINDS = {

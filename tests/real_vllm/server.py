@@ -11,8 +11,9 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.engines import free_port
 from tests.real_vllm.engine import eventually
+from tests.support import ROOT
+from tests.support.engines import free_port
 
 
 class Server:
@@ -57,7 +58,7 @@ def serving(tmp_path, command):
         "VLLM_ENABLE_V1_MULTIPROCESSING": "1",
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",
         "VLLM_LOG_STATS_INTERVAL": "1",
-        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]),
+        "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]),
     }
     server = Server(port)
     server.log = tmp_path / "log"

@@ -17,10 +17,10 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from kvlift.engines.naming.checkpoint import SMALL_BYTES
 from kvlift.engines.vllm.config_fields import HARMLESS
 from kvlift.engines.vllm.variables import is_harmless
-from tests.commands import namespaces
-from tests.engines import stores
 from tests.real_vllm.engine import C, Engine, eventually, in_child, tokens
-from tests.released import unpack_release
+from tests.support.commands import namespaces
+from tests.support.engines import stores
+from tests.support.released import unpack_release
 
 PROMPT = tokens(4 * C + 1)
 

@@ -7,10 +7,10 @@ from contextlib import closing
 
 import pytest
 
+from kvlift.client import BlockingClient
+from kvlift.client.launch import runtime_folder
 from kvlift.engines.vllm import transfer_config
-from kvlift.store.client import Connection
-from kvlift.store.launch import runtime_folder
-from kvlift.tiers.guard import OPEN_SECONDS
+from kvlift.tiers.executor import OPEN_SECONDS
 from tests.real_mooncake.servers import MIB, Cluster
 from tests.real_vllm.engine import C, Engine, assert_close, elsewhere, eventually, in_child, sampling, tokens
 
@@ -82,7 +82,7 @@ def test_a_frozen_owner_a_bad_chunk_and_a_reset(models, cluster):
             other.send(("answer", prompt))
             answer = other.recv()
             for path in runtime_folder().glob("*.sock"):
-                with closing(Connection.to(path)) as store:
+                with closing(BlockingClient.connect(path)) as store:
                     store.flush()
             return answer
 

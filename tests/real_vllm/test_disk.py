@@ -7,8 +7,8 @@ from multiprocessing import Pipe, get_context
 import pytest
 
 from kvlift.tiers.disk.files import DATA
-from tests.engines import stores
 from tests.real_vllm.engine import C, Engine, assert_close, eventually, in_child, tokens
+from tests.support.engines import stores
 
 PROMPT = tokens(6 * C + 1)
 

@@ -5,9 +5,9 @@ import threading
 import pytest
 
 from kvlift.units import MIB
-from tests.engines import stores
-from tests.faulty import FaultyTier, serving
 from tests.real_vllm.engine import C, Engine, assert_close, eventually, in_child, sampling, tokens
+from tests.support.engines import stores
+from tests.support.faulty_tier import FaultyTier, serving
 
 # `models` makes pytest's folder before each test gets a TMPDIR of its own.
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("models")]

@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request
 
-from kvlift.engines.vllm.prompts import Prompt, RequestKeys
-from tests.commands import kvlift, namespaces, reading
+from kvlift.engines.vllm.request import RequestKeys, VllmRequest
 from tests.real_vllm.engine import C, Engine, assert_close, eventually, in_child, sampling, tokens
+from tests.support.commands import kvlift, namespaces, reading
 
 PROMPT = tokens(4 * C + 1)
 
@@ -115,8 +115,8 @@ def test_salts_and_embeddings(models):
 
 def digests(ids, lookahead=0, run="", **options):
     request = Request("name", ids, sampling(), None, **options)
-    prompt = Prompt(request, RequestKeys(request, run, None, None), C, lookahead, False, None)
-    return [*islice(prompt.hashes(""), prompt.final(len(ids)) // C)]
+    prompt = VllmRequest(request, RequestKeys(request, run, None, None), C, lookahead, False, None)
+    return [*islice(prompt.digests(""), prompt.final_tokens(len(ids)) // C)]
 
 
 @pytest.mark.each_release

@@ -12,8 +12,8 @@ import yaml
 from kvlift import ConfigError
 from kvlift.engines.vllm import transfer_config
 from kvlift.engines.vllm.launch import FLAG
-from tests.commands import kvlift
 from tests.real_vllm.engine import in_child
+from tests.support.commands import kvlift
 
 pytestmark = pytest.mark.each_release
 

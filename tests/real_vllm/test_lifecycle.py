@@ -5,15 +5,15 @@ import time
 import pytest
 from vllm.v1.request import RequestStatus
 
-from kvlift.planner.request import Phase
-from tests.engines import stores
+from kvlift.scheduler.request import RequestPhase
 from tests.real_vllm.engine import C, Engine, assert_close, eventually, in_child, sampling, tokens
+from tests.support.engines import stores
 
 pytestmark = pytest.mark.cpu
 
 
 def phases(engine):
-    return [request.phase for request in engine.half.planner._requests.values()]
+    return [request.phase for request in engine.half.offload._requests.values()]
 
 
 @pytest.mark.parametrize("kind", ["llama", "window"])
@@ -79,7 +79,7 @@ def test_an_abort_in_any_state(models):
     prompt = tokens(2 * C + 1, "finishing")
     name = engine.add("finishing", prompt, sampling(1))
     engine.step_until(lambda: not engine.scheduler.requests)
-    assert engine.half.planner.busy
+    assert engine.half.offload.has_jobs
     engine.frontend.engine_core.abort_requests([name])
     engine.assert_clean()
     assert engine.hit(prompt) == 2 * C
@@ -89,7 +89,7 @@ def test_an_abort_in_any_state(models):
     engine.forget()
     engine.add("looking up", stored)
     engine.frontend.step()
-    assert phases(engine) == [Phase.WAITING]
+    assert phases(engine) == [RequestPhase.WAITING]
     engine.abort("looking up")
     store.resume()
     engine.assert_clean()
@@ -116,13 +116,13 @@ def test_the_last_save_is_counted_before_the_engine_goes_idle(models):
     engine.workers("slow_down", "stage", 0.1)
     engine.workers("end_jobs_once_counted")
     # An answer that the store still owes would keep the engine stepping, and so hide a late count.
-    directory, ask = engine.half._directory, engine.half._directory.ask_changes
+    client, ask = engine.half._client, engine.half._client.request_changes
 
     def ask_and_wait(evictions):
         ask(evictions)
-        eventually(lambda: directory.poll() or not directory.waiting)
+        eventually(lambda: client.poll() or not client.has_pending_io)
 
-    directory.ask_changes = ask_and_wait
+    client.request_changes = ask_and_wait
     engine.answer(tokens(4 * C + 1), sampling(1))
     counted = engine.counted()
     assert counted["saved_chunks[raw]"] == 4
@@ -136,7 +136,7 @@ def test_a_failed_load_is_recomputed_from_the_bad_chunk_on(models, kind):
     """Case 10."""
     engine, prompt = Engine(models[kind], dtype="float32"), tokens(6 * C + 1)
     reference = engine.answer(prompt)
-    whole = [lane.rule.reach for lane in engine.half.planner._lanes].index(None)
+    whole = [spec.lookback_tokens for spec in engine.half.offload._groups].index(None)
     engine.workers("damage", 6 * whole + 2)
     answer, counted = engine.replay(prompt)
     assert_close([answer], [reference])
@@ -162,7 +162,7 @@ def test_a_store_that_is_killed_or_frozen_costs_recomputes_until_it_is_back(mode
     engine.workers("slow_down", "_load", 0.3)
     engine.forget()
     engine.add("loading", prompt)
-    engine.step_until(lambda: phases(engine) == [Phase.LOADING])
+    engine.step_until(lambda: phases(engine) == [RequestPhase.LOADING])
     stores()[0].kill()
     assert engine.settle() == {"loading": reference}
     engine.workers("mend")
@@ -172,8 +172,8 @@ def test_a_store_that_is_killed_or_frozen_costs_recomputes_until_it_is_back(mode
     engine.forget()
     engine.add("looked up", prompt)
     engine.step_until(lambda: True)
-    (request,) = engine.half.planner._requests.values()
-    eventually(lambda: engine.half._directory.answer(request.lookup.question))
+    (request,) = engine.half.offload._requests.values()
+    eventually(lambda: engine.half._client.poll_lookup(request.lookup.pending))
     (store,) = stores()
     store.kill()
     eventually(lambda: store not in stores())
@@ -231,7 +231,7 @@ def test_a_reset_with_saves_in_flight(models):
         engine.llm.generate({"prompt_token_ids": prompt}, sampling(1))
         if cycle != 2:
             engine.frontend.step()
-        assert engine.half.planner.busy
+        assert engine.half.offload.has_jobs
         assert engine.llm.reset_prefix_cache(reset_connector=forgets)
         engine.assert_clean()
         assert [engine.hit(own, sampling(1)) for own in (prompt, stored)] == [0 if forgets else 2 * C] * 2

@@ -20,8 +20,8 @@ recurrent = pytest.mark.skipif(
 def test_a_hit_is_exact_in_every_lane(models, kind):
     engine, prompt = Engine(models[kind]), tokens(4 * C + 1)
     reference = engine.assert_exact_hit(prompt, 4 * C)
-    for lane in range(len(engine.half._group_ids)):
-        engine.workers("zero_store", lane)
+    for group_id in range(len(engine.half._group_ids)):
+        engine.workers("zero_store", group_id)
         answer, counted = engine.replay(prompt)
         assert counted["loaded_tokens[host]"] == 4 * C
         assert answer != reference
@@ -51,7 +51,7 @@ def test_the_whole_prompt_is_never_claimed(models):
 
 @in_child
 def test_a_window_loads_its_last_blocks_only_and_never_the_placeholder(models):
-    """Case 15, with the smallest blocks that the CPU has. `test_planner.py` tries every length."""
+    """Case 15, with the smallest blocks that the CPU has. `test_scheduler.py` tries every length."""
     options = {"block_size": 32, "hf_overrides": {"sliding_window": 64}, "prefix_cache_retention_interval": None}
     engine = Engine(models["window"], {"chunk_tokens": 32}, **options)
     for length in (1, 32, 33, 64, 65, 66, 97, 128, 129, 200):
@@ -99,7 +99,9 @@ def test_recurrent_state_is_resumed_at_a_chunk_and_bounds_the_hit(models):
     _, counted = engine.replay([*longer[: 3 * chunk + 1], 5])
     assert (counted["loaded_tokens[host]"], counted["missed_tokens[incomplete]"]) == (2 * chunk, chunk)
     assert engine.hit([*longer[: chunk + 1], 5]) == 0
-    engine.assert_zeros_show(prompt, reference, lane=[lane.state for lane in engine.half.planner._lanes].index(True))
+    engine.assert_zeros_show(
+        prompt, reference, group_id=[spec.is_state for spec in engine.half.offload._groups].index(True)
+    )
 
 
 @pytest.mark.each_release
@@ -115,7 +117,7 @@ def test_a_chat_with_recurrent_state_hits_as_far_as_on_the_device(models):
     reference, on_device = engine.answer(prompt, params), engine.counted()["engine_tokens"]
     answer, counted = engine.replay(prompt, params)
     assert (answer, counted["loaded_tokens[host]"]) == (reference, on_device)
-    engine.assert_zeros_show(prompt, reference, params, lane=0)
+    engine.assert_zeros_show(prompt, reference, params, group_id=0)
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.cpu)])
@@ -129,7 +131,7 @@ def test_latent_kv_is_stored_once_and_restored_on_every_rank(models, ranks):
     assert engine.metrics()["kv_bytes"] == 4 * C * 576 * 2 * 2
     answer, counted = engine.replay(prompt, params)
     assert counted["loaded_tokens[host]"] == 4 * C
-    pages = 2 * 4 * C // engine.half.planner._lanes[0].rule.block_size
+    pages = 2 * 4 * C // engine.half.offload._groups[0].block_size
     for before, after in zip(computed, engine.workers("pages"), strict=True):
         assert len(set(before) & set(after)) >= pages
     engine.assert_zeros_show(prompt, answer, params)

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from kvlift.metrics import METRICS
-from tests.engines import stores
 from tests.real_vllm.engine import C, eventually, tokens
 from tests.real_vllm.server import serving
+from tests.support.engines import stores
 
 pytestmark = pytest.mark.cpu
 SMALL = (

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kvlift.engines.vllm.pages import shares_of
-from tests.simulated import lane
+from kvlift.engines.vllm.shards import shards_of
+from tests.support.simulated_engine import group_spec
 
 pytestmark = pytest.mark.each_release
 
@@ -29,18 +29,18 @@ def spaces(group_spec, tensor, backend="FLASH_ATTN", cache_dtype="auto", max_tp_
     group = SimpleNamespace(kv_cache_specs=dict.fromkeys(names, SimpleNamespace(max_tp_shards=max_tp_shards)))
     kv_cache_config = SimpleNamespace(kv_cache_groups=[group], num_blocks=NUM_BLOCKS)
     caches = {name: tensor.clone() for name in names}
-    return [share.space.hex() for share in shares_of(config, kv_cache_config, {0: group_spec}, caches, MODEL, 1)]
+    return [shard.space.hex() for shard in shards_of(config, kv_cache_config, {0: group_spec}, caches, MODEL, 1)]
 
 
 def test_full_attention():
     tensor = torch.zeros(NUM_BLOCKS, 2, 16, 128, dtype=torch.bfloat16)
-    assert spaces(lane(64, 16), tensor) == ["2f1d4eb4cc93c2c0781652d4e08a7f3f"]
-    assert spaces(lane(64, 16), tensor, backend="CPU_ATTN") == ["1d106be0808c55bbd444aabd11ef23ac"]
-    assert spaces(lane(64, 16), tensor, max_tp_shards=1) == ["a72c7fd811de5f5cb32b47b25a78e8d0"]
-    assert spaces(lane(64, 16), tensor.to(torch.uint8), cache_dtype="fp8") == ["0b840fe29f151b3ff7424095963d2b31"]
+    assert spaces(group_spec(64, 16), tensor) == ["2f1d4eb4cc93c2c0781652d4e08a7f3f"]
+    assert spaces(group_spec(64, 16), tensor, backend="CPU_ATTN") == ["1d106be0808c55bbd444aabd11ef23ac"]
+    assert spaces(group_spec(64, 16), tensor, max_tp_shards=1) == ["a72c7fd811de5f5cb32b47b25a78e8d0"]
+    assert spaces(group_spec(64, 16), tensor.to(torch.uint8), cache_dtype="fp8") == ["0b840fe29f151b3ff7424095963d2b31"]
 
 
 def test_a_window_and_a_state():
     tensor = torch.zeros(NUM_BLOCKS, 2, 16, 128, dtype=torch.bfloat16)
-    assert spaces(lane(64, 16, reach=31), tensor) == ["4e5aaff50d7c227132bc53e9b8875bb7"]
-    assert spaces(lane(64, 64, state=True), tensor) == ["087471c098b1bbe34ce1359e6a0c65ff"]
+    assert spaces(group_spec(64, 16, reach=31), tensor) == ["4e5aaff50d7c227132bc53e9b8875bb7"]
+    assert spaces(group_spec(64, 64, state=True), tensor) == ["087471c098b1bbe34ce1359e6a0c65ff"]

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.engines import stores
 from tests.real_vllm.engine import C, Engine, eventually, in_child, sampling, tokens
+from tests.support.engines import stores
 
 
 @pytest.mark.parametrize("kind", ["llama", "window"])

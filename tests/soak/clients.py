@@ -13,24 +13,24 @@ from functools import partial
 import numpy as np
 
 import kvlift
-from kvlift import keys
-from kvlift.cache.crew import Crew
-from kvlift.cache.rank import Rank
-from kvlift.cache.shares import Share
-from kvlift.cache.solo import Solo
+from kvlift.client.launch import NamedStore
+from kvlift.client.nonblocking import NonBlockingClient
 from kvlift.config import Settings
-from kvlift.planner import Lane, Planner, Rule
-from kvlift.store.directory import StoreDirectory
-from kvlift.store.launch import NamedStore
-from kvlift.store.protocol import Name
+from kvlift.core import keys
+from kvlift.core.groups import KVGroupSpec
+from kvlift.engines.sglang.linker_scheduler import ChunksToSave, LinkerScheduler
+from kvlift.engines.vllm.job_runner import JobRunner
+from kvlift.scheduler.scheduler import OffloadScheduler
 from kvlift.units import KIB
+from kvlift.worker import OffloadWorker
+from kvlift.worker.shards import engine_shard
 from tests.soak.slate import CALLS
 from tests.soak.truth import BLOCK, CHUNK, LONGEST, Pages, prompt
-from tests.support import AXES
+from tests.support.kv import AXES
 
 M_MMAP_THRESHOLD = -3
 EACH, BLOCKS, WINDOW = CHUNK // BLOCK, LONGEST // BLOCK, 128
-LANE = Lane(Rule(CHUNK, BLOCK, None))
+SPEC = KVGroupSpec(CHUNK, BLOCK, None)
 GROUPS = {
     "full": partial(kvlift.Group, axes=AXES),
     "window": partial(kvlift.Group, axes=AXES, window=WINDOW),
@@ -106,19 +106,19 @@ class Library:
 
 
 class Request:
-    loads = True
+    may_load = True
 
     def __init__(self, name, tokens):
-        self.name, self.tokens, self.length, self.save_limit = name, tokens, len(tokens), len(tokens)
+        self.name, self.tokens, self.num_prompt_tokens, self.max_save_tokens = name, tokens, len(tokens), len(tokens)
         self.phase, self.table, self.computed, self.weights, self.tiers = "waiting", [], 0, "", {}
 
-    def hashes(self, epoch):
+    def digests(self, epoch):
         return keys.of_tokens(self.tokens.tobytes(), CHUNK, epoch)
 
-    def saved(self, *_):
+    def on_saved(self, *_):
         pass
 
-    def closed(self):
+    def on_closed(self):
         pass
 
 
@@ -130,10 +130,14 @@ class Scheduler:
     def __init__(self, store, slate, rng):
         self.slate, self.rng, self.weights = slate, rng, ""
         self.pages = [Pages(f"engine {rank}", 4 * BLOCKS, 1, slate) for rank in range(2)]
-        shares = [Share(0, LANE, kvlift.Group(own.tensor, AXES), "engine", n, True) for n, own in enumerate(self.pages)]
-        self.ranks = [Rank([share], Settings(store=store), "", "engine") for share in shares]
-        self.directory = StoreDirectory(store)
-        self.planner = Planner([LANE], [[share.space for share in shares]], 2, self.directory, self)
+        shards = [
+            engine_shard(0, SPEC, kvlift.Group(own.tensor, AXES), "engine", n, True) for n, own in enumerate(self.pages)
+        ]
+        self.ranks = [
+            JobRunner(OffloadWorker.for_rank([shard], Settings(store=store), "", "engine")) for shard in shards
+        ]
+        self.client = NonBlockingClient(store)
+        self.scheduler = OffloadScheduler([SPEC], shards, 2, self.client, self)
         self.free, self.uses = [*range(4 * BLOCKS)], Counter()
         self.requests, self.jobs, self.arrived, self.failed = {}, {}, Counter(), set()
 
@@ -148,33 +152,33 @@ class Scheduler:
 
     def step(self, busy):
         with self.slate.timing("engine step"):
-            self.directory.poll()
+            self.client.poll()
             if busy and len(self.requests) < 4 and self.rng.random() < 0.3:
                 request = Request(os.urandom(8).hex(), prompt(self.rng))
                 self.requests[request.name] = request
-                self.planner.arrive(request.name, request, request.length - 1)
+                self.scheduler.add_request(request.name, request, request.num_prompt_tokens - 1)
             if busy and self.rng.random() < 0.003:
                 self.weights = os.urandom(8).hex()
-                self.planner.reset(self.weights)
+                self.scheduler.reset(self.weights)
                 self.slate.resets += 1
             for request in [*self.requests.values()]:
                 self._schedule(request)
-        orders = self.planner.orders(idle=not self.requests)
-        self.jobs |= {job.id: [time.monotonic(), len(self.ranks)] for job in (*orders.loads, orders.save) if job}
+        orders = self.scheduler.take_jobs(step_is_empty=not self.requests)
+        self.jobs |= {job.job_id: [time.monotonic(), len(self.ranks)] for job in (*orders.loads, orders.save) if job}
         self.slate.began[CALLS.index("engine job")] = min((began for began, _ in self.jobs.values()), default=0)
         for rank in self.ranks:
             with self.slate.timing("engine step"):
                 for load in orders.loads:
-                    rank.load(load, rank.fence())
+                    rank.start_load(load, rank.worker.fence())
                 if orders.save:
-                    rank.save(orders.save, rank.fence())
+                    rank.start_save(orders.save, rank.worker.fence())
                 self._collect(rank)
-        self.planner.metrics.take()
+        self.scheduler.metrics.take()
         self.slate.held = len(self.uses)
-        return not (busy or self.requests or self.planner.busy)
+        return not (busy or self.requests or self.scheduler.has_jobs)
 
     def close(self):
-        self.directory.close()
+        self.client.close()
         for rank in self.ranks:
             rank.close()
 
@@ -189,38 +193,41 @@ class Scheduler:
             self._admit(request)
         elif request.phase == "running" and luck < 0.06:
             self._preempt(request)
-        elif request.phase == "running" and request.computed < request.length:
-            start, request.computed = request.computed, min(request.length, request.computed + 8 * CHUNK)
+        elif request.phase == "running" and request.computed < request.num_prompt_tokens:
+            start, request.computed = request.computed, min(request.num_prompt_tokens, request.computed + 8 * CHUNK)
             request.weights = request.weights if start else self.weights
             for pages in self.pages:
                 which = range(start // BLOCK, request.computed // BLOCK)
                 pages.compute(request.weights, request.tokens, request.table, which)
-            self.planner.advance(request.name, start, request.computed, lambda: [request.table])
+            self.scheduler.on_step(request.name, start, request.computed, lambda: [request.table])
         elif request.phase == "running":
             self._finish(request)
 
     def _admit(self, request):
-        blocks = -(-request.length // BLOCK)
-        if len(self.free) < blocks or (hit := self.planner.lookup(request.name, 0, request.length - 1)) is None:
+        blocks = -(-request.num_prompt_tokens // BLOCK)
+        if (
+            len(self.free) < blocks
+            or (hit := self.scheduler.lookup(request.name, 0, request.num_prompt_tokens - 1)) is None
+        ):
             return
         request.table, self.free[-blocks:] = self.free[-blocks:], []
         self.hold(request.table)
         request.phase, request.computed, request.weights = "loading" if hit else "running", hit, self.weights
         if hit:
-            request.tiers = self.planner.admit(request.name, hit, [request.table])
+            request.tiers = self.scheduler.schedule_load(request.name, hit, [request.table])
 
     def _collect(self, rank):
-        arrived, failed = rank.progress()
+        arrived, failed = rank.take_finished_loads()
         self.arrived.update(arrived)
         self.failed |= failed
         for request in [self.requests[name] for name in arrived if self.arrived[name] == len(self.ranks)]:
             self._end_load(request)
-        for job, ok in rank.take_ended().items():
-            self.planner.report(job, ok)
+        for job, ok in rank.take_ended_jobs().items():
+            self.scheduler.report_job(job, ok)
             self.jobs[job][1] -= 1
             if not self.jobs[job][1]:
                 self.slate.ended("engine job", self.jobs.pop(job)[0])
-        rank.metrics.take()
+        rank.worker.metrics.take()
 
     def _end_load(self, request):
         del self.arrived[request.name]
@@ -241,7 +248,7 @@ class Scheduler:
         request.phase, request.table, request.computed = "waiting", [], 0
 
     def _finish(self, request):
-        self.planner.finish(request.name, request.computed, lambda: [request.table])
+        self.scheduler.finish_request(request.name, request.computed, lambda: [request.table])
         # As in vLLM, the blocks of a request that is aborted while it loads are freed when the load ends.
         if request.phase == "loading":
             request.phase = "aborted"
@@ -255,15 +262,14 @@ class Claimant:
     STEPS_A_SECOND = 6
 
     def __init__(self, store, slate, rng):
-        self.slate, self.rng, self.pages = slate, rng, Pages("solo", BLOCKS, 2, slate)
-        share = Share(0, LANE, kvlift.Group(self.pages.tensor, AXES), "solo", 0, True)
-        groups, name = [(share.group, share.format)], Name([share.space], "solo")
-        self.crew = Crew(self.pages.tensor.device, groups, Settings(), NamedStore(store), name, for_engine=True)
-        self.solo, self.hit = Solo(self.crew, [share], [LANE.rule], 1), None
+        self.slate, self.rng, self.pages = slate, rng, Pages("linker", BLOCKS, 2, slate)
+        shard = engine_shard(0, SPEC, kvlift.Group(self.pages.tensor, AXES), "linker", 0, True)
+        self.worker = OffloadWorker([shard], Settings(), NamedStore(store), "linker", for_engine=True)
+        self.linker, self.hit = LinkerScheduler(self.worker, 1), None
 
     def step(self, busy):
-        self.solo.step()
-        self.crew.metrics.take()
+        self.linker.begin_step()
+        self.worker.metrics.take()
         # A step after its lookup, so that the store has had time to die.
         if self.hit is not None:
             self._serve(*self.hit)
@@ -272,27 +278,31 @@ class Claimant:
             tokens = prompt(self.rng)
             digests = [*keys.of_tokens(tokens.tobytes(), CHUNK, None)]
             with self.slate.timing("claim"):
-                lengths, _ = self.solo.lookup(os.urandom(8).hex(), digests)
+                lengths, _ = self.linker.lookup(os.urandom(8).hex(), digests)
             if self.rng.random() < 0.15:
                 self.slate.aborts += 1
             else:
-                self.hit = tokens, digests, lengths and self.solo.accept(digests[lengths[-1] - 1], lengths[-1] * CHUNK)
+                self.hit = (
+                    tokens,
+                    digests,
+                    lengths and self.linker.accept(digests[lengths[-1] - 1], lengths[-1] * CHUNK),
+                )
         return not busy
 
     def close(self):
         self.step(busy=False)
-        self.solo.close()
-        self.crew.close()
+        self.linker.close()
+        self.worker.close()
 
     def _serve(self, tokens, digests, hit):
         table = np.array(self.rng.sample(range(BLOCKS), len(digests) * EACH))
         self.pages.spoil(table)
         if hit:
             with self.slate.timing("claim"):
-                assert self.solo.load([hit], [{0: table}], None).finish()
-            self.slate.count(hit.tokens)
-            self.pages.check("", tokens, table, range(hit.chunks * EACH))
+                assert self.linker.load([hit], [{0: table}], None).result().tokens
+            self.slate.count(hit.tokens_by_tier)
+            self.pages.check("", tokens, table, range(hit.num_chunks * EACH))
         self.pages.compute("", tokens, table, range(len(table)))
         with self.slate.timing("engine job"):
-            self.solo.save(lambda: {0: (digests, table)}, len(digests))
-            self.solo.pop_save()
+            self.linker.save(lambda: {0: ChunksToSave(digests, table)}, len(digests))
+            self.linker.pop_save()

@@ -7,8 +7,8 @@ import threading
 from contextlib import closing, suppress
 
 import kvlift
-from kvlift.store.client import Connection, StoreDown
-from tests.support import MARK, marked_pool
+from kvlift.client import BlockingClient, StoreDown
+from tests.support.kv import MARK, marked_pool
 
 MODEL = "secret"
 
@@ -51,7 +51,9 @@ def clear(store, model):
 
 def places_with_the_mark(store):
     """Of the arena, as a new client maps it, and the folder's files. None if either can't be read just now."""
-    with suppress(StoreDown, FileNotFoundError), closing(Connection.to(store.path)) as newcomer:
-        contents = {"the arena": bytes(newcomer.map())} | {own.name: own.read_bytes() for own in store.disk.iterdir()}
+    with suppress(StoreDown, FileNotFoundError), closing(BlockingClient.connect(store.path)) as newcomer:
+        contents = {"the arena": bytes(newcomer.map_arena())} | {
+            own.name: own.read_bytes() for own in store.disk.iterdir()
+        }
         return [place for place, content in contents.items() if MARK in content]
     return None

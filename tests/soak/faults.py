@@ -17,11 +17,11 @@ import psutil
 
 from kvlift.tiers.disk.files import DATA, INDEX
 from kvlift.units import KIB
-from tests.drives import fill
 from tests.soak import erasures
 from tests.soak.rig import DISK, MAX_AGE_SECONDS, START_SECONDS
 from tests.soak.slate import GRACE_SECONDS
-from tests.support import eventually
+from tests.support.drives import fill
+from tests.support.kv import eventually
 
 FILL_SECONDS = 30
 

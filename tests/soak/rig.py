@@ -12,14 +12,13 @@ from pathlib import Path
 
 import psutil
 
-from kvlift.store.client import Connection, StoreDown
-from kvlift.store.protocol import Survey, Surveyed
+from kvlift.client import BlockingClient, StoreDown
 from kvlift.units import MIB
 from tests.real_mooncake.servers import Cluster
 from tests.soak import clients
 from tests.soak.erasures import Erasures
 from tests.soak.slate import Slate
-from tests.support import alive, eventually
+from tests.support.kv import alive, eventually
 
 HOST, DISK, POOL = 4 * MIB, 24 * MIB, 192 * MIB
 START_SECONDS, MAX_AGE_SECONDS = 120, 3
@@ -76,8 +75,8 @@ class Store:
         eventually(lambda: self.survey() or self.process.poll() is not None, START_SECONDS)
 
     def survey(self):
-        with suppress(StoreDown), closing(Connection.to(self.path)) as store:
-            return store.ask(Survey(), Surveyed)
+        with suppress(StoreDown), closing(BlockingClient.connect(self.path)) as store:
+            return store.contents()
         return None
 
     def end(self, how=signal.SIGKILL):

@@ -17,7 +17,7 @@ from kvlift.units import MIB, format_size
 from tests.soak.faults import FAULTS
 from tests.soak.rig import START_SECONDS, Rig
 from tests.soak.slate import CALLS, DEADLINES, TIERS
-from tests.support import alive
+from tests.support.kv import alive
 
 TICK_SECONDS = 0.1
 FAULT_EVERY_SECONDS, LONGEST_FAULT_SECONDS = 10, 12

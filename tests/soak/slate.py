@@ -4,11 +4,11 @@ import ctypes
 import time
 from contextlib import contextmanager
 
-from kvlift.cache.link import ENGINE_DEADLINE_SECONDS
-from kvlift.cache.solo import WAIT_SECONDS
-from kvlift.cache.streaming import STALL_SECONDS
-from kvlift.store.client import DEADLINE_SECONDS
-from kvlift.tiers.guard import DEADLINE_SECONDS as TIER_SECONDS
+from kvlift.client.connection import DEADLINE_SECONDS
+from kvlift.engines.sglang.linker_scheduler import WAIT_SECONDS
+from kvlift.tiers.executor import DEADLINE_SECONDS as TIER_SECONDS
+from kvlift.worker.prefix_load import STALL_SECONDS
+from kvlift.worker.session import ENGINE_DEADLINE_SECONDS
 
 TIERS = ("host", "disk", "cluster")
 DEADLINES = {

@@ -4,12 +4,13 @@ import signal
 import time
 from contextlib import ExitStack, closing
 
-from kvlift.store.client import Connection
-from kvlift.store.protocol import LENGTH, MAX_FRAME, PAGE, Lease, Leased
+from kvlift.client import BlockingClient
+from kvlift.core.places import PAGE
+from kvlift.protocol import LENGTH, MAX_FRAME, LeaseReply, LeaseRequest
 from tests.soak.faults import Fault
 from tests.soak.run import soak
 from tests.soak.slate import CALLS, DEADLINES, GRACE_SECONDS
-from tests.support import MARK, eventually
+from tests.support.kv import MARK, eventually
 
 SECONDS = 12
 
@@ -18,9 +19,9 @@ def test_every_check_fails_on_what_it_looks_for(tmp_path):
     def sabotage(rig, _):
         began = time.monotonic()
         # Descriptors and a lease that stay, no hits from the cluster, and a crash.
-        store, *_ = [stack.enter_context(closing(Connection.to(rig.store.path))) for _ in range(5)]
+        store, *_ = [stack.enter_context(closing(BlockingClient.connect(rig.store.path))) for _ in range(5)]
         rig.owner.kill()
-        store.ask(Lease([]), Leased)
+        store.ask(LeaseRequest([]), LeaseReply)
         rig.clients["mortal cache"].process.kill()
         # A copy of marked KV that no erasure knows of.
         (rig.expiring.disk / "copy").write_bytes(MARK)
@@ -41,7 +42,7 @@ def test_every_check_fails_on_what_it_looks_for(tmp_path):
         time.sleep(DEADLINES["engine step"] + GRACE_SECONDS + 0.1)
         client.process.send_signal(signal.SIGCONT)
         # One wrong byte in each page of host memory, where nothing has a checksum.
-        arena, deadline = store.map(), time.monotonic() + 60
+        arena, deadline = store.map_arena(), time.monotonic() + 60
         while not any(slate.wrong_bytes for slate in rig.slates) and time.monotonic() < deadline:
             arena[PAGE - 1 :: PAGE] = b"\xff" * (len(arena) // PAGE)
             time.sleep(0.1)

@@ -7,7 +7,7 @@ from hashlib import blake2b
 import numpy as np
 import torch
 
-from tests.support import bits, gaussian
+from tests.support.kv import bits, gaussian
 
 BLOCK, CHUNK, LONGEST = 16, 64, 96 * 64
 CHATS_A_SECOND, OLDEST_SECONDS = 1.5, 40

@@ -1,7 +1,7 @@
-"""The library API: a planner and a mover in one process, beside a store."""
+"""The library's API: a thin layer of argument checks over an `OffloadWorker`."""
 
 from kvlift.cache.cache import Cache
-from kvlift.cache.loading import Loaded, Loading
-from kvlift.cache.saving import Saved
+from kvlift.worker.loading import Loaded, Loading
+from kvlift.worker.saver import Saved
 
 __all__ = ["Cache", "Loaded", "Loading", "Saved"]

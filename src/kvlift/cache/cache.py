@@ -1,37 +1,39 @@
-"""`Cache`, which checks each call and hands it to the loader or the saver."""
+"""`Cache`, which checks each call's arguments and hands it to an `OffloadWorker`."""
 
-import time
 import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from itertools import chain
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeAlias
 
-from kvlift.cache.accounts import Accounts
-from kvlift.cache.crew import Crew, holds
-from kvlift.cache.jobs import Jobs
-from kvlift.cache.loading import Loading
-from kvlift.cache.prefix import Geometry
-from kvlift.cache.saving import Saved
-from kvlift.cache.signals import guard
+from kvlift.cache.arguments import CacheLayout
+from kvlift.cache.hit_counter import HitCounter
+from kvlift.cache.open_jobs import OpenJobs
+from kvlift.client.launch import NamedStore, PrivateStore
 from kvlift.config import load_settings
+from kvlift.core.context import NO_REQUEST
+from kvlift.core.keys import Hashes
+from kvlift.core.namespaces import EngineIdentity
 from kvlift.errors import UsageError
-from kvlift.keys import Hashes
 from kvlift.layout import PagedKV
 from kvlift.logs import announce
-from kvlift.namespaces import Origin
 from kvlift.stats import Stats
-from kvlift.store.client import StoreDown
-from kvlift.store.launch import NamedStore, PrivateStore
-from kvlift.store.protocol import Name, Probe, Promise, Report
 from kvlift.transfer.codec import Array
+from kvlift.worker.loading import Loading
+from kvlift.worker.saver import Saved
+from kvlift.worker.signals import deferred_signals
+from kvlift.worker.worker import OffloadWorker, describe_capacity
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Integers: TypeAlias = "Sequence[int] | Array | Tensor"
+
+SAVE_WAIT_SECONDS = 5.0
+"""How long a save waits for a store, or for room in it."""
+_COUNTERS = ("lookups", "loaded_tokens", "saved_chunks", "dropped_chunks", "errors", "reconnects")
 
 
 class Cache:
@@ -44,55 +46,45 @@ class Cache:
     are the cache's until its future is done.
     """
 
-    _origin: Origin | None = None
+    _identity: EngineIdentity | None = None
     """For an adapter that knows more of its model than a name."""
 
     def __init__(self, kv: PagedKV, model: str, **settings: object) -> None:
         config = load_settings(settings)
-        self._geometry = geometry = Geometry(kv, model, config.chunk_tokens)
-        self._jobs = Jobs()
+        self._layout = CacheLayout(kv, model, config.chunk_tokens)
         launcher = NamedStore(config.store) if config.store else PrivateStore(config)
-        name = Name([track.space for track in geometry.tracks], model.encode(errors="replace").decode())
-        groups = [(kv.groups[track.name], track.format) for track in geometry.tracks]
-        origin = self._origin or Origin("Cache", "", {"model": model})
-        crew = Crew(kv.device, groups, config, launcher, name, origin, [track.layout for track in geometry.tracks])
-        self._herald, self._accounts = crew.herald, Accounts(crew.metrics, config.log_requests, self.chunk_tokens)
-        self._metrics, self._link, self._loader, self._saver = crew.metrics, crew.link, crew.loader, crew.saver
+        shown_name = model.encode(errors="replace").decode()
+        identity = self._identity or EngineIdentity("Cache", "", {"model": model})
+        self._worker = worker = OffloadWorker(self._layout.shards, config, launcher, shown_name, identity)
         try:
-            announce(holds(crew.link.capacity, crew.chunk_bytes, self.chunk_tokens, crew.packs))
+            chunk_bytes = sum(shard.max_chunk_bytes for shard in worker.shards)
+            announce(describe_capacity(worker.store_capacity, chunk_bytes, self.chunk_tokens, worker.packs))
         except BaseException:
-            crew.close()
+            worker.close()
             raise
-        self._jobs.on_close = crew.close
+        self._hit_counter = HitCounter(worker.metrics, config.log_requests)
+        self._open_jobs = OpenJobs(on_close=worker.close)
+        self._finalizer = weakref.finalize(self, self._open_jobs.close_in_background)
         # At exit there is nothing to do: the store ends with our connection.
-        self._finalizer = weakref.finalize(self, self._jobs.abandon)
         self._finalizer.atexit = False
 
     @property
     def chunk_tokens(self) -> int:
         """The tokens in a chunk, and so the step in which hits grow."""
-        return self._geometry.chunk_tokens
+        return self._layout.chunk_tokens
 
     @property
     def store(self) -> Path:
         """The store's socket. Another cache that is given it as the setting `store` shares the store."""
-        return self._link.path
+        return self._worker.store_path
 
     def lookup(self, tokens: "Integers | Hashes", salt: str | None = None) -> int:
         """How many leading tokens can be restored. They are kept for a few seconds, or start to come from disk."""
-        with guard, self._jobs:
-            prefix = self._geometry.prefix(tokens, salt, self._geometry.kv)
-            self._metrics.record("lookups", 1)
-            try:
-                with self._link.use() as attached:
-                    keys = prefix.keys(prefix.chunks)
-                    flags: bytes | None = attached.store.ask(Probe(keys), bytes)
-                    if hit := prefix.hit(flags or b""):
-                        attached.store.tell(Promise([keys[at] for at in sorted(chain(*prefix.needed(hit)))]))
-            except StoreDown:
-                hit, flags = 0, None
-            self._accounts.lookup(prefix, hit, flags)
-            return hit * self.chunk_tokens
+        with deferred_signals, self._open_jobs:
+            checked = self._layout.check_tokens(tokens, salt, self._layout.kv)
+            match = self._worker.lookup(checked.prefix, checked.num_chunks, NO_REQUEST)
+            self._hit_counter.count_lookup(checked.num_tokens, match)
+            return match.num_tokens
 
     def load(
         self,
@@ -108,15 +100,16 @@ class Cache:
         With `layers`, only those are loaded, one after another: see `Loading.wait_layer`. `kv` names other
         tensors of the cache's geometry, for this job alone.
         """
-        with guard, self._jobs:
-            self._link.wake()
-            kv = self._geometry.accept(kv)
-            prefix = self._geometry.prefix(tokens, salt, kv)
-            pages = self._geometry.pages(blocks, prefix.chunks, kv)
-            self._geometry.check_layers(layers)
-            started, loading = time.monotonic(), self._loader.start(prefix, pages, layers)
-            self._accounts.load(prefix, layers, started, self._link.up, loading)
-            return self._jobs.follow(loading)
+        with deferred_signals, self._open_jobs:
+            self._worker.wake_store()
+            kv = self._layout.check_kv(kv)
+            checked = self._layout.check_tokens(tokens, salt, kv)
+            targets = self._layout.check_blocks(blocks, checked.num_chunks, kv)
+            self._layout.check_layers(layers)
+            loading = self._worker.load(checked.prefix, targets, NO_REQUEST, self._worker.fence(), layers=layers)
+            self._hit_counter.count_load(checked.num_tokens, checked.prefix, loading, self._worker.store_is_up)
+            self._open_jobs.add(loading)
+            return loading
 
     def save(
         self,
@@ -127,34 +120,34 @@ class Cache:
         kv: PagedKV | None = None,
     ) -> Future[Saved]:
         """Store each whole chunk of `tokens` that isn't stored yet. Once done, it is visible to lookups."""
-        with guard, self._jobs:
-            self._link.wake()
-            kv = self._geometry.accept(kv)
-            prefix = self._geometry.prefix(tokens, salt, kv)
-            pages = self._geometry.pages(blocks, prefix.chunks, kv)
-            started, saving = time.monotonic(), self._saver.start(prefix, pages)
-            self._accounts.save(started, saving)
-            return self._jobs.follow(saving)
+        with deferred_signals, self._open_jobs:
+            self._worker.wake_store()
+            kv = self._layout.check_kv(kv)
+            checked = self._layout.check_tokens(tokens, salt, kv)
+            sources = self._layout.check_blocks(blocks, checked.num_chunks, kv)
+            saving = self._worker.save(checked.prefix, sources, NO_REQUEST, self._worker.fence(), SAVE_WAIT_SECONDS)
+            self._open_jobs.add(saving)
+            return saving
 
     def flush(self) -> None:
         """Wait for all saves started so far, and until the lower tiers have them."""
-        with guard, self._jobs:
-            self._saver.flush()
-            self._link.flush()
+        with deferred_signals, self._open_jobs:
+            self._worker.flush()
 
     def stats(self) -> Stats:
         """Still answers after `close`, with the counters alone."""
         gauges = {}
-        with guard, suppress(StoreDown, UsageError), self._jobs, self._link.use() as attached:
-            gauges = attached.store.ask(Report(), dict[str, int])
-        total = self._metrics.total
-        counted = ("lookups", "loaded_tokens", "saved_chunks", "dropped_chunks", "errors", "reconnects")
-        return Stats(**{name: total(name) for name in counted}, raw_chunks=total("saved_chunks", "raw"), **gauges)
+        with deferred_signals, suppress(UsageError), self._open_jobs:
+            gauges = self._worker.store_gauges()
+        values = {field.name: gauges[field.name] for field in fields(Stats) if field.name in gauges}
+        values |= {name: self._worker.metrics.total(name) for name in _COUNTERS}
+        values["raw_chunks"] = self._worker.metrics.total("saved_chunks", "raw")
+        return Stats(**values)
 
     def close(self) -> None:
         """Finish all jobs, and wait until a private store has gone. Calling it again does nothing."""
         self._finalizer.detach()
-        self._jobs.close()
+        self._open_jobs.close()
 
     def __enter__(self) -> Self:
         return self

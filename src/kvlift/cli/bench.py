@@ -32,9 +32,9 @@ def bench(
 
     import torch
 
-    from kvlift.bench.disk import survey_disk
-    from kvlift.bench.several import survey_all
-    from kvlift.bench.single import survey
+    from kvlift.tools.bench.disk import survey_disk
+    from kvlift.tools.bench.several import survey_all
+    from kvlift.tools.bench.single import survey
 
     if all_gpus and not torch.cuda.is_available():
         raise UsageError("--all-gpus found no GPU: leave it out to measure the CPU, or see `kvlift doctor`")

@@ -9,11 +9,11 @@ import typer
 
 from kvlift.cli.flags import AsJson
 from kvlift.cli.stores import UNNAMED, chosen, connected, names_a_store
+from kvlift.client import BlockingClient
 from kvlift.config import load_settings
+from kvlift.core.namespaces import real_paths
+from kvlift.core.status import PendingErasure, StoreContents
 from kvlift.errors import KVLiftError, UsageError
-from kvlift.namespaces import real_paths
-from kvlift.store.client import Connection
-from kvlift.store.protocol import Clear, Report, Survey, Surveyed, Unerased
 
 ERASED, CLEARS = "cluster_erased_chunks", "cluster_clears"
 PATIENCE_SECONDS, POLL_SECONDS = 10.0, 0.02
@@ -36,14 +36,9 @@ def clear(
         )
     with connected(launcher) as store:
         name = "" if model == UNNAMED else model and model.encode(errors="replace").decode()
-        before = store.ask(Report(), dict[str, int])
-        chunks = store.ask(Clear(name, real_paths(model or "")), int)
+        before = store.gauges()
+        chunks = store.clear(name, real_paths(model or ""))
         durable, left = _await_erasure(store)
-    if not left.zeroes_memory:
-        raise KVLiftError(
-            "the store is of an earlier kvlift, which forgets chunks but leaves their bytes readable: "
-            "restart it with this release, and clear again"
-        )
     if not durable or left.unerased.folders:
         why = "; ".join(left.problems) or "it is failing"
         raise KVLiftError(f"cleared host memory, but maybe not the disk: {why}")
@@ -73,13 +68,13 @@ def clear(
     print(json.dumps(counts) if as_json else f"Erased {chunks:,} chunks{pooled}.")
 
 
-def _await_erasure(store: Connection) -> tuple[bool, Surveyed]:
+def _await_erasure(store: BlockingClient) -> tuple[bool, StoreContents]:
     """Whether the disk has synced, and the store as it is once nothing is left to destroy, or that has stalled."""
-    durable, left = store.flush(), store.ask(Survey(), Surveyed)
+    durable, left = store.flush(), store.contents()
     deadline, unsynced = time.monotonic() + PATIENCE_SECONDS, False
-    while left.unerased != Unerased() and time.monotonic() < deadline:
+    while left.unerased != PendingErasure() and time.monotonic() < deadline:
         time.sleep(POLL_SECONDS)
-        before, left = left.unerased, store.ask(Survey(), Surveyed)
+        before, left = left.unerased, store.contents()
         unsynced |= bool(before.folders)
         if left.unerased.host_blocks < before.host_blocks:
             deadline = time.monotonic() + PATIENCE_SECONDS

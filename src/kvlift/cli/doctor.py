@@ -10,9 +10,9 @@ from rich.text import Text
 from kvlift.cli.flags import AsJson, takes_settings
 from kvlift.cli.terminal import one_line
 from kvlift.config import SETTINGS, load_settings
-from kvlift.doctor import CHECKS, examine
-from kvlift.doctor.finding import Finding
 from kvlift.errors import KVLiftError
+from kvlift.tools.doctor import CHECKS, examine
+from kvlift.tools.doctor.finding import Finding
 
 STYLES = {"ok": "green", "note": "cyan", "warning": "yellow", "failure": "bold red"}
 

@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from kvlift.cli.stores import UNNAMED, Sight
-from kvlift.doctor import trip
-from kvlift.namespaces import differing
-from kvlift.store.observed import Namespace
+from kvlift.core.namespaces import differing
+from kvlift.core.status import NamespaceStatus
+from kvlift.tools.doctor import trip
 
 MAX_NAMED = 6
 """Of the fields in which two differ. Two models differ in dozens."""
 _UNSET = (["null"], ["false"], ["[]"], ["{}"])
 
 
-def as_json(sight: Sight, others: list[Namespace]) -> list[dict[str, Any]]:
+def as_json(sight: Sight, others: list[NamespaceStatus]) -> list[dict[str, Any]]:
     """Each of a store's namespaces, with how it differs from each of the `others`."""
     return [
         {
@@ -49,7 +49,7 @@ def described(sight: Sight, every_field: bool) -> Iterator[tuple[str, list[str]]
 
 def divisions(sights: Mapping[Path, Sight]) -> Iterator[str]:
     """Why KV isn't shared: each namespace against the earlier one that is most like it, and stores against stores."""
-    earlier: dict[str, tuple[Namespace, Path]] = {}
+    earlier: dict[str, tuple[NamespaceStatus, Path]] = {}
     for path, sight in sights.items():
         for own in sight.observed.namespaces:
             # No engine was meant to share with it.
@@ -79,7 +79,7 @@ def new_epochs(sight: Sight) -> Iterator[str]:
             yield f"{engine} was reset: its earlier KV misses, and it shares with no other engine"
 
 
-def _difference(own: Namespace, other: Namespace) -> str:
+def _difference(own: NamespaceStatus, other: NamespaceStatus) -> str:
     if own.fields.get("engine") != other.fields.get("engine"):
         names = ["engine"]
     else:
@@ -90,7 +90,7 @@ def _difference(own: Namespace, other: Namespace) -> str:
     return f"{own.id} differs from {other.id} in {', '.join(named[:MAX_NAMED])}{more}"
 
 
-def _clients(sight: Sight, namespace: Namespace) -> int:
+def _clients(sight: Sight, namespace: NamespaceStatus) -> int:
     return sum(client.namespace == namespace.id for client in sight.observed.clients)
 
 

@@ -20,9 +20,9 @@ from kvlift.cli.flags import AsJson
 from kvlift.cli.terminal import one_line
 from kvlift.config import Settings
 from kvlift.errors import UsageError
-from kvlift.plan.model import read_model
-from kvlift.plan.sweep import REPLAYS, Row, doublings, measure
-from kvlift.plan.trace import ANY_BLOCK_TOKENS, Trace, read_trace
+from kvlift.tools.plan.model import read_model
+from kvlift.tools.plan.sweep import REPLAYS, Row, doublings, measure
+from kvlift.tools.plan.trace import ANY_BLOCK_TOKENS, Trace, read_trace
 from kvlift.units import format_size, parse_size
 
 PACKING, FP8_PACKING = 1.46, 1.06
@@ -148,7 +148,7 @@ def _check_plot(path: Path) -> None:
 
 
 def _draw(rows: Sequence[Row], trace: Trace, title: str, path: Path) -> None:
-    from kvlift.plan.chart import draw
+    from kvlift.tools.plan.chart import draw
 
     try:
         draw(rows, trace.ceiling, title, path)

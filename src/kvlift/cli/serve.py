@@ -10,12 +10,12 @@ from typing import Annotated
 import typer
 
 from kvlift.cli.flags import takes_settings
+from kvlift.cli.monitor import monitor
+from kvlift.client.launch import arena_size
 from kvlift.config import SETTINGS, load_settings
 from kvlift.errors import ConfigError, KVLiftError
-from kvlift.store.blueprint import Blueprint
-from kvlift.store.launch import arena_size
+from kvlift.store.config import StoreConfig
 from kvlift.store.listener import Listener, listen
-from kvlift.store.monitor import monitor
 from kvlift.store.runtime import runtime_folder
 from kvlift.store.server import Server
 from kvlift.units import format_size
@@ -51,7 +51,7 @@ def serve(
     gid = _gid(group) if group else None
     # A trial, so that a start which can't succeed touches no folder. Engines would wait on a socket that stayed.
     _listen(path, gid).close()
-    blueprint = Blueprint.of(config, arena_size(config.host_size))
+    blueprint = StoreConfig.of(config, arena_size(config.host_size))
     with ExitStack() as stack:
         if http:
             stack.enter_context(monitor(http, path))

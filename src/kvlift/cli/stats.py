@@ -15,7 +15,7 @@ from kvlift.cli import namespaces
 from kvlift.cli.flags import AsJson
 from kvlift.cli.stores import UNNAMED, Sight, chosen, connected, look, names_a_store
 from kvlift.cli.terminal import one_line
-from kvlift.store.protocol import Surveyed
+from kvlift.core.status import StoreContents
 from kvlift.tiers.cluster.messages import OUTCOMES
 from kvlift.units import format_size
 
@@ -52,7 +52,7 @@ def stats(
         print(one_line(line))
 
 
-def tiers_of(found: Surveyed) -> dict[str, dict[str, int]]:
+def tiers_of(found: StoreContents) -> dict[str, dict[str, int]]:
     tiers: dict[str, dict[str, int]] = {"host": {}}
     for name, value in found.gauges.items():
         tier, _, metric = name.partition("_") if name.startswith(("disk_", "cluster_")) else ("host", "", name)
@@ -60,7 +60,7 @@ def tiers_of(found: Surveyed) -> dict[str, dict[str, int]]:
     return tiers
 
 
-def _models_of(found: Surveyed) -> dict[str, dict[str, dict[str, int]]]:
+def _models_of(found: StoreContents) -> dict[str, dict[str, dict[str, int]]]:
     return {
         model or UNNAMED: {tier: {"chunks": chunks, "stored_bytes": size} for tier, (chunks, size) in own.items()}
         for model, own in sorted(found.models.items())

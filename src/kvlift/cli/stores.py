@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvlift.cli.flags import takes_settings
+from kvlift.client import BlockingClient, ProtocolMismatch, StoreDown
+from kvlift.client.launch import START_SECONDS, Launcher, NamedStore, PrivateStore
 from kvlift.config import load_settings
+from kvlift.core.status import StoreActivity, StoreContents
 from kvlift.errors import KVLiftError, UsageError
-from kvlift.store.client import Connection, StoreDown
-from kvlift.store.launch import START_SECONDS, Launcher, NamedStore, PrivateStore
-from kvlift.store.observed import Observed
-from kvlift.store.protocol import Observe, Survey, Surveyed
 from kvlift.store.runtime import runtime_folder, sockets
 from kvlift.tiers.disk.files import DATA, INDEX
 from kvlift.units import MIB
@@ -28,21 +27,23 @@ names_a_store = takes_settings(store=STORE_HELP, disk_path="The folders of a sto
 class Sight(NamedTuple):
     """One look at a store."""
 
-    surveyed: Surveyed
-    observed: Observed
+    surveyed: StoreContents
+    observed: StoreActivity
 
     @classmethod
-    def of(cls, store: Connection) -> "Sight":
-        observed = store.ask(Observe(), Observed) if store.welcome.observes else Observed()
-        return cls(store.ask(Survey(), Surveyed), observed)
+    def of(cls, store: BlockingClient) -> "Sight":
+        observed = store.activity()
+        return cls(store.contents(), observed)
 
 
 def look(path: Path) -> Sight | str:
     """At a running store, or else why that failed."""
     try:
-        with closing(Connection.to(path, PATIENCE_SECONDS)) as store:
+        with closing(BlockingClient.connect(path, PATIENCE_SECONDS)) as store:
             store.set_deadline(PATIENCE_SECONDS)
             return Sight.of(store)
+    except ProtocolMismatch as mismatch:
+        return str(mismatch)
     except StoreDown as down:
         return f"it doesn't answer: {down}"
 
@@ -64,14 +65,14 @@ def chosen(flags: Mapping[str, object]) -> list[Launcher]:
 
 
 @contextmanager
-def connected(launcher: Launcher) -> Iterator[Connection]:
+def connected(launcher: Launcher) -> Iterator[BlockingClient]:
     try:
         with ExitStack() as stack:
             stack.callback(launcher.reap)
             store = stack.enter_context(closing(launcher.start()))
-            if isinstance(launcher, PrivateStore) and store.welcome.problems:
+            if isinstance(launcher, PrivateStore) and store.problems:
                 others = "".join(f" {path}" for path in running() if path != launcher.path)
-                raise UsageError(f"{store.welcome.problems[0]}. If a store runs there, name it: --store{others}")
+                raise UsageError(f"{store.problems[0]}. If a store runs there, name it: --store{others}")
             # Clearing millions of chunks takes seconds.
             store.set_deadline(START_SECONDS)
             yield store
@@ -90,7 +91,9 @@ def none_found(advice: str) -> UsageError:
 
 def _listens(path: Path) -> bool:
     try:
-        Connection.to(path, PATIENCE_SECONDS).close()
+        BlockingClient.connect(path, PATIENCE_SECONDS).close()
+    except ProtocolMismatch:
+        return True
     except StoreDown as down:
         return isinstance(down.__cause__, TimeoutError | BlockingIOError)
     return True

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from kvlift.cache.signals import guard
 from kvlift.layout import PagedKV
 from kvlift.sparse.host import HostPool
-from kvlift.sparse.pages import Pages, Tenant
+from kvlift.sparse.pages import Pages, RequestPages
 from kvlift.sparse.shape import Shape
 from kvlift.sparse.swapper import swapper_for
 from kvlift.sparse.tables import Tables
+from kvlift.worker.signals import deferred_signals
 
 
 class Core:
@@ -28,28 +28,28 @@ class Core:
         self.rows = self.tables.rows.view(dtype)
         pages = self.swapper.host.view(dtype).view(shape.layers, shape.host_pages, shape.page_tokens, -1)
         self.host = PagedKV(pages.unbind(), axes="block token dim")
-        self.step: Mapping[Tenant, int] | None = None
+        self.step: Mapping[RequestPages, int] | None = None
         """None once the device's picture of it is out of date."""
         self.appended = self.fills = 0
         self.closed = False
-        self._started: set[Tenant] = set()
+        self._started: set[RequestPages] = set()
         self._jobs: dict[Future[Any], list[int]] = {}
 
-    def open(self, tokens: int) -> Tenant:
+    def open(self, tokens: int) -> RequestPages:
         self._jobs = {job: pages for job, pages in self._jobs.items() if not job.done()}
         if self._jobs:
             # Waiting here, rather than choosing other pages, keeps the ranks in agreement.
             given = self.pages.next_host_pages(tokens)
             wait([job for job, pages in self._jobs.items() if not given.isdisjoint(pages)])
-        with guard:
+        with deferred_signals:
             return self.pages.open(tokens)
 
-    def begin(self, step: Mapping[Tenant, int]) -> None:
+    def begin(self, step: Mapping[RequestPages, int]) -> None:
         """If this raises, no request has gained a row."""
         pages, lengths = self.pages, [tenant.length for tenant in step]
         pages.check(step)
         try:
-            with guard:
+            with deferred_signals:
                 self.step = None
                 self.seal(pages.tenants.values())
                 pages.extend(step)
@@ -57,7 +57,7 @@ class Core:
                 self.follow(pages.awaited)
             else:
                 self.pool.await_mirror(pages.awaited)
-            with guard:
+            with deferred_signals:
                 self._publish(step)
         except BaseException:
             self.step = None
@@ -65,11 +65,11 @@ class Core:
                 pages.roll_back(tenant, tenant.length - length)
             raise
 
-    def end_step_of(self, tenant: Tenant) -> None:
+    def end_step_of(self, tenant: RequestPages) -> None:
         if self.step and tenant in self.step:
             self.step = None
 
-    def seal(self, tenants: Iterable[Tenant]) -> None:
+    def seal(self, tenants: Iterable[RequestPages]) -> None:
         if (copies := self.pages.seal(tenants)) and self.pool.writes:
             self.swapper.mirror(copies, self.pages.mirrors)
 
@@ -77,12 +77,12 @@ class Core:
         if mirror > self.pool.mirrored:
             self.swapper.follow(mirror)
 
-    def track(self, job: Future[Any], tenant: Tenant) -> None:
+    def track(self, job: Future[Any], tenant: RequestPages) -> None:
         """The job uses the request's host pages, perhaps after the request has closed."""
         self._jobs[job] = tenant.host
 
-    def release(self, tenant: Tenant) -> None:
-        with guard:
+    def release(self, tenant: RequestPages) -> None:
+        with deferred_signals:
             self.end_step_of(tenant)
             self._started.discard(tenant)
             self.pages.close(tenant)
@@ -95,7 +95,7 @@ class Core:
         # Requests outlive this, and must not keep the memory.
         del self.swapper, self.tables, self.pool, self.rows, self.host
 
-    def _publish(self, step: Mapping[Tenant, int]) -> None:
+    def _publish(self, step: Mapping[RequestPages, int]) -> None:
         # Not when it opens: a graph may still be replayed for the slot's last request, until the tables change.
         for tenant in step.keys() - self._started:
             self.tables.empty_hot_buffer(tenant.slot)

@@ -16,12 +16,12 @@ from dataclasses import astuple
 import numpy as np
 import torch
 
-from kvlift import keys
+from kvlift.client.launch import arena_size
+from kvlift.core import keys
+from kvlift.core.places import PAGE
 from kvlift.errors import ConfigError, KVLiftError
+from kvlift.host.mapping import map_shared, populate
 from kvlift.sparse.shape import MAX_REQUESTS, MAX_TOKENS, Shape
-from kvlift.store.launch import arena_size
-from kvlift.store.mapping import map_shared, populate
-from kvlift.store.protocol import PAGE
 from kvlift.transfer.chunk import round_up
 from kvlift.units import MIB
 

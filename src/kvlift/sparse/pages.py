@@ -19,7 +19,7 @@ from kvlift.units import format_size
 
 
 @dataclass(eq=False)
-class Tenant:
+class RequestPages:
     slot: int
     reserved: int
     host: list[int]
@@ -43,7 +43,7 @@ class _Page:
 class Pages:
     def __init__(self, shape: Shape) -> None:
         self._shape = shape
-        self.tenants: dict[int, Tenant] = {}
+        self.tenants: dict[int, RequestPages] = {}
         self.mirrors = self.mirrored = self.spilled = 0
         self.awaited = 0
         """The mirror that must have finished before the device acts on the changes."""
@@ -68,24 +68,24 @@ class Pages:
     def next_host_pages(self, tokens: int) -> set[int]:
         return set(islice(self._host, self._shape.pages_for(tokens)))
 
-    def open(self, tokens: int) -> Tenant:
+    def open(self, tokens: int) -> RequestPages:
         shape, pages = self._shape, self._shape.pages_for(tokens)
         if not self._slots:
             raise PoolFull(f"{shape.max_requests} requests are open already: raise max_requests or wait")
         if pages > len(self._host):
             need, left = (format_size(count * shape.page_bytes) for count in (pages, len(self._host)))
             raise PoolFull(f"{tokens:,} tokens need {need} of host memory, and {left} is free: raise host_size or wait")
-        tenant = Tenant(self._slots.pop(), tokens, [self._host.popleft() for _ in range(pages)])
+        tenant = RequestPages(self._slots.pop(), tokens, [self._host.popleft() for _ in range(pages)])
         self.tenants[tenant.slot] = tenant
         return tenant
 
-    def close(self, tenant: Tenant) -> None:
+    def close(self, tenant: RequestPages) -> None:
         while tenant.resident:
             self._release(tenant.resident.popitem()[1])
         self._host += tenant.host
         self._slots.append(self.tenants.pop(tenant.slot).slot)
 
-    def seal(self, tenants: Iterable[Tenant]) -> list[tuple[int, int]]:
+    def seal(self, tenants: Iterable[RequestPages]) -> list[tuple[int, int]]:
         """Make their rows final. Returns the resident and host pages of a new mirror, which `mirrors` numbers."""
         copies = []
         for tenant in tenants:
@@ -98,7 +98,7 @@ class Pages:
             self._pages[page].mirror = self.mirrors
         return copies
 
-    def check(self, step: Mapping[Tenant, int]) -> None:
+    def check(self, step: Mapping[RequestPages, int]) -> None:
         shape = self._shape
         for tenant, rows in step.items():
             if rows > shape.max_append:
@@ -115,7 +115,7 @@ class Pages:
                 "append fewer rows at once, or raise resident_size"
             )
 
-    def extend(self, step: Mapping[Tenant, int]) -> None:
+    def extend(self, step: Mapping[RequestPages, int]) -> None:
         """Give a checked step its pages. All earlier rows must be sealed."""
         shape = self._shape
         for tenant, rows in step.items():
@@ -128,18 +128,18 @@ class Pages:
                 self._hold(tenant, number, self._take())
             tenant.length += rows
 
-    def roll_back(self, tenant: Tenant, rows: int) -> None:
+    def roll_back(self, tenant: RequestPages, rows: int) -> None:
         tenant.length -= rows
         while tenant.resident and next(reversed(tenant.resident)) >= self._shape.pages_for(tenant.length):
             self._release(tenant.resident.popitem()[1])
 
-    def name(self, tenant: Tenant, names: Sequence[Hashable]) -> None:
+    def name(self, tenant: RequestPages, names: Sequence[Hashable]) -> None:
         """Let later requests find the first pages of this one, which are sealed, for as long as they stay resident."""
         for number, at in tenant.resident.items():
             if number < len(names) and self._pages[at].name is None and names[number] not in self._named:
                 self._pages[at].name, self._named[names[number]] = names[number], self._pages[at]
 
-    def adopt(self, tenant: Tenant, names: Sequence[Hashable]) -> None:
+    def adopt(self, tenant: RequestPages, names: Sequence[Hashable]) -> None:
         """The host has these first pages of an empty request."""
         for number, name in enumerate(names):
             if page := self._named.get(name):
@@ -160,11 +160,11 @@ class Pages:
         page.name = None
         return page
 
-    def _hold(self, tenant: Tenant, number: int, page: _Page) -> None:
+    def _hold(self, tenant: RequestPages, number: int, page: _Page) -> None:
         page.holders += 1
         tenant.resident[number] = self.changes[tenant.slot, number] = page.number
 
-    def _spill(self, tenant: Tenant) -> None:
+    def _spill(self, tenant: RequestPages) -> None:
         number, at = tenant.resident.popitem(last=False)
         self.changes[tenant.slot, number] = ~tenant.host[number]
         self.awaited = max(self.awaited, self._pages[at].mirror)

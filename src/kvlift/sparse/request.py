@@ -10,20 +10,20 @@ from torch import Tensor
 
 from kvlift.cache import Cache
 from kvlift.cache.cache import Integers
-from kvlift.cache.saving import Saved
-from kvlift.cache.signals import guard
+from kvlift.core.keys import Hashes
 from kvlift.errors import KVLiftError, UsageError
-from kvlift.keys import Hashes
 from kvlift.sparse.core import Core
 from kvlift.sparse.host import HostPool
-from kvlift.sparse.pages import Tenant
+from kvlift.sparse.pages import RequestPages
 from kvlift.sparse.shape import is_within
+from kvlift.worker.saver import Saved
+from kvlift.worker.signals import deferred_signals
 
 
 class Request:
     """Made by `SparseKV.open`."""
 
-    def __init__(self, core: Core, tenant: Tenant) -> None:
+    def __init__(self, core: Core, tenant: RequestPages) -> None:
         self._core, self._own = core, tenant
         self._filling: tuple[Future[int], list[Hashable]] | None = None
 
@@ -40,7 +40,7 @@ class Request:
                 f"can't roll back {rows!r} rows, but 0 to {tenant.length - tenant.final}: "
                 "rows are final once they are saved, or the next step begins"
             )
-        with guard:
+        with deferred_signals:
             self._core.end_step_of(tenant)
             self._core.pages.roll_back(tenant, int(rows))
 
@@ -64,7 +64,7 @@ class Request:
         """
         core, tenant = self._core, self._tenant
         tokens, names = self._pages_of(cache, tokens, salt, tenant.length)
-        with guard:
+        with deferred_signals:
             core.end_step_of(tenant)
             core.seal([tenant])
             core.pages.name(tenant, names)
@@ -88,7 +88,7 @@ class Request:
             pool.post_fill(number, loading.result().tokens)
             filled.set_result(loading.result().tokens)
 
-        with guard:
+        with deferred_signals:
             core.end_step_of(tenant)
             if pool.writes:
                 # A closed request's mirror may still be writing to these pages.
@@ -118,13 +118,13 @@ class Request:
         return not self._core.closed and self._core.pages.tenants.get(self._own.slot) is self._own
 
     @property
-    def _tenant(self) -> Tenant:
+    def _tenant(self) -> RequestPages:
         if not self._is_open:
             raise UsageError("the request is closed")
         if self._filling:
             filled, names = self._filling
             pages = filled.result() // self._core.shape.page_tokens
-            with guard:
+            with deferred_signals:
                 self._core.pages.adopt(self._own, names[:pages])
                 self._filling = None
         return self._own
@@ -137,9 +137,9 @@ class Request:
             tokens = Hashes(tokens.values[: limit // tokens.tokens_each], tokens.tokens_each)
         elif hasattr(tokens, "__getitem__"):
             tokens = tokens[:limit]
-        prefix = cache._geometry.prefix(tokens, salt, cache._geometry.accept(self._core.host))
+        checked = cache._layout.check_tokens(tokens, salt, cache._layout.check_kv(self._core.host))
         each = cache.chunk_tokens // self._core.shape.page_tokens
-        return tokens, [(key, page) for key in prefix.keys(prefix.chunks) for page in range(each)]
+        return tokens, [(key, page) for key in checked.prefix.keys(checked.num_chunks) for page in range(each)]
 
 
 def _await_fill(pool: HostPool, number: int, filled: Future[int]) -> None:

@@ -7,7 +7,7 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from kvlift.sparse.pages import Tenant
+from kvlift.sparse.pages import RequestPages
 from kvlift.sparse.shape import Shape
 from kvlift.transfer.codec import Array
 
@@ -52,7 +52,7 @@ class Tables:
         self.stamps[:, slot].zero_()
         self.clocks[:, slot].zero_()
 
-    def edits(self, step: Mapping[Tenant, int], changes: Mapping[tuple[int, int], int]) -> Array:
+    def edits(self, step: Mapping[RequestPages, int], changes: Mapping[tuple[int, int], int]) -> Array:
         """The indices into `words`, and under them the values, for a step whose requests have been extended."""
         size, requests = self.shape.page_tokens, self.shape.max_requests
         batch = np.zeros((2, requests), np.int32)

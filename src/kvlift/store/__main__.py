@@ -8,14 +8,14 @@ import sys
 
 import msgspec
 
+from kvlift import protocol
 from kvlift.errors import ConfigError
-from kvlift.store import protocol
-from kvlift.store.blueprint import BLUEPRINT_VARIABLE, Blueprint
+from kvlift.store.config import CONFIG_VARIABLE, StoreConfig
 from kvlift.store.listener import Listener
 from kvlift.store.server import Server
 
 
-def main(blueprint: Blueprint, detached: int, listener_fd: int, owner_fd: int) -> None:
+def main(blueprint: StoreConfig, detached: int, listener_fd: int, owner_fd: int) -> None:
     if detached and os.fork():
         return
     # Ctrl-C reaches the whole process group, and the owner may well survive it.
@@ -33,4 +33,4 @@ def main(blueprint: Blueprint, detached: int, listener_fd: int, owner_fd: int) -
 
 
 if __name__ == "__main__":
-    main(msgspec.json.decode(os.environ[BLUEPRINT_VARIABLE], type=Blueprint), *map(int, sys.argv[1:]))
+    main(msgspec.json.decode(os.environ[CONFIG_VARIABLE], type=StoreConfig), *map(int, sys.argv[1:]))

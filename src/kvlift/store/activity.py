@@ -11,7 +11,7 @@ MAX_NAMES = 256
 
 
 class Activity:
-    """Sums by name and label, as `Recorder.take_news` has them. For the store's thread."""
+    """Sums by name and label, as `MetricsRecorder.take_news` has them. For the store's thread."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock, self._started = clock, clock()

@@ -4,16 +4,16 @@ from collections.abc import Collection
 from functools import partial
 from itertools import count
 
-from kvlift.store.cascade import Cascade
-from kvlift.tiers.guard import Guard, SharedGuard
+from kvlift.store.tier_writer import TierWriter
+from kvlift.tiers.executor import SharedTierExecutor, TierExecutor
 
 MAX_TICKETS = 1024
 
-_Outcomes = dict[Guard, bool | None]
+_Outcomes = dict[TierExecutor, bool | None]
 
 
 class Flushes:
-    def __init__(self, cascades: Collection[Cascade]) -> None:
+    def __init__(self, cascades: Collection[TierWriter]) -> None:
         self._cascades = cascades
         self._tickets = count(1)
         self._outcomes: dict[int, _Outcomes] = {}
@@ -32,14 +32,14 @@ class Flushes:
             return False
         if None in outcomes.values():
             return None
-        return all(ok or isinstance(guard, SharedGuard) for guard, ok in outcomes.items())
+        return all(ok or isinstance(guard, SharedTierExecutor) for guard, ok in outcomes.items())
 
 
-def _catch_up(cascade: Cascade, outcomes: _Outcomes) -> None:
+def _catch_up(cascade: TierWriter, outcomes: _Outcomes) -> None:
     cascade.catch_up(patient=True)
     cascade.after_all(partial(_sync, cascade, outcomes))
 
 
-def _sync(cascade: Cascade, outcomes: _Outcomes) -> None:
+def _sync(cascade: TierWriter, outcomes: _Outcomes) -> None:
     for guard in cascade.guards:
         guard.sync(partial(outcomes.__setitem__, guard))

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from kvlift.store.protocol import PAGE, PLACE
+from kvlift.core.places import PAGE, PLACE
 from kvlift.tiers.arena import Run
 from kvlift.tiers.tier import Chunk
 
@@ -25,6 +25,8 @@ class Hold:
     _untended: int = 0
     sizes: list[int] = field(default_factory=list)
     """In bytes, of the chunks that are `reserved`."""
+    prefetched_keys: list[bytes] = field(default_factory=list)
+    """Those that were leased while they still counted for the lower tier that they came from."""
 
     def slack(self) -> Iterator[range]:
         """The arena's bytes between the end of each reserved chunk and that of its last page."""

@@ -9,13 +9,13 @@ lasts while a lower tier reads or writes the pages.
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
 
+from kvlift.core.places import NOWHERE, PAGE, PLACE
+from kvlift.eviction import Order, Verdict
 from kvlift.store.holds import RUN, TOTALS, Hold, Pin, chunk_of, pages_of, runs_of
 from kvlift.store.nodes import SplitArena
-from kvlift.store.protocol import NOWHERE, PAGE, PLACE
 from kvlift.store.sweeper import Sweeper
 from kvlift.tiers.arena import Arena, Run
 from kvlift.tiers.clock import clock as age_clock
-from kvlift.tiers.eviction import Order, Verdict
 from kvlift.tiers.tier import Chunk, Tally
 
 PROMISE_SECONDS = 5.0

@@ -7,8 +7,8 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
+from kvlift.core.namespaces import digest
 from kvlift.errors import ConfigError
-from kvlift.namespaces import digest
 from kvlift.store.runtime import claim_if_runtime_folder, runtime_folder, socket_name
 
 BACKLOG = 256

@@ -10,9 +10,10 @@ from itertools import islice
 
 import msgspec
 
-from kvlift import namespaces
-from kvlift.keys import SPACE_BYTES
-from kvlift.store.protocol import MAX_ALIASES, Fields, Spaces
+from kvlift.core import namespaces
+from kvlift.core.keys import SPACE_BYTES
+from kvlift.core.namespaces import MAX_ALIASES
+from kvlift.protocol import Fields, Spaces
 from kvlift.tiers.tier import LocalTier
 from kvlift.units import KIB
 from kvlift.urls import without_secrets

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, islice, pairwise
 from pathlib import Path
 
-from kvlift import numa
-from kvlift.store import observed
-from kvlift.tiers.arena import PAGE, Arena, Run
+from kvlift.core import status as observed
+from kvlift.core.places import PAGE
+from kvlift.host import numa
+from kvlift.tiers.arena import Arena, Run
 from kvlift.units import GIB, MIB
 
 LEAST_PART = GIB + 2 * MIB
@@ -100,10 +101,11 @@ class SplitArena:
             yield from passed
         yield from victims
 
-    def observe(self) -> list[observed.Node]:
+    def observe(self) -> list[observed.NodeStatus]:
         sizes = {node: len(own) for node, own in self._stretches.items()}
         return [
-            observed.Node(node, PAGE * size, PAGE * (size - self._parts[node].free)) for node, size in sizes.items()
+            observed.NodeStatus(node, PAGE * size, PAGE * (size - self._parts[node].free))
+            for node, size in sizes.items()
         ]
 
 

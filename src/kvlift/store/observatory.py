@@ -6,11 +6,12 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass, field
 
-from kvlift.namespaces import digest
-from kvlift.store import observed, protocol
-from kvlift.store.levels import Levels
+from kvlift import protocol
+from kvlift.core import status as observed
+from kvlift.core.namespaces import digest
 from kvlift.store.names import short
 from kvlift.store.nodes import SplitArena
+from kvlift.store.tiering import TieringManager
 
 _CREDENTIALS = struct.Struct("3i")
 
@@ -19,31 +20,31 @@ _CREDENTIALS = struct.Struct("3i")
 class _Member:
     pid: int
     holds: Sized
-    name: protocol.Name = field(default_factory=lambda: protocol.Name([], ""))
+    name: protocol.ModelNameRequest = field(default_factory=lambda: protocol.ModelNameRequest([], ""))
     run: str = ""
     role: str = ""
     node: int | None = None
     errors: float = 0
 
-    def observe(self, namespace: observed.Namespace | None) -> observed.Client:
+    def observe(self, namespace: observed.NamespaceStatus | None) -> observed.ClientStatus:
         name, model = (namespace.id, namespace.model) if namespace else (None, "")
         model = short(self.name.model) or model
-        return observed.Client(self.pid, self.role, model, name, self.node, len(self.holds), int(self.errors))
+        return observed.ClientStatus(self.pid, self.role, model, name, self.node, len(self.holds), int(self.errors))
 
 
 class Observatory:
     """Clients are known by their sockets, once they have said who they are."""
 
-    def __init__(self, levels: Levels, split: SplitArena | None) -> None:
+    def __init__(self, levels: TieringManager, split: SplitArena | None) -> None:
         self._levels, self._names, self._split = levels, levels.names, split
         self._members: dict[socket.socket, _Member] = {}
         self._evictions = 0
 
-    def name(self, sock: socket.socket, holds: Sized, name: protocol.Name) -> None:
+    def name(self, sock: socket.socket, holds: Sized, name: protocol.ModelNameRequest) -> None:
         self._member(sock, holds).name = name
         self._names.name(name.spaces, name.model, name.aliases)
 
-    def introduce(self, sock: socket.socket, holds: Sized, said: protocol.Introduce) -> None:
+    def introduce(self, sock: socket.socket, holds: Sized, said: protocol.IntroduceRequest) -> None:
         member = self._member(sock, holds)
         self._end_run(member)
         member.run, member.role, member.node = said.run or digest(said.fields), said.role, said.node
@@ -60,7 +61,7 @@ class Observatory:
         if member := self._members.pop(sock, None):
             self._end_run(member)
 
-    def observe(self) -> observed.Observed:
+    def observe(self) -> observed.StoreActivity:
         self._count_evictions()
         levels, activity, by_run = self._levels, self._levels.activity, self._namespaces()
         breakers = defaultdict[str, list[bool]](list)
@@ -70,11 +71,11 @@ class Observatory:
         namespaces = [*{own.id: own for own in by_run.values()}.values()]
         clients = [own.observe(by_run.get(own.run)) for own in self._members.values()]
         nodes = self._split.observe() if self._split else []
-        return observed.Observed(
+        return observed.StoreActivity(
             activity.age, activity.totals, *activity.recent(), breakers, namespaces, clients, nodes
         )
 
-    def _namespaces(self) -> dict[str, observed.Namespace]:
+    def _namespaces(self) -> dict[str, observed.NamespaceStatus]:
         by_run, models = {}, self._names.models
         for run, own in self._names.namespaces().items():
             chunks = defaultdict[str, int](int)
@@ -83,7 +84,7 @@ class Observatory:
             # A scheduler alone has no spaces.
             if own.spaces:
                 name = digest(sorted(own.fields.items()))[:8]
-                by_run[run] = observed.Namespace(name, models.get(own.spaces[0], ""), own.fields, chunks)
+                by_run[run] = observed.NamespaceStatus(name, models.get(own.spaces[0], ""), own.fields, chunks)
         return by_run
 
     def _count_evictions(self) -> None:

@@ -3,7 +3,7 @@
 import socket
 from contextlib import suppress
 
-from kvlift.store import protocol
+from kvlift import protocol
 from kvlift.store.holds import Hold
 
 # One read can hold thousands, and the other clients wait meanwhile.

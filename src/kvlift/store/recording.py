@@ -17,8 +17,8 @@ from pathlib import Path
 
 import msgspec
 
+from kvlift.core.keys import SPACE_BYTES
 from kvlift.errors import ConfigError
-from kvlift.keys import SPACE_BYTES
 from kvlift.tiers.private import make_private
 
 MAX_BACKLOG = 1024

@@ -1,12 +1,13 @@
-"""What a store holds and has moved, as gauges. Clients make a `Stats` of them, and older ones refuse a new name."""
+"""What a store holds and has moved, as gauges."""
 
 from collections import Counter, defaultdict
 
-from kvlift.store.levels import Levels
-from kvlift.store.protocol import PAGE, Surveyed
+from kvlift.core.places import PAGE
+from kvlift.core.status import StoreContents
+from kvlift.store.tiering import TieringManager
 
 
-def report(levels: Levels) -> dict[str, int]:
+def report(levels: TieringManager) -> dict[str, int]:
     gauges, promotion = levels.index.report(), levels.promotion
     for name, cascade in levels.cascades.items():
         own = Counter[str]()
@@ -22,7 +23,7 @@ def report(levels: Levels) -> dict[str, int]:
     return gauges | ({"prefetching_bytes": PAGE * promotion.reading_pages} if levels.layered else {})
 
 
-def survey(levels: Levels) -> Surveyed:
+def survey(levels: TieringManager) -> StoreContents:
     models: dict[str, dict[str, tuple[int, int]]] = defaultdict(dict)
     names = levels.names.models
     for tier, tally in levels.tallies():
@@ -31,4 +32,4 @@ def survey(levels: Levels) -> Surveyed:
             before = own.get(tier, (0, 0))
             own[tier] = before[0] + chunks, before[1] + PAGE * tally.pages[space]
     problems = levels.problems + [line for own in levels.guards for line in own.pauses]
-    return Surveyed(report(levels), models, problems, levels.unerased, zeroes_memory=True)
+    return StoreContents(report(levels), models, problems, levels.unerased)

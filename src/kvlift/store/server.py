@@ -12,16 +12,19 @@ from itertools import count
 
 import msgspec
 
-from kvlift.store import protocol
-from kvlift.store.blueprint import Blueprint
+from kvlift import protocol
+from kvlift.core.keys import MAX_KEYS
+from kvlift.core.places import PAGE, PLACE
+from kvlift.core.status import StoreChanges
+from kvlift.host.mapping import map_shared
+from kvlift.store.config import StoreConfig
 from kvlift.store.holds import Hold
-from kvlift.store.levels import TICK_SECONDS, Levels
 from kvlift.store.listener import Listener
-from kvlift.store.mapping import map_shared
 from kvlift.store.nodes import SplitArena
 from kvlift.store.observatory import Observatory
 from kvlift.store.peer import Peer
 from kvlift.store.reports import report, survey
+from kvlift.store.tiering import TICK_SECONDS, TieringManager
 from kvlift.tiers.tier import LocalTier
 
 # A job that takes a lease is back within moments, with the link waiting. Polling saves waking up for it.
@@ -30,7 +33,7 @@ WATCH_SECONDS = 1.0
 QUARANTINE_SECONDS = 2.0
 """A killed client's socket can close before its GPU has stopped writing, so its reservations stay this much longer."""
 
-_decode = msgspec.msgpack.Decoder(protocol.Request).decode
+_decode = msgspec.msgpack.Decoder(protocol.AnyRequest).decode
 
 
 class _Violation(Exception):
@@ -38,7 +41,7 @@ class _Violation(Exception):
 
 
 class Server:
-    def __init__(self, blueprint: Blueprint, tiers: Sequence[LocalTier]) -> None:
+    def __init__(self, blueprint: StoreConfig, tiers: Sequence[LocalTier]) -> None:
         self._capacity = blueprint.capacity
         # Anonymous, so the memory goes back to the system with its last user, however that one ends.
         self._memory = os.memfd_create("kvlift-arena")
@@ -49,7 +52,7 @@ class Server:
         self._split = SplitArena.over(blueprint.nodes, arena)
         self._recording = blueprint.open_recording()
         cluster = blueprint.join_cluster(self._memory, arena)
-        self._levels = Levels(
+        self._levels = TieringManager(
             arena,
             tiers,
             cluster,
@@ -62,7 +65,6 @@ class Server:
             self._split,
         )
         self._observatory = Observatory(self._levels, self._split)
-        self._version = protocol.CLUSTERED if cluster else protocol.VERSION
         self._clients: set[Peer] = set()
         self._evicted: dict[Peer, list[bytes]] = {}
         self._resuming: list[tuple[Peer, Callable[[], object]]] = []
@@ -156,12 +158,10 @@ class Server:
             if full and operators >= protocol.MAX_OPERATORS:
                 raise _Violation
             welcome = protocol.Welcome(
-                self._version,
+                protocol.VERSION,
                 self._capacity,
-                self._levels.layered,
+                [*self._levels.cascades],
                 self._levels.problems,
-                observes=True,
-                adopts=True,
                 full=full,
             )
             socket.send_fds(sock, [protocol.frame(welcome)], [self._memory])
@@ -195,87 +195,97 @@ class Server:
             client.parked, client.outbox = False, memoryview(protocol.frame(answer()))
             self._selector.register(client.sock, selectors.EVENT_WRITE, client)
 
-    def _answer(self, client: Peer, request: protocol.Request) -> object:
+    def _answer(self, client: Peer, request: protocol.AnyRequest) -> object:
         levels, index, holds = self._levels, self._levels.index, client.holds
-        if client.operator_only and not isinstance(request, protocol.OfOperators):
+        if client.operator_only and not isinstance(request, protocol.OperatorRequest):
             raise _Violation
-        if isinstance(request, protocol.Expect | protocol.Lease):
+        if isinstance(request, protocol.PrepareRequest | protocol.LeaseRequest):
             self._alert_until = time.monotonic() + ALERT_SECONDS
         if self._split:
             self._split.home = client.node
         match request:
-            case protocol.Probe(keys):
+            case protocol.LookupRequest(keys):
                 probe = partial(levels.probe, keys)
                 client.parked = levels.look_further(keys, partial(self._resuming.append, (client, probe)))
                 return None if client.parked else probe()
-            case protocol.Lease(_, extends) if not client.may_lease(anew=extends is None):
-                return protocol.Leased(None, b"")
-            case protocol.Fetch() if not client.may_lease(anew=True):
-                return protocol.Fetched(None, b"", [], True)
-            case protocol.Lease(keys, None):
-                lease = next(self._lease_ids)
-                return protocol.Leased(lease, index.lease(holds.setdefault(lease, Hold()), keys))
-            case protocol.Lease(keys, int(lease)) if lease in holds:
-                return protocol.Leased(lease, index.lease(holds[lease], keys))
-            case protocol.Reserve(lease, keys, sizes, kv_bytes) if lease in holds and len(keys) == len(sizes):
-                levels.expect(sum(sizes) // protocol.PAGE + len(sizes))
+            case protocol.LeaseRequest() | protocol.FetchRequest():
+                return self._lease(client, request)
+            case protocol.ReserveRequest(lease, keys, sizes, kv_bytes) if lease in holds and len(keys) == len(sizes):
+                levels.expect(sum(sizes) // PAGE + len(sizes))
                 places = index.reserve(holds[lease], keys, sizes, kv_bytes)
-                return protocol.Reserved(places, index.leases > 1 or index.pins > 0, levels.spills)
-            case protocol.Fetch(keys, label):
-                lease = next(self._lease_ids)
-                return protocol.Fetched(lease, *levels.fetch(holds.setdefault(lease, Hold()), keys, label))
-            case protocol.Release(lease) if lease in holds:
-                levels.end_load(holds.pop(lease))
-            case protocol.Commit(lease, patient, goes_on) if lease in holds:
+                return protocol.ReserveReply(places, index.leases > 1 or index.pins > 0, levels.spills)
+            case protocol.ReleaseRequest(lease, loaded) if lease in holds:
+                levels.end_load(holds.pop(lease), loaded)
+            case protocol.CommitRequest(lease, patient, goes_on) if lease in holds:
                 levels.commit(holds[lease] if goes_on else holds.pop(lease), patient, goes_on)
-            case protocol.Expect(room):
-                levels.expect(room // protocol.PAGE)
+            case protocol.PrepareRequest(room):
+                levels.expect(room // PAGE)
                 index.make_room(room)
-            case protocol.Touch(keys, ends):
+            case protocol.TouchRequest(keys, ends):
                 levels.touch(keys, ends)
-            case protocol.Promise(keys, label):
-                levels.promise(keys, label)
-            case protocol.Discard(key):
+            case protocol.PromiseRequest(keys, context):
+                levels.promise(keys, context)
+            case protocol.DiscardRequest(key):
                 levels.discard(key)
-            case protocol.Report():
+            case protocol.GaugesRequest():
                 return report(levels)
-            case protocol.Changes(evictions):
+            case protocol.ChangesRequest(evictions):
                 # An idle engine asks no more, so first hear the releases that its workers sent since this turn began.
                 client.parked = True
                 self._next_turn.append((client, partial(self._changes, client, evictions)))
-            case protocol.Name():
+            case protocol.ModelNameRequest():
                 self._observatory.name(client.sock, holds, request)
-            case protocol.Adopt(offers):
+            case protocol.AdoptRequest(offers):
                 return levels.adopt(offers)
-            case protocol.Introduce():
+            case protocol.IntroduceRequest():
                 client.node = request.node
                 self._observatory.introduce(client.sock, holds, request)
-            case protocol.Account(news):
+            case protocol.CountersRequest(news):
                 self._observatory.account(client.sock, news)
-            case protocol.Observe():
+            case protocol.ActivityRequest():
                 return self._observatory.observe()
-            case protocol.Flush(leaving):
+            case protocol.FlushRequest(leaving):
                 return levels.flush(leaving)
-            case protocol.Flushed(ticket):
+            case protocol.FlushStatusRequest(ticket):
                 return [] if (worked := levels.flushes.worked(ticket)) is None else [worked]
-            case protocol.Clear(model, aliases):
+            case protocol.ClearRequest(model, aliases):
                 return levels.clear(None if model is None else [model, *aliases])
-            case protocol.Survey():
+            case protocol.ContentsRequest():
                 return survey(levels)
             case _:
                 raise _Violation
         return None
 
-    def _changes(self, client: Peer, evictions: bool) -> protocol.Changed:
+    def _lease(self, client: Peer, request: protocol.LeaseRequest | protocol.FetchRequest) -> protocol.LeaseReply:
+        lease_id = request.extends
+        if not client.may_lease(anew=lease_id is None):
+            return protocol.LeaseReply(None)
+        if lease_id is None:
+            lease_id = next(self._lease_ids)
+            client.holds[lease_id] = Hold()
+        elif lease_id not in client.holds:
+            raise _Violation
+        keys = request.keys
+        gone = False
+        if isinstance(request, protocol.FetchRequest):
+            places, gone = self._levels.fetch(client.holds[lease_id], keys, request.context)
+            keys = keys[: len(places) // PLACE.size]
+        else:
+            places = self._levels.index.lease(client.holds[lease_id], keys)
+        prefetched = self._levels.prefetched_among(keys)
+        client.holds[lease_id].prefetched_keys += [keys[index] for index in prefetched]
+        return protocol.LeaseReply(lease_id, places, prefetched, gone)
+
+    def _changes(self, client: Peer, evictions: bool) -> StoreChanges:
         evicted = self._evicted.pop(client, None)
         if evictions:
             self._evicted[client] = []
-        return protocol.Changed(report(self._levels), evicted)
+        return StoreChanges(report(self._levels), evicted)
 
     def _note_eviction(self, key: bytes) -> None:
         for client, keys in [*self._evicted.items()]:
             keys.append(key)
-            if len(keys) > protocol.MAX_KEYS:
+            if len(keys) > MAX_KEYS:
                 del self._evicted[client]
 
     def _dismiss(self, client: Peer) -> None:

@@ -7,7 +7,8 @@ zeroed a little at a time between requests, and out of turn if a new chunk needs
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from kvlift.tiers.arena import PAGE, Run
+from kvlift.core.places import PAGE
+from kvlift.tiers.arena import Run
 from kvlift.units import MIB
 
 BLOCK_PAGES = 2 * MIB // PAGE

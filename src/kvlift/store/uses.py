@@ -14,9 +14,8 @@ come, those would look like a prefix that returns again and again within moments
 from collections.abc import Callable, Container, Sequence
 from math import inf
 
-from kvlift.keys import SPACE_BYTES
-from kvlift.store.protocol import MAX_KEYS
-from kvlift.tiers.eviction import last_chunk
+from kvlift.core.keys import MAX_KEYS, SPACE_BYTES
+from kvlift.eviction import last_chunk
 
 QUIET_SECONDS = 30.0
 MAX_OPEN, MAX_PROMPTS, MAX_SPACES = 256, 4096, 4096

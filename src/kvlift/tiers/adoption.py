@@ -7,7 +7,7 @@ former space. Nothing stored is renamed or rewritten: a tier that lacks a key al
 from collections import defaultdict
 from collections.abc import Mapping
 
-from kvlift.keys import SPACE_BYTES
+from kvlift.core.keys import SPACE_BYTES
 
 
 class Adoptions:

@@ -8,8 +8,7 @@ that making room evicts about the chunk's own size, unless far smaller chunks ha
 from bisect import bisect_left, insort
 from collections.abc import Iterable
 
-PAGE = 4096
-MAX_RUNS = 4
+from kvlift.core.places import MAX_RUNS
 
 Run = tuple[int, int]
 """(first page, pages)"""

@@ -8,8 +8,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from kvlift.keys import SPACE_BYTES
-from kvlift.tiers.eviction import Verdict
+from kvlift.core.context import RequestContext
+from kvlift.core.keys import SPACE_BYTES
+from kvlift.eviction import Verdict
 
 Views = Sequence[memoryview]
 """A chunk's pages in the arena, in order."""
@@ -89,8 +90,8 @@ class Tier(Protocol):
 
     def touch(self, keys: Sequence[bytes]) -> None: ...
 
-    def read(self, key: bytes, into: Views, request: str) -> Operation:
-        """`request` names whom it is for, if anybody."""
+    def read(self, key: bytes, into: Views, context: RequestContext) -> Operation:
+        """`context` says which request it is for."""
 
     def write(self, key: bytes, chunk: Chunk, views: Views) -> Operation | None:
         """None if it has no room before writes or erasures have ended. The key is among `keys` once this succeeds."""

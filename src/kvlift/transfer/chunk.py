@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvlift.core.keys import KEY_BYTES
+from kvlift.core.places import PAGE, Place
 from kvlift.errors import LayoutError
-from kvlift.keys import KEY_BYTES
 from kvlift.layout import Group
-from kvlift.store.protocol import PAGE, Place
 from kvlift.transfer import codec
 from kvlift.transfer.codec import SPARE, WORD, Code
 from kvlift.transfer.places import room
@@ -80,7 +80,7 @@ class Segment:
         return round_up(self.length(packed, self.tiles * self.code.most_bytes if self.code else 0), ALIGN)
 
 
-class Stored(NamedTuple):
+class StoredChunk(NamedTuple):
     place: Place
     size: int
     packed: bool
@@ -121,13 +121,13 @@ class ChunkFormat:
         pages = 1 if group.state else chunk_tokens // group.block_size
         return tuple(Segment(x.dtype, x.itemsize, x.heads, pages * x.rows, x.width, x.opaque) for x in group._layers)
 
-    def inspect(self, arena: memoryview, place: Place, key: bytes) -> Stored | None:
+    def inspect(self, arena: memoryview, place: Place, key: bytes) -> StoredChunk | None:
         """The chunk at `place`, if it is the one named. It is then safe to decode, whatever else it holds."""
         magic, version, kind, layers, size, found = FRONT.unpack_from(arena, PAGE * place[0])
         if (found, magic, version, layers) != (key, MAGIC, VERSION, len(self.segments)) or kind > 1 or size % ALIGN:
             return None
         fits = self.least_size[kind] <= size <= self.raw_size and size <= room(place)
-        return Stored(place, size, kind == 1) if fits else None
+        return StoredChunk(place, size, kind == 1) if fits else None
 
     def offsets(self, header: bytes | memoryview) -> tuple[int, ...]:
         """Where the header says that each segment starts. Readers keep these within the chunk."""

@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from kvlift.core.places import Place
 from kvlift.layout import Group, Layer
-from kvlift.store.protocol import Place
-from kvlift.transfer.chunk import ChunkFormat, Segment, Stored
+from kvlift.transfer.chunk import ChunkFormat, Segment, StoredChunk
 from kvlift.transfer.codec import Array
-from kvlift.transfer.mover import Batch, Read, Staged
+from kvlift.transfer.mover import ChunkBatch, ChunkRead, StagedSave
 from kvlift.transfer.outline import Outline
 from kvlift.transfer.places import stretches
 from kvlift.units import MIB
@@ -36,7 +36,7 @@ class CpuMover:
     def attach(self, arena: memoryview | None) -> None:
         self._arena = None if arena is None else np.frombuffer(arena, np.uint8)
 
-    def batch_limit(self, batch: Batch) -> int:
+    def batch_limit(self, batch: ChunkBatch) -> int:
         return max(1, BATCH_BYTES // batch.format.kv_bytes)
 
     def fence(self) -> None:
@@ -44,26 +44,26 @@ class CpuMover:
 
     def stage(
         self,
-        batch: Batch,
+        batch: ChunkBatch,
         keys: Sequence[bytes],
         pack: bool,
         fence: object,
         meanwhile: Callable[[], object] | None = None,
-    ) -> Staged:
+    ) -> StagedSave:
         assert self._arena is not None
         if not pack and batch.format.kv_bytes >= IN_PLACE_BYTES:
             outline = Outline(batch.format, keys)
-            return Staged(outline, partial(_write_in_place, self._arena, batch, outline))
+            return StagedSave(outline, partial(_write_in_place, self._arena, batch, outline))
         outline, stored = _encode(batch, keys, pack)
-        return Staged(outline, partial(_write, self._arena, outline.sizes, stored))
+        return StagedSave(outline, partial(_write, self._arena, outline.sizes, stored))
 
-    def load(self, reads: Sequence[Read], layers: range | None, fence: object) -> "_Transfer":
+    def load(self, reads: Sequence[ChunkRead], layers: range | None, fence: object) -> "_Transfer":
         return _Transfer(partial(self._load, reads, layers))
 
     def close(self) -> None:
         self._arena = None
 
-    def _load(self, reads: Sequence[Read], layers: range | None) -> None:
+    def _load(self, reads: Sequence[ChunkRead], layers: range | None) -> None:
         for batch, chunks, layer_ids in reads:
             group, format, blocks = batch
             wanted = [n for n, layer_id in enumerate(layer_ids) if layers is None or layer_id in layers]
@@ -78,7 +78,7 @@ class CpuMover:
                             values = _decode(format.segments[n], stored, offsets[:, n], packed)
                             _scatter(group._layers[n], blocks[some], values)
 
-    def _fetch(self, chunks: Sequence[Stored]) -> Array:
+    def _fetch(self, chunks: Sequence[StoredChunk]) -> Array:
         assert self._arena is not None
         size = max(chunk.size for chunk in chunks)
         if len(chunks) == 1 and len(found := stretches(chunks[0].place, 0, size)) == 1:
@@ -115,7 +115,7 @@ def _write(arena: Array, sizes: list[int], stored: Array, places: Sequence[Place
     return _Transfer()
 
 
-def _write_in_place(arena: Array, batch: Batch, outline: Outline, places: Sequence[Place]) -> _Transfer:
+def _write_in_place(arena: Array, batch: ChunkBatch, outline: Outline, places: Sequence[Place]) -> _Transfer:
     size = batch.format.raw_size
     for place, header, blocks in zip(places, outline.details()[0], batch.blocks, strict=False):
         (start, length), *_ = stretches(place, 0, size)
@@ -130,7 +130,7 @@ def _write_in_place(arena: Array, batch: Batch, outline: Outline, places: Sequen
     return _Transfer()
 
 
-def _encode(batch: Batch, keys: Sequence[bytes], pack: bool) -> tuple[Outline, Array]:
+def _encode(batch: ChunkBatch, keys: Sequence[bytes], pack: bool) -> tuple[Outline, Array]:
     """A batch's outline, and its `stored[chunk, byte]`."""
     format, count = batch.format, len(keys)
     values = [_gather(layer, batch.blocks) for layer in batch.group._layers]

@@ -7,9 +7,9 @@ reused until `Transfer.wait` has returned or raised.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+from kvlift.core.places import Place
 from kvlift.layout import Group
-from kvlift.store.protocol import Place
-from kvlift.transfer.chunk import ChunkFormat, Stored
+from kvlift.transfer.chunk import ChunkFormat, StoredChunk
 from kvlift.transfer.codec import Array
 from kvlift.transfer.outline import Outline
 
@@ -18,7 +18,7 @@ class DeviceError(Exception):
     """The device refused or failed a copy."""
 
 
-class Batch(NamedTuple):
+class ChunkBatch(NamedTuple):
     """Chunks of one group. `blocks[chunk, page]` are int32 block ids; a load skips those that are -1."""
 
     group: Group
@@ -26,11 +26,11 @@ class Batch(NamedTuple):
     blocks: Array
 
 
-class Read(NamedTuple):
+class ChunkRead(NamedTuple):
     """A batch to load, from chunks that passed `ChunkFormat.inspect`."""
 
-    batch: Batch
-    chunks: Sequence[Stored]
+    batch: ChunkBatch
+    chunks: Sequence[StoredChunk]
     layer_ids: Sequence[int]
 
 
@@ -45,7 +45,7 @@ class Transfer(Protocol):
         """Hold back the calling thread's further work on the device until that layer has arrived."""
 
 
-class Staged(NamedTuple):
+class StagedSave(NamedTuple):
     """A save whose size is known, so that it can be given exactly the room it needs."""
 
     outline: Outline
@@ -65,7 +65,7 @@ class Mover(Protocol):
     def attach(self, arena: memoryview | None) -> None:
         """Switch to another arena, or to none. No transfer may be under way."""
 
-    def batch_limit(self, batch: Batch) -> int:
+    def batch_limit(self, batch: ChunkBatch) -> int:
         """The most chunks like these to stage at once."""
 
     def fence(self) -> object:
@@ -76,15 +76,15 @@ class Mover(Protocol):
 
     def stage(
         self,
-        batch: Batch,
+        batch: ChunkBatch,
         keys: Sequence[bytes],
         pack: bool,
         fence: object,
         meanwhile: Callable[[], object] | None = None,
-    ) -> Staged:
+    ) -> StagedSave:
         """Wait for `fence`, and work out the sizes of a save. `meanwhile` is run if that means waiting again."""
 
-    def load(self, reads: Sequence[Read], layers: range | None, fence: object) -> Transfer:
+    def load(self, reads: Sequence[ChunkRead], layers: range | None, fence: object) -> Transfer:
         """Start a load, which writes only after `fence`. Given `layers`, only those, and in order."""
 
     def close(self) -> None: ...

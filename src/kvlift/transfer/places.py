@@ -6,7 +6,7 @@ to get the link going, one numpy call costs more than the whole loop.
 
 from collections.abc import Iterable
 
-from kvlift.store.protocol import MAX_RUNS, PAGE, Place
+from kvlift.core.places import MAX_RUNS, PAGE, Place
 
 
 def room(place: Place) -> int:

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from kvlift.core.keys import KEY_BYTES
+from kvlift.core.places import PAGE
 from kvlift.errors import LayoutError
-from kvlift.keys import KEY_BYTES
 from kvlift.layout import Group
 from kvlift.layout.layer import describe
-from kvlift.store.protocol import PAGE
-from kvlift.transfer.chunk import ChunkFormat, Stored, round_up
+from kvlift.transfer.chunk import ChunkFormat, StoredChunk, round_up
 from kvlift.transfer.codec import FLOATS
-from kvlift.transfer.mover import Batch, DeviceError, Mover, Read
+from kvlift.transfer.mover import ChunkBatch, ChunkRead, DeviceError, Mover
 from kvlift.transfer.places import end_to_end
 
 if TYPE_CHECKING:
@@ -57,11 +57,11 @@ def _round_trips(
 
     mover.attach(memoryview(mmap.mmap(-1, round_up(format.raw_size, PAGE))))
     try:
-        outline, write = mover.stage(Batch(group, format, source), [bytes(KEY_BYTES)], pack, mover.fence())
+        outline, write = mover.stage(ChunkBatch(group, format, source), [bytes(KEY_BYTES)], pack, mover.fence())
         places = end_to_end(outline.sizes)
         write(places).wait()
-        chunks = [*map(Stored, places, outline.sizes, outline.packed)]
-        mover.load([Read(Batch(group, format, target), chunks, [0])], None, mover.fence()).wait()
+        chunks = [*map(StoredChunk, places, outline.sizes, outline.packed)]
+        mover.load([ChunkRead(ChunkBatch(group, format, target), chunks, [0])], None, mover.fence()).wait()
     finally:
         mover.attach(None)
     return all(map(torch.equal, bits, expected))

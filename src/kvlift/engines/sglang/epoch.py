@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from kvlift import namespaces
+from kvlift.core import namespaces
 
 log = logging.getLogger("kvlift")
 

@@ -1,15 +1,15 @@
-"""SGLang's host pools, captured once as shares. A page is copied as it lies, so its layout is part of its key."""
+"""SGLang's host pools, captured once as shards. A page is copied as it lies, so its layout is part of its key."""
 
 import ctypes
 from typing import Any, NamedTuple
 
 import torch
 
-from kvlift.cache.shares import Share
+from kvlift.core.groups import KVGroupSpec
 from kvlift.errors import LayoutError
 from kvlift.layout import Group
-from kvlift.planner import Lane, Rule
 from kvlift.transfer.chunk import MAX_SEGMENT
+from kvlift.worker.shards import DeviceShard, engine_shard
 
 # Subclasses can't be trusted to be the same on all ranks, so each is listed.
 _REPLICATED = ("MLATokenToKVPoolHost", "DSAIndexerPoolHost")
@@ -31,7 +31,7 @@ def is_replicated(pool: Any) -> bool:
     return type(pool).__name__ in _REPLICATED
 
 
-def share_of(name: str, pool: Any, model: str, shard: list[int], former_model: str | None) -> Share:
+def shard_of(name: str, pool: Any, model: str, shard: list[int], former_model: str | None) -> DeviceShard:
     """A chunk is one page, since SGLang doesn't tell a storage backend where in a prefix its pages are."""
     kind, size, state = type(pool).__name__, pool.page_size, name == "mamba"
     pages = pool.size // size
@@ -48,5 +48,5 @@ def share_of(name: str, pool: Any, model: str, shard: list[int], former_model: s
         memory = torch.frombuffer((ctypes.c_uint8 * (last + length - start)).from_address(start), dtype=torch.uint8)
         layers += torch.split(memory.as_strided((pages, length), (second - start, 1)), MAX_SEGMENT // 2, dim=1)
     group = Group(layers, f"block opaque:{pool.layout}", state=state, block_size=size)
-    lane, part = Lane(Rule(size, size, None)), _Shard(name, kind, str(pool.dtype), *shard)
-    return Share(0, lane, group, model, part, saves=True, former_model=former_model)
+    lane, part = KVGroupSpec(size, size), _Shard(name, kind, str(pool.dtype), *shard)
+    return engine_shard(0, lane, group, model, part, saves=True, former_model=former_model)

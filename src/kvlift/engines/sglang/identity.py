@@ -13,7 +13,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from kvlift import namespaces
+from kvlift.core import namespaces
 from kvlift.engines.naming.checkpoint import Checkpoint, CheckpointName, hub_snapshot
 from kvlift.engines.naming.fingerprint import fingerprint
 from kvlift.engines.releases import SGLANG

@@ -1,4 +1,4 @@
-"""SGLang's device pools, captured once as the shares that a rank loads and saves."""
+"""SGLang's device pools, captured once as the shards that a rank loads and saves."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kvlift.cache.shares import Share
+from kvlift.core.groups import KVGroupSpec
 from kvlift.errors import LayoutError
 from kvlift.layout import Group
-from kvlift.planner import Lane, Rule
 from kvlift.transfer.chunk import round_up
+from kvlift.worker.shards import DeviceShard, engine_shard
 
 FULL, WINDOW, STATE = range(3)
-LANES = {"kv": FULL, "swa": WINDOW, "mamba": STATE}
+GROUP_IDS = {"kv": FULL, "swa": WINDOW, "mamba": STATE}
 """By SGLang's name for the pool."""
 ROWS = "block token head dim"
 
@@ -37,14 +37,12 @@ class _Shard(NamedTuple):
     ranks: int
 
 
-class Captured(NamedTuple):
+class CapturedPools(NamedTuple):
     page_size: int
-    shares: list[Share]
-    rules: list[Rule]
-    """Of each share."""
-    copies: list[int]
+    shards: list[DeviceShard]
+    num_copies: list[int]
     """Of each share, how many different ones the ranks have."""
-    layers: int
+    num_layers: int
 
 
 def buffers_of(params: Any, has_state: bool) -> list[Buffer]:
@@ -77,25 +75,26 @@ def capture(
     rank: int,
     ranks: int,
     former_model: str | None = None,
-) -> Captured:
+) -> CapturedPools:
     alike: dict[tuple[int, bool], list[Buffer]] = defaultdict(list)
     for buffer in buffers:
         alike[buffer.lane, buffer.replicated].append(buffer)
     # SGLang keeps windows and states only where a prompt or an answer ends, which may be at any page.
     chunk_tokens = page_size if any(lane != FULL for lane, _ in alike) else round_up(chunk_tokens, page_size)
-    shares, rules, copies = [], [], []
+    shards, copies = [], []
     for (number, replicated), own in sorted(alike.items()):
-        lane = Lane(Rule(chunk_tokens, page_size, (None, window, 1)[number]), state=number == STATE)
+        lane = KVGroupSpec(chunk_tokens, page_size, (None, window, 1)[number], is_state=number == STATE)
         pages, layers = min(map(_pages, own)), [buffer.layer for buffer in own]
         tensors = [[tensor[:pages] for tensor in buffer.tensors] for buffer in own]
         group = Group(
-            tensors, [buffer.axes for buffer in own], state=lane.state, block_size=page_size, layer_ids=layers
+            tensors, [buffer.axes for buffer in own], state=lane.is_state, block_size=page_size, layer_ids=layers
         )
         copies.append(1 if replicated else ranks)
         shard = _Shard(number, layers, rank % copies[-1], copies[-1])
-        shares.append(Share(number, lane, group, model, shard, saves=rank < copies[-1], former_model=former_model))
-        rules.append(lane.rule)
-    return Captured(page_size, shares, rules, copies, max(buffer.layer for buffer in buffers) + 1)
+        shards.append(
+            engine_shard(number, lane, group, model, shard, saves=rank < copies[-1], former_model=former_model)
+        )
+    return CapturedPools(page_size, shards, copies, max(buffer.layer for buffer in buffers) + 1)
 
 
 def _attention(pool: Any, page_size: int, lane: int = FULL, layers: Sequence[int] | None = None) -> Iterator[Buffer]:

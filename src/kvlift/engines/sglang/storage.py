@@ -1,48 +1,47 @@
 """The class that SGLang loads to put the store below its own host tier. It calls from three threads of its own."""
 
-import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
 from typing import Any, NoReturn
 
 import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolName, PoolTransferResult
 
-from kvlift.cache.claims import Claim, restorable
-from kvlift.cache.shares import Share
-from kvlift.cache.solo import Restoring, save_now
-from kvlift.cache.streaming import STALL_SECONDS
-from kvlift.engines.sglang.bridge import digests, pages_of
+from kvlift.core.context import NO_REQUEST
+from kvlift.core.groups import GroupShard, KVGroupSpec
+from kvlift.core.keys import MAX_KEYS
+from kvlift.core.match import MatchResult, match_prefix, valid_hit_lengths
+from kvlift.core.prefix import PrefixKeys
 from kvlift.engines.sglang.checks import checked_settings
-from kvlift.engines.sglang.host_pools import is_replicated, share_of
+from kvlift.engines.sglang.host_pools import is_replicated, shard_of
 from kvlift.engines.sglang.options import option
+from kvlift.engines.sglang.page_hashes import digests_of, pages_of
 from kvlift.engines.sglang.plugin import loaded_model, refusing_what_has_moved
-from kvlift.engines.sglang.tenant import Tenant
+from kvlift.engines.sglang.runtime import SGLangRuntime
 from kvlift.errors import ConfigError
-from kvlift.planner import Rule
-from kvlift.planner.outcomes import Outcomes
-from kvlift.store.client import StoreDown
-from kvlift.store.protocol import FLAGS, MAX_KEYS, Probe, Promise
-from kvlift.transfer.mover import Read
-
-_WHOLE = Rule(1, 1, None)
+from kvlift.metrics.requests import RequestCounter
+from kvlift.worker.batches import KeyedBatch
+from kvlift.worker.shards import DeviceShard
 
 
 class KVLiftStorage(HiCacheStorage):
+    """A chunk is one page here, since SGLang doesn't tell a storage backend where in a prefix its pages are."""
+
     @refusing_what_has_moved()
     def __init__(self, config: Any, _: object = None) -> None:
-        extra = config.extra_config or {}
-        if not extra.get("interface_v1"):
+        extra_config = config.extra_config or {}
+        if not extra_config.get("interface_v1"):
             raise ConfigError('kvlift needs "interface_v1": 1 in --hicache-storage-backend-extra-config')
         if option("hicache_storage_backend") != "dynamic":
             raise ConfigError("kvlift can't know the weights of a running engine: attach it at start")
-        self._settings = checked_settings(extra.get("kvlift", {}), "SGLang's storage config")
-        self._config, self._model = config, loaded_model()
+        self._settings = checked_settings(extra_config.get("kvlift", {}), "SGLang's storage config")
+        self._config = config
+        self._model = loaded_model()
         self._epoch = self._model.epoch
+        self._counts_tokens = config.tp_rank == 0 and config.pp_rank == 0
         # Holding the pools is what keeps the captured addresses valid.
         self._pools: dict[Any, Any] = {}
-        self._shares: dict[Any, Share] = {}
-        self._tenant: Tenant | None = None
+        self._shards: dict[Any, DeviceShard] = {}
+        self._runtime: SGLangRuntime | None = None
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         self._pools[PoolName.KV] = mem_pool_host
@@ -50,110 +49,130 @@ class KVLiftStorage(HiCacheStorage):
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: Any) -> None:
         self._pools.setdefault(host_pool_name, host_pool)
         # A draft's pools come late.
-        if self._tenant:
+        if self._runtime:
             self.on_host_pools_registered()
 
     @refusing_what_has_moved()
     def on_host_pools_registered(self) -> None:
-        config, copies = self._config, []
+        config = self._config
+        num_copies = []
         for name, pool in self._pools.items():
-            rank, ranks = (0, 1) if config.is_mla_model and is_replicated(pool) else (config.tp_rank, config.tp_size)
-            shard = [rank, ranks, config.pp_rank, config.pp_size, config.attn_cp_rank, config.attn_cp_size]
-            self._shares[name] = share_of(str(name), pool, self._model.name.current, shard, self._model.former_name)
-            copies.append(ranks * config.pp_size)
-        # The new one first, or the store would exit with its last client.
-        earlier, self._tenant = self._tenant, Tenant([*self._shares.values()], self._settings, copies, self._model)
-        self._crew = self._tenant.crew
-        self._outcomes = Outcomes(self._crew.metrics, self._settings.log_requests)
-        if earlier:
-            earlier.close()
+            is_same_on_all_ranks = config.is_mla_model and is_replicated(pool)
+            tp_rank = 0 if is_same_on_all_ranks else config.tp_rank
+            tp_size = 1 if is_same_on_all_ranks else config.tp_size
+            ranks = [tp_rank, tp_size, config.pp_rank, config.pp_size, config.attn_cp_rank, config.attn_cp_size]
+            self._shards[name] = shard_of(str(name), pool, self._model.name.current, ranks, self._model.former_name)
+            num_copies.append(tp_size * config.pp_size)
+        # The new runtime connects before the earlier one leaves, or the store would exit with its last client.
+        earlier_runtime = self._runtime
+        self._runtime = SGLangRuntime([*self._shards.values()], self._settings, num_copies, self._model)
+        self._worker = self._runtime.worker
+        self._request_counter = RequestCounter(self._worker.metrics, self._settings.log_requests)
+        if earlier_runtime:
+            earlier_runtime.close()
 
     def batch_exists(self, keys: list[str], extra_info: object = None) -> int:
         return int(self.batch_exists_v2(keys).kv_hit_pages)
 
     def batch_exists_v2(self, keys: list[str], pool_transfers: Any = None, extra_info: object = None) -> Any:
-        rules = {PoolName.KV: _WHOLE}
-        for pool in pool_transfers or ():
-            trailing = pool.hit_policy == PoolHitPolicy.TRAILING_PAGES
-            rules[pool.name] = _WHOLE._replace(reach=max(1, len(pool.keys or ()))) if trailing else _WHOLE
-        pages = digests(keys[: MAX_KEYS // len(rules)], self._epoch.load_salt())
-        names = [self._shares[name].space + page for page in pages for name in rules]
-        self._crew.metrics.record("lookups", 1)
-        with suppress(StoreDown), self._crew.link.use() as attached:
-            flags = attached.store.ask(Probe(names), bytes, spin=False)
-            stored = [flags[number :: len(rules)] for number in range(len(rules))]
-            lengths = restorable([*rules.values()], stored)
-            hit = max(lengths, default=0)
-            needed = (page * len(rules) + n for n, rule in enumerate(rules.values()) for page in rule.needed(hit))
-            attached.store.tell(Promise([names[at] for at in sorted(needed)]))
-            each = zip(rules.items(), stored, strict=True)
-            alone = {name: max(restorable([_WHOLE, rule], [stored[0], own]), default=0) for (name, rule), own in each}
-            partly = any(flags[hit * len(rules) :][: len(rules)])
-            self._count(len(keys), stored[0][:hit], "incomplete" if partly else "absent")
-            return PoolTransferResult(hit, {name: pages for name, pages in alone.items() if pages}, lengths)
-        self._count(len(keys), b"", "store_down")
-        return PoolTransferResult.empty()
+        shards = self._lookup_shards(pool_transfers or ())
+        digests = digests_of(keys[: MAX_KEYS // len(shards)], self._epoch.load_salt())
+        prefix = PrefixKeys([*shards.values()], digests)
+        match = self._worker.lookup(prefix, len(digests), NO_REQUEST, spin=False)
+        self._count_lookup(len(keys), match)
+        if not match.tier_flags:
+            return PoolTransferResult.empty()
+        hits_by_pool = {name: _hit_of_one_pool(match, index) for index, name in enumerate(shards)}
+        pools_with_hits = {name: num_pages for name, num_pages in hits_by_pool.items() if num_pages}
+        return PoolTransferResult(match.num_chunks, pools_with_hits, valid_hit_lengths(prefix, match.tier_flags))
 
     def batch_get_v1(self, keys: list[str], host_indices: torch.Tensor, extra_info: object = None) -> list[bool]:
-        return self._get(PoolName.KV, keys, host_indices)
+        return self._load(PoolName.KV, keys, host_indices)
 
     def batch_set_v1(self, keys: list[str], host_indices: torch.Tensor, extra_info: object = None) -> list[bool]:
-        return self._set(PoolName.KV, keys, host_indices)
+        return self._save(PoolName.KV, keys, host_indices)
 
     def batch_get_v2(self, transfers: Sequence[Any], extra_info: object = None) -> dict[Any, list[bool]]:
-        return {pool.name: self._get(pool.name, pool.keys, pool.host_indices) for pool in transfers}
+        return {pool.name: self._load(pool.name, pool.keys, pool.host_indices) for pool in transfers}
 
     def batch_set_v2(self, transfers: Sequence[Any], extra_info: object = None) -> dict[Any, list[bool]]:
-        return {pool.name: self._set(pool.name, pool.keys, pool.host_indices) for pool in transfers}
+        return {pool.name: self._save(pool.name, pool.keys, pool.host_indices) for pool in transfers}
 
     def clear(self) -> None:
         """Other engines may share the chunks, so this one only stops using them."""
         self._epoch.reset()
 
     def close(self) -> None:
-        tenant, self._tenant = self._tenant, None
-        if tenant:
-            tenant.close()
+        runtime = self._runtime
+        self._runtime = None
+        if runtime:
+            runtime.close()
 
-    def _copying(self, *_: object, **__: object) -> NoReturn:
+    def _refuse_copying_interface(self, *_: object, **__: object) -> NoReturn:
         raise NotImplementedError("kvlift has only the zero-copy interface")
 
-    get = set = exists = batch_get = batch_set = _copying
+    get = set = exists = batch_get = batch_set = _refuse_copying_interface
 
-    def _count(self, pages: int, hit: bytes, why: str) -> None:
+    def _lookup_shards(self, pool_transfers: Sequence[Any]) -> dict[Any, GroupShard]:
+        """By pool, the KV pool first. SGLang says with each lookup how many trailing pages a window needs."""
+        page_size = self._shards[PoolName.KV].format.tokens
+        lookback_tokens: dict[Any, int | None] = {PoolName.KV: None}
+        for transfer in pool_transfers:
+            is_trailing = transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES
+            lookback_tokens[transfer.name] = page_size * max(1, len(transfer.keys or ())) if is_trailing else None
+        return {
+            name: GroupShard(group_id=0, spec=KVGroupSpec(page_size, page_size, tokens), space=self._shards[name].space)
+            for name, tokens in lookback_tokens.items()
+        }
+
+    def _count_lookup(self, num_pages: int, match: MatchResult) -> None:
         """SGLang asks about the pages that its own tiers lack, and doesn't say for which request."""
-        if not (self._config.tp_rank or self._config.pp_rank):
-            size = self._shares[PoolName.KV].format.tokens
-            tiers = {tier: size * hit.count(flag) for tier, flag in FLAGS.items()}
-            self._outcomes.count("prefetch", size * pages, size * pages, size * len(hit), tiers, why)
+        if self._counts_tokens:
+            num_tokens = num_pages * match.prefix.chunk_tokens
+            self._request_counter.count(
+                "prefetch",
+                num_tokens=num_tokens,
+                max_hit_tokens=num_tokens,
+                cached_tokens=match.num_tokens,
+                tokens_by_tier=match.tokens_by_tier(),
+                miss_reason=match.miss_reason,
+            )
 
-    def _get(self, name: Any, keys: list[str] | None, slots: torch.Tensor | None) -> list[bool]:
-        if not keys or slots is None:
-            return [False] * len(keys or ())
-        share, pages, done = self._shares[name], digests(keys, self._epoch.load_salt()), 0
-        blocks, rule = pages_of(slots, share.group.block_size), Rule(share.format.tokens, share.format.tokens, None)
-        # In parts, if host memory can't take it all at once.
-        while done < len(pages):
-            tiers: dict[bytes, str] = {}
-            with closing(Claim(self._crew, [share], [rule], pages[done:])) as claim:
-                if not (hit := len(claim.take(tiers, time.monotonic() + STALL_SECONDS, self._config.tp_size))):
-                    self._crew.metrics.record("failed_loads", 1)
-                    break
-                read = Read(share.batch(blocks[done:], hit), claim.chunks(0, hit), range(len(share.format.segments)))
-                if not Restoring(self._crew, [claim], [read], None).finish():
-                    break
-            if name == PoolName.KV and not (self._config.tp_rank or self._config.pp_rank):
-                for tier, tokens in claim.tokens(hit, tiers).items():
-                    self._crew.metrics.record("loaded_tokens", tokens, tier)
-            done += hit
-        return [page < done for page in range(len(pages))]
+    def _load(self, pool_name: Any, page_hashes: list[str] | None, slots: torch.Tensor | None) -> list[bool]:
+        """Return for each page whether it was loaded."""
+        if not page_hashes or slots is None:
+            return [False] * len(page_hashes or ())
+        shard = self._shards[pool_name]
+        prefix = PrefixKeys([shard], digests_of(page_hashes, self._epoch.load_salt()))
+        target = shard.batch(pages_of(slots, shard.group.block_size), min(len(page_hashes), MAX_KEYS))
+        loaded = self._worker.load(prefix, [target], NO_REQUEST, fence=None).result()
+        num_loaded = loaded.tokens // prefix.chunk_tokens
+        if num_loaded < len(page_hashes):
+            self._worker.metrics.record("failed_loads", 1)
+        if pool_name == PoolName.KV and self._counts_tokens:
+            for tier, num_tokens in loaded.by_tier.items():
+                self._worker.metrics.record("loaded_tokens", num_tokens, tier)
+        return [page < num_loaded for page in range(len(page_hashes))]
 
-    def _set(self, name: Any, keys: list[str] | None, slots: torch.Tensor | None) -> list[bool]:
-        if not keys or slots is None:
-            return [False] * len(keys or ())
-        share = self._shares[name]
-        if (salt := self._epoch.save_salt()) is None:
-            self._crew.metrics.record("dropped_chunks", len(keys), "reset")
-            return [False] * len(keys)
-        run = share.run_at(digests(keys, salt), pages_of(slots, share.group.block_size))
-        return [save_now(self._crew, [run], None)] * len(keys)
+    def _save(self, pool_name: Any, page_hashes: list[str] | None, slots: torch.Tensor | None) -> list[bool]:
+        """Return for each page whether all were stored."""
+        if not page_hashes or slots is None:
+            return [False] * len(page_hashes or ())
+        salt = self._epoch.save_salt()
+        if salt is None:
+            self._worker.metrics.record("dropped_chunks", len(page_hashes), "reset")
+            return [False] * len(page_hashes)
+        shard = self._shards[pool_name]
+        keys = [shard.space + digest for digest in digests_of(page_hashes, salt)]
+        batch = KeyedBatch(shard.batch(pages_of(slots, shard.group.block_size), len(keys)), keys)
+        is_stored = self._worker.save_chunks([batch], NO_REQUEST, fence=None, blocking=True).result()
+        return [is_stored] * len(keys)
+
+
+def _hit_of_one_pool(match: MatchResult, index: int) -> int:
+    """The pages that the KV pool and this one could restore together, whatever the others have."""
+    shards = match.prefix.shards
+    tier_flags = bytearray(2 * len(match.tier_flags) // len(shards))
+    tier_flags[0::2] = match.tier_flags[0 :: len(shards)]
+    tier_flags[1::2] = match.tier_flags[index :: len(shards)]
+    return match_prefix(PrefixKeys([shards[0], shards[index]], ()), tier_flags).num_chunks

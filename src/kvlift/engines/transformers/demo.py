@@ -18,11 +18,11 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import set_verbosity
 
+from kvlift.client.launch import child_environment
 from kvlift.engines.transformers.checks import check_model, probe
 from kvlift.engines.transformers.prefix_cache import PrefixCache
 from kvlift.engines.transformers.trial import kept_in_place, prefill, repeatable, reply
 from kvlift.errors import KVLiftError, UsageError
-from kvlift.store.launch import child_environment
 
 _QUESTION = "What is the name of the lighthouse keeper?"
 _MIN_PROMPT_TOKENS = 2048

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from kvlift.core.namespaces import EngineIdentity, digest
 from kvlift.engines.naming.fingerprint import fingerprint
 from kvlift.engines.transformers.adapters import in_use, switches
 from kvlift.engines.transformers.attributes import Blueprint, build_blueprint, departures
 from kvlift.engines.transformers.patches import checkpoint_code, find_patch
-from kvlift.namespaces import Origin, digest
 
 _PLAIN = (bool, int, float)
 _SLAB_WORDS = 1 << 20  # Bounds the digest's temporaries to a few times 8 MiB.
@@ -34,7 +34,7 @@ class Identity:
         self._fingerprint = ""
         self._blueprint: Blueprint = {}
         self._config = self._first_weights = self._weights = self._name = ""
-        self.origin = Origin("Transformers", "", {})
+        self.origin = EngineIdentity("Transformers", "", {})
         """The parts of the latest name."""
 
     def patch(self) -> str | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import DynamicCache, LogitsProcessorList
 
 from kvlift.cache import Cache, Loaded, Saved
+from kvlift.core.namespaces import EngineIdentity
 from kvlift.engines.transformers import batch, slots
 from kvlift.engines.transformers.adapters import unwrapped
 from kvlift.engines.transformers.calls import Call, parse
@@ -22,7 +23,6 @@ from kvlift.engines.transformers.spans import allocate, paged
 from kvlift.errors import UsageError
 from kvlift.layout import PagedKV
 from kvlift.logs import announce
-from kvlift.namespaces import Origin
 from kvlift.stats import Stats
 
 log = logging.getLogger("kvlift")
@@ -50,17 +50,17 @@ class _Scope(NamedTuple):
 class _ModelCache(Cache):
     """One whose store is told what the model is, whenever that changes."""
 
-    def __init__(self, kv: PagedKV, model: str, origin: Origin, /, **settings: object) -> None:
-        self._origin, self._has_announced = origin, False
+    def __init__(self, kv: PagedKV, model: str, origin: EngineIdentity, /, **settings: object) -> None:
+        self._identity, self._has_announced = origin, False
         super().__init__(kv, model=model, **settings)
 
-    def follow(self, origin: Origin) -> None:
-        if origin is not self._origin:
+    def follow(self, origin: EngineIdentity) -> None:
+        if origin is not self._identity:
             if "epoch" in origin.model and not self._has_announced:
                 self._has_announced = True
                 announce("the model's weights or adapters have changed: KV hits only under those that made it")
-            self._origin = origin
-            self._herald.describe(origin)
+            self._identity = origin
+            self._worker.set_identity(origin)
 
 
 class PrefixCache:
@@ -114,7 +114,7 @@ class PrefixCache:
             scope = call and self._scope(salt, variant)
             if call is None or scope is None:
                 self._uncached_calls += 1
-                self._cache._accounts.skip(inputs.numel() if isinstance(inputs, Tensor) else 0)
+                self._cache._hit_counter.count_uncached(inputs.numel() if isinstance(inputs, Tensor) else 0)
                 return self._outer.generate(inputs, **arguments)
             self._cache.follow(self._identity.origin)
             forget_images(self._model)

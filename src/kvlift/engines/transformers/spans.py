@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kvlift.core.groups import NOT_HELD
 from kvlift.engines.transformers.slots import Contents, Slot
 from kvlift.layout import Group, PagedKV
-from kvlift.planner import NOT_HELD
 
 
 class Span(NamedTuple):

@@ -9,7 +9,7 @@ from kvlift.engines.vllm.launch import NAME
 
 if TYPE_CHECKING:
     from kvlift.config import Settings
-    from kvlift.engines.vllm.scheduler import Scheduler
+    from kvlift.engines.vllm.scheduler import ConnectorScheduler
 
 
 def own_config(config: Any) -> dict[str, Any] | None:
@@ -52,7 +52,7 @@ def ranks_on_host(config: Any) -> int:
     return int(config.parallel_config.world_size * max(1, config.parallel_config.data_parallel_size_local))
 
 
-def schedulers_of(core: Any) -> Iterator["Scheduler"]:
+def schedulers_of(core: Any) -> Iterator["ConnectorScheduler"]:
     """kvlift's half in an `EngineCore`'s scheduler, once that has started."""
     unvisited = [getattr(getattr(core, "scheduler", None), "connector", None)]
     while unvisited:

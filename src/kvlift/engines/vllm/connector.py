@@ -1,4 +1,4 @@
-"""The class that vLLM loads. It makes one in the scheduler and one in each worker, and this routes their hooks."""
+"""The class that vLLM loads. vLLM makes one in the scheduler and one in each worker, and this routes their hooks."""
 
 import logging
 from typing import Any
@@ -16,11 +16,11 @@ from kvlift.engines.releases import VLLM
 from kvlift.engines.vllm import launch, multi, plugin
 from kvlift.engines.vllm.attachment import settings_of
 from kvlift.engines.vllm.checks import refuse_unservable
-from kvlift.engines.vllm.groups import lanes_of
-from kvlift.engines.vllm.messages import Handshake, Reports, Step
-from kvlift.engines.vllm.scheduler import Scheduler
-from kvlift.engines.vllm.stats import Prometheus, Stats
-from kvlift.engines.vllm.worker import Worker
+from kvlift.engines.vllm.groups import groups_of
+from kvlift.engines.vllm.messages import HandshakeMetadata, StepMetadata, WorkerMetadata
+from kvlift.engines.vllm.scheduler import ConnectorScheduler
+from kvlift.engines.vllm.stats import ConnectorPromMetrics, ConnectorStats
+from kvlift.engines.vllm.worker import ConnectorWorker
 
 _SOURCES = {"host": CacheHitSource.HOST, "disk": CacheHitSource.DISK, "cluster": CacheHitSource.EXTERNAL_UNSPECIFIED}
 
@@ -39,48 +39,49 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
         plugin.require_hooks()
         refuse_unservable(vllm_config)
         self._settings = settings_of(vllm_config)
-        self._lanes = lanes_of(vllm_config, kv_cache_config, self._settings.chunk_tokens)
-        self._worker = Worker(vllm_config, kv_cache_config, self._lanes, self._settings)
-        self.kvlift_scheduler: Scheduler | None = None
+        self._groups = groups_of(vllm_config, kv_cache_config, self._settings.chunk_tokens)
+        self._worker = ConnectorWorker(vllm_config, kv_cache_config, self._groups, self._settings)
+        self.kvlift_scheduler: ConnectorScheduler | None = None
         """Set by the handshake. The wrappers in `patches` find it by this name."""
         if role == KVConnectorRole.WORKER and vllm_config.parallel_config.rank == 0:
-            _warn_of_doubts(vllm_config)
+            _log_warnings(vllm_config)
 
     @classmethod
     def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
         return True
 
     @classmethod
-    def build_kv_connector_stats(cls, data: Any = None) -> Stats:
-        return Stats(data or {})
+    def build_kv_connector_stats(cls, data: Any = None) -> ConnectorStats:
+        return ConnectorStats(data or {})
 
     @classmethod
     def build_prom_metrics(
         cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
-    ) -> Prometheus:
-        return Prometheus(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+    ) -> ConnectorPromMetrics:
+        return ConnectorPromMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
-    def get_kv_connector_stats(self) -> Stats | None:
-        rank = self._worker.rank
-        readings = self.kvlift_scheduler.take_readings() if self.kvlift_scheduler else rank and rank.metrics.take()
-        return Stats(readings) if readings else None
+    def get_kv_connector_stats(self) -> ConnectorStats | None:
+        readings = None
+        if self.kvlift_scheduler:
+            readings = self.kvlift_scheduler.take_readings()
+        elif self._worker.runner:
+            readings = self._worker.runner.worker.metrics.take()
+        return ConnectorStats(readings) if readings else None
 
     def shutdown(self) -> None:
         if self.kvlift_scheduler:
             self.kvlift_scheduler.close()
-        rank, self._worker.rank = self._worker.rank, None
-        if rank:
-            rank.close()
+        self._worker.close()
 
-    # In a worker, in the order of their calls. Warm-up steps come before the handshake, and so before there is a rank.
+    # In a worker, in the order of their calls.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        self._worker.caches = kv_caches
+        self._worker.kv_caches = kv_caches
 
-    def get_handshake_metadata(self) -> Handshake:
+    def get_handshake_metadata(self) -> HandshakeMetadata:
         return self._worker.handshake()
 
-    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+    def bind_connector_metadata(self, connector_metadata: StepMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
         self._worker.begin_step(connector_metadata)
 
@@ -88,73 +89,75 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker.start_jobs()
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """Jobs take all layers at once, which is what lets them work under full CUDA graphs."""
+        """A load takes all layers at once, which is what lets it work under full CUDA graphs."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
-        """See `wait_for_layer_load`."""
+        """A save takes all layers at once, in a later step."""
 
     def wait_for_save(self) -> None:
         """A step's KV is saved by a job of a later step."""
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        arrived, failed = self._worker.progress()
+        loads = self._worker.take_finished_loads()
         # A failed request starts over, which is the only way to fail that hybrid models survive.
-        return KVConnectorTransferResults(finished_recving=arrived, failed_recving=failed)
+        return KVConnectorTransferResults(finished_recving=loads.finished, failed_recving=loads.failed)
 
-    def build_connector_worker_meta(self) -> Reports | None:
-        return self._worker.take_reports()
+    def build_connector_worker_meta(self) -> WorkerMetadata | None:
+        return self._worker.take_ended_jobs()
 
     def unregister_kv_caches(self) -> None:
         # The KV's addresses are the same after waking, so all that sleep needs is that no copy is under way.
-        if self._worker.rank:
-            self._worker.rank.drain()
+        if self._worker.runner:
+            self._worker.runner.drain()
 
     # In the scheduler.
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Handshake]) -> None:
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, HandshakeMetadata]) -> None:
         # vLLM repeats the handshake on waking.
         if not self.kvlift_scheduler:
             workers = [metadata[rank] for rank in sorted(metadata)]
-            self.kvlift_scheduler = Scheduler(
-                self._vllm_config, self._lanes, self._settings, self._kv_cache_manager, workers
+            self.kvlift_scheduler = ConnectorScheduler(
+                self._vllm_config, self._groups, self._settings, self._kv_cache_manager, workers
             )
 
     def on_new_request(self, request: Any) -> None:
-        self._scheduler.arrive(request)
+        self._scheduler.add_request(request)
 
     def may_load_async(self, request: Any) -> bool:
         return True
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
-        tokens = self._scheduler.lookup(request, num_computed_tokens)
-        return tokens, bool(tokens)
+        num_tokens = self._scheduler.lookup(request, num_computed_tokens)
+        is_async_load = bool(num_tokens)
+        return num_tokens, is_async_load
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
-        return tuple(self._lanes)
+        return tuple(self._groups)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if num_external_tokens:
-            self._scheduler.admit(request, blocks, num_external_tokens)
+            self._scheduler.schedule_load(request, blocks, num_external_tokens)
 
     def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
-        return {_SOURCES[tier]: tokens for tier, tokens in self._scheduler.by_tier(request).items()}
+        return {_SOURCES[tier]: tokens for tier, tokens in self._scheduler.tokens_by_tier(request).items()}
 
-    def build_connector_meta(self, scheduler_output: Any) -> Step:
-        return self._scheduler.step(scheduler_output)
+    def build_connector_meta(self, scheduler_output: Any) -> StepMetadata:
+        return self._scheduler.on_step(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if reports := connector_output.kv_connector_worker_meta:
-            self._scheduler.report(reports.ended)
+        metadata = connector_output.kv_connector_worker_meta
+        if metadata:
+            self._scheduler.report_jobs(metadata.ended_jobs)
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        self._scheduler.finish(request)
+        self._scheduler.finish_request(request)
         # The blocks that a save needs are held by reference, so vLLM need not keep the request for them.
         return False, None
 
     request_finished = request_finished_all_groups
 
     def has_pending_push_work(self) -> bool:
-        return self._scheduler.busy
+        return self._scheduler.has_pending_work
 
     def has_pending_block_frees(self) -> bool:
         return self._scheduler.will_free_blocks()
@@ -167,16 +170,18 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
         return True
 
     @property
-    def _scheduler(self) -> Scheduler:
+    def _scheduler(self) -> ConnectorScheduler:
         assert self.kvlift_scheduler, "vLLM did not pass on the workers' handshake"
         return self.kvlift_scheduler
 
 
-def _warn_of_doubts(config: Any) -> None:
-    if warning := VLLM.untested():
-        log.warning(warning)
+def _log_warnings(config: Any) -> None:
+    untested_release = VLLM.untested()
+    if untested_release:
+        log.warning(untested_release)
     # Within a MultiConnector our own config is a child's, and only the parent's policy counts.
-    if (get_current_vllm_config_or_none() or config).kv_transfer_config.kv_load_failure_policy != "recompute":
+    outer_config = get_current_vllm_config_or_none() or config
+    if outer_config.kv_transfer_config.kv_load_failure_policy != "recompute":
         log.warning(
             'a load that fails will fail its request: add "kv_load_failure_policy": "recompute" to %s', launch.FLAG
         )

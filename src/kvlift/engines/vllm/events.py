@@ -8,21 +8,21 @@ from typing import Any
 from vllm.distributed.kv_events import MEDIUM_CPU, BlockRemoved, BlockStored
 from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys, maybe_convert_block_hash, to_event_extra_keys
 
-from kvlift.keys import SPACE_BYTES
-from kvlift.planner import Lane
+from kvlift.core.groups import GroupShard, KVGroupSpec
+from kvlift.core.keys import SPACE_BYTES
 
 Chunk = tuple[int, bytes]
 """A lane and a digest."""
 
 
-class Announcer:
+class KVEventPublisher:
     """Announces the chunks that this engine saved, and takes each back once any shard of it has left the store."""
 
     def __init__(
-        self, lanes: Mapping[int, Lane], spaces: Sequence[Sequence[bytes]], pool: Any, saving: Set[Chunk]
+        self, lanes: Mapping[int, KVGroupSpec], shards: Sequence[GroupShard], pool: Any, saving: Set[Chunk]
     ) -> None:
         self._group_ids, self._lanes = [*lanes], [*lanes.values()]
-        self._lane_of = {space: lane for lane, own in enumerate(spaces) for space in own}
+        self._lane_of = {shard.space: shard.group_id for shard in shards}
         self._hash_tokens: int = pool.hash_block_size
         self._lookahead: int = getattr(pool, "num_hash_lookahead_tokens", 0)
         self._announced: dict[Chunk, tuple[Any, ...]] = {}
@@ -35,11 +35,13 @@ class Announcer:
         own = self._lanes[lane]
         blocks: list[int] = []
         for chunk, digest in zip(chunks, digests, strict=True):
-            end = (chunk + 1) * own.each
+            end = (chunk + 1) * own.blocks_per_chunk
             new = (lane, digest) not in self._announced and (lane, digest) not in self._gone_early
             if new and self._is_hashed(request, lane, end - 1):
-                blocks += range(end - own.span, end)
-                self._announced[lane, digest] = tuple(self._hash(request, lane, n) for n in blocks[-own.span :])
+                blocks += range(end - own.stored_blocks_per_chunk, end)
+                self._announced[lane, digest] = tuple(
+                    self._hash(request, lane, n) for n in blocks[-own.stored_blocks_per_chunk :]
+                )
         # An event is a chain of neighbours.
         for _, run in groupby(enumerate(blocks), lambda item: item[1] - item[0]):
             self._events.append(self._chain(request, lane, [block for _, block in run]))
@@ -64,14 +66,14 @@ class Announcer:
         self._events += [BlockRemoved(hashes, MEDIUM_CPU, group_idx=group) for group, hashes in gone.items()]
 
     def _is_hashed(self, request: Any, lane: int, block: int) -> bool:
-        return (block + 1) * self._lanes[lane].rule.block_size <= len(request.block_hashes) * self._hash_tokens
+        return (block + 1) * self._lanes[lane].block_size <= len(request.block_hashes) * self._hash_tokens
 
     def _hash(self, request: Any, lane: int, block: int) -> Any:
-        end = (block + 1) * self._lanes[lane].rule.block_size
+        end = (block + 1) * self._lanes[lane].block_size
         return maybe_convert_block_hash(request.block_hashes[end // self._hash_tokens - 1])
 
     def _chain(self, request: Any, lane: int, blocks: list[int]) -> Any:
-        size, lora = self._lanes[lane].rule.block_size, request.lora_request
+        size, lora = self._lanes[lane].block_size, request.lora_request
         tokens, starts = request.all_token_ids, [block * size for block in blocks]
         extras = [generate_block_hash_extra_keys(request, at, at + size, 0)[0] for at in starts]
         event = BlockStored(

@@ -1,10 +1,10 @@
-"""vLLM's KV cache groups as the planner's lanes. The scheduler and each worker work these out alike."""
+"""vLLM's KV cache groups in kvlift's terms. The scheduler and each worker work these out alike."""
 
 from math import lcm
 from typing import Any
 
+from kvlift.core.groups import KVGroupSpec
 from kvlift.errors import ConfigError, LayoutError
-from kvlift.planner import Lane, Rule
 from kvlift.transfer.chunk import round_up
 
 # By the name of the group's manager from 0.35 on, and of its spec before. Subclasses can't be trusted to
@@ -13,14 +13,14 @@ _WHOLE = {"FullAttention", "MLAAttention", "SinkFullAttention"}
 _WINDOW = {"SlidingWindow", "SlidingWindowMLA", "DFlashSlidingWindow"}
 
 
-def lanes_of(config: Any, kv_cache_config: Any, chunk_tokens: int) -> dict[int, Lane]:
+def groups_of(config: Any, kv_cache_config: Any, chunk_tokens: int) -> dict[int, KVGroupSpec]:
     """By vLLM's group id. Groups in host memory, and those that no prefix hit restores, are left alone."""
     groups = kv_cache_config.kv_cache_groups
     own = [number for number in kv_cache_config.prefix_cacheable_group_ids if not groups[number].host_resident]
     if not own:
         raise LayoutError("this model has no KV cache that a prefix hit could restore")
     chunk_tokens = round_up(chunk_tokens, lcm(*(_block_size(group) for group in groups)))
-    return {number: _lane(config, groups[number], chunk_tokens) for number in own}
+    return {number: _group_spec(config, groups[number], chunk_tokens) for number in own}
 
 
 def specs_of(group: Any) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def _block_size(group: Any) -> int:
     return int(getattr(group, "kv_cache_spec", group).block_size)
 
 
-def _lane(config: Any, group: Any, chunk_tokens: int) -> Lane:
+def _group_spec(config: Any, group: Any, chunk_tokens: int) -> KVGroupSpec:
     if hasattr(group, "manager_config"):
         name, terms = group.manager_config.manager_cls.__name__, group.manager_config.params
     else:
@@ -56,4 +56,4 @@ def _lane(config: Any, group: Any, chunk_tokens: int) -> Lane:
         raise ConfigError("vLLM keeps no Mamba state for kvlift to save: add --enable-prefix-caching")
     else:
         reach = 1
-    return Lane(Rule(chunk_tokens, _block_size(group), reach), state=kind == "Mamba")
+    return KVGroupSpec(chunk_tokens, _block_size(group), reach, is_state=kind == "Mamba")

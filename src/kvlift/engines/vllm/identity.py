@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm import envs
 
-from kvlift import namespaces
+from kvlift.core import namespaces
 from kvlift.engines.naming.checkpoint import CheckpointName
 from kvlift.engines.releases import VLLM
 from kvlift.engines.vllm import modules
@@ -40,7 +40,7 @@ class ModelName:
     """Its name in release 07e2d2f, if the KV stored under that name is known to be this model's."""
     by_files: bool
     """False if the weights need their fingerprint to be told from others."""
-    origin: namespaces.Origin
+    origin: namespaces.EngineIdentity
 
 
 def name_model(config: Any, loaded: "LoadedModel", is_whole: bool) -> ModelName:
@@ -152,7 +152,7 @@ def _describe_model(model: Any, weights: str) -> list[object]:
     return [weights, settings, by_length, _pick(model, MODEL), _pick(model.multimodal_config, MEDIA)]
 
 
-def _origin(config: Any, description: list[Any], facts: dict[str, object]) -> namespaces.Origin:
+def _origin(config: Any, description: list[Any], facts: dict[str, object]) -> namespaces.EngineIdentity:
     """The parts of a name, by their names, for operators to compare."""
     run = this_run(config)
 
@@ -168,7 +168,7 @@ def _origin(config: Any, description: list[Any], facts: dict[str, object]) -> na
     fields = {"version": version, **facts, **named(*model), **dict(zip(CACHE, cache, strict=True))}
     fields |= {"speculative_method": method, "draft": draft and named(*draft)}
     served = config.model_config.served_model_name
-    return namespaces.Origin(ENGINE, run, fields, aliases=[served] if isinstance(served, str) else served or [])
+    return namespaces.EngineIdentity(ENGINE, run, fields, aliases=[served] if isinstance(served, str) else served or [])
 
 
 def _pick(source: object, names: tuple[str, ...]) -> list[object]:

@@ -9,12 +9,12 @@ from uuid import uuid4
 from torch import nn
 from vllm import envs
 
-from kvlift.cache.gpu_memory import reserve_gpu_memory
 from kvlift.engines.naming.checkpoint import Checkpoint, CheckpointName
 from kvlift.engines.vllm import modules
 from kvlift.engines.vllm.attachment import engine_started_ns, other_connectors, settings_of
 from kvlift.engines.vllm.patches import wrap
 from kvlift.engines.vllm.plugin import missing_hook
+from kvlift.worker.gpu_memory import reserve_gpu_memory
 
 # Every other format makes its weights up, or takes them from another process or a URL.
 _FORMATS_THAT_READ_THE_CHECKPOINT = (

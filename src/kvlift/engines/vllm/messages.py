@@ -9,16 +9,18 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from kvlift.cache.rank import Introduction
+from kvlift.core.jobs import StepJobs
 from kvlift.engines.naming.listing import Listing
+from kvlift.engines.vllm.job_runner import RankInfo
 from kvlift.engines.vllm.loaded_model import Fingerprint
-from kvlift.planner import Orders
 
 
 @dataclass
-class Handshake(KVConnectorHandshakeMetadata):
-    rank: Introduction
-    boot: str
+class HandshakeMetadata(KVConnectorHandshakeMetadata):
+    """From each worker to the scheduler, once."""
+
+    rank: RankInfo
+    boot_id: str
     """Differs between hosts."""
     fingerprint: Fingerprint
     named_by_files: bool
@@ -27,16 +29,20 @@ class Handshake(KVConnectorHandshakeMetadata):
 
 
 @dataclass
-class Step(KVConnectorMetadata):
-    orders: Orders
+class StepMetadata(KVConnectorMetadata):
+    """From the scheduler to each worker, at every step."""
+
+    jobs: StepJobs
     adapter_files: list[tuple[str, Listing]]
     """The path of each LoRA adapter whose KV the save may have, and the files that it must still lead to."""
 
 
 @dataclass
-class Reports(KVConnectorWorkerMetadata):
-    ended: list[tuple[int, bool]]
-    """A job and whether it succeeded, once for each rank."""
+class WorkerMetadata(KVConnectorWorkerMetadata):
+    """From the workers to the scheduler, after a step."""
 
-    def aggregate(self, other: Self) -> "Reports":
-        return Reports(self.ended + other.ended)
+    ended_jobs: list[tuple[int, bool]]
+    """A job's id and whether it succeeded, once for each rank."""
+
+    def aggregate(self, other: Self) -> "WorkerMetadata":
+        return WorkerMetadata(self.ended_jobs + other.ended_jobs)

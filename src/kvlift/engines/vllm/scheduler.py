@@ -1,4 +1,4 @@
-"""The connector's half in the scheduler: vLLM's hooks, put in the planner's words."""
+"""The connector's half in the scheduler: it turns vLLM's requests and blocks into calls of the `OffloadScheduler`."""
 
 import logging
 import time
@@ -8,177 +8,219 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from kvlift.cache.crew import holds
+from kvlift.client import NonBlockingClient
 from kvlift.config import Settings
+from kvlift.core.groups import GroupShard, KVGroupSpec
+from kvlift.core.namespaces import EngineIdentity, digest, private
 from kvlift.engines.naming.listing import Listing
 from kvlift.engines.vllm.adapters import Adapters
 from kvlift.engines.vllm.attachment import engine_started_ns, this_run
+from kvlift.engines.vllm.block_pool import HeldBlocks
+from kvlift.engines.vllm.block_tables import BlockTableReader
 from kvlift.engines.vllm.checks import spans_hosts
 from kvlift.engines.vllm.config_fields import changed_lora_fields
-from kvlift.engines.vllm.events import Announcer
+from kvlift.engines.vllm.events import KVEventPublisher
 from kvlift.engines.vllm.identity import ENGINE, plain
-from kvlift.engines.vllm.messages import Handshake, Step
-from kvlift.engines.vllm.pool import HeldBlocks
-from kvlift.engines.vllm.prompts import Prompt, RequestKeys
+from kvlift.engines.vllm.job_runner import RankInfo
+from kvlift.engines.vllm.messages import HandshakeMetadata, StepMetadata
+from kvlift.engines.vllm.request import RequestKeys, VllmRequest
 from kvlift.engines.vllm.weight_updates import WeightUpdates
 from kvlift.metrics import Readings
-from kvlift.namespaces import Origin, digest, private
-from kvlift.planner import NOT_HELD, Lane, Planner, State
-from kvlift.store.directory import StoreDirectory
+from kvlift.scheduler import OffloadScheduler
 from kvlift.units import format_size
+from kvlift.worker.worker import describe_capacity
 
-CHANGES_SECONDS = 1.0
+STORE_POLL_SECONDS = 1.0
+"""How often a busy engine asks the store for its gauges and evictions, and tells it its own counters."""
 
 log = logging.getLogger("kvlift")
 
 
-class Scheduler:
+class ConnectorScheduler:
     def __init__(
-        self, config: Any, lanes: Mapping[int, Lane], settings: Settings, manager: Any, workers: Sequence[Handshake]
+        self,
+        vllm_config: Any,
+        groups: Mapping[int, KVGroupSpec],
+        settings: Settings,
+        kv_cache_manager: Any,
+        workers: Sequence[HandshakeMetadata],
     ) -> None:
-        """`workers` are in the order of their ranks."""
-        if len({(worker.boot, worker.rank.store) for worker in workers}) > 1:
+        """`groups` are those that kvlift restores, by vLLM's group id. `workers` are in the order of their ranks."""
+        if len({(worker.boot_id, worker.rank.store_path) for worker in workers}) > 1:
             raise spans_hosts()
-        self._config, self._settings, self._manager, self._group_ids = config, settings, manager, [*lanes]
-        self._chunk = next(iter(lanes.values())).rule.chunk_tokens
-        rank = workers[0].rank
-        shares = {space: share for worker in workers for space, share in worker.rank.spaces.items()}
-        spaces = [[space for space, (lane, _) in shares.items() if lane == number] for number in range(len(lanes))]
-        if rank.capacity:
-            what = holds(rank.capacity, sum(room for _, room in shares.values()), self._chunk, rank.packs)
-            log.info("kvlift: %s. That is for the whole host, %s.", what, _each_rank(rank.capacity, len(workers)))
+        # Ranks that hold the same data have the same space.
+        shards = [*{shard.space: shard for worker in workers for shard in worker.rank.shards}.values()]
+        _log_capacity(workers[0].rank, shards, len(workers))
+        self._vllm_config = vllm_config
+        self._settings = settings
+        self._chunk_tokens = shards[0].spec.chunk_tokens
+        self._run = this_run(vllm_config)
+        self._has_other_connectors = bool(workers[0].other_connectors)
 
-        caching = config.cache_config.enable_prefix_caching
-        self._run = this_run(config)
-        self._beside_other_connectors = bool(workers[0].other_connectors)
+        has_prefix_cache = vllm_config.cache_config.enable_prefix_caching
         named_by_files = all(worker.named_by_files for worker in workers)
         fingerprints = [worker.fingerprint for worker in workers]
-        self.weights = WeightUpdates(self._run, fingerprints, named_by_files, caching, workers[0].other_connectors)
-        self.adapters = Adapters(self._run, engine_started_ns(config), plain(changed_lora_fields(config)))
+        self.weights = WeightUpdates(
+            self._run, fingerprints, named_by_files, has_prefix_cache, workers[0].other_connectors
+        )
+        self.adapters = Adapters(self._run, engine_started_ns(vllm_config), plain(changed_lora_fields(vllm_config)))
         self._adapter_files: set[tuple[str, Listing]] = set()
-        """Of the adapters whose KV has been offered for the next save."""
-        self._blocks = HeldBlocks(manager, self._note_prefix_cache_reset)
-        self._directory = StoreDirectory(rank.store)
-        role = config.kv_transfer_config.kv_role.removeprefix("kv_")
-        self.planner = Planner(
-            [*lanes.values()],
-            spaces,
+        """Of the adapters whose KV may be in the next save."""
+
+        self._block_tables = BlockTableReader(kv_cache_manager, [*groups])
+        self._held_blocks = HeldBlocks(kv_cache_manager, self._note_prefix_cache_reset)
+        self._client = NonBlockingClient(workers[0].rank.store_path)
+        self.offload = OffloadScheduler(
+            [*groups.values()],
+            shards,
             len(workers),
-            self._directory,
-            self._blocks,
-            shares_blocks=caching,
-            role=role,
+            self._client,
+            self._held_blocks,
+            has_prefix_cache=has_prefix_cache,
+            role=vllm_config.kv_transfer_config.kv_role.removeprefix("kv_"),
             log_requests=settings.log_requests,
         )
-        events = config.kv_events_config
-        self._announcer: Announcer | None = None
-        if events and events.enable_kv_cache_events:
-            self._announcer = Announcer(lanes, spaces, manager.block_pool, self.planner.saving)
-        cacheable = manager.kv_cache_config.prefix_cacheable_group_ids
-        self._left_alone = [number for number in cacheable if number not in lanes]
-        self._requests: dict[str, tuple[Any, Prompt]] = {}
-        self._resets, self._accounted = 0, 0.0
-        self._enter_epoch()
-        self._ask_changes()
+        events_config = vllm_config.kv_events_config
+        self._events: KVEventPublisher | None = None
+        if events_config and events_config.enable_kv_cache_events:
+            self._events = KVEventPublisher(groups, shards, kv_cache_manager.block_pool, self.offload.saving)
+
+        self._requests: dict[str, VllmRequest] = {}
+        self._num_resets = 0
+        self._counters_reported_at = 0.0
+        self._start_epoch()
+        self._poll_store()
 
     @property
-    def busy(self) -> bool:
-        return self.planner.busy or self._directory.waiting
+    def has_pending_work(self) -> bool:
+        """Whether vLLM must keep stepping even without requests."""
+        return self.offload.has_jobs or self._client.has_pending_io
 
-    def arrive(self, request: Any) -> None:
-        keys = RequestKeys(request, self._run, self.weights, self.adapters)
-        lookahead, prompt_only = self._config.num_prefill_lookahead_tokens, self._settings.offload_prompt_only
-        prompt = Prompt(request, keys, self._chunk, lookahead, prompt_only, self._announcer)
-        self._requests[request.request_id] = request, prompt
-        self.planner.arrive(request.request_id, prompt, prompt.hit_limit)
+    def add_request(self, request: Any) -> None:
+        tracked = self._requests[request.request_id] = VllmRequest(
+            request,
+            RequestKeys(request, self._run, self.weights, self.adapters),
+            self._chunk_tokens,
+            self._vllm_config.num_prefill_lookahead_tokens,
+            self._settings.offload_prompt_only,
+            self._events,
+        )
+        self.offload.add_request(request.request_id, tracked, tracked.max_hit_tokens)
 
-    def lookup(self, request: Any, local: int) -> int | None:
-        _, prompt = self._requests[request.request_id]
+    def lookup(self, request: Any, num_local_tokens: int) -> int | None:
+        """How many tokens can be loaded beyond those in vLLM's own cache. None means ask again later."""
+        tracked = self._requests[request.request_id]
         self._check_weights()
-        prompt.due, limit = 0, prompt.hit_limit
-        # From 0.36, vLLM ignores all hits of a request whose load has failed. The planner's second try loads the
-        # chunks before the bad one, and it makes no third.
-        if self.planner.is_loading(request.request_id) and getattr(request, "has_failed_kv_load", False):
+        tracked.next_step_tokens = 0
+        # From 0.36, vLLM ignores all hits of a request whose load has failed. Our second try loads the chunks
+        # before the bad one, and we make no third.
+        if self.offload.is_loading(request.request_id) and getattr(request, "has_failed_kv_load", False):
             request.has_failed_kv_load = False
         if getattr(request, "has_failed_kv_load", False) or self._is_prefilled_elsewhere(request):
-            limit = 0
-        if self._left_alone and limit:
-            # A hit claims every group, so it can't be longer than what those that we don't restore have.
-            _, hits = self._manager.coordinator.find_longest_cache_hit_per_group(request.block_hashes, limit)
-            limit = min(hits[number] for number in self._left_alone)
-        return self.planner.lookup(request.request_id, local, limit)
+            max_hit_tokens = 0
+        else:
+            max_hit_tokens = self._block_tables.limit_to_other_groups(request, tracked.max_hit_tokens)
+        return self.offload.lookup(request.request_id, num_local_tokens, max_hit_tokens)
 
-    def admit(self, request: Any, blocks: Any, tokens: int) -> None:
-        _, prompt = self._requests[request.request_id]
+    def schedule_load(self, request: Any, blocks: Any, num_tokens: int) -> None:
         self.weights.note_kv(has_media=False)
-        prompt.by_tier = self.planner.admit(request.request_id, tokens, self._tables(blocks.get_block_ids()))
+        block_tables = self._block_tables.convert(blocks.get_block_ids())
+        tokens_by_tier = self.offload.schedule_load(request.request_id, num_tokens, block_tables)
+        self._requests[request.request_id].tokens_by_tier = tokens_by_tier
 
-    def by_tier(self, request: Any) -> dict[str, int]:
-        return self._requests[request.request_id][1].by_tier
+    def tokens_by_tier(self, request: Any) -> dict[str, int]:
+        """Of the request's latest load."""
+        return self._requests[request.request_id].tokens_by_tier
 
-    def step(self, output: Any) -> Step:
-        scheduled, block_state = output.num_scheduled_tokens, output.kv_connector_block_state
-        if scheduled:
+    def on_step(self, scheduler_output: Any) -> StepMetadata:
+        """Return the jobs that start with this step, and schedule the saves of what it computes."""
+        num_scheduled_tokens = scheduler_output.num_scheduled_tokens
+        if num_scheduled_tokens:
             self._check_weights()
-            self.weights.note_kv(has_media=self._uses_encoder_outputs(scheduled))
-        step = Step(self.planner.orders(idle=not output.total_num_scheduled_tokens), [])
-        if step.orders.save:
-            step.adapter_files, self._adapter_files = [*self._adapter_files], set()
+            self.weights.note_kv(has_media=self._uses_encoder_outputs(num_scheduled_tokens))
+        jobs = self.offload.take_jobs(step_is_empty=not scheduler_output.total_num_scheduled_tokens)
+        metadata = StepMetadata(jobs, [])
+        if jobs.save:
+            metadata.adapter_files = [*self._adapter_files]
+            self._adapter_files.clear()
         # We never load within a step, so this is another connector, which will say only afterwards if it failed.
-        for new in output.scheduled_new_reqs if output.has_sync_kv_loads else ():
-            self._requests[new.req_id][1].doubt()
-        states = {name: own for name, own in block_state.boundary_state_offloads.items() if name in self._requests}
-        for name, tokens in (dict.fromkeys(states, 0) | scheduled if states else scheduled).items():
-            request, prompt = self._requests[name]
-            # This loop runs for every request at every step, and for most of them ends here.
-            if request.num_computed_tokens + tokens >= prompt.due or name in states:
-                self._advance(request, prompt, tokens, states.get(name, ()))
-        if time.monotonic() > self._asked_changes + CHANGES_SECONDS and scheduled:
-            self._ask_changes()
-        self._directory.poll()
-        return step
+        if scheduler_output.has_sync_kv_loads:
+            for new_request in scheduler_output.scheduled_new_reqs:
+                self._requests[new_request.req_id].note_foreign_load()
+        self._schedule_saves(num_scheduled_tokens, scheduler_output.kv_connector_block_state.boundary_state_offloads)
+        if num_scheduled_tokens and time.monotonic() > self._store_polled_at + STORE_POLL_SECONDS:
+            self._poll_store()
+        self._client.poll()
+        return metadata
 
-    def finish(self, request: Any) -> None:
-        name = request.request_id
-        if name in self._requests:
-            _, prompt = self._requests.pop(name)
-            self._note_adapter_files(prompt)
-            processed = min(request.num_computed_tokens - request.num_in_flight_tokens, prompt.hit_limit)
-            self.planner.finish(
-                name, prompt.final(processed), partial(self._tables_of, name), self._last_states(request)
-            )
-            # No more steps may come.
-            if not self._requests:
-                self._directory.account(self.planner.metrics.take_news)
+    def finish_request(self, request: Any) -> None:
+        tracked = self._requests.pop(request.request_id, None)
+        if tracked is None:
+            return
+        self._note_adapter_files(tracked)
+        num_processed = min(request.num_computed_tokens - request.num_in_flight_tokens, tracked.max_hit_tokens)
+        self.offload.finish_request(
+            request.request_id,
+            tracked.final_tokens(num_processed),
+            partial(self._block_tables.of_request, request.request_id),
+            self._block_tables.last_states(request),
+        )
+        # No more steps may come.
+        if not self._requests:
+            self._report_counters()
 
-    def report(self, ended: Sequence[tuple[int, bool]]) -> None:
-        for job, ok in ended:
-            self.planner.report(job, ok)
+    def report_jobs(self, ended_jobs: Sequence[tuple[int, bool]]) -> None:
+        for job_id, succeeded in ended_jobs:
+            self.offload.report_job(job_id, succeeded)
         # A worker refuses a save whose adapter has changed, and would refuse each later one.
-        if not all(ok for _, ok in ended):
+        if not all(succeeded for _, succeeded in ended_jobs):
             self.adapters.check_files()
-        self._ask_changes()
+        self._poll_store()
 
     def will_free_blocks(self) -> bool:
-        return self._blocks.would_free_any and self.planner.hurry()
+        """vLLM is short of blocks, and asks whether to wait for our saves instead of preempting."""
+        return self._held_blocks.would_free_any and self.offload.hurry_saves()
 
     def reset(self) -> None:
-        self._resets += 1
+        self._num_resets += 1
         self.weights.note_connector_reset()
         log.info("kvlift: the connector was reset, so earlier KV misses, and new KV is this engine's alone")
-        self._enter_epoch()
+        self._start_epoch()
 
     def take_readings(self) -> Readings:
-        self._take_changes()
-        self.planner.note_gauges()
-        return self.planner.metrics.take()
+        self._apply_store_changes()
+        self.offload.record_gauges()
+        return self.offload.metrics.take()
 
     def take_events(self) -> list[Any]:
-        self._take_changes()
-        return self._announcer.take() if self._announcer else []
+        self._apply_store_changes()
+        return self._events.take() if self._events else []
 
     def close(self) -> None:
-        self._directory.close()
+        self._client.close()
+
+    def _schedule_saves(self, num_scheduled_tokens: Mapping[str, int], state_offloads: Mapping[str, Any]) -> None:
+        if state_offloads:
+            # A state may be offered for a request that this step does not compute.
+            offered = {request_id: 0 for request_id in state_offloads if request_id in self._requests}
+            num_scheduled_tokens = {**offered, **num_scheduled_tokens}
+        for request_id, num_tokens in num_scheduled_tokens.items():
+            tracked = self._requests[request_id]
+            request = tracked.request
+            end_token = request.num_computed_tokens + num_tokens
+            # This loop runs for every request at every step, and for most of them ends here.
+            if end_token < tracked.next_step_tokens and request_id not in state_offloads:
+                continue
+            if request.status != RequestStatus.RUNNING:
+                continue
+            self._note_adapter_files(tracked)
+            tracked.next_step_tokens = self.offload.on_step(
+                request_id,
+                request.num_computed_tokens,
+                tracked.final_tokens(end_token),
+                partial(self._block_tables.of_request, request_id),
+                self._block_tables.offered_states(request, state_offloads.get(request_id, ())),
+            )
 
     def _check_weights(self) -> None:
         epoch = self.weights.epoch
@@ -186,92 +228,72 @@ class Scheduler:
             return
         self.adapters.note_paths_in_workers(self.weights.ranks[0].adapter_paths)
         if self.weights.epoch != epoch:
-            self._enter_epoch()
+            self._start_epoch()
 
-    def _enter_epoch(self) -> None:
+    def _start_epoch(self) -> None:
         """Change every key, to those of the present weights and resets."""
-        epoch, shown = self.weights.epoch, f"weights #{digest(self.weights.epoch)}"
-        if self._resets:
+        epoch = self.weights.epoch
+        shown_epoch = f"weights #{digest(epoch)}"
+        if self._num_resets:
             # Data-parallel ranks are reset together, so counting keeps them on the same keys.
-            epoch, shown = f"{self._run} {self._resets} {epoch}", private(self._run)
-        self.planner.reset(epoch)
-        self._directory.introduce(Origin(ENGINE, self._run, {"epoch": shown} if epoch else {}))
-        if self._announcer:
-            self._announcer.clear()
+            epoch = f"{self._run} {self._num_resets} {epoch}"
+            shown_epoch = private(self._run)
+        self.offload.reset(epoch)
+        fields = {"epoch": shown_epoch} if epoch else {}
+        self._client.introduce(EngineIdentity(ENGINE, self._run, fields), role="scheduler")
+        if self._events:
+            self._events.clear()
 
     def _note_prefix_cache_reset(self) -> None:
         self.weights.note_prefix_cache_reset()
-        uses = [prompt.keys.adapter for _, prompt in self._requests.values()]
-        self.adapters.note_prefix_cache_reset(filter(None, uses))
+        adapters_in_use = [tracked.keys.adapter for tracked in self._requests.values()]
+        self.adapters.note_prefix_cache_reset(filter(None, adapters_in_use))
 
-    def _note_adapter_files(self, prompt: Prompt) -> None:
-        if (use := prompt.keys.adapter) and use.loaded and prompt.save_limit:
-            self._adapter_files.add((use.loaded.lora_path, use.loaded.files.listing))
+    def _note_adapter_files(self, tracked: VllmRequest) -> None:
+        adapter = tracked.keys.adapter
+        if adapter and adapter.loaded and tracked.max_save_tokens:
+            self._adapter_files.add((adapter.loaded.lora_path, adapter.loaded.files.listing))
 
-    def _uses_encoder_outputs(self, scheduled: Mapping[str, int]) -> bool:
-        if not self._config.model_config.multimodal_config:
+    def _uses_encoder_outputs(self, num_scheduled_tokens: Mapping[str, int]) -> bool:
+        if not self._vllm_config.model_config.multimodal_config:
             return False
-        return any(self._requests[name][1].keys.has_media for name in scheduled)
+        return any(self._requests[request_id].keys.has_media for request_id in num_scheduled_tokens)
 
     def _is_prefilled_elsewhere(self, request: Any) -> bool:
         """A MultiConnector waits for every child's lookup, even when an earlier child already has all the KV."""
         params = request.kv_transfer_params
-        return self._beside_other_connectors and isinstance(params, dict) and bool(params.get("do_remote_prefill"))
+        return self._has_other_connectors and isinstance(params, dict) and bool(params.get("do_remote_prefill"))
 
-    def _advance(self, request: Any, prompt: Prompt, tokens: int, offered: Sequence[tuple[int, int, int]]) -> None:
-        if request.status == RequestStatus.RUNNING:
-            name, start = request.request_id, request.num_computed_tokens
-            states = [
-                State(self._group_ids.index(group), block, end)
-                for group, block, end in offered
-                if group in self._group_ids and self._still_holds(block, request, end)
-            ]
-            final = prompt.final(start + tokens)
-            self._note_adapter_files(prompt)
-            prompt.due = self.planner.advance(name, start, final, partial(self._tables_of, name), states)
+    def _poll_store(self) -> None:
+        self._store_polled_at = time.monotonic()
+        # The end of each job comes here too, and once a second is enough for the counters.
+        if self._store_polled_at > self._counters_reported_at + STORE_POLL_SECONDS:
+            self._counters_reported_at = self._store_polled_at
+            self._report_counters()
+        self._client.request_changes(with_evictions=bool(self._events))
 
-    def _ask_changes(self) -> None:
-        self._asked_changes = time.monotonic()
-        # Each transfer's end comes here too, and once a second is enough.
-        if self._asked_changes > self._accounted + CHANGES_SECONDS:
-            self._accounted = self._asked_changes
-            self._directory.account(self.planner.metrics.take_news)
-        self._directory.ask_changes(evictions=bool(self._announcer))
+    def _report_counters(self) -> None:
+        # What was missed for want of a store is kept for the next one.
+        if self._client.is_up:
+            self._client.report_counters(self.offload.metrics.take_unreported())
 
-    def _take_changes(self) -> None:
-        for changed in self._directory.take_changes():
-            self.planner.metrics.follow(changed.gauges)
-            if self._announcer and changed.evicted is None:
-                self._announcer.clear()
-            elif self._announcer:
-                self._announcer.evicted(changed.evicted or ())
-
-    def _still_holds(self, block: int, request: Any, tokens: int) -> bool:
-        """A state that was offered after its step may have been freed, and its block taken, since."""
-        pool = self._manager.block_pool
-        label = pool.blocks[block].block_hash
-        return bool(label and label.startswith(request.block_hashes[tokens // pool.hash_block_size - 1]))
-
-    def _last_states(self, request: Any) -> list[State]:
-        """From 0.35, vLLM keeps the last state of an answer for its own cache, but offers it to no connector."""
-        states, name = [], request.request_id
-        for lane, number in enumerate(self._group_ids):
-            own = self._manager.coordinator.single_type_managers[number]
-            if getattr(own, "keep_decode_resume_state", False) and hasattr(own, "_decode_resume_block_idx"):
-                processed = max(0, request.num_computed_tokens - request.num_in_flight_tokens)
-                index = own._decode_resume_block_idx(name, processed, request.num_prompt_tokens)
-                blocks = self._tables_of(name)[lane]
-                if index is not None and index < len(blocks) and blocks[index] != NOT_HELD:
-                    states.append(State(lane, blocks[index], (index + 1) * own.block_size))
-        return states
-
-    def _tables_of(self, name: str) -> list[list[int]]:
-        return self._tables(self._manager.get_block_ids(name))
-
-    def _tables(self, block_ids: Sequence[list[int]]) -> list[list[int]]:
-        null = self._manager.block_pool.null_block.block_id
-        return [[NOT_HELD if block == null else block for block in block_ids[number]] for number in self._group_ids]
+    def _apply_store_changes(self) -> None:
+        for changes in self._client.take_changes():
+            self.offload.metrics.follow(changes.gauges)
+            if not self._events:
+                continue
+            if changes.evicted is None:
+                self._events.clear()
+            else:
+                self._events.evicted(changes.evicted)
 
 
-def _each_rank(capacity: int, ranks: int) -> str:
-    return "which has one rank" if ranks == 1 else f"or {format_size(capacity // ranks)} for each of {ranks} ranks"
+def _log_capacity(rank: RankInfo, shards: Sequence[GroupShard], num_ranks: int) -> None:
+    if not rank.store_capacity:
+        return
+    chunk_bytes = sum(shard.max_chunk_bytes for shard in shards)
+    capacity = describe_capacity(rank.store_capacity, chunk_bytes, shards[0].spec.chunk_tokens, rank.packs)
+    per_rank = "which has one rank"
+    if num_ranks > 1:
+        per_rank = f"or {format_size(rank.store_capacity // num_ranks)} for each of {num_ranks} ranks"
+    log.info("kvlift: %s. That is for the whole host, %s.", capacity, per_rank)

@@ -11,7 +11,7 @@ from kvlift import metrics
 PREFIX = "vllm:kvlift_"
 
 
-class Stats(KVConnectorStats):
+class ConnectorStats(KVConnectorStats):
     data: metrics.Readings
 
     def reset(self) -> None:
@@ -32,7 +32,7 @@ class Stats(KVConnectorStats):
         return not self.data
 
 
-class Prometheus(KVConnectorPromMetrics):
+class ConnectorPromMetrics(KVConnectorPromMetrics):
     def __init__(
         self, config: Any, classes: dict[Any, Any], labels: list[str], values: dict[int, list[object]]
     ) -> None:

@@ -1,4 +1,4 @@
-"""The connector's half in a worker."""
+"""The connector's half in a worker: it starts the rank's `OffloadWorker`, and hands it each step's jobs."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,81 +6,105 @@ from typing import Any
 
 from vllm.distributed import get_tensor_model_parallel_rank
 
-from kvlift.cache.rank import Progress, Rank
 from kvlift.config import Settings
+from kvlift.core.groups import KVGroupSpec
+from kvlift.core.jobs import StepJobs
 from kvlift.engines.vllm.adapters import list_adapter
 from kvlift.engines.vllm.attachment import engine_name, ranks_on_host
 from kvlift.engines.vllm.identity import name_model
+from kvlift.engines.vllm.job_runner import FinishedLoads, JobRunner
 from kvlift.engines.vllm.loaded_model import LoadedModel
-from kvlift.engines.vllm.messages import Handshake, Reports, Step
-from kvlift.engines.vllm.pages import shares_of
+from kvlift.engines.vllm.messages import HandshakeMetadata, StepMetadata, WorkerMetadata
 from kvlift.engines.vllm.plugin import missing_hook
-from kvlift.planner import Lane, Orders
+from kvlift.engines.vllm.shards import shards_of
+from kvlift.worker import OffloadWorker
 
-_NO_JOBS = Step(Orders([], None), [])
+_NO_JOBS = StepMetadata(StepJobs([], None), [])
 
 
-class Worker:
-    def __init__(self, config: Any, kv_cache_config: Any, lanes: Mapping[int, Lane], settings: Settings) -> None:
-        self._config, self._kv_cache_config, self._lanes, self._settings = config, kv_cache_config, lanes, settings
-        self.caches: Mapping[str, Any] = {}
-        self.rank: Rank | None = None
-        self._handshake: Handshake | None = None
+class ConnectorWorker:
+    def __init__(
+        self, vllm_config: Any, kv_cache_config: Any, groups: Mapping[int, KVGroupSpec], settings: Settings
+    ) -> None:
+        """`groups` are those that kvlift restores, by vLLM's group id."""
+        self.kv_caches: Mapping[str, Any] = {}
+        self.runner: JobRunner | None = None
+        """None until the handshake. vLLM's warm-up steps come before that."""
+        self._vllm_config = vllm_config
+        self._kv_cache_config = kv_cache_config
+        self._groups = groups
+        self._settings = settings
+        self._handshake: HandshakeMetadata | None = None
         self._step = _NO_JOBS
         self._fence: object = None
-        self._ended: dict[int, bool] = {}
+        self._ended_jobs: dict[int, bool] = {}
 
-    def handshake(self) -> Handshake:
-        """Also where the rank starts. Earlier, its buffers would be in the pool that sleep mode throws away."""
+    def handshake(self) -> HandshakeMetadata:
+        """This also starts the worker. Any earlier, its buffers would be in the pool that sleep mode throws away."""
         # vLLM asks again on waking.
-        self._handshake = self._handshake or self._start_rank()
+        if self._handshake is None:
+            self._handshake = self._start()
         return self._handshake
 
-    def begin_step(self, step: Step) -> None:
+    def begin_step(self, step: StepMetadata) -> None:
         self._step = step
-        # Jobs are enqueued after the forward pass, which can't wait, but they run beside it.
-        if self.rank and any(step.orders):
-            self._fence = self.rank.fence()
+        # Jobs are enqueued after the forward pass, so as not to delay it. This earlier fence lets them run beside it.
+        if self.runner and (step.jobs.loads or step.jobs.save):
+            self._fence = self.runner.worker.fence()
 
     def start_jobs(self) -> None:
-        step, self._step = self._step, _NO_JOBS
-        loads, save = step.orders
-        if not self.rank:
+        step = self._step
+        self._step = _NO_JOBS
+        if not self.runner:
             return
         # vLLM leaves this above 1 only for ranks that share experts. They step together, so none is ever idle.
-        alone = self._config.parallel_config.data_parallel_size == 1
-        for load in loads:
-            self.rank.load(load._replace(eager=load.eager and alone), self._fence)
+        steps_alone = self._vllm_config.parallel_config.data_parallel_size == 1
+        for load in step.jobs.loads:
+            self.runner.start_load(load if steps_alone else load._replace(engine_is_idle=False), self._fence)
+        save = step.jobs.save
         if not save:
             return
         # The adapters were loaded for earlier steps, so files that are still the same are those that were read.
         if all(list_adapter(path) == listing for path, listing in step.adapter_files):
-            self.rank.save(save, self._fence)
+            self.runner.start_save(save, self._fence)
         else:
-            self._ended[save.id] = False
+            self._ended_jobs[save.job_id] = False
 
-    def progress(self) -> Progress:
-        """vLLM asks this before it reads the counters, so jobs end here: the last one's report ends the stepping."""
-        if not self.rank:
-            return Progress(set(), set())
-        progress = self.rank.progress()
-        self._ended |= self.rank.take_ended()
-        return progress
+    def take_finished_loads(self) -> FinishedLoads:
+        if not self.runner:
+            return FinishedLoads(set(), set())
+        finished_loads = self.runner.take_finished_loads()
+        # vLLM reads our metrics after this call, and stops stepping after the last job's report. A job that was
+        # found to have ended any later would not be in those metrics.
+        self._ended_jobs |= self.runner.take_ended_jobs()
+        return finished_loads
 
-    def take_reports(self) -> Reports | None:
-        ended, self._ended = self._ended, {}
-        return Reports([*ended.items()]) if ended else None
+    def take_ended_jobs(self) -> WorkerMetadata | None:
+        if not self._ended_jobs:
+            return None
+        metadata = WorkerMetadata([*self._ended_jobs.items()])
+        self._ended_jobs = {}
+        return metadata
 
-    def _start_rank(self) -> Handshake:
-        config, loaded = self._config, LoadedModel.current
+    def close(self) -> None:
+        runner = self.runner
+        self.runner = None
+        if runner:
+            runner.close()
+
+    def _start(self) -> HandshakeMetadata:
+        config = self._vllm_config
+        loaded = LoadedModel.current
         if not loaded:
             raise missing_hook("call of WorkerWrapperBase.init_device")
         loaded.finish_loading()
         fingerprint = loaded.fingerprint()
         model = name_model(config, loaded, fingerprint.is_whole)
         tp_rank = get_tensor_model_parallel_rank()
-        shares = shares_of(config, self._kv_cache_config, self._lanes, self.caches, model, tp_rank)
-        path = config.model_config.model
-        self.rank = Rank(shares, self._settings, engine_name(config), path, model.origin, ranks_on_host(config))
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-        return Handshake(self.rank.introduce(), boot, fingerprint, model.by_files, loaded.other_connectors)
+        shards = shards_of(config, self._kv_cache_config, self._groups, self.kv_caches, model, tp_rank)
+        worker = OffloadWorker.for_rank(
+            shards, self._settings, engine_name(config), config.model_config.model, model.origin, ranks_on_host(config)
+        )
+        self.runner = JobRunner(worker)
+        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
+        return HandshakeMetadata(self.runner.rank_info(), boot_id, fingerprint, model.by_files, loaded.other_connectors)

@@ -6,8 +6,8 @@ from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
+from kvlift.core.keys import SPACE_BYTES
 from kvlift.errors import ConfigError
-from kvlift.keys import SPACE_BYTES
 from kvlift.tiers.adoption import Adoptions
 from kvlift.tiers.cluster import claims
 from kvlift.tiers.cluster.generations import EVERY_SPACE, Generations

@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from kvlift import memory
 from kvlift.config import Settings
 from kvlift.errors import ConfigError
+from kvlift.host import memory
 from kvlift.units import format_size
 from kvlift.urls import address_without_secrets
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from kvlift.tiers.arena import PAGE
+from kvlift.core.places import PAGE
 from kvlift.tiers.cluster import messages as codes
 from kvlift.tiers.cluster.messages import DISK, FAILED, MEMORY, OUTCOMES, SIZED_AT_ONCE, UNKNOWN, UNSIZED, Call, Reply
 from kvlift.tiers.cluster.options import Options

@@ -10,8 +10,9 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from kvlift.core.context import RequestContext
+from kvlift.core.places import PAGE
 from kvlift.tiers import checksum
-from kvlift.tiers.arena import PAGE
 from kvlift.tiers.clock import clock
 from kvlift.tiers.cluster import messages as codes
 from kvlift.tiers.cluster.membership import Membership, check
@@ -139,13 +140,13 @@ class ClusterTier:
             return None
         return _then(partial(self._objects.find, asked), partial(self._learn, asked))
 
-    def read(self, key: bytes, into: Views, request: str) -> Operation:
+    def read(self, key: bytes, into: Views, context: RequestContext) -> Operation:
         spans, outcome = self._spans(into), list[Reply | None]()
         stored_key = self._known[key].stored_key
 
         def run() -> None:
             outcome.append(None)
-            outcome[0] = reply = self._objects.call("get", [stored_key], spans, request)
+            outcome[0] = reply = self._objects.call("get", [stored_key], spans, context.request_id)
             if reply.error in _DAMAGE:
                 raise Damaged
             if reply.error in _ABSENCE:

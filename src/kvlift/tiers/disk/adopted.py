@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from kvlift.keys import SPACE_BYTES
+from kvlift.core.keys import SPACE_BYTES
 from kvlift.tiers.adoption import Adoptions
 from kvlift.tiers.disk.catalog import Catalog
 from kvlift.tiers.tier import Tally

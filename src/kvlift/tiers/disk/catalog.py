@@ -10,9 +10,10 @@ import zlib
 from collections.abc import Iterator, Sequence
 from itertools import filterfalse, islice
 
-from kvlift.tiers.arena import MAX_RUNS, Arena, Run
+from kvlift.core.places import MAX_RUNS
+from kvlift.eviction import Order
+from kvlift.tiers.arena import Arena, Run
 from kvlift.tiers.clock import clock
-from kvlift.tiers.eviction import Order
 from kvlift.tiers.tier import Chunk, Tally
 
 RECORD = struct.Struct(f"<32s{12 + 8 * MAX_RUNS}sII")

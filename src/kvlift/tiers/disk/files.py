@@ -20,8 +20,9 @@ from typing import TypeVar
 
 import msgspec
 
+from kvlift.core.places import PAGE
 from kvlift.errors import ConfigError
-from kvlift.tiers.arena import PAGE, Run
+from kvlift.tiers.arena import Run
 from kvlift.tiers.private import make_private, refuse_another_owner
 from kvlift.tiers.tier import Damaged, Full, Views
 from kvlift.units import MIB

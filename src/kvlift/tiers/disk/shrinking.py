@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
+from kvlift.core.places import PAGE
 from kvlift.tiers import checksum
-from kvlift.tiers.arena import PAGE, Run
+from kvlift.tiers.arena import Run
 from kvlift.tiers.disk.adopted import AdoptedKeys
 from kvlift.tiers.disk.catalog import Catalog
 from kvlift.tiers.disk.files import Files

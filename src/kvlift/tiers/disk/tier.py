@@ -8,16 +8,18 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from kvlift.core.context import RequestContext
+from kvlift.core.places import PAGE
 from kvlift.errors import ConfigError
+from kvlift.eviction import Verdict
 from kvlift.tiers import checksum
-from kvlift.tiers.arena import PAGE, Run
+from kvlift.tiers.arena import Run
 from kvlift.tiers.clock import clock
 from kvlift.tiers.disk.adopted import AdoptedKeys, Taker
 from kvlift.tiers.disk.catalog import RECORD, Catalog
 from kvlift.tiers.disk.files import ADOPTED, MODELS, Files, Held
 from kvlift.tiers.disk.shrinking import Shrinking
 from kvlift.tiers.disk.upkeep import Upkeep
-from kvlift.tiers.eviction import Verdict
 from kvlift.tiers.tier import Chunk, Full, Operation, Tally, Views
 from kvlift.units import KIB
 
@@ -132,7 +134,7 @@ class DiskTier:
     def settle(self, prefix: Sequence[bytes], verdict: Verdict) -> None:
         self._catalog.order.settle(self._stored_keys(prefix), verdict)
 
-    def read(self, key: bytes, into: Views, request: str) -> Operation:
+    def read(self, key: bytes, into: Views, context: RequestContext) -> Operation:
         files, stored_key = self._files, self._adopted.stored_key(key)
         assert files
         # Nothing keeps these pages from eviction and reuse meanwhile. It is unlikely, and the checksum would tell.

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from kvlift.tiers.arena import PAGE, Run
+from kvlift.core.places import PAGE
+from kvlift.tiers.arena import Run
 from kvlift.tiers.disk.adopted import Taker
 from kvlift.tiers.disk.files import ADOPTED, MODELS, Files, Vanished, is_full
 from kvlift.tiers.tier import Unfinished

@@ -8,7 +8,7 @@ lists are tables that `tables.py` builds once. Every argument is a plain 64-bit 
 import triton
 import triton.language as tl
 
-from kvlift.store import protocol
+from kvlift.core import places
 from kvlift.transfer import chunk
 
 TILE_FIELDS = tl.constexpr(10)
@@ -22,7 +22,7 @@ RECORD_FIELDS = tl.constexpr(4)
 POSITION, SPAN, SIZE, PACKED = map(tl.constexpr, range(RECORD_FIELDS.value))
 
 _FRONT, _ENTRY, _ALIGN = map(tl.constexpr, (chunk.FRONT.size, chunk.ENTRY.size, chunk.ALIGN))
-_PAGE, _RUNS = map(tl.constexpr, (protocol.PAGE, protocol.MAX_RUNS))
+_PAGE, _RUNS = map(tl.constexpr, (places.PAGE, places.MAX_RUNS))
 
 
 @triton.jit

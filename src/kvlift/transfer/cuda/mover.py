@@ -11,16 +11,16 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from kvlift.core.places import PLACE, Place
 from kvlift.layout import Group
-from kvlift.store.protocol import PLACE, Place
-from kvlift.transfer.chunk import MAX_SEGMENT, ChunkFormat, Stored
+from kvlift.transfer.chunk import MAX_SEGMENT, ChunkFormat, StoredChunk
 from kvlift.transfer.cuda import copying, packing
 from kvlift.transfer.cuda.driver import Driver, Event
-from kvlift.transfer.cuda.leg import RECORD_BYTES, Leg, Way
+from kvlift.transfer.cuda.group_transfer import RECORD_BYTES, GroupTransfer, Way
 from kvlift.transfer.cuda.pinning import PinnedArena
 from kvlift.transfer.cuda.ring import TABLE_BYTES, Ring
 from kvlift.transfer.cuda.tables import Part, build_parts
-from kvlift.transfer.mover import Batch, DeviceError, Read, Staged
+from kvlift.transfer.mover import ChunkBatch, ChunkRead, DeviceError, StagedSave
 from kvlift.transfer.outline import Outline
 from kvlift.units import KIB, MIB
 
@@ -86,7 +86,7 @@ class CudaMover:
         if arena is not None:
             self._arena = PinnedArena(self._driver, arena, self._pin)
 
-    def batch_limit(self, batch: Batch) -> int:
+    def batch_limit(self, batch: ChunkBatch) -> int:
         format, by_tables = batch.format, TABLE_BYTES // 4 // _table_bytes(batch)
         return max(1, min(BATCH_BYTES // format.kv_bytes, BATCH_TILES // max(format.tiles, 2), by_tables))
 
@@ -97,19 +97,19 @@ class CudaMover:
 
     def stage(
         self,
-        batch: Batch,
+        batch: ChunkBatch,
         keys: Sequence[bytes],
         pack: bool,
         fence: object,
         meanwhile: Callable[[], object] | None = None,
-    ) -> Staged:
+    ) -> StagedSave:
         group, format, blocks = batch
         # Sizes are needed on the host in any case, so the saving thread itself waits, asleep, for the model.
         if not _event(fence).done():
             _event(fence).synchronize()
         if not (pack and 0 < format.tiles <= BATCH_TILES and self._driver.maps_host_memory):
             outline = Outline(format, keys)
-            return Staged(outline, partial(self._write, batch, outline, None))
+            return StagedSave(outline, partial(self._write, batch, outline, None))
         scratch = next(self._scratch)
         with self._driver:
             self._measurer.wait(scratch.free)
@@ -128,12 +128,16 @@ class CudaMover:
         finally:
             self._measured.synchronize()
         outline = Outline(format, keys, self._sizes[: len(keys) * format.tiles].reshape(len(keys), -1))
-        return Staged(outline, partial(self._write, batch, outline, scratch))
+        return StagedSave(outline, partial(self._write, batch, outline, scratch))
 
-    def _write(self, batch: Batch, outline: Outline, scratch: _Scratch | None, places: Sequence[Place]) -> _Transfer:
+    def _write(
+        self, batch: ChunkBatch, outline: Outline, scratch: _Scratch | None, places: Sequence[Place]
+    ) -> _Transfer:
         ring, (headers, starts) = self._saves, outline.details()
         with self._enqueuing(ring) as transfer:
-            leg = self._leg(self._saving, batch, [*map(Stored, places, outline.sizes, outline.packed)], None, headers)
+            leg = self._leg(
+                self._saving, batch, [*map(StoredChunk, places, outline.sizes, outline.packed)], None, headers
+            )
             if scratch:
                 leg.tables["starts"], leg.addresses["predictors"] = starts.tobytes(), scratch.predictors
             self._upload(ring, [leg])
@@ -143,7 +147,7 @@ class CudaMover:
                 ring.filler.record(scratch.free)
         return transfer
 
-    def load(self, reads: Sequence[Read], layers: range | None, fence: object) -> _Transfer:
+    def load(self, reads: Sequence[ChunkRead], layers: range | None, fence: object) -> _Transfer:
         ring = self._loads
         # Almost every load is one wave. A huge one takes several, so that each one's tables fit.
         waves = sum(len(read.chunks) * _table_bytes(read.batch) for read in reads) // (TABLE_BYTES // 2) + 1
@@ -205,22 +209,27 @@ class CudaMover:
         return known[packed]
 
     def _leg(
-        self, way: Way, batch: Batch, chunks: Sequence[Stored], layers: range | None, headers: Sequence[bytes] = ()
-    ) -> Leg:
+        self,
+        way: Way,
+        batch: ChunkBatch,
+        chunks: Sequence[StoredChunk],
+        layers: range | None,
+        headers: Sequence[bytes] = (),
+    ) -> GroupTransfer:
         assert self._arena
         parts = {packed: self._parts_of(batch.group, batch.format, packed) for packed in {c.packed for c in chunks}}
-        return Leg(way, self._arena, batch, chunks, parts, layers, headers)
+        return GroupTransfer(way, self._arena, batch, chunks, parts, layers, headers)
 
     def _legs(
-        self, reads: Sequence[Read], layers: range | None, wave: int, waves: int
-    ) -> Iterator[tuple[Leg, Sequence[int]]]:
+        self, reads: Sequence[ChunkRead], layers: range | None, wave: int, waves: int
+    ) -> Iterator[tuple[GroupTransfer, Sequence[int]]]:
         for (group, format, blocks), chunks, ids in reads:
             share = slice(len(chunks) * wave // waves, len(chunks) * (wave + 1) // waves)
             own = layers and range(bisect_left(ids, layers.start), bisect_left(ids, layers.stop))
             if chunks[share] and (own or not layers):
-                yield self._leg(self._loading, Batch(group, format, blocks[share]), chunks[share], own), ids
+                yield self._leg(self._loading, ChunkBatch(group, format, blocks[share]), chunks[share], own), ids
 
-    def _upload(self, ring: Ring, legs: list[Leg]) -> None:
+    def _upload(self, ring: Ring, legs: list[GroupTransfer]) -> None:
         addresses = iter(ring.upload(ring.filler, [table for leg in legs for table in leg.tables.values()]))
         for leg in legs:
             leg.addresses |= {name: next(addresses) for name in leg.tables}
@@ -232,6 +241,6 @@ def _event(fence: object) -> Event:
     return fence
 
 
-def _table_bytes(batch: Batch) -> int:
+def _table_bytes(batch: ChunkBatch) -> int:
     """The most that one chunk adds to a job's tables, its tiles aside."""
     return batch.blocks.itemsize * int(batch.blocks.shape[1]) + RECORD_BYTES + batch.format.header_bytes + PLACE.size

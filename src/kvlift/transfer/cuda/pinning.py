@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from kvlift.store.mapping import populate
-from kvlift.transfer.chunk import Stored
+from kvlift.host.mapping import populate
+from kvlift.transfer.chunk import StoredChunk
 from kvlift.transfer.cuda.driver import Driver
 from kvlift.transfer.mover import DeviceError
 from kvlift.transfer.places import stretches
@@ -39,7 +39,7 @@ class PinnedArena:
         for thread in self._threads:
             thread.start()
 
-    def ensure(self, chunks: Iterable[Stored]) -> bool:
+    def ensure(self, chunks: Iterable[StoredChunk]) -> bool:
         """Pin these chunks' places ahead of their turn. False if some of them will stay unpinned."""
         if self._complete:
             return True

@@ -6,7 +6,7 @@ from itertools import cycle
 
 from kvlift.transfer.chunk import round_up
 from kvlift.transfer.cuda.driver import Driver, Event, OwnStream
-from kvlift.transfer.cuda.leg import Step
+from kvlift.transfer.cuda.group_transfer import Step
 from kvlift.units import MIB
 
 SLOTS = 2

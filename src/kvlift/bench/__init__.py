@@ -1,6 +1,0 @@
-"""Timing a cache beside the link and the disk. `kvlift bench`, `kvlift doctor` and `benchmarks/` are built on this."""
-
-from kvlift.bench.link import Link, timed
-from kvlift.bench.workload import LLAMA_3_8B, Shape, Workload
-
-__all__ = ["LLAMA_3_8B", "Link", "Shape", "Workload", "timed"]

@@ -1,0 +1,72 @@
+"""The store's client for ranks and commands, which wait for each reply."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+from kvlift import protocol
+from kvlift.client.base import StoreClient
+from kvlift.client.connection import Connection
+from kvlift.client.lease import Lease
+from kvlift.core.context import RequestContext
+from kvlift.core.namespaces import MAX_ALIASES
+from kvlift.core.status import StoreActivity, StoreContents
+
+POLL_SECONDS = 0.002
+"""The store answers at once, so a client polls for whatever takes time."""
+
+
+class BlockingClient(Connection, StoreClient):
+    """Safe to use from several threads. Any call may raise `StoreDown`."""
+
+    def lookup(self, keys: list[bytes], context: RequestContext, spin: bool = True) -> bytes:
+        """For each key, `ABSENT` or the flag of the tier that has its chunk."""
+        return self.ask(protocol.LookupRequest(keys, context), bytes, spin=spin)
+
+    def lease(self, context: RequestContext, spin: bool = True) -> Lease:
+        """A new lease, which holds nothing yet."""
+        return Lease(self, context, spin)
+
+    def prepare(self, room: int = 0) -> None:
+        """Wake the store for a call that follows at once, and have it start to evict for `room` bytes."""
+        self.send(protocol.PrepareRequest(room))
+
+    def discard(self, key: bytes) -> None:
+        """Have the store forget a damaged chunk."""
+        self.send(protocol.DiscardRequest(key))
+
+    def flush(self, leaving: bool = False, seconds: float = float("inf")) -> bool:
+        """Wait until the lower tiers have all that was committed, and return whether that worked in time.
+
+        The tiers have deadlines of their own, so this ends. `leaving` says that the store is about to exit.
+        """
+        deadline = time.monotonic() + seconds
+        ticket = self.ask(protocol.FlushRequest(leaving), int)
+        while True:
+            status = self.ask(protocol.FlushStatusRequest(ticket), list[bool])
+            if status or time.monotonic() >= deadline:
+                return status == [True]
+            time.sleep(POLL_SECONDS)
+
+    def name_model(self, spaces: Sequence[bytes], model: str, aliases: Sequence[str] = ()) -> None:
+        """Say which model the keys in these spaces are of, and by which other names `kvlift clear` finds it."""
+        self.send(protocol.ModelNameRequest([*spaces], model, [*aliases[:MAX_ALIASES]]))
+
+    def adopt(self, new_spaces: Mapping[bytes, bytes], seconds: float) -> None:
+        """Have the chunks of each former space served under its new one. Wait for all tiers, or for `seconds`."""
+        deadline = time.monotonic() + seconds
+        request = protocol.AdoptRequest(dict(new_spaces))
+        while not self.ask(request, bool) and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+
+    def gauges(self) -> dict[str, int]:
+        return self.ask(protocol.GaugesRequest(), dict[str, int])
+
+    def contents(self) -> StoreContents:
+        return self.ask(protocol.ContentsRequest(), StoreContents)
+
+    def activity(self) -> StoreActivity:
+        return self.ask(protocol.ActivityRequest(), StoreActivity)
+
+    def clear(self, model: str | None, aliases: Sequence[str] = ()) -> int:
+        """Erase one model's chunks, or all, and return their number. The erasure is durable after a `flush`."""
+        return self.ask(protocol.ClearRequest(model, [*aliases]), int)

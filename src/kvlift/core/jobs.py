@@ -1,0 +1,38 @@
+"""The jobs that a scheduler sends to every rank. They name chunks and blocks, never places in the store."""
+
+from typing import NamedTuple
+
+from kvlift.core.context import RequestContext
+
+
+class GroupChunks(NamedTuple):
+    """Some chunks of one group, and the engine's blocks that hold them."""
+
+    group_id: int
+    digests: list[bytes]
+    block_ids: list[int]
+    """`KVGroupSpec.stored_blocks_per_chunk` for each chunk. A load skips those that are `NOT_HELD`."""
+
+
+class LoadJob(NamedTuple):
+    job_id: int
+    request_id: str
+    context: RequestContext
+    groups: list[GroupChunks]
+    """By group id. All end with the same chunk. Empty if the load can't be done, which makes it fail."""
+    engine_is_idle: bool
+    """The engine has no other request, so its next step may as well wait for the load on the device."""
+
+
+class SaveJob(NamedTuple):
+    """The chunks of any number of requests, since each job costs the engine's process a millisecond."""
+
+    job_id: int
+    groups: list[GroupChunks]
+
+
+class StepJobs(NamedTuple):
+    """The jobs that start with one step of the engine."""
+
+    loads: list[LoadJob]
+    save: SaveJob | None

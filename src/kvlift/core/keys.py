@@ -1,0 +1,62 @@
+"""Names for chunks.
+
+A key is 32 bytes: 16 that name a *space* (all that shapes a chunk's bytes besides its prefix: model,
+geometry, group and shard), then 16 of a SHA-256 over the salt and every token up to the chunk's end.
+Stored data is found by these bytes, so the derivation is frozen: `docs/format.md` gives it.
+"""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+
+from kvlift.errors import UsageError
+
+SPACE_BYTES = DIGEST_BYTES = 16
+KEY_BYTES = SPACE_BYTES + DIGEST_BYTES
+MAX_KEYS = 1 << 18
+"""The most keys that one prefix may have, over all its shards."""
+
+
+@dataclass(frozen=True)
+class Hashes:
+    """An engine's own hashes of a prefix, to use in place of its tokens: one for each `tokens_each` tokens."""
+
+    values: Sequence[bytes]
+    tokens_each: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tokens_each, int) or self.tokens_each < 1:
+            raise UsageError(f"tokens_each must be a positive number, not {self.tokens_each!r}")
+        if not isinstance(self.values, Sequence) or not all(isinstance(value, bytes) for value in self.values):
+            raise UsageError("an engine's hashes must be a list of bytes")
+
+
+def space(description: object) -> bytes:
+    """The digest of any JSON value."""
+    return sha256(json.dumps(description, separators=(",", ":")).encode()).digest()[:SPACE_BYTES]
+
+
+def of_tokens(tokens: bytes, chunk_tokens: int, salt: str | None) -> Iterator[bytes]:
+    """The prefix hash at the end of each whole chunk. `tokens` are little-endian uint32."""
+    step = 4 * chunk_tokens
+    return _chain(_seed("tokens", salt), (tokens[end - step : end] for end in range(step, len(tokens) + 1, step)))
+
+
+def of_hashes(hashes: Hashes, chunk_tokens: int, salt: str | None) -> Iterator[bytes]:
+    step = chunk_tokens // hashes.tokens_each
+    framed = [len(value).to_bytes(4, "little") + value for value in hashes.values]
+    chunks = (b"".join(framed[end - step : end]) for end in range(step, len(framed) + 1, step))
+    return _chain(_seed(f"hashes/{hashes.tokens_each}", salt), chunks)
+
+
+def _chain(seed: bytes, chunks: Iterable[bytes]) -> Iterator[bytes]:
+    # One running hash, read out at each chunk's end, costs half as much as hashing parent and chunk anew.
+    running = sha256(seed)
+    for chunk in chunks:
+        running.update(chunk)
+        yield running.digest()[:DIGEST_BYTES]
+
+
+def _seed(kind: str, salt: str | None) -> bytes:
+    return sha256((kind if salt is None else f"{kind}:{salt}").encode(errors="surrogatepass")).digest()

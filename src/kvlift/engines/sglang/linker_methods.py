@@ -1,0 +1,227 @@
+"""The methods of SGLang's linker interface. They turn pages and slots into chunks and blocks, and import no SGLang."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from kvlift.core.groups import NOT_HELD
+from kvlift.engines.sglang.epoch import Epoch
+from kvlift.engines.sglang.linker_scheduler import ChunksToSave, LinkerScheduler
+from kvlift.engines.sglang.page_hashes import digests_of, pages_of
+from kvlift.engines.sglang.pools import FULL, GROUP_IDS, STATE, CapturedPools
+from kvlift.metrics.requests import RequestCounter
+from kvlift.transfer.codec import Array
+from kvlift.worker import OffloadWorker
+from kvlift.worker.loader import LockedHit
+from kvlift.worker.loading import Loading, wait_for_layer
+
+
+class LayerCounter:
+    """What the pools call before each layer reads its KV. On a GPU it holds back the stream, and not the thread."""
+
+    def __init__(self, num_layers: int) -> None:
+        self.num_layers = num_layers
+        self.consumer_index = -1
+        self.loads: dict[int, Loading] = {}
+
+    def set_consumer(self, index: int) -> None:
+        self.consumer_index = index
+
+    def wait_until(self, layer: int) -> None:
+        loading = self.loads.get(self.consumer_index)
+        if loading:
+            wait_for_layer(loading, layer)
+
+
+class _QueuedLoad(NamedTuple):
+    hit: LockedHit
+    transfers: Sequence[Any]
+    """SGLang's `PoolTransfer` for each pool, which names the slots to fill."""
+
+
+class LinkerMethods:
+    def __init__(
+        self,
+        worker: OffloadWorker,
+        pools: CapturedPools,
+        epoch: Epoch | None = None,
+        forward_stream: "torch.cuda.Stream | None" = None,
+        rank: int = 0,
+        log_requests: bool = False,
+    ) -> None:
+        self.forward_stream = forward_stream
+        self.layer_done_counter = LayerCounter(pools.num_layers)
+        self._worker = worker
+        self._epoch = epoch or Epoch()
+        self._scheduler = LinkerScheduler(worker, max(pools.num_copies))
+        self._page_size = pools.page_size
+        self._chunk_tokens = pools.shards[0].spec.chunk_tokens
+        self._pages_per_chunk = self._chunk_tokens // pools.page_size
+        self._counts_tokens = rank == 0
+        """Every rank loads the same tokens, so only one counts them."""
+        self._request_counter = RequestCounter(worker.metrics, log_requests)
+        self._miss_reasons: dict[str, str] = {}
+        self._tokens_by_tier: dict[str, Mapping[str, int]] = {}
+        self._queued_loads: dict[str, _QueuedLoad] = {}
+        self._load_indices = count()
+        self._num_loaded_requests: dict[int, int] = {}
+        self._pages_on_device = 0
+        """Of the first chunk of the next lookup."""
+
+    def expect_lookup(self, num_device_tokens: int) -> None:
+        """The next lookup's pages follow this many tokens, and so may start within a chunk."""
+        self._pages_on_device = num_device_tokens // self._page_size % self._pages_per_chunk
+
+    def lookup(self, rid: str, transfers: Sequence[Any]) -> list[int]:
+        """Return each number of pages that can be restored."""
+        self._worker.wake_store()
+        first_chunk_end = self._pages_per_chunk - 1 - self._pages_on_device
+        last_pages = transfers[0].keys[first_chunk_end :: self._pages_per_chunk]
+        found = self._scheduler.lookup(rid, digests_of(last_pages, self._epoch.load_salt()))
+        self._miss_reasons[rid] = found.miss_reason
+        return [num_chunks * self._pages_per_chunk - self._pages_on_device for num_chunks in found.hit_lengths]
+
+    def load(self, rid: str, transfers: Sequence[Any]) -> bool:
+        """Queue a load of what the latest lookup found, for `start_layer_wise_loading`."""
+        page_hashes = transfers[0].keys
+        (last_digest,) = digests_of(page_hashes[-1:], self._epoch.load_salt())
+        hit = self._scheduler.accept(last_digest, len(page_hashes) * self._page_size)
+        if hit is None:
+            return False
+        self._queued_loads[rid] = _QueuedLoad(hit, transfers)
+        self._tokens_by_tier[rid] = hit.tokens_by_tier
+        return True
+
+    def cancel_queued_load(self, rid: str) -> bool:
+        queued = self._queued_loads.pop(rid, None)
+        if queued is None:
+            return False
+        queued.hit.locked.close()
+        return True
+
+    def start_layer_wise_loading(self) -> int:
+        """Start all queued loads as one transfer, and return its index."""
+        if not self._queued_loads:
+            return -1
+        queued = [*self._queued_loads.values()]
+        self._queued_loads.clear()
+        block_ids = [self._target_blocks(load) for load in queued]
+        loading = self._scheduler.load([load.hit for load in queued], block_ids, self._fence_behind_forward())
+        index = next(self._load_indices)
+        self.layer_done_counter.loads[index] = loading
+        self._num_loaded_requests[index] = len(queued)
+        # SGLang does this only for a plain step of generation, and not for embeddings or a split prefill.
+        self.layer_done_counter.set_consumer(index)
+        return index
+
+    def finish_layer_wise_loading(self, counter_index: int) -> bool:
+        """Wait until the device is written no more. Only a failing device makes this false."""
+        loading = self.layer_done_counter.loads.pop(counter_index, None)
+        if loading is None:
+            return False
+        num_requests = self._num_loaded_requests.pop(counter_index)
+        loaded = loading.result()
+        if not loaded.tokens:
+            self._worker.metrics.record("failed_loads", num_requests)
+            return False
+        if self._counts_tokens:
+            for tier, num_tokens in loaded.by_tier.items():
+                self._worker.metrics.record("loaded_tokens", num_tokens, tier)
+        return True
+
+    def count_prompt(self, rid: str, num_tokens: int, cached_tokens: int, loaded_tokens: int) -> None:
+        """A request has started to compute after its `cached_tokens`, of which we loaded `loaded_tokens`."""
+        if not self._counts_tokens:
+            return
+        tokens_by_tier = self._tokens_by_tier.get(rid, {})
+        if sum(tokens_by_tier.values()) != loaded_tokens:
+            # SGLang has taken over what was loaded for another request.
+            tokens_by_tier = {"host": loaded_tokens}
+        self._request_counter.count(
+            rid,
+            num_tokens=num_tokens,
+            max_hit_tokens=(num_tokens - 1) // self._chunk_tokens * self._chunk_tokens,
+            cached_tokens=cached_tokens,
+            tokens_by_tier=tokens_by_tier,
+            miss_reason=self._miss_reasons.get(rid, "absent"),
+        )
+
+    def forget_prompts(self) -> None:
+        """Drop what was kept for `count_prompt`. Requests that were not counted will be looked up again."""
+        self._miss_reasons.clear()
+        self._tokens_by_tier.clear()
+
+    def offload(self, transfers: Sequence[Any], session_id: str | None = None) -> bool:
+        """Queue a save. Chunks are counted from each transfer's first page. Always true, since the ranks must agree."""
+        pool_names = [transfer.name for transfer in transfers]
+        last_pages = [transfer.keys[self._pages_per_chunk - 1 :: self._pages_per_chunk] for transfer in transfers]
+        # Waiting for the slots here would keep the scheduler from running ahead of the GPU.
+        slots = [transfer.device_indices.to("cpu", non_blocking=True, copy=True) for transfer in transfers]
+        events = self._record_events()
+        salt = self._epoch.save_salt()
+
+        def await_chunks() -> dict[int, ChunksToSave] | None:
+            for event in events:
+                if not event.query():
+                    event.synchronize()
+            if salt is None or salt != self._epoch.save_salt():
+                return None
+            return {
+                GROUP_IDS[name]: ChunksToSave(digests_of(page_hashes, salt), self._block_ids(name, pool_slots))
+                for name, page_hashes, pool_slots in zip(pool_names, last_pages, slots, strict=True)
+            }
+
+        self._scheduler.save(await_chunks, sum(map(len, last_pages)))
+        return True
+
+    def num_completed_offloads(self) -> int:
+        # SGLang asks this at the start of each step, and tells of steps in no other way.
+        self._scheduler.begin_step()
+        return self._scheduler.num_ended_saves()
+
+    def pop_completed_offload(self) -> bool:
+        return self._scheduler.pop_save()
+
+    def reset(self) -> None:
+        for rid in [*self._queued_loads]:
+            self.cancel_queued_load(rid)
+        for index in [*self.layer_done_counter.loads]:
+            self.finish_layer_wise_loading(index)
+        self._scheduler.reset()
+
+    def close(self) -> None:
+        self.reset()
+        self._scheduler.close()
+
+    def _target_blocks(self, load: _QueuedLoad) -> dict[int, Array]:
+        block_ids = {
+            GROUP_IDS[transfer.name]: self._block_ids(transfer.name, transfer.device_indices.cpu())
+            for transfer in load.transfers
+        }
+        # The device may have the first pages of the first chunk, and those are left alone.
+        num_on_device = load.hit.num_chunks * self._pages_per_chunk - len(block_ids[FULL])
+        block_ids[FULL] = np.concatenate([np.full(num_on_device, NOT_HELD), block_ids[FULL]])
+        return block_ids
+
+    def _block_ids(self, pool_name: str, slots: torch.Tensor) -> Array:
+        return pages_of(slots, 1 if GROUP_IDS[pool_name] == STATE else self._page_size)
+
+    def _fence_behind_forward(self) -> object:
+        """A fence for slots that were just handed out: the step under way may still use them, for their last owner."""
+        with torch.cuda.stream(self.forward_stream) if self._worker.device.type == "cuda" else nullcontext():
+            return self._worker.fence()
+
+    def _record_events(self) -> list[Any]:
+        """Behind the scheduler's work, which chose the slots, and behind the model's, which fills them."""
+        if self._worker.device.type != "cuda":
+            return []
+        current = torch.cuda.current_stream(self._worker.device)
+        forward = current if self.forward_stream is None else self.forward_stream
+        return [
+            stream.record_event(torch.cuda.Event(blocking=True))  # type: ignore[no-untyped-call]
+            for stream in (current, forward)
+        ]

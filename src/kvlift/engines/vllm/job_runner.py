@@ -1,0 +1,133 @@
+"""Running the scheduler's jobs on one rank, and telling how they ended. This imports no vLLM."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from kvlift.core.context import NO_REQUEST
+from kvlift.core.groups import NOT_HELD, GroupShard
+from kvlift.core.jobs import LoadJob, SaveJob
+from kvlift.core.prefix import PrefixKeys
+from kvlift.transfer.mover import ChunkBatch
+from kvlift.worker import OffloadWorker
+from kvlift.worker.batches import KeyedBatch
+from kvlift.worker.loading import Loaded, Loading, make_stream_wait
+from kvlift.worker.shards import DeviceShard
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    """What the scheduler must know of a rank."""
+
+    store_path: Path
+    store_capacity: int
+    """0 if the store is not there yet."""
+    packs: bool
+    shards: list[GroupShard]
+
+
+class FinishedLoads(NamedTuple):
+    finished: set[str]
+    """The ids of requests whose load is over, as far as the engine's next step can tell."""
+    failed: set[str]
+    """Those of them whose blocks can't be used."""
+
+
+class JobRunner:
+    """For the engine's own thread. No method waits for a copy but `drain` and `close`."""
+
+    def __init__(self, worker: OffloadWorker) -> None:
+        self.worker = worker
+        self._running: dict[int, Loading | Future[bool]] = {}
+        self._ended: dict[int, bool] = {}
+        self._awaited_loads: dict[str, Loading] = {}
+        self._finished_loads = FinishedLoads(set(), set())
+
+    def rank_info(self) -> RankInfo:
+        shards = [shard.without_tensors() for shard in self.worker.shards]
+        return RankInfo(self.worker.store_path, self.worker.store_capacity, self.worker.packs, shards)
+
+    def start_load(self, job: LoadJob, fence: object) -> None:
+        """It writes only after `fence`."""
+        if not job.groups:
+            self._ended[job.job_id] = False
+            self._finished_loads.finished.add(job.request_id)
+            self._finished_loads.failed.add(job.request_id)
+            return
+        shards = self.worker.shards
+        digests = max((job.groups[shard.group_id].digests for shard in shards), key=len)
+        targets = [_to_batch(shard, job.groups[shard.group_id].block_ids, len(digests)) for shard in shards]
+        loading = self.worker.load(PrefixKeys(shards, digests), targets, job.context, fence, all_or_nothing=True)
+        self._running[job.job_id] = loading
+        # Once all is enqueued, only a dying device can fail the load, and that ends the engine too. So an idle
+        # engine may go on at once: the launches of its next step then overlap the transfer.
+        if job.engine_is_idle and self.worker.device.type == "cuda" and make_stream_wait(loading):
+            self._finished_loads.finished.add(job.request_id)
+        else:
+            self._awaited_loads[job.request_id] = loading
+
+    def start_save(self, job: SaveJob, fence: object) -> None:
+        """It reads only after `fence`."""
+        batches = []
+        for shard in self.worker.shards:
+            groups = [group for group in job.groups if group.group_id == shard.group_id]
+            if shard.saves and groups:
+                keys = [shard.space + digest for group in groups for digest in group.digests]
+                block_ids = [block_id for group in groups for block_id in group.block_ids]
+                batches.append(KeyedBatch(_to_batch(shard, block_ids, len(keys)), keys))
+        if batches:
+            self._running[job.job_id] = self.worker.save_chunks(batches, NO_REQUEST, fence)
+        else:
+            self._ended[job.job_id] = True
+
+    def take_finished_loads(self) -> FinishedLoads:
+        """Each request is given once."""
+        loads = self._finished_loads
+        self._finished_loads = FinishedLoads(set(), set())
+        for request_id, loading in [*self._awaited_loads.items()]:
+            if loading.done():
+                del self._awaited_loads[request_id]
+                loads.finished.add(request_id)
+                if not _has_succeeded(loading):
+                    loads.failed.add(request_id)
+        return loads
+
+    def take_ended_jobs(self) -> dict[int, bool]:
+        """By id, each once: whether the jobs that touch the device no more have succeeded."""
+        ended = self._ended
+        self._ended = {}
+        for job_id, job in [*self._running.items()]:
+            if job.done():
+                del self._running[job_id]
+                ended[job_id] = _has_succeeded(job)
+        return ended
+
+    def drain(self) -> None:
+        """Wait until no copy is under way."""
+        for job in self._running.values():
+            job.result()
+
+    def close(self) -> None:
+        self.drain()
+        self.worker.close()
+
+
+def _to_batch(shard: DeviceShard, block_ids: Sequence[int], num_chunks: int) -> ChunkBatch:
+    """The blocks are those of the last chunks. A window has none for the earlier ones."""
+    table = np.full(num_chunks * shard.spec.stored_blocks_per_chunk, NOT_HELD, np.int32)
+    table[len(table) - len(block_ids) :] = block_ids
+    # An attention kernel may cut each of the scheduler's blocks into several smaller ones.
+    split = shard.spec.block_size // shard.group.block_size
+    if split > 1:
+        column = table[:, None]
+        table = np.where(column == NOT_HELD, NOT_HELD, column * split + np.arange(split)).ravel()
+    return shard.batch(table, num_chunks)
+
+
+def _has_succeeded(job: Loading | Future[bool]) -> bool:
+    result = job.result(0)
+    return result.tokens > 0 if isinstance(result, Loaded) else result

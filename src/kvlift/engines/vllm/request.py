@@ -1,0 +1,136 @@
+"""One of vLLM's requests, as the `OffloadScheduler` sees it: its prefix hashes, and what it may load and save."""
+
+import logging
+from array import array
+from collections.abc import Iterator, Sequence
+from hashlib import sha256
+from itertools import count
+from typing import Any
+
+from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys
+
+from kvlift.core.keys import DIGEST_BYTES
+from kvlift.engines.vllm.adapters import Adapters
+from kvlift.engines.vllm.events import KVEventPublisher
+from kvlift.engines.vllm.media import first_uuid_offset
+from kvlift.engines.vllm.weight_updates import WeightUpdates
+
+log = logging.getLogger("kvlift")
+
+
+class RequestKeys:
+    """What a request's keys take from its engine, and whether they still name the KV that it computes."""
+
+    def __init__(self, request: Any, run: str, weights: WeightUpdates, adapters: Adapters) -> None:
+        self.run = run
+        self.has_media = bool(request.mm_features)
+        self.adapter = adapters.use(request.lora_request) if request.lora_request else None
+        self.adapter_name = self.adapter.name if self.adapter else ""
+        self._weights = weights
+        self._adapters = adapters
+
+    def may_load(self) -> bool:
+        return not self._weights.has_hooks and (not self.adapter or self._adapters.is_cacheable(self.adapter))
+
+    def may_save(self) -> bool:
+        return self.may_load() and self._weights.may_save(self.has_media)
+
+
+class VllmRequest:
+    """Implements `EngineRequest`."""
+
+    def __init__(
+        self,
+        request: Any,
+        keys: RequestKeys,
+        chunk_tokens: int,
+        lookahead_tokens: int,
+        prompt_only: bool,
+        events: KVEventPublisher | None,
+    ) -> None:
+        """A drafter's KV for a token depends on `lookahead_tokens` later ones."""
+        self.request = request
+        self.keys = keys
+        self.num_prompt_tokens: int = request.num_prompt_tokens
+        self.tokens_by_tier: dict[str, int] = {}
+        """Of its latest load."""
+        self.next_step_tokens = 0
+        """The `OffloadScheduler` need not hear of a step until so many tokens are computed."""
+        self._chunk_tokens = chunk_tokens
+        self._lookahead_tokens = lookahead_tokens
+        self._events = events
+        self._outputs_at_foreign_load = -1
+        # A streaming session takes back tokens that it has already computed.
+        is_cacheable = not request.resumable
+        # Prompt logprobs, for one, need every token computed.
+        skips_cache = getattr(request, "skip_reading_prefix_cache", False)
+        skips_connectors = getattr(request, "skip_reading_external_kv", False)
+        self._wants_loads = is_cacheable and not skips_cache and not skips_connectors
+        max_tokens = self.num_prompt_tokens + (0 if prompt_only else request.max_tokens)
+        self._max_save_tokens = min(max_tokens, _max_offload_tokens(request, max_tokens)) if is_cacheable else 0
+
+    @property
+    def may_load(self) -> bool:
+        return self._wants_loads and self.keys.may_load()
+
+    @property
+    def max_save_tokens(self) -> int:
+        return self._max_save_tokens if self.keys.may_save() else 0
+
+    @property
+    def max_hit_tokens(self) -> int:
+        """A token is left to compute, or there would be nothing to sample from."""
+        return int(self.request.num_tokens - max(1, self._lookahead_tokens))
+
+    def note_foreign_load(self) -> None:
+        """Another connector is loading its KV, and may report a failure until one of its steps has come back."""
+        self._outputs_at_foreign_load = self.request.num_output_tokens
+
+    def final_tokens(self, num_computed: int) -> int:
+        """How many of the computed tokens have KV that won't change: no unverified draft, and none that reads one."""
+        if self.request.num_output_tokens <= self._outputs_at_foreign_load:
+            return 0
+        return int(max(0, min(num_computed, self.request.num_tokens - self._lookahead_tokens)))
+
+    def digests(self, epoch: str) -> Iterator[bytes]:
+        # vLLM's own hashes change with PYTHONHASHSEED, and before 0.35 leave the lookahead out. So we hash the
+        # tokens, and take from vLLM all else that it keys a block by: salt, adapter, media and embeddings.
+        # Stored chunks are found by these digests, so the recipe may not change.
+        running_hash = sha256(ascii(("vllm", epoch, self.keys.adapter_name)).encode())
+        token_ids = self.request._all_token_ids
+        first_uuid = first_uuid_offset(self.request)
+        media_index = 0
+        start = 0
+        for end in count(self._chunk_tokens + self._lookahead_tokens, self._chunk_tokens):
+            extra_keys, media_index = generate_block_hash_extra_keys(self.request, start, end, media_index)
+            running_hash.update(_as_int32(token_ids, start, end))
+            running_hash.update(ascii(extra_keys).encode())
+            # A client's uuid for an image may mean another image in another run.
+            if first_uuid is not None and first_uuid < end:
+                running_hash.update(ascii(self.keys.run).encode())
+            yield running_hash.digest()[:DIGEST_BYTES]
+            start = end
+
+    def on_saved(self, group_id: int, chunks: Sequence[int], digests: Sequence[bytes]) -> None:
+        if self._events:
+            self._events.stored(self.request, group_id, chunks, digests)
+
+    def on_closed(self) -> None:
+        log.debug("kvlift is done with the request %r", self.request.request_id)
+
+
+def _as_int32(token_ids: Any, start: int, end: int) -> "array[int]":
+    if isinstance(token_ids, array):
+        # vLLM's subclass would turn the slice into a list.
+        return array.__getitem__(token_ids, slice(start, end))
+    return array("i", token_ids[start:end])
+
+
+def _max_offload_tokens(request: Any, default: int) -> int:
+    params = request.kv_transfer_params
+    value = params.get("max_offload_tokens") if isinstance(params, dict) else None
+    if type(value) is int and value >= 0:
+        return value
+    if value is not None:
+        log.warning("kvlift ignores max_offload_tokens=%.40r: it must be a whole number from 0", value)
+    return default

@@ -1,0 +1,1 @@
+"""The machine: its memory, its NUMA nodes and shared mappings."""

@@ -1,0 +1,35 @@
+"""What an engine's adapter gives the `OffloadScheduler`. No method may wait for more than a moment."""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+
+class BlockPool(Protocol):
+    def hold(self, block_ids: Sequence[int]) -> None:
+        """Keep these blocks from reuse, whatever becomes of their request. Holds are counted."""
+
+    def release(self, block_ids: Sequence[int]) -> None:
+        """End one hold on each of these blocks."""
+
+
+class EngineRequest(Protocol):
+    """The engine's side of one request."""
+
+    num_prompt_tokens: int
+
+    @property
+    def may_load(self) -> bool:
+        """False if all its tokens must be computed."""
+
+    @property
+    def max_save_tokens(self) -> int:
+        """The most leading tokens to save. It may change while the request runs."""
+
+    def digests(self, epoch: str) -> Iterator[bytes]:
+        """The prefix hash at the end of each chunk, seeded by `epoch`. One is asked for once its tokens are known."""
+
+    def on_saved(self, group_id: int, chunks: Sequence[int], digests: Sequence[bytes]) -> None:
+        """Every rank has stored these chunks."""
+
+    def on_closed(self) -> None:
+        """The last call: the request has finished, and none of its transfers matters any more."""

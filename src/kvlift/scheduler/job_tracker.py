@@ -1,0 +1,169 @@
+"""The loads and saves under way. Each holds its blocks from when it is scheduled until every rank has ended it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple
+
+from kvlift.core.groups import NOT_HELD
+from kvlift.core.jobs import GroupChunks, LoadJob, SaveJob, StepJobs
+from kvlift.scheduler.interfaces import BlockPool
+from kvlift.scheduler.request import RequestState
+
+# A decoding batch completes a chunk or two at most steps, which is too little for a job of its own.
+GATHER_CHUNKS = 16
+GATHER_SECONDS = 0.5
+# A save is late once it is older than both, since an idle engine's steps take a millisecond and a busy one's seconds.
+LATE_SECONDS = 0.5
+LATE_STEPS = 4
+
+
+class RequestChunks(NamedTuple):
+    """One request's part of a job, in one group."""
+
+    request: RequestState
+    chunks: list[int] | range
+    """Their indices in the request's prefix."""
+    group: GroupChunks
+
+
+@dataclass(eq=False)
+class TrackedJob:
+    is_save: bool
+    parts: list[RequestChunks] = field(default_factory=list)
+    """Emptied by a reset, after which only the blocks matter."""
+    held_blocks: list[int] = field(default_factory=list)
+    num_reports: int = 0
+    succeeded: bool = True
+    start_step: int = 0
+    start_time: float = 0.0
+
+    @property
+    def num_chunks(self) -> int:
+        return sum(len(part.chunks) for part in self.parts)
+
+
+class JobTracker:
+    def __init__(self, num_ranks: int, block_pool: BlockPool, clock: Callable[[], float]) -> None:
+        self.saving: set[tuple[int, bytes]] = set()
+        """The group id and digest of each chunk on its way to the store."""
+        self.num_held_blocks = 0
+        self._num_ranks = num_ranks
+        self._block_pool = block_pool
+        self._clock = clock
+        self._job_ids = count()
+        self._step = 0
+        self._jobs: dict[int, TrackedJob] = {}
+        self._unsent_loads: list[LoadJob] = []
+        self._unsent_save: TrackedJob | None = None
+        self._must_send_save = False
+
+    @property
+    def has_jobs(self) -> bool:
+        return bool(self._jobs or self._unsent_save)
+
+    @property
+    def saves_are_late(self) -> bool:
+        """Whether saves are falling behind, so that more of them would only tie up blocks."""
+        oldest = next((job for job in self._jobs.values() if job.is_save), None)
+        if oldest is None:
+            return False
+        return self._step - oldest.start_step >= LATE_STEPS and self._clock() - oldest.start_time > LATE_SECONDS
+
+    def is_loading(self, chunk: int, digest: bytes) -> bool:
+        """Whether a load for any request has this chunk."""
+        return any(
+            chunk in part.chunks and part.group.digests[chunk - part.chunks[0]] == digest
+            for job in self._jobs.values()
+            if not job.is_save
+            for part in job.parts
+        )
+
+    def add_load(self, request: RequestState, parts: list[RequestChunks], engine_is_idle: bool) -> None:
+        job_id = next(self._job_ids)
+        job = self._jobs[job_id] = TrackedJob(is_save=False)
+        for part in parts:
+            self._add_part(job, part)
+        groups = [part.group for part in parts]
+        self._unsent_loads.append(LoadJob(job_id, request.request_id, request.context, groups, engine_is_idle))
+
+    def add_save(self, part: RequestChunks) -> None:
+        """Saves are gathered into one job, until that is large or old enough."""
+        if self._unsent_save is None:
+            self._unsent_save = TrackedJob(is_save=True, start_time=self._clock())
+        self._add_part(self._unsent_save, part)
+        self.saving.update(_chunk_names(part))
+
+    def hurry_saves(self) -> None:
+        """Send the gathered saves with the next step."""
+        self._must_send_save = True
+
+    def take_jobs(self, step_is_empty: bool) -> StepJobs:
+        """Call it once for each step of the engine."""
+        self._step += 1
+        save = None
+        if self._unsent_save and (self._must_send_save or step_is_empty or self._is_due(self._unsent_save)):
+            save = self._send_save(self._unsent_save)
+        jobs = StepJobs(self._unsent_loads, save)
+        self._unsent_loads = []
+        self._must_send_save = False
+        return jobs
+
+    def report(self, job_id: int, succeeded: bool) -> TrackedJob | None:
+        """One rank has ended its part of a job. Return the job if that was the last rank."""
+        job = self._jobs[job_id]
+        job.num_reports += 1
+        job.succeeded &= succeeded
+        if job.num_reports < self._num_ranks:
+            return None
+        del self._jobs[job_id]
+        self._release_blocks(job)
+        self._detach_requests(job)
+        return job
+
+    def reset(self) -> int:
+        """Part every job from its requests, and drop the saves not yet sent. Return how many chunks those had."""
+        num_dropped = 0
+        if self._unsent_save:
+            num_dropped = self._unsent_save.num_chunks
+            self._release_blocks(self._unsent_save)
+            self._detach_requests(self._unsent_save)
+            self._unsent_save = None
+        for job in self._jobs.values():
+            self._detach_requests(job)
+            job.parts = []
+        return num_dropped
+
+    def _is_due(self, job: TrackedJob) -> bool:
+        return job.num_chunks >= GATHER_CHUNKS or self._clock() > job.start_time + GATHER_SECONDS
+
+    def _send_save(self, job: TrackedJob) -> SaveJob:
+        job_id = next(self._job_ids)
+        job.start_step = self._step
+        job.start_time = self._clock()
+        self._jobs[job_id] = job
+        self._unsent_save = None
+        return SaveJob(job_id, [part.group for part in job.parts])
+
+    def _add_part(self, job: TrackedJob, part: RequestChunks) -> None:
+        block_ids = [block_id for block_id in part.group.block_ids if block_id != NOT_HELD]
+        self._block_pool.hold(block_ids)
+        self.num_held_blocks += len(block_ids)
+        job.held_blocks += block_ids
+        job.parts.append(part)
+        part.request.num_jobs += 1
+
+    def _release_blocks(self, job: TrackedJob) -> None:
+        # Tail first, which is the order in which the engine should evict them.
+        self._block_pool.release(job.held_blocks[::-1])
+        self.num_held_blocks -= len(job.held_blocks)
+
+    def _detach_requests(self, job: TrackedJob) -> None:
+        for part in job.parts:
+            part.request.num_jobs -= 1
+            if job.is_save:
+                self.saving.difference_update(_chunk_names(part))
+
+
+def _chunk_names(part: RequestChunks) -> Iterator[tuple[int, bytes]]:
+    return ((part.group.group_id, digest) for digest in part.group.digests)

@@ -1,0 +1,97 @@
+"""Asking the store about a request, and keeping the answer for as long as it is likely to hold."""
+
+from collections.abc import Callable
+from math import inf
+
+from kvlift.client import NonBlockingClient
+from kvlift.core.match import MatchResult, match_prefix
+from kvlift.core.tiers import ABSENT
+from kvlift.metrics import MetricsRecorder
+from kvlift.scheduler.request import RequestLookup, RequestState
+
+FRESH_SECONDS = 1.0
+"""How long an answer is used before the store is asked again."""
+AWAIT_SECONDS = 1.0
+"""For a prompt that another host has computed: how long its chunks may stop coming."""
+AWAIT_POLL_SECONDS = 0.02
+_AS_ZERO_OR_ONE = bytes(map(bool, range(256)))
+
+
+class LookupManager:
+    def __init__(
+        self, client: NonBlockingClient, metrics: MetricsRecorder, clock: Callable[[], float], awaits_prefill: bool
+    ) -> None:
+        """An engine `awaits_prefill` if other hosts compute its prompts, and save them to a cluster."""
+        self._client = client
+        self._metrics = metrics
+        self._clock = clock
+        self._awaits_prefill = awaits_prefill
+
+    def start(self, request: RequestState, num_chunks: int) -> RequestLookup:
+        self._metrics.record("lookups", 1)
+        pending = self._client.start_lookup(request.prefix.keys(num_chunks), request.context)
+        request.lookup = RequestLookup(pending, num_chunks, self._clock())
+        return request.lookup
+
+    def match(self, request: RequestState, start_chunk: int, max_chunks: int) -> MatchResult | None:
+        """The longest hit, if the engine has all before `start_chunk`. None means ask again later.
+
+        The store is asked to keep the hit for the load that will follow.
+        """
+        self.poll(request)
+        lookup = request.lookup
+        if lookup is None or lookup.num_chunks < max_chunks or self._is_stale(lookup):
+            lookup = self.start(request, max_chunks)
+            self.poll(request)
+        if lookup.tier_flags is None:
+            # However long the engine's next step takes, this answer must still count as fresh after it.
+            lookup.time = inf
+            return None
+        tier_flags = lookup.tier_flags[: max_chunks * len(request.prefix.shards)]
+        match = match_prefix(request.prefix, tier_flags, start_chunk)
+        if match.num_chunks < max_chunks and self._more_is_coming(request, lookup):
+            if self._clock() > lookup.time + AWAIT_POLL_SECONDS:
+                self.start(request, max_chunks)
+            return None
+        if match.num_chunks > start_chunk and not lookup.is_promised:
+            self._client.promise(request.prefix.needed_keys(match.num_chunks, start_chunk), request.context)
+            lookup.is_promised = True
+        return match
+
+    def poll(self, request: RequestState) -> None:
+        """Take in the answer to the request's lookup, if it has come."""
+        lookup = request.lookup
+        if lookup is None or lookup.tier_flags is not None:
+            return
+        lookup.tier_flags = self._client.poll_lookup(lookup.pending)
+        if lookup.tier_flags is not None:
+            lookup.time = min(lookup.time, self._clock())
+            _note_stored_chunks(request, lookup.tier_flags, lookup.num_chunks)
+
+    def _is_stale(self, lookup: RequestLookup) -> bool:
+        return lookup.tier_flags is not None and self._clock() > lookup.time + FRESH_SECONDS
+
+    def _more_is_coming(self, request: RequestState, lookup: RequestLookup) -> bool:
+        """A prefill host answers before its last chunks have reached the cluster."""
+        if not (self._awaits_prefill and "cluster" in self._client.lower_tiers and lookup.tier_flags):
+            return False
+        if request.num_failed_loads or request.is_counted:
+            return False
+        num_found = len(lookup.tier_flags) - lookup.tier_flags.count(ABSENT)
+        if num_found > request.awaited_keys:
+            request.awaited_keys = num_found
+            request.awaited_since = self._clock()
+        return lookup.time < request.awaited_since + AWAIT_SECONDS
+
+
+def _note_stored_chunks(request: RequestState, tier_flags: bytes, num_chunks: int) -> None:
+    """A group's chunk need not be saved if all its shards are stored."""
+    shards = request.prefix.shards
+    is_stored = tier_flags.translate(_AS_ZERO_OR_ONE)
+    # Each shard's flags are read as one large integer, so that a single `&` joins all chunks.
+    in_all_shards: dict[int, int] = {}
+    for index, shard in enumerate(shards):
+        in_shard = int.from_bytes(is_stored[index :: len(shards)])
+        in_all_shards[shard.group_id] = in_all_shards.get(shard.group_id, in_shard) & in_shard
+    for group_id, flags in in_all_shards.items():
+        request.is_saved(group_id)[:num_chunks] = flags.to_bytes(num_chunks)

@@ -1,0 +1,85 @@
+"""What the scheduler remembers of a request."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from kvlift.client.nonblocking import PendingLookup
+from kvlift.core.context import RequestContext
+from kvlift.core.groups import GroupShard
+from kvlift.core.match import MatchResult
+from kvlift.core.prefix import PrefixKeys
+from kvlift.scheduler.interfaces import EngineRequest
+
+
+class StateBlock(NamedTuple):
+    """A block that holds a group's recurrent state after `num_tokens` tokens, once this step has run."""
+
+    group_id: int
+    block_id: int
+    num_tokens: int
+
+
+class RequestPhase(Enum):
+    WAITING = auto()
+    LOADING = auto()
+    RUNNING = auto()
+
+
+@dataclass(eq=False)
+class RequestLookup:
+    """One question to the store about a request's first `num_chunks` chunks."""
+
+    pending: PendingLookup
+    num_chunks: int
+    time: float
+    """From when its answer ages."""
+    tier_flags: bytes | None = None
+    """The answer. None until it has come, and empty if the store is down."""
+    is_promised: bool = False
+    """Whether the store has been asked to keep the hit."""
+
+
+class RequestState:
+    def __init__(
+        self, request_id: str, engine_request: EngineRequest, shards: Sequence[GroupShard], epoch: str
+    ) -> None:
+        self.request_id = request_id
+        self.context = RequestContext.for_request(request_id)
+        self.engine_request = engine_request
+        self.phase = RequestPhase.WAITING
+        self.num_jobs = 0
+        self.num_local_tokens = 0
+        """What the engine's own cache had at the last lookup."""
+        self.loaded_by_tier: dict[str, int] = {}
+        self.num_failed_loads = 0
+        self.miss_reason = "absent"
+        self.is_counted = False
+        """Whether its prompt is in the metrics. A later load then resumes it after a preemption."""
+        self.is_outdated = False
+        """Its KV is from before a reset, and must not be saved under today's keys."""
+        self.awaited_keys = -1
+        """Of a prompt that another host is saving: the most keys that a lookup has found so far."""
+        self.awaited_since = 0.0
+        self._shards = shards
+        self.start_epoch(epoch)
+
+    def start_epoch(self, epoch: str) -> None:
+        """Change the request's keys, and forget all that was known under the old ones."""
+        self.prefix = PrefixKeys(self._shards, self.engine_request.digests(epoch))
+        self.lookup: RequestLookup | None = None
+        self.match: MatchResult | None = None
+        """The hit that the engine was last offered."""
+        self.has_failed_saves = False
+        self.saved_chunks = 0
+        """The longest hit that saves have been scheduled for."""
+        self.touched_chunks = 0
+        """What `saved_chunks` was when the store was last told of the prefix's use."""
+        self._is_saved: dict[int, bytearray] = {}
+
+    def is_saved(self, group_id: int, min_chunks: int = 0) -> bytearray:
+        """A group's flags, for the caller to change: whether each chunk is stored or on its way there."""
+        flags = self._is_saved.setdefault(group_id, bytearray())
+        flags += bytes(max(0, min_chunks - len(flags)))
+        return flags

@@ -1,0 +1,287 @@
+"""`OffloadScheduler`: a state machine that an engine's scheduler drives, and that makes jobs for the ranks.
+
+    add_request ─▶ WAITING ── schedule_load ─▶ LOADING ── on_step ─▶ RUNNING ── finish_request ─▶ closed,
+                      ▲ └───────────────────────── │ ──── on_step ────▶ │       (from any phase)    once its
+                      └────────── lookup ──────────┴────────────────────┘                           jobs end
+
+An engine looks up only requests that have no KV. So a lookup of a loading request means that its load
+failed, and one of a running request that it was preempted. The scheduler needs no other word of either.
+"""
+
+import time
+from collections.abc import Callable, Sequence, Set
+from typing import Literal
+
+from kvlift.client import NonBlockingClient
+from kvlift.core.groups import GroupShard, KVGroupSpec
+from kvlift.core.jobs import GroupChunks, StepJobs
+from kvlift.core.keys import MAX_KEYS
+from kvlift.metrics import MetricsRecorder
+from kvlift.metrics.requests import RequestCounter
+from kvlift.scheduler.block_tables import chunks_to_load
+from kvlift.scheduler.interfaces import BlockPool, EngineRequest
+from kvlift.scheduler.job_tracker import JobTracker, RequestChunks
+from kvlift.scheduler.lookups import LookupManager
+from kvlift.scheduler.request import RequestPhase, RequestState, StateBlock
+from kvlift.scheduler.save_policy import SavePolicy
+
+MAX_FAILED_LOADS = 2
+"""After one failed load, a second takes what is left of the hit."""
+TOUCH_GROWTH = 17 / 16
+"""A touch names the whole prefix. One for each step of a long prompt would take quadratic time, so it must grow."""
+
+Role = Literal["both", "producer", "consumer"]
+"""A producer computes prompts, and a consumer on another host decodes them."""
+
+BlockTables = Sequence[Sequence[int]]
+"""For each group, the request's block ids from its first token on."""
+
+
+class OffloadScheduler:
+    def __init__(
+        self,
+        groups: Sequence[KVGroupSpec],
+        shards: Sequence[GroupShard],
+        num_ranks: int,
+        client: NonBlockingClient,
+        block_pool: BlockPool,
+        *,
+        has_prefix_cache: bool = True,
+        role: Role = "both",
+        log_requests: bool = False,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """`shards` are those of all ranks, each once. A shard's `group_id` is its index in `groups`."""
+        self.metrics = MetricsRecorder()
+        self._groups = groups
+        self._shards = sorted(shards, key=lambda shard: shard.group_id)
+        self._client = client
+        self._has_prefix_cache = has_prefix_cache
+        self._role = role
+        self._chunk_tokens = groups[0].chunk_tokens
+        self._max_chunks = MAX_KEYS // len(shards)
+        self._request_counter = RequestCounter(self.metrics, log_requests)
+        self._lookups = LookupManager(client, self.metrics, clock, awaits_prefill=role == "consumer")
+        self._jobs = JobTracker(num_ranks, block_pool, clock)
+        self._save_policy = SavePolicy(groups, self._jobs, self._max_chunks)
+        self._requests: dict[str, RequestState] = {}
+        self._finished: set[RequestState] = set()
+        """Requests that the engine is done with, but that still have jobs."""
+        self._epoch = ""
+
+    @property
+    def has_jobs(self) -> bool:
+        """Whether the engine must keep stepping, requests or none, so that jobs are sent and reported."""
+        return self._jobs.has_jobs
+
+    @property
+    def saving(self) -> Set[tuple[int, bytes]]:
+        """The group id and digest of each chunk on its way to the store."""
+        return self._jobs.saving
+
+    def add_request(self, request_id: str, engine_request: EngineRequest, max_hit_tokens: int) -> None:
+        """Its lookup goes out at once, so that the answer is there when the engine asks."""
+        request = self._requests[request_id] = RequestState(request_id, engine_request, self._shards, self._epoch)
+        max_chunks = self._max_hit_chunks(max_hit_tokens)
+        if engine_request.may_load and max_chunks > 0:
+            self._lookups.start(request, max_chunks)
+
+    def lookup(self, request_id: str, num_local_tokens: int, max_hit_tokens: int) -> int | None:
+        """How many tokens can be loaded beyond those in the engine's own cache. None means ask again later."""
+        request = self._requests[request_id]
+        if request.phase is not RequestPhase.WAITING:
+            self._start_over(request)
+        request.num_local_tokens = num_local_tokens
+        start_chunk = num_local_tokens // self._chunk_tokens
+        max_chunks = self._max_hit_chunks(max_hit_tokens)
+        may_load = request.engine_request.may_load and request.num_failed_loads < MAX_FAILED_LOADS
+        if not may_load or start_chunk >= max_chunks:
+            request.miss_reason = "load_failed" if request.num_failed_loads else "skipped"
+            return 0
+        match = self._lookups.match(request, start_chunk, max_chunks)
+        if match is None:
+            return None
+        request.match = match
+        request.miss_reason = "load_failed" if request.num_failed_loads else match.miss_reason
+        if match.num_chunks <= start_chunk:
+            return 0
+        (first_digest,) = request.prefix.digests(start_chunk + 1, start_chunk)
+        if self._has_prefix_cache and self._jobs.is_loading(start_chunk, first_digest):
+            # The same chunk is on its way for another request, and will be in the engine's cache in a moment.
+            return None
+        return match.num_tokens - num_local_tokens
+
+    def is_loading(self, request_id: str) -> bool:
+        """Whether the request's load was scheduled, and it has neither run nor been looked up since."""
+        return self._requests[request_id].phase is RequestPhase.LOADING
+
+    def schedule_load(self, request_id: str, num_tokens: int, block_tables: BlockTables) -> dict[str, int]:
+        """The engine has blocks for `num_tokens` of what `lookup` offered, and waits for them. Return them by tier."""
+        request = self._requests[request_id]
+        start_token = request.num_local_tokens
+        end_token = start_token + num_tokens
+        request.phase = RequestPhase.LOADING
+        if request.match:
+            request.loaded_by_tier = request.match.tokens_by_tier(start_token, end_token)
+        else:
+            # A reset has come between the lookup and now, so the load will find nothing.
+            request.loaded_by_tier = {"host": num_tokens}
+        parts: list[RequestChunks] = []
+        for group_id, (spec, block_table) in enumerate(zip(self._groups, block_tables, strict=True)):
+            to_load = chunks_to_load(spec, block_table, start_token, end_token)
+            if to_load is None:
+                # A job without chunks fails, and the engine then computes the tokens.
+                parts = []
+                break
+            digests = request.prefix.digests(to_load.chunks.stop, to_load.chunks.start)
+            parts.append(RequestChunks(request, to_load.chunks, GroupChunks(group_id, digests, to_load.block_ids)))
+        self._jobs.add_load(request, parts, engine_is_idle=len(self._requests) == 1)
+        return request.loaded_by_tier
+
+    def take_jobs(self, step_is_empty: bool) -> StepJobs:
+        """The jobs that start with a step. They run beside it, so take them before the step's calls of `on_step`."""
+        return self._jobs.take_jobs(step_is_empty)
+
+    def on_step(
+        self,
+        request_id: str,
+        start_token: int,
+        final_tokens: int,
+        get_block_tables: Callable[[], BlockTables],
+        states: Sequence[StateBlock] = (),
+    ) -> int:
+        """A step computes the request from `start_token` on. Afterwards, the KV of `final_tokens` won't change.
+
+        Return the `final_tokens` below which further calls can be spared, until there are states or another lookup.
+        """
+        request = self._requests[request_id]
+        if request.phase is not RequestPhase.RUNNING:
+            self._count_hit(request, start_token)
+            request.phase = RequestPhase.RUNNING
+            request.num_failed_loads = 0
+        hit_lengths = self._save_policy.hit_lengths(request, final_tokens, states)
+        has_new_kv = hit_lengths and (states or hit_lengths[-1] > request.saved_chunks)
+        if has_new_kv and not self._reason_not_to_save():
+            for part in self._take_new_chunks(request, hit_lengths, get_block_tables(), states):
+                self._jobs.add_save(part)
+            is_prefill = start_token < request.engine_request.num_prompt_tokens
+            if is_prefill and request.saved_chunks >= TOUCH_GROWTH * request.touched_chunks:
+                # Otherwise a prompt that takes many steps would lose its head to make room for its tail.
+                self._touch(request, finished=False)
+        return (request.saved_chunks + 1) * self._chunk_tokens
+
+    def finish_request(
+        self,
+        request_id: str,
+        final_tokens: int,
+        get_block_tables: Callable[[], BlockTables],
+        states: Sequence[StateBlock] = (),
+    ) -> None:
+        """The engine is done with the request, and may free its blocks as soon as this returns."""
+        request = self._requests.pop(request_id)
+        hit_lengths: Sequence[int] = ()
+        if request.phase is RequestPhase.RUNNING:
+            hit_lengths = self._save_policy.hit_lengths(request, final_tokens, states)
+        if hit_lengths and (states or hit_lengths[-1] > request.saved_chunks or request.has_failed_saves):
+            drop_reason = self._reason_not_to_save()
+            for part in self._take_new_chunks(request, hit_lengths, get_block_tables(), states):
+                if drop_reason:
+                    self.metrics.record("dropped_chunks", len(part.chunks), drop_reason)
+                else:
+                    self._jobs.add_save(part)
+        if self._role == "producer":
+            self._jobs.hurry_saves()
+        self._finished.add(request)
+        self._close_if_done(request)
+
+    def report_job(self, job_id: int, succeeded: bool) -> None:
+        """One rank has ended its part of a job."""
+        job = self._jobs.report(job_id, succeeded)
+        if job is None:
+            return
+        for request, chunks, group in job.parts:
+            if job.is_save and job.succeeded:
+                request.engine_request.on_saved(group.group_id, chunks, group.digests)
+            elif job.is_save:
+                # They are saved again with the next chunk, from whatever blocks the request has by then.
+                request.has_failed_saves = True
+                is_saved = request.is_saved(group.group_id)
+                for chunk in chunks:
+                    is_saved[chunk] = False
+        for part in job.parts:
+            self._close_if_done(part.request)
+
+    def hurry_saves(self) -> bool:
+        """The engine is short of blocks. Return whether those that jobs hold will be back soon."""
+        self._jobs.hurry_saves()
+        return not self._jobs.saves_are_late
+
+    def reset(self, epoch: str) -> None:
+        """Forget all that is stored, by changing every key. Copies under way keep their blocks until they end."""
+        self._epoch = epoch
+        self.metrics.record("dropped_chunks", self._jobs.reset(), "reset")
+        for request in [*self._requests.values(), *self._finished]:
+            request.is_outdated = request.phase is not RequestPhase.WAITING
+            request.start_epoch(epoch)
+            self._close_if_done(request)
+
+    def record_gauges(self) -> None:
+        self.metrics.record("open_requests", len(self._requests) + len(self._finished))
+        self.metrics.record("held_blocks", self._jobs.num_held_blocks)
+
+    def _max_hit_chunks(self, max_hit_tokens: int) -> int:
+        return min(max_hit_tokens // self._chunk_tokens, self._max_chunks)
+
+    def _start_over(self, request: RequestState) -> None:
+        """The request has lost its KV: its load has failed, or it was preempted."""
+        if request.phase is RequestPhase.LOADING:
+            request.num_failed_loads += 1
+            self.metrics.record("failed_loads", 1)
+        request.phase = RequestPhase.WAITING
+        request.lookup = None
+        request.loaded_by_tier = {}
+        request.is_outdated = False
+
+    def _reason_not_to_save(self) -> str | None:
+        """A label of the metric `dropped_chunks`, or None if saves are welcome."""
+        if not self._client.is_up:
+            return "store_down"
+        if self._jobs.saves_are_late:
+            return "busy"
+        return None
+
+    def _take_new_chunks(
+        self, request: RequestState, hit_lengths: Sequence[int], block_tables: BlockTables, states: Sequence[StateBlock]
+    ) -> list[RequestChunks]:
+        # Even a late answer tells what need not be saved.
+        self._lookups.poll(request)
+        return self._save_policy.take_new_chunks(request, hit_lengths, block_tables, states)
+
+    def _touch(self, request: RequestState, finished: bool) -> None:
+        """Tell the store of one use of the request's prefix. It then evicts the tail before the head."""
+        request.touched_chunks = request.saved_chunks
+        if request.saved_chunks:
+            self._client.touch(request.prefix.needed_keys(request.saved_chunks), request.context, finished)
+
+    def _count_hit(self, request: RequestState, cached_tokens: int) -> None:
+        """Called as a request starts to compute, so that only loads that worked are counted."""
+        for tier, num_tokens in request.loaded_by_tier.items():
+            self.metrics.record("resumed_tokens" if request.is_counted else "loaded_tokens", num_tokens, tier)
+        if request.is_counted:
+            return
+        request.is_counted = True
+        num_tokens = request.engine_request.num_prompt_tokens
+        self._request_counter.count(
+            request.request_id,
+            num_tokens=num_tokens,
+            max_hit_tokens=(num_tokens - 1) // self._chunk_tokens * self._chunk_tokens,
+            cached_tokens=cached_tokens,
+            tokens_by_tier=request.loaded_by_tier,
+            miss_reason=request.miss_reason,
+        )
+
+    def _close_if_done(self, request: RequestState) -> None:
+        if request in self._finished and not request.num_jobs:
+            self._finished.remove(request)
+            self._touch(request, finished=True)
+            request.engine_request.on_closed()

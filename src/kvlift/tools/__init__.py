@@ -1,0 +1,1 @@
+"""The work behind `kvlift bench`, `kvlift doctor` and `kvlift plan`."""

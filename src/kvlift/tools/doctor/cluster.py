@@ -1,0 +1,69 @@
+"""Mooncake's libraries and, if the settings name one, its pool. Nothing here gives the pool memory."""
+
+import os
+from collections.abc import Iterator
+from importlib import import_module
+from importlib.util import find_spec
+
+from kvlift.client.launch import arena_size, held_by_stores
+from kvlift.config import Settings
+from kvlift.errors import ConfigError
+from kvlift.tiers.cluster.membership import Membership
+from kvlift.tiers.cluster.options import Options
+from kvlift.tools.doctor import trip
+from kvlift.tools.doctor.finding import Finding
+from kvlift.units import MIB
+
+
+def check(settings: Settings) -> Iterator[Finding]:
+    if settings.store:
+        yield Finding("note", "it is the store's: run this with that store's settings, and without `store`")
+    elif not (options := Options.of(settings)):
+        yield _libraries()
+    else:
+        yield from _pool(settings, options)
+
+
+def _libraries() -> Finding:
+    if not find_spec("mooncake"):
+        return Finding("note", "off", "to share KV among hosts, install the extra [mooncake] and set cluster_master")
+    try:
+        import_module("mooncake.store")
+    except ImportError as error:
+        advice = "before setting cluster_master, install the system's libibverbs, libnuma and libcurl"
+        return Finding("note", f"off, and Mooncake's client can't be imported: {error}", advice)
+    return Finding("note", "off, and Mooncake's client can be imported", "set cluster_master to share KV among hosts")
+
+
+def _pool(settings: Settings, options: Options) -> Iterator[Finding]:
+    for doubt in options.doubts:
+        yield Finding("note", doubt)
+    try:
+        # Whether it also fits beside running stores is for the check of memory to say.
+        options.check_host((settings.host_size or arena_size(None)) - held_by_stores())
+        problem = _ask_master(options.as_guest)
+    except ConfigError as error:
+        yield Finding.of("failure", error)
+        return
+    if problem:
+        advice = "start mooncake_master there, or correct cluster_master"
+        yield Finding("failure", f"can't use Mooncake at {options.shown_master!r}: {problem}", advice)
+        return
+    yield Finding("ok", options.topology)
+    if not options.writes:
+        return
+    given = {name: getattr(settings, name) for name in settings.sources if name.startswith("cluster_")}
+    given |= {"cluster_mode": None, "cluster_segment_size": 0, "cluster_hostname": options.as_guest.hostname}
+    advice = "check that an owner or an embedded store runs, and that this host reaches its ports"
+    # The first embedded host finds a pool without memory.
+    yield from trip.through("cluster", advice, "warning" if options.segment_size else "failure", **given)
+
+
+def _ask_master(options: Options) -> str | None:
+    with open(os.memfd_create("kvlift-doctor"), "wb") as arena:
+        arena.truncate(MIB)
+        membership = Membership(options, arena.fileno())
+        try:
+            return membership.check("kvlift/doctor")
+        finally:
+            membership.client.kill()

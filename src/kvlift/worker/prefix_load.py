@@ -1,0 +1,199 @@
+"""One load of a prefix: first what host memory has, and then what the lower tiers deliver."""
+
+import time
+from collections.abc import Sequence
+
+from kvlift.client.blocking import POLL_SECONDS
+from kvlift.core.context import RequestContext
+from kvlift.core.groups import NOT_HELD, GroupShard
+from kvlift.core.match import MatchResult, match_prefix
+from kvlift.core.prefix import PrefixKeys
+from kvlift.core.tiers import ABSENT, IN_HOST
+from kvlift.metrics import MetricsRecorder
+from kvlift.store.prefetcher import MAX_WINDOW
+from kvlift.tiers.executor import DEADLINE_SECONDS
+from kvlift.transfer.mover import ChunkBatch
+from kvlift.units import MIB
+from kvlift.worker.batches import growing_parts, select_chunks
+from kvlift.worker.copies import DeviceCopies
+from kvlift.worker.locked_prefix import MAX_FETCH_KEYS, LockedPrefix
+from kvlift.worker.session import StoreSession
+
+# The link idles until the first chunks are leased. So a small head goes first, and the rest is leased meanwhile.
+HEAD_BYTES = 64 * MIB
+GROWTH = 16
+STALL_SECONDS = DEADLINE_SECONDS + 2
+"""A load gives up on a chunk that the lower tiers have not delivered in this time."""
+
+
+class PrefixLoad:
+    """Call `start`, then `copies.finish`, and then `stream` if the load `needs_streaming`."""
+
+    def __init__(
+        self,
+        session: StoreSession,
+        metrics: MetricsRecorder,
+        copies: DeviceCopies,
+        prefix: PrefixKeys,
+        targets: Sequence[ChunkBatch],
+        context: RequestContext,
+        all_or_nothing: bool,
+    ) -> None:
+        """See `OffloadWorker.load` for the arguments."""
+        self.copies = copies
+        self.needs_streaming = False
+        self._session = session
+        self._metrics = metrics
+        self._prefix = prefix
+        self._targets = targets
+        self._context = context
+        self._all_or_nothing = all_or_nothing
+        self._num_chunks = len(targets[0].blocks)
+        self._held_blocks = None
+        if prefix.has_windows and not all_or_nothing:
+            self._held_blocks = [*map(_held_blocks, prefix.shards, targets)]
+        self._copied = bytearray(self._num_chunks * len(prefix.shards))
+        """For each key: `ABSENT` until its chunk's copy has started, and then the flag of the tier that served it."""
+        self._stored = bytearray([IN_HOST]) * len(self._copied)
+        """For each key: `ABSENT` once it is known that no tier will serve its chunk."""
+        self._prefetched: dict[int, int] = {}
+
+    def start(self) -> int:
+        """Enqueue what host memory has of the hit. Return the tokens that the whole load is expected to have."""
+        hit_chunks = self._num_chunks
+        if self._prefix.has_windows and not self._all_or_nothing:
+            # Which chunks a window needs depends on where the hit ends, so that has to be known first.
+            hit_chunks = self._look_up()
+        locked = self.copies.own(self._new_lock(spin=True))
+        if self._copy_from_host(locked, hit_chunks):
+            return hit_chunks * self._prefix.chunk_tokens
+        if self._all_or_nothing:
+            hit_chunks = hit_chunks if locked.has_lower_tiers else 0
+        elif locked.has_lower_tiers or self._prefix.has_windows:
+            hit_chunks = self._look_up()
+        else:
+            hit_chunks = self.result().num_chunks
+        self.needs_streaming = bool(self._missing_positions(hit_chunks))
+        return hit_chunks * self._prefix.chunk_tokens
+
+    def stream(self) -> None:
+        """Copy the rest of the hit as the lower tiers deliver it. This blocks until the last copy has ended."""
+        while True:
+            hit_chunks = match_prefix(self._prefix, self._stored, held_blocks=self._held_blocks).num_chunks
+            missing = self._missing_positions(hit_chunks)
+            num_copied = self._copy_from_lower_tiers(missing)
+            if num_copied == len(missing) or self._all_or_nothing:
+                break
+            # A bad chunk shortens the hit, and a shorter hit may need an earlier window.
+            self._stored[missing[num_copied]] = ABSENT
+        if not self._all_or_nothing:
+            # The store has seen only parts. Told of the whole prefix, it evicts the tail before the head.
+            with self._session.use() as client:
+                client.touch(self._prefix.needed_keys(hit_chunks), self._context)
+
+    def result(self) -> MatchResult:
+        """The hit that the copies so far make."""
+        match = match_prefix(self._prefix, self._copied, held_blocks=self._held_blocks)
+        if self._all_or_nothing and match.num_chunks < self._num_chunks:
+            return match._replace(num_chunks=0)
+        return match
+
+    def _look_up(self) -> int:
+        """Ask the store what all its tiers have, and return the length of the hit."""
+        with self._session.use() as client:
+            tier_flags = client.lookup(self._prefix.keys(self._num_chunks), self._context)
+        # What has been copied counts, even if the store has dropped it since.
+        self._stored = bytearray(map(max, tier_flags, self._copied)) if any(self._copied) else bytearray(tier_flags)
+        return match_prefix(self._prefix, self._stored, held_blocks=self._held_blocks).num_chunks
+
+    def _copy_from_host(self, locked: LockedPrefix, hit_chunks: int) -> bool:
+        """Enqueue a hit's chunks, up to the first that is not in host memory. Return whether that was all of them."""
+        for part in self._parts(hit_chunks):
+            positions = self._prefix.needed_positions(hit_chunks, part.start, part.stop)
+            num_locked = locked.lock(positions)
+            self._prefetched |= locked.prefetched
+            if num_locked == len(positions):
+                self._start_copy(locked, positions)
+                continue
+            # With windows, the hit may now end anywhere before. Blocks beyond its end are to be left alone.
+            if not self._prefix.has_windows:
+                in_whole_chunks = num_locked - num_locked % len(self._targets)
+                self._start_copy(locked, positions[:in_whole_chunks])
+            return False
+        return True
+
+    def _parts(self, hit_chunks: int) -> Sequence[range]:
+        # A load by layer takes each layer from all chunks at once.
+        if self.copies.layers or self._held_blocks:
+            return [range(hit_chunks)]
+        full_attention = [
+            target
+            for shard, target in zip(self._prefix.shards, self._targets, strict=True)
+            if shard.spec.lookback_tokens is None
+        ]
+        chunk_bytes = sum(target.format.kv_bytes for target in full_attention)
+        return [*growing_parts(hit_chunks, HEAD_BYTES / max(1, chunk_bytes), GROWTH)]
+
+    def _copy_from_lower_tiers(self, positions: list[int]) -> int:
+        """Copy these chunks as they reach host memory, up to the first that doesn't. Return how many were copied.
+
+        Each part is locked only while it is copied, so the prefix may be larger than the arena.
+        """
+        smallest_chunk_bytes = min(target.format.least_size[True] for target in self._targets)
+        num_ahead = min(MAX_FETCH_KEYS, 2 * MAX_WINDOW // smallest_chunk_bytes + 2)
+        num_copied = 0
+        deadline = time.monotonic() + STALL_SECONDS
+        while num_copied < len(positions) and time.monotonic() <= deadline:
+            locked = self.copies.own(self._new_lock(spin=False))
+            num_locked = locked.fetch(positions[num_copied : num_copied + num_ahead])
+            self._prefetched |= locked.prefetched
+            if num_locked:
+                self._start_copy(locked, positions[num_copied : num_copied + num_locked])
+            self.copies.finish()
+            if num_locked is None:
+                break
+            if num_locked:
+                num_copied += num_locked
+                deadline = time.monotonic() + STALL_SECONDS
+            else:
+                time.sleep(POLL_SECONDS)
+        return num_copied
+
+    def _start_copy(self, locked: LockedPrefix, positions: Sequence[int]) -> None:
+        if not positions:
+            return
+        num_shards = len(self._targets)
+        targets = []
+        chunks = []
+        for index, target in enumerate(self._targets):
+            shard_positions: Sequence[int]
+            rows: slice | list[int]
+            if isinstance(positions, range):
+                shard_positions = positions[index::num_shards]
+                rows = slice(positions.start // num_shards, positions.stop // num_shards)
+            else:
+                shard_positions = [position for position in positions if position % num_shards == index]
+                rows = [position // num_shards for position in shard_positions]
+            targets.append(select_chunks(target, rows))
+            chunks.append([locked.chunks[position] for position in shard_positions])
+        self.copies.start(self._prefix.shards, targets, chunks)
+        for position in positions:
+            self._copied[position] = self._prefetched.get(position, IN_HOST)
+
+    def _missing_positions(self, hit_chunks: int) -> list[int]:
+        return [position for position in self._prefix.needed_positions(hit_chunks) if not self._copied[position]]
+
+    def _new_lock(self, spin: bool) -> LockedPrefix:
+        formats = [target.format for target in self._targets]
+        return LockedPrefix(self._session, self._metrics, self._prefix, formats, self._context, spin)
+
+
+def _held_blocks(shard: GroupShard, target: ChunkBatch) -> bytes | None:
+    """For a window or a state: a flag for each of the prefix's blocks that the caller has."""
+    if shard.spec.lookback_tokens is None:
+        return None
+    is_held = target.blocks != NOT_HELD
+    if shard.spec.is_state:
+        # A state's table has only the block at each chunk's end.
+        is_held = is_held.repeat(shard.spec.blocks_per_chunk, axis=1)
+    return bytes(is_held.tobytes())

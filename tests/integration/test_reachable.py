@@ -1,0 +1,117 @@
+"""A store can be started and reached whatever other processes do: stop, clean TMPDIR, or take all its connections."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
+
+import pytest
+
+from kvlift import ConfigError, protocol
+from kvlift.cli.monitor import monitor
+from kvlift.cli.stores import running
+from kvlift.client import BlockingClient, StoreDown
+from kvlift.client.launch import EngineStore
+from kvlift.client.nonblocking import NonBlockingClient
+from kvlift.config import Settings
+from kvlift.store import runtime, server
+from kvlift.store.listener import Listener, listen
+from kvlift.units import MIB
+from tests.support.commands import report
+from tests.support.engines import free_port
+from tests.support.faulty_tier import serving
+from tests.support.former_names import CHUNKS, Engine
+from tests.support.kv import Pool, eventually
+
+
+@pytest.fixture
+def tmpdir(monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/tmp") as outer:
+        (folder := Path(outer, "tmp")).mkdir()
+        monkeypatch.setenv("TMPDIR", str(folder))
+        monkeypatch.setattr(tempfile, "tempdir", str(folder))
+        yield folder
+
+
+def test_ranks_find_one_store_although_a_stopped_process_holds_the_lock(tmpdir, monkeypatch, caplog):
+    monkeypatch.setattr(runtime, "SILENCE_SECONDS", 0.1)
+    with ExitStack() as stack, ThreadPoolExecutor() as ranks:
+        stack.callback(os.close, held := os.open(runtime.runtime_folder(), os.O_RDONLY))
+        fcntl.flock(held, fcntl.LOCK_EX)
+        started = [ranks.submit(EngineStore("engine", Settings(host_size=MIB)).start) for _ in range(3)]
+        arenas = {os.fstat(stack.enter_context(closing(own.result(20)))._arena_fd).st_ino for own in started}
+    assert len(arenas) == 1
+    assert "stopped or stuck while starting" in caplog.text
+
+
+def test_a_holder_of_the_lock_that_is_only_slow_is_waited_for(tmpdir, monkeypatch):
+    monkeypatch.setattr(runtime, "BEAT_SECONDS", 0.02)
+    monkeypatch.setattr(runtime, "SILENCE_SECONDS", 0.5)
+    holds = threading.Event()
+
+    def start_slowly():
+        with runtime.one_at_a_time(20):
+            holds.set()
+            time.sleep(0.7)
+
+    threading.Thread(target=start_slowly).start()
+    holds.wait()
+    with runtime.one_at_a_time(20) as locked:
+        assert locked
+
+
+def test_a_running_engine_is_found_again_after_tmpdir_is_removed(tmpdir):
+    with closing(Engine("model")) as engine:
+        engine.save()
+        shutil.rmtree(tmpdir)
+        eventually(engine.store.exists, 5)
+        with closing(Engine("model")) as rank:
+            assert rank.restored_from() == "host"
+        assert report("clear") == {"chunks": CHUNKS}
+
+
+def test_a_store_whose_path_was_taken_stays_within_reach_and_spares_its_successor(tmpdir, monkeypatch):
+    monkeypatch.setattr(server, "WATCH_SECONDS", 0.02)
+    with ExitStack() as outer, serving(None, MIB) as path:
+        outer.enter_context(closing(listen(other := tmpdir / "successor")))
+        os.link(other, tmpdir / "same")
+        (tmpdir / "same").rename(path)
+        eventually(running, 5)
+        assert report("stats")["tiers"]["host"]["capacity_bytes"] == MIB
+    first = Listener(listen(tmpdir / "s"))
+    (tmpdir / "s").unlink()
+    with closing(listen(tmpdir / "s")):
+        first.close()
+        assert (tmpdir / "s").is_socket()
+
+
+def test_the_sign_to_a_socket_elsewhere_is_put_up_again(tmpdir):
+    with closing(Listener(listen(path := tmpdir.with_name("s")), signposted=True)) as listener:
+        shutil.rmtree(tmpdir)
+        listener.keep()
+        assert runtime.sockets(runtime.runtime_folder()) == {path}
+
+
+def test_at_the_client_limit_only_operators_get_in(monkeypatch):
+    monkeypatch.setattr(protocol, "MAX_CLIENTS", 1)
+    pool, port = Pool(), free_port()
+    with serving(None, MIB) as store, pool.cache(store=store) as cache, monitor(str(port), store):
+        cache.save(range(256), range(16)).result()
+        with pytest.raises(ConfigError, match="too many clients"):
+            pool.cache(store=store)
+        with closing(BlockingClient.connect(store)) as late, pytest.raises(StoreDown):
+            late.ask(protocol.LeaseRequest([]), protocol.LeaseReply)
+        with closing(NonBlockingClient(store)) as scheduler:
+            eventually(lambda: scheduler.poll() or not scheduler.is_up)
+        assert build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/health", timeout=10).read() == b"ok\n"
+        assert report("stats", "--store", store)["tiers"]["host"]["chunks"] == 4
+        assert report("clear", "--store", store) == {"chunks": 4}
+        monkeypatch.setattr(protocol, "MAX_OPERATORS", 0)
+        with pytest.raises(StoreDown, match="too many clients"):
+            BlockingClient.connect(store)

@@ -1,0 +1,56 @@
+"""Lists all that users may rely on, one line for each thing: python -m tests.support.surface > tests/surface.txt."""
+
+import dataclasses
+import inspect
+from importlib import import_module
+
+from typer.main import get_command
+
+from kvlift import metrics
+from kvlift.cli import app
+from kvlift.config import SETTINGS, Settings
+
+MODULES = ("kvlift", "kvlift.sparse", *(f"kvlift.engines.{name}" for name in ("sglang", "transformers", "vllm")))
+RESULTS = {"kvlift.cache": ("Loaded", "Loading", "Saved"), "kvlift.stats": ("Stats",)}
+
+
+def lines():
+    names = {module: import_module(module).__all__ for module in MODULES} | RESULTS
+    found = [line for module, own in names.items() for name in own for line in _of(module, name)]
+    found += [f"setting {name} = {getattr(Settings(), name)!r}" for name in SETTINGS]
+    for name, metric in (metrics.METRICS | metrics.SPARSE).items():
+        found.append(f"metric {name} {' '.join([metric.kind, *metric.labels])}")
+    for name, command in get_command(app).commands.items():
+        found += [f"command {name} {flag}" for own in command.params for flag in (*own.opts, *own.secondary_opts)]
+    return sorted(found)
+
+
+def _of(module, name):
+    value, path = getattr(import_module(module), name), f"{module}.{name}"
+    if not inspect.isclass(value):
+        yield from _call(path, value)
+    elif issubclass(value, Exception):
+        yield f"{path} is a {value.__base__.__name__}"
+    else:
+        # Users are handed these, and never make one.
+        if module not in RESULTS and name not in ("Request", "SparseStats"):
+            yield from _call(path, value)
+        yield from (
+            f"{path}.{own.name}" for own in (dataclasses.fields(value) if dataclasses.is_dataclass(value) else ())
+        )
+        for member, own in vars(value).items():
+            if inspect.isfunction(own) and not member.startswith("_"):
+                yield from _call(f"{path}.{member}", own)
+            elif member in ("__enter__", "__exit__") or (isinstance(own, property) and not member.startswith("_")):
+                yield f"{path}.{member}"
+
+
+def _call(path, function):
+    yield f"{path}()"
+    for place, own in enumerate(own for own in inspect.signature(function).parameters.values() if own.name != "self"):
+        position = f"{place}: " * (own.kind is own.POSITIONAL_OR_KEYWORD)
+        yield f"{path}({position}{own.replace(annotation=own.empty)})"
+
+
+if __name__ == "__main__":
+    print(*lines(), sep="\n")

@@ -1,0 +1,112 @@
+"""A load that meets a chunk which the store has not heard of. The pool is a stand-in that injects faults."""
+
+import threading
+
+import pytest
+
+from kvlift.core.context import NO_REQUEST
+from kvlift.store.holds import Hold
+from kvlift.store.tiering import TieringManager
+from kvlift.tiers import executor
+from kvlift.tiers.tier import Chunk, Missing, Operation
+from kvlift.units import MIB
+from tests.support.kv import eventually
+
+KEYS = [bytes([number]) * 32 for number in range(3)]
+
+
+class LyingPool:
+    """Its master lists every chunk, and no read finds one."""
+
+    name, threads, pages, problem = "cluster", 1, 1 << 20, None
+
+    def __init__(self):
+        self.keys, self.finds, self.stalls = set(), 0, 0
+        self.may_answer, self.may_read = threading.Event(), threading.Event()
+
+    def find(self, keys):
+        self.finds += 1
+
+        def run():
+            self.may_answer.wait()
+            if self.finds <= self.stalls:
+                raise TimeoutError
+
+        return Operation(run, lambda ok: self.keys.update(keys if ok else ()))
+
+    def describe(self, key):
+        return Chunk(1, 0, 0.0)
+
+    def read(self, key, into, request):
+        def run():
+            self.may_read.wait()
+            raise Missing
+
+        return Operation(run, lambda _: self.keys.discard(key))
+
+    def upkeep(self, durable):
+        return None
+
+
+@pytest.fixture
+def rig(monkeypatch):
+    monkeypatch.setattr(executor, "LOOKUP_DEADLINE_SECONDS", 60)
+    pool, arena = LyingPool(), memoryview(bytearray(MIB))
+    levels = TieringManager(arena, [], pool, {"cluster": "none"}, None, "lru", None, lambda: None, lambda _: None, None)
+
+    def is_gone():
+        levels.pump()
+        return levels.fetch(Hold(), KEYS, NO_REQUEST)[1]
+
+    yield pool, is_gone, levels
+    pool.may_answer.set()
+    pool.may_read.set()
+
+
+def test_a_load_polls_while_the_pool_is_asked_and_asks_only_once(rig, monkeypatch):
+    pool, is_gone, _ = rig
+    assert not any(is_gone() for _ in range(5))
+    pool.may_answer.set()
+    pool.may_read.set()
+    eventually(is_gone)
+    assert is_gone()
+    assert pool.finds == 1
+
+    monkeypatch.setattr(executor, "INQUIRY_SECONDS", 0)
+    assert not is_gone()
+    assert pool.finds == 2
+
+
+def test_a_chunk_that_is_forgotten_while_it_is_read_is_waited_for(rig):
+    pool, is_gone, _ = rig
+    pool.may_answer.set()
+    eventually(lambda: not is_gone() and pool.keys)
+    pool.keys.clear()
+    assert not is_gone()
+    pool.may_read.set()
+    eventually(is_gone)
+
+
+def test_a_load_waits_out_a_stall_of_the_master_and_asks_again(rig, monkeypatch):
+    pool, is_gone, levels = rig
+    monkeypatch.setattr(executor, "OPEN_SECONDS", 0.2)
+    pool.stalls = 1
+    pool.may_answer.set()
+    gone = []
+    eventually(lambda: gone.append(is_gone()) or pool.keys)
+    assert not any(gone)
+    assert (pool.finds, levels.guards[-1].errors) == (2, 1)
+
+
+def test_a_load_does_not_wait_for_a_pool_that_cant_be_read(rig):
+    pool, is_gone, _ = rig
+    pool.pages = 0
+    assert is_gone()
+    assert not pool.finds
+
+
+def test_a_chunk_whose_disk_came_back_this_instant_is_waited_for(rig, monkeypatch):
+    pool, is_gone, levels = rig
+    monkeypatch.setattr(levels, "_not_here", lambda keys: [])
+    assert not is_gone()
+    assert not pool.finds
