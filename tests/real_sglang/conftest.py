@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.engines import apart, stores
+from tests.support.real_engines import LOCAL_ONLY, own_stores, shared, smollm2  # noqa: F401 - fixtures
 
 pytest.register_assert_rewrite("tests.real_sglang.client", "tests.real_sglang.pools", "tests.real_sglang.server")
 
@@ -20,13 +20,10 @@ MODELS = {"llama", "commandr", "deepseek_v2", "gemma3_mm"}
 _ALL_MODELS = {path.stem for path in Path(find_spec("sglang").origin).with_name("srt").glob("models/*")}
 
 os.environ.update(
+    LOCAL_ONLY,
     SGLANG_DISABLED_MODEL_ARCHS=",".join(_ALL_MODELS - MODELS),
-    DO_NOT_TRACK="1",
-    HF_HUB_DISABLE_TELEMETRY="1",
     SGLANG_USE_CPU_ENGINE="1",
     SGLANG_CPU_OMP_THREADS_BIND="0|0",
-    SGLANG_HOST_IP="127.0.0.1",
-    GLOO_SOCKET_IFNAME="lo",
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
     TORCHDYNAMO_DISABLE="1",
@@ -37,21 +34,3 @@ os.environ.update(
     # Read when prometheus_client is imported, which for forked servers is here.
     PROMETHEUS_MULTIPROC_DIR=_METRICS.name,
 )
-
-
-@pytest.fixture(autouse=True)
-def _own_stores(tmp_path):
-    """Each test's stores listen in a folder of its own, and none may outlive its clients."""
-    from tests.support.kv import eventually
-
-    # `tmp_path` has made pytest's own folder by now, which must outlast this test's TMPDIR.
-    with apart():
-        yield
-        eventually(lambda: not stores())
-
-
-@pytest.fixture(scope="session")
-def smollm2():
-    from huggingface_hub import snapshot_download
-
-    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "*.safetensors"])

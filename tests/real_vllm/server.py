@@ -3,17 +3,16 @@
 import os
 import signal
 import sys
-from collections import Counter
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.real_vllm.engine import eventually
 from tests.support import ROOT
 from tests.support.engines import free_port
+from tests.support.real_engines import kvlift_metrics
 
 
 class Server:
@@ -39,13 +38,7 @@ class Server:
         return response.json()["results"][0]
 
     def metrics(self):
-        found = Counter()
-        for family in text_string_to_metric_families(self.http.get("/metrics").text):
-            for name, labels, value, *_ in family.samples:
-                if name.startswith("vllm:kvlift_") and not name.endswith("_created"):
-                    own = "".join(f"[{labels[label]}]" for label in labels if label not in ("model_name", "engine"))
-                    found[name.removeprefix("vllm:kvlift_") + own] += value
-        return found
+        return kvlift_metrics(self.http.get("/metrics").text, "vllm:kvlift_")
 
 
 @contextmanager
