@@ -158,7 +158,7 @@ def test_ranks_that_agree_on_a_shorter_hit_load_it_with_no_second_lookup(cleanup
 
     tree.cache._all_reduce_attn_groups = with_a_rank_that_has_half
     request, hit = tree.look_up(prompt + tokens(128, seed=1))
-    assert (hit, tree.linker._crew.metrics.total("lookups")) == (LENGTH // 2, 1)
+    assert (hit, tree.linker._worker.metrics.total("lookups")) == (LENGTH // 2, 1)
     targets = tree.load(request, hit)["kv"]
     for found, original in zip(tree.buffers["kv"], saved, strict=True):
         assert torch.equal(found[targets], original[sources[: len(targets)]])
@@ -199,9 +199,9 @@ def test_the_prefetch_mode_is_refused(cleanup):
 
 def test_a_drafts_layers_follow_the_targets_and_arrive_with_its_last(cleanup):
     params = parameters(mha(16), (draft := mha(16, 1),))
-    (share,) = Tree(params, cleanup).linker._solo._shares
-    assert share.group._layer_ids == (0, 1, 2, 2)
-    assert share.group._tensors[-1][0].data_ptr() == draft.k_buffer[0].data_ptr()
+    (shard,) = Tree(params, cleanup).linker._worker.shards
+    assert shard.group._layer_ids == (0, 1, 2, 2)
+    assert shard.group._tensors[-1][0].data_ptr() == draft.k_buffer[0].data_ptr()
 
 
 @pytest.mark.parametrize(
@@ -303,7 +303,7 @@ def test_host_pools_come_back_through_the_storage_backend(cleanup, kind, layout)
     assert [contents(hosts[own.name][0], own.host_indices) for own in transfers] == saved
     assert storage.batch_get_v1(keys[2:], kv.host_indices) == [True] * 4 + [False] * 2
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(storage._crew.mover, "load", failing)
+        patch.setattr(storage._worker._mover, "load", failing)
         assert storage.batch_get_v1(kv.keys, kv.host_indices) == [False] * 6
     storage.clear()
     assert storage.batch_exists(keys) == 0

@@ -84,7 +84,7 @@ def test_the_forward_pass_reads_each_layer_behind_its_own_event(page, waits):
             # The delay holds the load back until all of the reads below are queued.
             torch.cuda._sleep(50 * DELAY)
         counter.set_consumer(index := linked.linker.start_layer_wise_loading())
-        arrivals = counter.loads[index]._transfer.arrivals
+        arrivals = counter.loads[index]._transfers[0].arrivals
         with torch.cuda.stream(forward):
             # The draft's layer is read after the target's last, with no wait of its own.
             for layer in range(layers):
