@@ -113,7 +113,7 @@ class Engine:
 
     @property
     def chunk(self):
-        return self.half._chunk
+        return self.half._chunk_tokens
 
     @property
     def log(self):

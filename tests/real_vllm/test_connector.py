@@ -14,7 +14,7 @@ from kvlift import ConfigError, LayoutError
 from kvlift.engines.releases import VLLM
 from kvlift.engines.vllm import transfer_config
 from kvlift.engines.vllm.checks import refuse_unservable
-from kvlift.engines.vllm.groups import lanes_of
+from kvlift.engines.vllm.groups import groups_of
 from kvlift.engines.vllm.launch import attach
 from kvlift.engines.vllm.shards import shards_of
 from kvlift.transfer import cpu
@@ -103,15 +103,15 @@ def test_what_no_machine_here_can_start_is_refused_from_its_config(models):
     with pytest.raises(ConfigError, match="each run a scheduler"):
         refuse_unservable(config)
 
-    lanes = lanes_of(config, groups, C)
+    specs = groups_of(config, groups, C)
     caches = dict.fromkeys(groups.kv_cache_groups[0].layer_names, torch.zeros(2, groups.num_blocks, C, 2, 64))
     with pytest.raises(LayoutError, match=r"is not \[block, head, token, content\]"):
-        shards_of(config, groups, lanes, caches, None, 0)
+        shards_of(config, groups, specs, caches, None, 0)
 
     strange = type("Strange", (), {"block_size": C})
     groups.kv_cache_groups[0] = SimpleNamespace(kv_cache_spec=strange(), host_resident=False)
     with pytest.raises(LayoutError, match="Strange layers"):
-        lanes_of(config, groups, C)
+        groups_of(config, groups, C)
 
 
 @pytest.mark.each_release

@@ -118,8 +118,8 @@ def test_the_last_save_is_counted_before_the_engine_goes_idle(models):
     # An answer that the store still owes would keep the engine stepping, and so hide a late count.
     client, ask = engine.half._client, engine.half._client.request_changes
 
-    def ask_and_wait(evictions):
-        ask(evictions)
+    def ask_and_wait(with_evictions):
+        ask(with_evictions)
         eventually(lambda: client.poll() or not client.has_pending_io)
 
     client.request_changes = ask_and_wait

@@ -17,10 +17,10 @@ recurrent = pytest.mark.skipif(
 @pytest.mark.each_release
 @pytest.mark.parametrize("kind", ["llama", "window"])
 @in_child
-def test_a_hit_is_exact_in_every_lane(models, kind):
+def test_a_hit_is_exact_in_every_group(models, kind):
     engine, prompt = Engine(models[kind]), tokens(4 * C + 1)
     reference = engine.assert_exact_hit(prompt, 4 * C)
-    for group_id in range(len(engine.half._group_ids)):
+    for group_id in range(len(engine.half.offload._groups)):
         engine.workers("zero_store", group_id)
         answer, counted = engine.replay(prompt)
         assert counted["loaded_tokens[host]"] == 4 * C
