@@ -20,7 +20,7 @@ import torch
 from kvlift.client.launch import PrivateStore
 from kvlift.config import load_settings
 from kvlift.engines.sglang.linker_methods import LinkerMethods
-from kvlift.engines.sglang.pools import FULL, Buffer, capture
+from kvlift.engines.sglang.pools import FULL, LayerBuffer, capture_pools
 from kvlift.tools.bench import LLAMA_3_8B, Link, Workload
 from kvlift.units import GIB, parse_size
 from kvlift.worker import OffloadWorker
@@ -34,8 +34,8 @@ def linker(link, options, page, chunk_tokens, repeats):
     """A load is timed from its lookup until every layer has arrived, and a save until it is acknowledged."""
     work = Workload(LLAMA_3_8B, options.size, options.device, block_size=page)
     on_gpu = options.device.type == "cuda"
-    buffers = [Buffer(FULL, number, tuple(layer)) for number, (layer,) in enumerate(work.kv.groups["kv"]._tensors)]
-    captured = capture(buffers, page, None, chunk_tokens, "benchmark", 0, 1)
+    buffers = [LayerBuffer(FULL, number, tuple(layer)) for number, (layer,) in enumerate(work.kv.groups["kv"]._tensors)]
+    captured = capture_pools(buffers, page, None, chunk_tokens, "benchmark", 0, 1)
     source, target = (
         (page * torch.from_numpy(pages)[:, None] + torch.arange(page)).flatten().to(options.device)
         for pages in (work.source, work.target)

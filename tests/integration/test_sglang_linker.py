@@ -1,4 +1,4 @@
-"""What the SGLang linker promises, and how it keeps that under faults. `real_sglang/` has the engine itself."""
+"""The SGLang linker's locked hits, loads and saves, also under faults. `real_sglang/` has the engine itself."""
 
 import threading
 import time
@@ -13,7 +13,7 @@ import kvlift
 from kvlift.config import Settings
 from kvlift.core.groups import KVGroupSpec
 from kvlift.engines.sglang import linker_scheduler
-from kvlift.engines.sglang.epoch import Epoch
+from kvlift.engines.sglang.epoch import KeyEpoch
 from kvlift.engines.sglang.linker_scheduler import ChunksToSave, LinkerScheduler
 from kvlift.engines.sglang.pools import FULL, WINDOW
 from kvlift.store.tiering import TieringManager
@@ -55,7 +55,7 @@ def test_a_batch_of_loads_fills_only_the_pages_that_the_device_lacks(any_mover, 
         assert torch.equal(linked[range(8 * span)], expected)
 
 
-def test_a_promise_outlives_eviction_and_the_store_itself(device):
+def test_a_locked_hit_outlives_eviction_and_the_store_itself(device):
     with Linked(device, host_size="1MB", packing="off") as linked:
         assert linked.save(KEYS, range(16))
         assert linked.lookup(KEYS) == 16
@@ -72,7 +72,7 @@ def test_a_promise_outlives_eviction_and_the_store_itself(device):
 
 
 @pytest.mark.parametrize("ending", ["the next step", "the next lookup", "an abort", "a flush"])
-def test_a_promise_that_becomes_no_load_ends(ending):
+def test_a_locked_hit_that_becomes_no_load_is_released(ending):
     with Linked() as linked:
         assert linked.save(KEYS, range(16))
         linker, transfers = linked.linker, linked.transfers(KEYS, range(16, 32))
@@ -93,7 +93,7 @@ def test_a_promise_that_becomes_no_load_ends(ending):
         assert linker.start_layer_wise_loading() == -1
 
 
-def test_only_what_was_promised_is_loaded():
+def test_only_what_was_locked_is_loaded():
     with Linked() as linked:
         assert linked.save(KEYS[:8], range(8))
         assert linked.lookup(KEYS) == 8
@@ -101,7 +101,7 @@ def test_only_what_was_promised_is_loaded():
             assert not linked.linker.load("r", linked.transfers(keys, range(len(keys))))
 
 
-def test_a_damaged_chunk_is_never_promised_and_is_saved_again():
+def test_a_damaged_chunk_is_never_reported_and_is_saved_again():
     with Linked() as linked:
         assert linked.save(KEYS, range(16))
         starts = np.frombuffer(linked.worker._session._store.arena, "S4")[::1024]
@@ -268,7 +268,7 @@ class Engine:
 
     def __init__(self):
         self.passes = 0
-        self.epoch = Epoch("run", forward_passes=lambda: self.passes)
+        self.epoch = KeyEpoch("run", count_forward_passes=lambda: self.passes)
 
 
 def test_a_save_that_is_pending_when_the_weights_change_is_dropped():

@@ -9,7 +9,7 @@ from sglang.srt.server_args import ServerArgs
 from sglang.srt.utils.server_args_config_parser import ConfigArgumentMerger
 
 from kvlift import ConfigError
-from kvlift.engines.sglang.launch import _RIVALS, EXTRA, HIERARCHICAL, LINKER, STORAGE, attach
+from kvlift.engines.sglang.launch import _CONFLICTING_FLAGS, EXTRA, HIERARCHICAL, LINKER, STORAGE, attach
 from tests.support.commands import kvlift
 
 pytestmark = pytest.mark.each_release
@@ -62,10 +62,10 @@ def test_sglangs_host_tier_gets_the_storage_backend_however_it_is_asked_for(pars
 
 
 def test_each_spelling_of_a_rival_is_refused_and_no_other_flag(parser):
-    for rival in _RIVALS:
+    for rival in _CONFLICTING_FLAGS:
         assert rival in parser._option_string_actions
         for spelling in spellings(parser, rival):
             with pytest.raises(ConfigError, match="leaves no place"):
                 attach([*MODEL, spelling], {})
-    for flag in parser._option_string_actions.keys() - {*_RIVALS, HIERARCHICAL, EXTRA, "--config"}:
+    for flag in parser._option_string_actions.keys() - {*_CONFLICTING_FLAGS, HIERARCHICAL, EXTRA, "--config"}:
         assert LINKER in attach([*MODEL, flag], {})[-1], flag

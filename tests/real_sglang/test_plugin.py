@@ -1,4 +1,4 @@
-"""What the plug-in refuses at start, and that someone has judged each of SGLang's settings."""
+"""What the plug-in refuses at start, and that each of SGLang's settings is classified as harmless or not."""
 
 import inspect
 import os
@@ -16,7 +16,7 @@ from sglang.srt.runtime_context import get_context
 from sglang.srt.server_args import ServerArgs
 from transformers import LlamaConfig
 
-from kvlift.engines.sglang import options, plugin
+from kvlift.engines.sglang import options, patches
 from kvlift.engines.sglang.identity import ModelFiles
 from tests.real_sglang.client import report, tokens
 from tests.real_sglang.server import HICACHE, Server
@@ -32,7 +32,7 @@ def model(tmp_path_factory):
 
 
 @pytest.mark.each_release
-def test_every_argument_and_variable_has_been_judged():
+def test_every_argument_and_variable_is_classified():
     """Add a new one to harmless.txt if it changes at most the rounding of KV, and otherwise to counted.txt."""
     arguments = {field.name for field in msgspec.structs.fields(ServerArgs)}
     assert arguments - options.HARMLESS - COUNTED - set(options.ALWAYS_NAMED) == set()
@@ -43,9 +43,9 @@ def test_every_argument_and_variable_has_been_judged():
 
 
 @pytest.mark.each_release
-def test_every_method_of_the_weight_updater_has_been_judged():
+def test_every_method_of_the_weight_updater_is_classified():
     methods = {name for name, _ in inspect.getmembers(SchedulerWeightUpdaterManager, inspect.isfunction)}
-    writers = {name for name in methods if name[0] != "_"} - {*plugin.READS_WEIGHTS, *plugin.MAY_WRITE_WEIGHTS}
+    writers = {name for name in methods if name[0] != "_"} - {*patches.READS_WEIGHTS, *patches.MAY_WRITE_WEIGHTS}
     assert "update_weights_from_tensor" in writers
     assert [name for name in writers if "update_weights_from_" not in name and "_weight_update" not in name] == []
 
@@ -68,9 +68,9 @@ def test_a_setting_counts_unless_it_is_harmless(model, tmp_path):
         other_variable.miss(prompt)
 
 
-@pytest.mark.parametrize("door", [[], HICACHE], ids=["linker", "storage"])
-def test_kvlift_does_not_start_without_its_plugin(model, door):
-    server = Server(model, *TINY, *door, inside=lambda: os.environ.update(SGLANG_PLUGINS="another"))
+@pytest.mark.parametrize("hicache_flags", [[], HICACHE], ids=["linker", "storage"])
+def test_kvlift_does_not_start_without_its_plugin(model, hicache_flags):
+    server = Server(model, *TINY, *hicache_flags, inside=lambda: os.environ.update(SGLANG_PLUGINS="another"))
     assert "add kvlift to SGLANG_PLUGINS" in server.refusal()
 
 
@@ -83,7 +83,8 @@ def test_a_missing_hook_is_named_and_troubles_only_an_engine_with_kvlift(model):
     assert "(it has no SchedulerFlushWrapper.handle): install SGLang 0.5.23 to" in refusal
 
     def fail_if_patched():
-        plugin._patch_scheduler = None
+        assert patches._patch_scheduler
+        patches._patch_scheduler = None
 
     with Server(model, *TINY, inside=fail_if_patched, with_kvlift=False) as server:
         assert server.answer(tokens(20)).cached == 0

@@ -23,9 +23,10 @@ from sglang.srt.runtime_context import get_context, get_parallel
 
 from kvlift import ConfigError, LayoutError
 from kvlift.engines.releases import SGLANG
-from kvlift.engines.sglang import KVLiftLinker, KVLiftStorage, plugin
-from kvlift.engines.sglang.epoch import Epoch
-from kvlift.engines.sglang.identity import ModelName
+from kvlift.engines.sglang import KVLiftLinker, KVLiftStorage, patches
+from kvlift.engines.sglang.epoch import KeyEpoch
+from kvlift.engines.sglang.identity import SGLangModelName
+from kvlift.engines.sglang.process import this_process
 from tests.real_sglang.client import report, tokens
 from tests.real_sglang.pools import (
     COMMON,
@@ -57,9 +58,9 @@ def cleanup(monkeypatch):
     ranks = dict.fromkeys(("tp_rank", "attn_tp_rank", "pp_rank", "dp_rank"), 0)
     # What kvlift does to this process must not be inherited by the servers that later tests fork.
     monkeypatch.setattr(unified_radix_cache, "UnifiedCacheLinkerWrapper", unified_radix_cache.UnifiedCacheLinkerWrapper)
-    plugin.patch_linker_wrapper()
-    model = SimpleNamespace(name=ModelName("test", None, {}, False), former_name=None, epoch=Epoch())
-    monkeypatch.setattr(plugin.this_process, "model", model)
+    patches.patch_linker_wrapper()
+    model = SimpleNamespace(name=SGLangModelName("test", None, {}, False), former_name=None, epoch=KeyEpoch())
+    monkeypatch.setattr(this_process, "model", model)
     with ExitStack() as stack:
         stack.enter_context(get_context().override_server_args(**arguments, _mamba_cache_chunk_size=64))
         stack.enter_context(get_parallel().override(**ranks))

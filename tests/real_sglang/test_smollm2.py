@@ -1,4 +1,4 @@
-"""A trained model through each of the two doors."""
+"""A trained model through the linker and through the storage backend."""
 
 import os
 import re
@@ -20,7 +20,7 @@ from tests.support.engines import free_port, stores
 from tests.support.kv import eventually
 
 HIT = 320
-DOORS = {"linker": [], "storage": HICACHE}
+BACKEND_FLAGS = {"linker": [], "storage": HICACHE}
 
 
 @pytest.fixture
@@ -32,11 +32,11 @@ def prompt(smollm2):
 def kill_store_before_loads(trigger):
     """While `trigger` exists, the store dies after a lookup has found its hit, and before the load."""
 
-    def killing(door, load, *arguments):
+    def killing(instance, load, *arguments):
         if trigger.exists():
             trigger.unlink()
             kill_store()
-        return load(door, *arguments)
+        return load(instance, *arguments)
 
     KVLiftLinker.load = partialmethod(killing, KVLiftLinker.load)
     KVLiftStorage.batch_get_v1 = partialmethod(killing, KVLiftStorage.batch_get_v1)
@@ -46,12 +46,12 @@ def text(scored):
     return [token for token, _ in scored]
 
 
-@pytest.mark.parametrize("door", DOORS)
-def test_hits_from_memory_and_after_a_restart_from_disk(smollm2, prompt, tmp_path, door):
+@pytest.mark.parametrize("backend", BACKEND_FLAGS)
+def test_hits_from_memory_and_after_a_restart_from_disk(smollm2, prompt, tmp_path, backend):
     trigger = tmp_path / "kill"
 
     def server(model):
-        flags = ["--page-size", 16, *DOORS[door]]
+        flags = ["--page-size", 16, *BACKEND_FLAGS[backend]]
         return Server(model, *flags, disk_path=tmp_path / "disk", inside=lambda: kill_store_before_loads(trigger))
 
     with server(smollm2) as first:
@@ -60,7 +60,7 @@ def test_hits_from_memory_and_after_a_restart_from_disk(smollm2, prompt, tmp_pat
         cold = first.miss(prompt, cache_salt="another tenant's")
         assert text(cold) == text(reference)
         assert text(first.replay(prompt, "host", HIT, cache_salt="another tenant's")) == text(reference)
-        chunks = 2 * HIT // (64 if door == "linker" else 16)
+        chunks = 2 * HIT // (64 if backend == "linker" else 16)
         metrics = first.metrics()
         assert (metrics["saved_chunks[raw]"], metrics["chunks"], metrics["errors"]) == (chunks, chunks, 0)
         assert "of host memory holds" in first.log
@@ -76,8 +76,8 @@ def test_hits_from_memory_and_after_a_restart_from_disk(smollm2, prompt, tmp_pat
         eventually(lambda: second.metrics()["reconnects"] == 1)
         assert second.replay(prompt, "disk", HIT) == reference
         trigger.touch()
-        # The linker has leased and mapped its hit. For the other door, SGLang can recompute.
-        if door == "linker":
+        # The linker has leased and mapped its hit. With the storage backend, SGLang can recompute.
+        if backend == "linker":
             assert second.replay(prompt, "host", HIT) == reference
         else:
             second.flush()

@@ -53,14 +53,14 @@ def write_large_model(path):
 
 
 @pytest.mark.parametrize(
-    ("write", "door"),
+    ("write", "hicache_flags"),
     [(write_model, []), (write_large_model, []), (write_large_model, HICACHE)],
     ids=["small", "large", "large, storage"],
 )
-def test_what_the_release_stored_still_hits(tmp_path, write, door):
+def test_what_the_release_stored_still_hits(tmp_path, write, hicache_flags):
     model = write(tmp_path / "model")
-    reference = write_with_release(model, tmp_path, *door)
-    with Server(model, *TINY, *door, disk_path=tmp_path / "disk") as server:
+    reference = write_with_release(model, tmp_path, *hicache_flags)
+    with Server(model, *TINY, *hicache_flags, disk_path=tmp_path / "disk") as server:
         assert server.replay(PROMPT, "disk", HIT) == reference
         zero_store()
         assert server.replay(PROMPT, "host", HIT) != reference

@@ -42,10 +42,10 @@ def without_kvlift(models):
 
 
 @pytest.mark.each_release
-@pytest.mark.parametrize("door", [[], HICACHE], ids=["linker", "storage"])
-def test_new_weights_miss_restored_ones_hit_and_the_same_update_shares(models, tmp_path, door):
+@pytest.mark.parametrize("hicache_flags", [[], HICACHE], ids=["linker", "storage"])
+def test_new_weights_miss_restored_ones_hit_and_the_same_update_shares(models, tmp_path, hicache_flags):
     (old, new), (of_old, of_new) = models, without_kvlift(models)
-    with Server(old, *TINY, *door, disk_path=tmp_path) as server:
+    with Server(old, *TINY, *hicache_flags, disk_path=tmp_path) as server:
         assert server.reference(PROMPT, HIT) == of_old
         assert server.replay(PROMPT, "host", HIT) == of_old
         server.flush()
@@ -58,32 +58,32 @@ def test_new_weights_miss_restored_ones_hit_and_the_same_update_shares(models, t
         assert server.log.count(CHANGED) == 2
         eventually(lambda: report()["disk_chunks"] == report()["chunks"])
 
-    with Server(old, *TINY, *door, disk_path=tmp_path, log_requests=True) as replica:
+    with Server(old, *TINY, *hicache_flags, disk_path=tmp_path, log_requests=True) as replica:
         replica.post("update_weights_from_disk", model_path=str(new))
         assert replica.replay(PROMPT, "disk", HIT) == of_new
-        assert f"tokens={320 if door else 330} engine=0 matched=320 disk=320 ended=tail" in replica.log
+        assert f"tokens={320 if hicache_flags else 330} engine=0 matched=320 disk=320 ended=tail" in replica.log
         assert reading()["total"]["tiers"]["disk"]["loaded_tokens"] == HIT
         assert namespaces()[-1]["fields"]["epoch"][0].startswith("weights #")
         zero_store()
         assert replica.replay(PROMPT, "host", HIT) != of_new
-        if door:
+        if hicache_flags:
             replica.post("hicache/storage-backend/clear")
             replica.miss(PROMPT)
             assert namespaces()[-1]["fields"]["epoch"][0].startswith("private to one run")
 
 
-@pytest.mark.parametrize("door", [[], HICACHE], ids=["linker", "storage"])
-def test_after_an_update_with_no_flush_nothing_is_saved_until_one(models, door):
+@pytest.mark.parametrize("hicache_flags", [[], HICACHE], ids=["linker", "storage"])
+def test_after_an_update_with_no_flush_nothing_is_saved_until_one(models, hicache_flags):
     (old, new), (_, of_new) = models, without_kvlift(models)
-    with Server(old, *TINY, *door) as server:
+    with Server(old, *TINY, *hicache_flags) as server:
         server.answer(PROMPT[:170])
-        eventually(lambda: report()["chunks"] == (10 if door else 2))
+        eventually(lambda: report()["chunks"] == (10 if hicache_flags else 2))
         server.post("update_weights_from_disk", model_path=str(new), flush_cache=False)
         assert "saves nothing until /flush_cache succeeds" in server.log
         # The old weights' KV, with the new ones' on top.
         assert server.answer(PROMPT).cached == 160
         eventually(lambda: server.metrics()["dropped_chunks[reset]"])
-        assert report()["chunks"] == (10 if door else 2)
+        assert report()["chunks"] == (10 if hicache_flags else 2)
         server.flush()
         assert server.reference(PROMPT, HIT) == of_new
         assert server.replay(PROMPT, "host", HIT) == of_new

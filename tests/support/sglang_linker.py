@@ -8,7 +8,7 @@ import torch
 from kvlift.client.launch import NamedStore, PrivateStore
 from kvlift.config import load_settings
 from kvlift.engines.sglang.linker_methods import LinkerMethods
-from kvlift.engines.sglang.pools import FULL, Buffer, capture
+from kvlift.engines.sglang.pools import FULL, LayerBuffer, capture_pools
 from kvlift.worker import OffloadWorker
 from tests.support.kv import bits, eventually, gaussian
 
@@ -23,11 +23,9 @@ class Linked(ExitStack):
     def __init__(self, device="cpu", page=16, pages=64, layers=3, heads=2, forward_stream=None, **settings):
         super().__init__()
         self.page, self.tensor = page, gaussian((layers, 2, pages, page, heads, 64), device=device)
-        buffers = [Buffer(FULL, min(number, layers - 2), tuple(own)) for number, own in enumerate(self.tensor)]
-        captured, config = (
-            capture(buffers, page, None, 64, "test", 0, 1),
-            load_settings({"host_size": "8MB"} | settings),
-        )
+        buffers = [LayerBuffer(FULL, min(number, layers - 2), tuple(layer)) for number, layer in enumerate(self.tensor)]
+        captured = capture_pools(buffers, page, None, 64, "test", 0, 1)
+        config = load_settings({"host_size": "8MB"} | settings)
         launcher = NamedStore(config.store) if config.store else PrivateStore(config)
         self.worker = OffloadWorker(captured.shards, config, launcher, "", for_engine=True)
         self.callback(self.worker.close)

@@ -2,9 +2,9 @@
 
 import torch
 
-from kvlift.engines.sglang.host_pools import shard_of
+from kvlift.engines.sglang.host_pools import ParallelRank, capture_host_pool
 from kvlift.engines.sglang.page_hashes import digests_of
-from kvlift.engines.sglang.pools import FULL, STATE, WINDOW, Buffer, capture
+from kvlift.engines.sglang.pools import FULL, STATE, WINDOW, LayerBuffer, capture_pools
 
 
 class MHATokenToKVPoolHost:
@@ -28,19 +28,19 @@ def keys_and_values():
 
 
 def test_the_linkers_space_for_full_attention():
-    buffers = [Buffer(FULL, layer, keys_and_values()) for layer in range(2)]
-    captured = capture(buffers, 16, None, 64, "model", 1, 2)
+    buffers = [LayerBuffer(FULL, layer, keys_and_values()) for layer in range(2)]
+    captured = capture_pools(buffers, 16, None, 64, "model", 1, 2)
     assert [shard.space.hex() for shard in captured.shards] == ["fbc648dac25305022f310104eb77b04b"]
 
 
 def test_the_linkers_spaces_for_replicated_layers_windows_and_states():
     buffers = [
-        Buffer(FULL, 0, keys_and_values()),
-        Buffer(FULL, 1, (torch.zeros(4, 16, 1, 576, dtype=torch.bfloat16),), replicated=True),
-        Buffer(WINDOW, 2, keys_and_values()),
-        Buffer(STATE, 3, (torch.zeros(4, 8, 32),), "block opaque:state"),
+        LayerBuffer(FULL, 0, keys_and_values()),
+        LayerBuffer(FULL, 1, (torch.zeros(4, 16, 1, 576, dtype=torch.bfloat16),), is_replicated=True),
+        LayerBuffer(WINDOW, 2, keys_and_values()),
+        LayerBuffer(STATE, 3, (torch.zeros(4, 8, 32),), "block opaque:state"),
     ]
-    captured = capture(buffers, 16, 40, 64, "model", 1, 2)
+    captured = capture_pools(buffers, 16, 40, 64, "model", 1, 2)
     assert [shard.space.hex() for shard in captured.shards] == [
         "4e3e61554ec004efe87f2031e29ec237",
         "5f20021c0f2604796f0dd22459e2a5f9",
@@ -50,7 +50,7 @@ def test_the_linkers_spaces_for_replicated_layers_windows_and_states():
 
 
 def test_the_storage_backends_space():
-    shard = shard_of("kv", MHATokenToKVPoolHost(), "model", [1, 2, 0, 1, 0, 1], None)
+    shard = capture_host_pool("kv", MHATokenToKVPoolHost(), "model", ParallelRank(1, 2, 0, 1, 0, 1), None)
     assert shard.space.hex() == "73f84cbb3f0334267349e7c2b5327064"
 
 

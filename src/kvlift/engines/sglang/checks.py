@@ -8,7 +8,7 @@ from kvlift.config import Settings, load_settings
 from kvlift.engines.sglang.options import option
 from kvlift.errors import ConfigError
 
-_BOTH_WAYS = ("encoder_only", "decoder_bidirectional")
+_BIDIRECTIONAL_ATTENTION_TYPES = ("encoder_only", "decoder_bidirectional")
 
 
 def refuse_unservable_engine() -> None:
@@ -19,15 +19,22 @@ def refuse_unservable_engine() -> None:
 
 
 def checked_settings(given: Mapping[str, object], source: str) -> Settings:
+    """Read kvlift's settings, and refuse those that SGLang can't honour. Errors name `source` as their place."""
     refuse_unservable_engine()
-    settings = load_settings(given, source=source, ranks=option("tp_size") * option("pp_size"), engine="sglang")
+    num_ranks = option("tp_size") * option("pp_size")
+    settings = load_settings(given, source=source, ranks=num_ranks, engine="sglang")
     if settings.offload_prompt_only:
         raise ConfigError("offload_prompt_only can't work in SGLang, which doesn't say where a prompt ends: unset it")
     return settings
 
 
-def refuse_attention_both_ways(runner: Any) -> None:
-    """There, a prefix's KV depends on the tokens after it. `runner` is the target's `ModelRunner`."""
-    kinds = {getattr(getattr(module, "attn_type", None), "value", None) for module in runner.model.modules()}
-    if kinds.intersection(_BOTH_WAYS) or getattr(runner.model_config.hf_text_config, "is_causal", True) is False:
+def refuse_bidirectional_attention(runner: Any) -> None:
+    """In such a model, a prefix's KV depends on the tokens after it. `runner` is the target model's `ModelRunner`."""
+    has_bidirectional_layer = any(map(_is_bidirectional, runner.model.modules()))
+    if has_bidirectional_layer or getattr(runner.model_config.hf_text_config, "is_causal", True) is False:
         raise ConfigError("kvlift can't serve a model whose tokens attend to later ones: run without kvlift")
+
+
+def _is_bidirectional(module: Any) -> bool:
+    attention_type = getattr(module, "attn_type", None)
+    return getattr(attention_type, "value", None) in _BIDIRECTIONAL_ATTENTION_TYPES

@@ -12,10 +12,23 @@ from kvlift.transfer.chunk import MAX_SEGMENT
 from kvlift.worker.shards import DeviceShard, engine_shard
 
 # Subclasses can't be trusted to be the same on all ranks, so each is listed.
-_REPLICATED = ("MLATokenToKVPoolHost", "DSAIndexerPoolHost")
+_REPLICATED_POOLS = ("MLATokenToKVPoolHost", "DSAIndexerPoolHost")
 
 
-class _Shard(NamedTuple):
+class ParallelRank(NamedTuple):
+    """Where a rank stands in tensor, pipeline and context parallelism."""
+
+    tp_rank: int
+    tp_size: int
+    pp_rank: int
+    pp_size: int
+    cp_rank: int
+    cp_size: int
+
+
+class _HostPoolPart(NamedTuple):
+    """Which part of the model a host pool holds. Keys depend on the fields' order. `kvlift stats` shows their names."""
+
     pool: str
     pool_class: str
     dtype: str
@@ -28,25 +41,47 @@ class _Shard(NamedTuple):
 
 
 def is_replicated(pool: Any) -> bool:
-    return type(pool).__name__ in _REPLICATED
+    """Whether, in a model with MLA, all tensor-parallel ranks have the same data in this pool."""
+    return type(pool).__name__ in _REPLICATED_POOLS
 
 
-def shard_of(name: str, pool: Any, model: str, shard: list[int], former_model: str | None) -> DeviceShard:
+def capture_host_pool(
+    pool_name: str, pool: Any, model_name: str, rank: ParallelRank, former_model_name: str | None
+) -> DeviceShard:
     """A chunk is one page, since SGLang doesn't tell a storage backend where in a prefix its pages are."""
-    kind, size, state = type(pool).__name__, pool.page_size, name == "mamba"
-    pages = pool.size // size
+    page_size = pool.page_size
+    group = Group(_page_views(pool), f"block opaque:{pool.layout}", state=pool_name == "mamba", block_size=page_size)
+    spec = KVGroupSpec(chunk_tokens=page_size, block_size=page_size)
+    part = _HostPoolPart(pool_name, type(pool).__name__, str(pool.dtype), *rank)
+    return engine_shard(0, spec, group, model_name, part, saves=True, former_model=former_model_name)
+
+
+def _page_views(pool: Any) -> list[torch.Tensor]:
+    """View the pool's memory as tensors of bytes, each with a row for each page.
+
+    SGLang describes a page as a list of pieces, by address and length. Each piece becomes one tensor, or several if it
+    is too long for a segment of a chunk.
+    """
+    pool_class = type(pool).__name__
+    page_size = pool.page_size
+    num_pages = pool.size // page_size
+
+    def locate(page: int) -> Any:
+        return pool.get_page_buffer_meta(torch.arange(page * page_size, (page + 1) * page_size))
+
     try:
-        (starts, lengths), (seconds, _), (lasts, _) = (
-            pool.get_page_buffer_meta(torch.arange(page * size, (page + 1) * size)) for page in (0, 1, pages - 1)
-        )
+        in_first_page, lengths = locate(0)
+        in_second_page, _ = locate(1)
+        in_last_page, _ = locate(num_pages - 1)
     except (AttributeError, NotImplementedError, TypeError, ValueError) as problem:
-        raise LayoutError(f"kvlift can't address the pages of {kind} ({problem}): try another layout") from None
-    layers: list[torch.Tensor] = []
-    for start, second, last, length in zip(starts, seconds, lasts, lengths, strict=True):
-        if last - start != (pages - 1) * (second - start):
-            raise LayoutError(f"kvlift can't serve {kind}, whose pages are unevenly spaced: run without kvlift")
-        memory = torch.frombuffer((ctypes.c_uint8 * (last + length - start)).from_address(start), dtype=torch.uint8)
-        layers += torch.split(memory.as_strided((pages, length), (second - start, 1)), MAX_SEGMENT // 2, dim=1)
-    group = Group(layers, f"block opaque:{pool.layout}", state=state, block_size=size)
-    lane, part = KVGroupSpec(size, size), _Shard(name, kind, str(pool.dtype), *shard)
-    return engine_shard(0, lane, group, model, part, saves=True, former_model=former_model)
+        raise LayoutError(f"kvlift can't address the pages of {pool_class} ({problem}): try another layout") from None
+
+    views: list[torch.Tensor] = []
+    for first, second, last, length in zip(in_first_page, in_second_page, in_last_page, lengths, strict=True):
+        stride = second - first
+        if last != first + (num_pages - 1) * stride:
+            raise LayoutError(f"kvlift can't serve {pool_class}, whose pages are unevenly spaced: run without kvlift")
+        memory = (ctypes.c_uint8 * (last + length - first)).from_address(first)
+        rows = torch.frombuffer(memory, dtype=torch.uint8).as_strided((num_pages, length), (stride, 1))
+        views += torch.split(rows, MAX_SEGMENT // 2, dim=1)
+    return views

@@ -1,4 +1,4 @@
-"""Attaching kvlift to SGLang's arguments."""
+"""Attaching kvlift to SGLang's arguments. This imports no SGLang."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -8,10 +8,17 @@ from kvlift.config import for_engine, parse_yaml
 from kvlift.engines.arguments import as_options, config_file_options, last_value, read_option_file, with_options
 from kvlift.errors import ConfigError
 
-MODULE, LINKER, STORAGE = "kvlift.engines.sglang", "KVLiftLinker", "KVLiftStorage"
-HIERARCHICAL, BACKEND = "--enable-hierarchical-cache", "--hicache-storage-backend"
-EXTRA = f"{BACKEND}-extra-config"
-_RIVALS = (
+# Users' launch commands name the module and its two classes.
+MODULE = "kvlift.engines.sglang"
+LINKER = "KVLiftLinker"
+STORAGE = "KVLiftStorage"
+
+# SGLang's flags for its host tier, and for a storage backend below that.
+HIERARCHICAL = "--enable-hierarchical-cache"
+BACKEND = "--hicache-storage-backend"
+EXTRA = "--hicache-storage-backend-extra-config"
+
+_CONFLICTING_FLAGS = (
     BACKEND,
     "--enable-unified-cache-external-linker",
     "--unified-cache-external-linker-backend",
@@ -22,7 +29,7 @@ _RIVALS = (
     "--enable-flexkv",
     "--enable-hisparse",
 )
-_KNOWN_FLAGS = (HIERARCHICAL, EXTRA, *_RIVALS)
+_KNOWN_FLAGS = (HIERARCHICAL, EXTRA, *_CONFLICTING_FLAGS)
 
 
 def server_args(**settings: object) -> dict[str, Any]:
@@ -42,59 +49,91 @@ def attach(arguments: Sequence[str], settings: Mapping[str, object]) -> list[str
     """SGLang's `arguments` with the linker's flags, or the storage backend's if they keep SGLang's host tier."""
     if last_value(arguments, "--model-type") == "diffusion":
         raise ConfigError("SGLang's diffusion server has no KV cache, and ignores kvlift's flags: drop `kvlift run`")
+    options_in_file = {_full_flag(flag): value for flag, value in _file_options(arguments).items()}
+    kept_arguments, options_in_flags = _take_extra_config(arguments)
     # As in SGLang, a flag wins over the file.
-    given = {_spelled_out(flag): value for flag, value in _file_options(arguments).items()}
-    kept: list[str] = []
+    options = options_in_file | options_in_flags
+    for flag in _CONFLICTING_FLAGS:
+        if flag in options:
+            raise ConfigError(f"{flag} leaves no place for kvlift: drop it, or `kvlift run`")
+    if HIERARCHICAL in options:
+        return with_options(kept_arguments, _storage_flags(options.get(EXTRA, {}), settings))
+    if EXTRA in options:
+        raise ConfigError(f"{EXTRA} does nothing without {HIERARCHICAL}: add that, or drop it")
+    return with_options(kept_arguments, _linker_flags(settings))
+
+
+def _take_extra_config(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Return the arguments without the storage backend's extra config, and all the flags that were given.
+
+    The flags are spelled out. Only the extra config's value is read from a word of its own.
+    """
+    kept_arguments = []
+    options = {}
     words = iter(arguments)
     for word in words:
-        flag, equals, value = word.partition("=")
-        if _spelled_out(flag) == EXTRA:
-            given[EXTRA] = value if equals else next(words, "")
-        else:
-            given[_spelled_out(flag)] = value
-            kept.append(word)
-    for rival in _RIVALS:
-        if rival in given:
-            raise ConfigError(f"{rival} leaves no place for kvlift: drop it, or `kvlift run`")
-    if HIERARCHICAL in given:
-        return with_options(kept, _storage_flags(given.get(EXTRA, {}), settings))
-    if EXTRA in given:
-        raise ConfigError(f"{EXTRA} does nothing without {HIERARCHICAL}: add that, or drop it")
-    return with_options(kept, _linker_flags(settings))
+        given_flag, equals_sign, value = word.partition("=")
+        flag = _full_flag(given_flag)
+        if flag != EXTRA:
+            kept_arguments.append(word)
+        elif not equals_sign:
+            value = next(words, "")
+        options[flag] = value
+    return kept_arguments, options
 
 
-def _spelled_out(flag: str) -> str:
-    """SGLang takes any abbreviation that is unambiguous, and refuses the others itself."""
-    matches = [known for known in _KNOWN_FLAGS if known.startswith(flag)]
-    return matches[0] if len(matches) == 1 else flag
+def _full_flag(flag: str) -> str:
+    """Spell out an abbreviation. SGLang takes any that is unambiguous, and refuses the others itself."""
+    matches = [known_flag for known_flag in _KNOWN_FLAGS if known_flag.startswith(flag)]
+    if len(matches) == 1:
+        return matches[0]
+    return flag
 
 
 def _file_options(arguments: Sequence[str]) -> dict[str, Any]:
     """The options in --config's file. Dynamo's launcher may take one section of another file in its place."""
-    path, section = last_value(arguments, "--disagg-config"), last_value(arguments, "--disagg-config-key")
-    if not path or not section:
+    path = last_value(arguments, "--disagg-config")
+    section_name = last_value(arguments, "--disagg-config-key")
+    if not path or not section_name:
         return config_file_options(arguments)
     source = f"--disagg-config: {path!r}"
     sections = parse_yaml(read_option_file("--disagg-config", path), source)
-    return as_options(sections.get(section) if isinstance(sections, dict) else None, f"{source}, under {section!r},")
+    section = None
+    if isinstance(sections, dict):
+        section = sections.get(section_name)
+    return as_options(section, f"{source}, under {section_name!r},")
 
 
 def _linker_flags(settings: Mapping[str, object]) -> list[str]:
     flags = []
     for name, value in server_args(**settings).items():
         flags.append(f"--{name.replace('_', '-')}")
-        if value is not True:
-            flags.append(value if isinstance(value, str) else json.dumps(value))
+        if isinstance(value, str):
+            flags.append(value)
+        elif value is not True:
+            flags.append(json.dumps(value))
     return flags
 
 
-def _storage_flags(extra: object, settings: Mapping[str, object]) -> list[str]:
-    """`extra` is the user's own extra config, as JSON text or as a file's mapping."""
+def _storage_flags(users_extra_config: object, settings: Mapping[str, object]) -> list[str]:
+    extra_config = _as_json_object(users_extra_config) | {
+        "backend_name": "kvlift",
+        "module_path": MODULE,
+        "class_name": STORAGE,
+        "interface_v1": 1,
+        "kvlift": for_engine(settings),
+    }
+    return [BACKEND, "dynamic", EXTRA, json.dumps(extra_config)]
+
+
+def _as_json_object(extra_config: object) -> dict[str, Any]:
+    """A flag gives the extra config as JSON text, and a file gives it as a mapping, which JSON must be able to hold."""
     try:
-        theirs = json.loads(extra if isinstance(extra, str) else json.dumps(extra))
+        if not isinstance(extra_config, str):
+            extra_config = json.dumps(extra_config)
+        parsed = json.loads(extra_config)
     except (TypeError, ValueError, RecursionError):
-        theirs = None
-    if not isinstance(theirs, dict):
+        parsed = None
+    if not isinstance(parsed, dict):
         raise ConfigError(f"{EXTRA} must be a JSON object in place, for kvlift to add to")
-    ours = {"backend_name": "kvlift", "module_path": MODULE, "class_name": STORAGE, "interface_v1": 1}
-    return [BACKEND, "dynamic", EXTRA, json.dumps(theirs | ours | {"kvlift": for_engine(settings)})]
+    return parsed

@@ -1,7 +1,6 @@
 """The methods of SGLang's linker interface. They turn pages and slots into chunks and blocks, and import no SGLang."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 
 from kvlift.core.groups import NOT_HELD
-from kvlift.engines.sglang.epoch import Epoch
+from kvlift.engines.sglang.epoch import KeyEpoch
 from kvlift.engines.sglang.linker_scheduler import ChunksToSave, LinkerScheduler
 from kvlift.engines.sglang.page_hashes import digests_of, pages_of
 from kvlift.engines.sglang.pools import FULL, GROUP_IDS, STATE, CapturedPools
@@ -44,11 +43,16 @@ class _QueuedLoad(NamedTuple):
 
 
 class LinkerMethods:
+    """`rid` is SGLang's id for a request. `transfers` are its `PoolTransfer`s, that of full attention first.
+
+    A transfer's `keys` are the hashes of consecutive pages, and its `device_indices` are their slots in the pool.
+    """
+
     def __init__(
         self,
         worker: OffloadWorker,
         pools: CapturedPools,
-        epoch: Epoch | None = None,
+        epoch: KeyEpoch | None = None,
         forward_stream: "torch.cuda.Stream | None" = None,
         rank: int = 0,
         log_requests: bool = False,
@@ -56,8 +60,8 @@ class LinkerMethods:
         self.forward_stream = forward_stream
         self.layer_done_counter = LayerCounter(pools.num_layers)
         self._worker = worker
-        self._epoch = epoch or Epoch()
-        self._scheduler = LinkerScheduler(worker, max(pools.num_copies))
+        self._epoch = epoch or KeyEpoch()
+        self._scheduler = LinkerScheduler(worker, max(pools.num_parts))
         self._page_size = pools.page_size
         self._chunk_tokens = pools.shards[0].spec.chunk_tokens
         self._pages_per_chunk = self._chunk_tokens // pools.page_size
@@ -70,7 +74,7 @@ class LinkerMethods:
         self._load_indices = count()
         self._num_loaded_requests: dict[int, int] = {}
         self._pages_on_device = 0
-        """Of the first chunk of the next lookup."""
+        """How many pages of the next lookup's first chunk the device has already."""
 
     def expect_lookup(self, num_device_tokens: int) -> None:
         """The next lookup's pages follow this many tokens, and so may start within a chunk."""
@@ -170,10 +174,11 @@ class LinkerMethods:
                     event.synchronize()
             if salt is None or salt != self._epoch.save_salt():
                 return None
-            return {
-                GROUP_IDS[name]: ChunksToSave(digests_of(page_hashes, salt), self._block_ids(name, pool_slots))
-                for name, page_hashes, pool_slots in zip(pool_names, last_pages, slots, strict=True)
-            }
+            chunks_by_group = {}
+            for pool_name, page_hashes, pool_slots in zip(pool_names, last_pages, slots, strict=True):
+                block_ids = self._block_ids(pool_name, pool_slots)
+                chunks_by_group[GROUP_IDS[pool_name]] = ChunksToSave(digests_of(page_hashes, salt), block_ids)
+            return chunks_by_group
 
         self._scheduler.save(await_chunks, sum(map(len, last_pages)))
         return True
@@ -208,20 +213,25 @@ class LinkerMethods:
         return block_ids
 
     def _block_ids(self, pool_name: str, slots: torch.Tensor) -> Array:
-        return pages_of(slots, 1 if GROUP_IDS[pool_name] == STATE else self._page_size)
+        if GROUP_IDS[pool_name] == STATE:
+            # A state has one slot, and not one for each token.
+            return pages_of(slots, 1)
+        return pages_of(slots, self._page_size)
 
     def _fence_behind_forward(self) -> object:
         """A fence for slots that were just handed out: the step under way may still use them, for their last owner."""
-        with torch.cuda.stream(self.forward_stream) if self._worker.device.type == "cuda" else nullcontext():
+        if self._worker.device.type != "cuda":
+            return self._worker.fence()
+        with torch.cuda.stream(self.forward_stream):
             return self._worker.fence()
 
     def _record_events(self) -> list[Any]:
-        """Behind the scheduler's work, which chose the slots, and behind the model's, which fills them."""
+        """Record events behind the scheduler's work, which chose the slots, and the model's, which fills them."""
         if self._worker.device.type != "cuda":
             return []
-        current = torch.cuda.current_stream(self._worker.device)
-        forward = current if self.forward_stream is None else self.forward_stream
+        scheduler_stream = torch.cuda.current_stream(self._worker.device)
+        forward_stream = scheduler_stream if self.forward_stream is None else self.forward_stream
         return [
             stream.record_event(torch.cuda.Event(blocking=True))  # type: ignore[no-untyped-call]
-            for stream in (current, forward)
+            for stream in (scheduler_stream, forward_stream)
         ]

@@ -67,7 +67,7 @@ class LinkerScheduler:
     """
 
     def __init__(self, worker: OffloadWorker, num_ranks: int) -> None:
-        """So many ranks hold different parts of each request."""
+        """`num_ranks` counts the ranks that hold different parts of each request."""
         self._worker = worker
         self._num_ranks = num_ranks
         self._latest: _LatestLookup | None = None
@@ -198,8 +198,13 @@ class LinkerScheduler:
 
 
 def _keys_by_chunk(batches: Sequence[KeyedBatch]) -> list[bytes]:
-    """The keys in the order that eviction needs. All shards end with the same chunk, but a window starts later."""
+    """The keys in the order that eviction needs: chunk by chunk, head first.
+
+    A window or a state starts later than full attention, so the shards are lined up by their ends. SGLang saves one
+    node of its radix tree at a time, and each pool's pages end with that node's last.
+    """
     if len(batches) == 1:
         return batches[0].keys
-    longest = max(len(batch.keys) for batch in batches)
-    return [batch.keys[-back] for back in range(longest, 0, -1) for batch in batches if back <= len(batch.keys)]
+    num_chunks = max(len(batch.keys) for batch in batches)
+    padded_keys = [[b""] * (num_chunks - len(batch.keys)) + batch.keys for batch in batches]
+    return [key for chunk_keys in zip(*padded_keys, strict=True) for key in chunk_keys if key]

@@ -15,6 +15,6 @@ def digests_of(page_hashes: Iterable[str], salt: str) -> list[bytes]:
 
 
 def pages_of(slots: torch.Tensor, page_size: int) -> Array:
-    """SGLang names a slot for each token."""
+    """The ids of the pages that these slots fill. SGLang names a slot for each token."""
     pages: Array = slots.numpy()[::page_size] // page_size
     return pages

@@ -1,4 +1,7 @@
-"""SGLang's device pools, captured once as the shards that a rank loads and saves."""
+"""SGLang's device pools, captured once as the shards that a rank loads and saves. This imports no SGLang.
+
+`find_layer_buffers` finds the tensors in SGLang's pools, and `capture_pools` groups them into shards.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,162 +15,248 @@ from kvlift.layout import Group
 from kvlift.transfer.chunk import round_up
 from kvlift.worker.shards import DeviceShard, engine_shard
 
-FULL, WINDOW, STATE = range(3)
+# The ids of the KV groups: full attention, a sliding window, and recurrent state. Stored keys depend on them.
+FULL = 0
+WINDOW = 1
+STATE = 2
 GROUP_IDS = {"kv": FULL, "swa": WINDOW, "mamba": STATE}
 """By SGLang's name for the pool."""
-ROWS = "block token head dim"
+
+# Pools are known by their exact class: subclasses add scales, or spread a page over ranks.
+_ATTENTION_POOLS = ("MHATokenToKVPool", "MLATokenToKVPool", "DSATokenToKVPool")
 
 
-class Buffer(NamedTuple):
+class LayerBuffer(NamedTuple):
     """One layer's tensors in one pool, with pages along their first axis."""
 
-    lane: int
-    layer: int
-    """The forward pass waits for it under this number."""
+    group_id: int
+    layer_id: int
+    """The forward pass waits for the layer under this number."""
     tensors: tuple[torch.Tensor, ...]
-    axes: str = ROWS
-    replicated: bool = False
+    axes: str = "block token head dim"
+    is_replicated: bool = False
     """Whether all tensor-parallel ranks have the same data."""
 
+    @property
+    def num_pages(self) -> int:
+        return len(self.tensors[0])
 
-class _Shard(NamedTuple):
-    lane: int
-    layers: list[int]
-    rank: int
-    ranks: int
+    @property
+    def device(self) -> torch.device:
+        return self.tensors[0].device
 
 
 class CapturedPools(NamedTuple):
     page_size: int
     shards: list[DeviceShard]
-    num_copies: list[int]
-    """Of each share, how many different ones the ranks have."""
+    num_parts: list[int]
+    """For each shard, into how many different parts the ranks divide its layers. 1 if they are replicated."""
     num_layers: int
 
 
-def buffers_of(params: Any, has_state: bool) -> list[Buffer]:
-    """From SGLang's `CacheInitParams`. A draft's layers come last, and arrive with the target's last."""
-    target = [*_attention(params.token_to_kv_pool_allocator.get_kvcache(), params.page_size)]
+class _DevicePoolPart(NamedTuple):
+    """Which part of the model a shard holds. Keys depend on the fields' order. `kvlift stats` shows their names."""
+
+    lane: int
+    """The group's id. It keeps this name because `kvlift stats` shows it as a JSON key."""
+    layers: list[int]
+    rank: int
+    ranks: int
+
+
+def find_layer_buffers(params: Any, has_state: bool) -> list[LayerBuffer]:
+    """List the buffers in SGLang's `CacheInitParams`: the target model's by layer, and then those of its drafts.
+
+    A draft's buffers get the id of the target's last layer, and so arrive with it.
+    """
+    targets = _target_buffers(params, has_state)
+    drafts = _draft_buffers(params, targets)
+    for draft in drafts:
+        _check_draft(draft, targets)
+    buffers = sorted(targets, key=lambda buffer: buffer.layer_id)
+    last_layer_id = buffers[-1].layer_id
+    return buffers + [draft._replace(layer_id=last_layer_id) for draft in drafts]
+
+
+def capture_pools(
+    buffers: Sequence[LayerBuffer],
+    page_size: int,
+    window_tokens: int | None,
+    chunk_tokens: int,
+    model_name: str,
+    rank: int,
+    num_ranks: int,
+    former_model_name: str | None = None,
+) -> CapturedPools:
+    """Make one shard of each group's replicated buffers, and one of its others. `rank` is the tensor-parallel one."""
+    if all(buffer.group_id == FULL for buffer in buffers):
+        chunk_tokens = round_up(chunk_tokens, page_size)
+    else:
+        # SGLang keeps windows and states only where a prompt or an answer ends, which may be at any page.
+        chunk_tokens = page_size
+    lookback_tokens = {FULL: None, WINDOW: window_tokens, STATE: 1}
+
+    buffers_by_shard: dict[tuple[int, bool], list[LayerBuffer]] = defaultdict(list)
+    for buffer in buffers:
+        buffers_by_shard[buffer.group_id, buffer.is_replicated].append(buffer)
+
+    shards = []
+    num_parts_by_shard = []
+    for (group_id, is_replicated), shard_buffers in sorted(buffers_by_shard.items()):
+        spec = KVGroupSpec(chunk_tokens, page_size, lookback_tokens[group_id], is_state=group_id == STATE)
+        group = _as_group(shard_buffers, spec)
+        layer_ids = [buffer.layer_id for buffer in shard_buffers]
+        num_parts = 1 if is_replicated else num_ranks
+        part = _DevicePoolPart(group_id, layer_ids, rank % num_parts, num_parts)
+        # Of the ranks that have the same data, only the first saves it.
+        saves = rank < num_parts
+        shards.append(engine_shard(group_id, spec, group, model_name, part, saves, former_model_name))
+        num_parts_by_shard.append(num_parts)
+    num_layers = max(buffer.layer_id for buffer in buffers) + 1
+    return CapturedPools(page_size, shards, num_parts_by_shard, num_layers)
+
+
+def _as_group(buffers: Sequence[LayerBuffer], spec: KVGroupSpec) -> Group:
+    # A draft's pool may have more pages than the target's.
+    num_pages = min(buffer.num_pages for buffer in buffers)
+    layers = []
+    for buffer in buffers:
+        layers.append([tensor[:num_pages] for tensor in buffer.tensors])
+    return Group(
+        layers,
+        [buffer.axes for buffer in buffers],
+        state=spec.is_state,
+        block_size=spec.block_size,
+        layer_ids=[buffer.layer_id for buffer in buffers],
+    )
+
+
+def _target_buffers(params: Any, has_state: bool) -> list[LayerBuffer]:
+    kv_pool = params.token_to_kv_pool_allocator.get_kvcache()
+    buffers = [*_attention_buffers(kv_pool, params.page_size)]
     if has_state:
-        requests = params.req_to_token_pool
-        if requests.mamba_ckpt_pool is not None:
-            raise _unknown("int8 Mamba checkpoints")
-        target += _states(requests.mamba_pool)
-    drafts = [own for pool in params.mtp_draft_mamba_pools for own in _states(pool)]
+        request_pool = params.req_to_token_pool
+        if request_pool.mamba_ckpt_pool is not None:
+            raise _unservable("int8 Mamba checkpoints")
+        buffers += _state_buffers(request_pool.mamba_pool)
+    return buffers
+
+
+def _draft_buffers(params: Any, targets: Sequence[LayerBuffer]) -> list[LayerBuffer]:
+    buffers: list[LayerBuffer] = []
+    for pool in params.mtp_draft_mamba_pools:
+        buffers += _state_buffers(pool)
     for pool in (*params.mtp_draft_device_pools, *params.sidecar_draft_device_pools):
         if pool.page_size != params.page_size:
-            raise _bad_draft(next(_attention(pool, pool.page_size)), target[0])
-        drafts += _attention(pool, params.page_size)
-    for draft in drafts:
-        peer = min((own for own in target if own.lane == draft.lane), key=_pages, default=None)
-        if peer is None or _pages(draft) < _pages(peer) or draft.tensors[0].device != peer.tensors[0].device:
-            raise _bad_draft(draft, peer or target[0])
-    last = max(own.layer for own in target)
-    return sorted(target, key=lambda own: own.layer) + [draft._replace(layer=last) for draft in drafts]
+            first_buffer = next(_attention_buffers(pool, pool.page_size))
+            raise _mismatched_draft(first_buffer, targets[0])
+        buffers += _attention_buffers(pool, params.page_size)
+    return buffers
 
 
-def capture(
-    buffers: Sequence[Buffer],
-    page_size: int,
-    window: int | None,
-    chunk_tokens: int,
-    model: str,
-    rank: int,
-    ranks: int,
-    former_model: str | None = None,
-) -> CapturedPools:
-    alike: dict[tuple[int, bool], list[Buffer]] = defaultdict(list)
-    for buffer in buffers:
-        alike[buffer.lane, buffer.replicated].append(buffer)
-    # SGLang keeps windows and states only where a prompt or an answer ends, which may be at any page.
-    chunk_tokens = page_size if any(lane != FULL for lane, _ in alike) else round_up(chunk_tokens, page_size)
-    shards, copies = [], []
-    for (number, replicated), own in sorted(alike.items()):
-        lane = KVGroupSpec(chunk_tokens, page_size, (None, window, 1)[number], is_state=number == STATE)
-        pages, layers = min(map(_pages, own)), [buffer.layer for buffer in own]
-        tensors = [[tensor[:pages] for tensor in buffer.tensors] for buffer in own]
-        group = Group(
-            tensors, [buffer.axes for buffer in own], state=lane.is_state, block_size=page_size, layer_ids=layers
-        )
-        copies.append(1 if replicated else ranks)
-        shard = _Shard(number, layers, rank % copies[-1], copies[-1])
-        shards.append(
-            engine_shard(number, lane, group, model, shard, saves=rank < copies[-1], former_model=former_model)
-        )
-    return CapturedPools(page_size, shards, copies, max(buffer.layer for buffer in buffers) + 1)
+def _check_draft(draft: LayerBuffer, targets: Sequence[LayerBuffer]) -> None:
+    """A draft is addressed by the target's page ids, so it must have each page that the target has in its group."""
+    in_same_group = [target for target in targets if target.group_id == draft.group_id]
+    if not in_same_group:
+        raise _mismatched_draft(draft, targets[0])
+    smallest = min(in_same_group, key=lambda target: target.num_pages)
+    if draft.num_pages < smallest.num_pages or draft.device != smallest.device:
+        raise _mismatched_draft(draft, smallest)
 
 
-def _attention(pool: Any, page_size: int, lane: int = FULL, layers: Sequence[int] | None = None) -> Iterator[Buffer]:
-    # By the exact class: subclasses add scales, or spread a page over ranks.
-    kind = type(pool).__name__
-    if kind == "SWAKVPool":
-        for own, windowed in ((pool.full_kv_pool, False), (pool.swa_kv_pool, True)):
-            numbers = [layer for layer, (_, is_swa) in pool.layers_mapping.items() if is_swa == windowed]
-            yield from _attention(own, page_size, WINDOW if windowed else FULL, numbers)
+def _attention_buffers(
+    pool: Any, page_size: int, group_id: int = FULL, layer_ids: Sequence[int] | None = None
+) -> Iterator[LayerBuffer]:
+    """`layer_ids` are given for a pool within another: they are the model's numbers for its layers."""
+    pool_class = type(pool).__name__
+    if pool_class == "SWAKVPool":
+        is_window_by_layer = {layer_id: is_window for layer_id, (_, is_window) in pool.layers_mapping.items()}
+        full_layer_ids = [layer_id for layer_id, is_window in is_window_by_layer.items() if not is_window]
+        window_layer_ids = [layer_id for layer_id, is_window in is_window_by_layer.items() if is_window]
+        yield from _attention_buffers(pool.full_kv_pool, page_size, FULL, full_layer_ids)
+        yield from _attention_buffers(pool.swa_kv_pool, page_size, WINDOW, window_layer_ids)
         return
-    if kind == "HybridLinearKVPool":
-        yield from _attention(pool.full_kv_pool, page_size, FULL, [*pool.full_attention_layer_id_mapping])
+    if pool_class == "HybridLinearKVPool":
+        yield from _attention_buffers(pool.full_kv_pool, page_size, FULL, [*pool.full_attention_layer_id_mapping])
         return
-    if kind not in ("MHATokenToKVPool", "MLATokenToKVPool", "DSATokenToKVPool"):
-        raise _unknown(f"the pool {kind}")
+    if pool_class not in _ATTENTION_POOLS:
+        raise _unservable(f"the pool {pool_class}")
     if pool.page_size != page_size:
-        raise _unknown(f"a pool with pages of {pool.page_size} tokens in a cache with pages of {page_size}")
-    for index, layer in enumerate(range(pool.layer_num) if layers is None else layers):
-        if kind == "MHATokenToKVPool":
-            yield _heads(pool, index, lane, layer)
-            continue
-        # In fp8, a sparse model's rows hold their scales and a bf16 part too.
-        rows = pool.kv_buffer[index] if pool.dsa_kv_cache_store_fp8 else _typed(pool, pool.kv_buffer[index])
-        # A layer that reads another's KV has no rows.
-        if len(rows):
-            yield Buffer(lane, layer, (_paged(rows, page_size),), replicated=True)
-        if kind == "DSATokenToKVPool":
-            if pool.index_kpool != 1:
-                raise _unknown("pooled index keys")
-            # A layer that reuses another's selection has no pages.
-            if len(keys := pool.index_k_with_scale_buffer[index]):
-                yield Buffer(lane, layer, (keys,), "block opaque:indexer", replicated=True)
+        raise _unservable(f"a pool with pages of {pool.page_size} tokens in a cache with pages of {page_size}")
+    if layer_ids is None:
+        layer_ids = range(pool.layer_num)
+    for index, layer_id in enumerate(layer_ids):
+        if pool_class == "MHATokenToKVPool":
+            yield _mha_buffer(pool, index, group_id, layer_id)
+        else:
+            yield from _mla_buffer(pool, index, group_id, layer_id)
+        if pool_class == "DSATokenToKVPool":
+            yield from _indexer_buffer(pool, index, group_id, layer_id)
 
 
-def _heads(pool: Any, index: int, lane: int, layer: int) -> Buffer:
+def _mha_buffer(pool: Any, index: int, group_id: int, layer_id: int) -> LayerBuffer:
     if pool.is_quantized_kv_cache:
-        raise _unknown("KV with scales of its own")
-    halves = _typed(pool, pool.k_buffer[index]), _typed(pool, pool.v_buffer[index])
+        raise _unservable("KV with scales of its own")
+    keys = _with_dtype(pool, pool.k_buffer[index])
+    values = _with_dtype(pool, pool.v_buffer[index])
     if pool.kv_cache_layout == "hnd":
-        return Buffer(lane, layer, halves, "block head token dim")
+        return LayerBuffer(group_id, layer_id, (keys, values), "block head token dim")
     if pool.kv_cache_layout != "nhd":
-        raise _unknown(f"the layout {pool.kv_cache_layout}")
-    return Buffer(lane, layer, tuple(_paged(half, pool.page_size) for half in halves))
+        raise _unservable(f"the layout {pool.kv_cache_layout}")
+    return LayerBuffer(group_id, layer_id, (_by_page(keys, pool.page_size), _by_page(values, pool.page_size)))
 
 
-def _states(pool: Any) -> Iterator[Buffer]:
+def _mla_buffer(pool: Any, index: int, group_id: int, layer_id: int) -> Iterator[LayerBuffer]:
+    """Yields nothing for a layer that reads another's KV."""
+    rows = pool.kv_buffer[index]
+    # In fp8, a sparse model's rows hold their scales and a bf16 part too, so they stay bytes.
+    if not pool.dsa_kv_cache_store_fp8:
+        rows = _with_dtype(pool, rows)
+    if len(rows):
+        yield LayerBuffer(group_id, layer_id, (_by_page(rows, pool.page_size),), is_replicated=True)
+
+
+def _indexer_buffer(pool: Any, index: int, group_id: int, layer_id: int) -> Iterator[LayerBuffer]:
+    """The keys by which sparse attention selects tokens. Yields nothing for a layer that reuses another's selection."""
+    if pool.index_kpool != 1:
+        raise _unservable("pooled index keys")
+    index_keys = pool.index_k_with_scale_buffer[index]
+    if len(index_keys):
+        yield LayerBuffer(group_id, layer_id, (index_keys,), "block opaque:indexer", is_replicated=True)
+
+
+def _state_buffers(pool: Any) -> Iterator[LayerBuffer]:
     (info,) = pool.get_device_pool_infos()
-    if type(pool).__name__ != "MambaPool" or info.buffer_info.extra_checkpoint_buffers:
-        raise _unknown(f"the side states of this model's {type(pool).__name__}")
-    for index, layer in enumerate(info.layer_ids):
+    pool_class = type(pool).__name__
+    if pool_class != "MambaPool" or info.buffer_info.extra_checkpoint_buffers:
+        raise _unservable(f"the side states of this model's {pool_class}")
+    for index, layer_id in enumerate(info.layer_ids):
         for state in (info.buffer_info.temporal, *info.buffer_info.conv):
             if state.numel():
-                yield Buffer(STATE, layer, (state[index],), "block opaque:state")
+                yield LayerBuffer(STATE, layer_id, (state[index],), "block opaque:state")
 
 
-def _typed(pool: Any, rows: torch.Tensor) -> torch.Tensor:
-    """SGLang holds fp8 as bytes. Knowing better lets it be packed."""
+def _with_dtype(pool: Any, rows: torch.Tensor) -> torch.Tensor:
+    """SGLang holds fp8 as bytes. With its real dtype, it can be packed."""
     return rows.view(pool.dtype)
 
 
-def _paged(rows: torch.Tensor, page_size: int) -> torch.Tensor:
-    pages = len(rows) // page_size
-    return rows[: pages * page_size].view(pages, page_size, *rows.shape[1:])
+def _by_page(rows: torch.Tensor, page_size: int) -> torch.Tensor:
+    """Split the axis of tokens into pages and the tokens of a page."""
+    num_pages = len(rows) // page_size
+    return rows[: num_pages * page_size].view(num_pages, page_size, *rows.shape[1:])
 
 
-def _pages(buffer: Buffer) -> int:
-    return len(buffer.tensors[0])
-
-
-def _unknown(what: str) -> LayoutError:
+def _unservable(what: str) -> LayoutError:
     return LayoutError(f"kvlift can't serve {what}: run without kvlift")
 
 
-def _bad_draft(draft: Buffer, target: Buffer) -> LayoutError:
-    ours, theirs = (f"{tuple(own.tensors[0].shape)} on {own.tensors[0].device}" for own in (draft, target))
-    return LayoutError(f"the draft's pages, {ours}, don't follow the target's, {theirs}: run without one or the other")
+def _mismatched_draft(draft: LayerBuffer, target: LayerBuffer) -> LayoutError:
+    return LayoutError(
+        f"the draft's pages, {_describe(draft)}, don't follow the target's, {_describe(target)}: "
+        "run without one or the other"
+    )
+
+
+def _describe(buffer: LayerBuffer) -> str:
+    return f"{tuple(buffer.tensors[0].shape)} on {buffer.device}"

@@ -12,10 +12,11 @@ from kvlift.core.keys import MAX_KEYS
 from kvlift.core.match import MatchResult, match_prefix, valid_hit_lengths
 from kvlift.core.prefix import PrefixKeys
 from kvlift.engines.sglang.checks import checked_settings
-from kvlift.engines.sglang.host_pools import is_replicated, shard_of
+from kvlift.engines.sglang.compatibility import refusing_missing_hooks
+from kvlift.engines.sglang.host_pools import ParallelRank, capture_host_pool, is_replicated
 from kvlift.engines.sglang.options import option
 from kvlift.engines.sglang.page_hashes import digests_of, pages_of
-from kvlift.engines.sglang.plugin import loaded_model, refusing_what_has_moved
+from kvlift.engines.sglang.process import this_process
 from kvlift.engines.sglang.runtime import SGLangRuntime
 from kvlift.errors import ConfigError
 from kvlift.metrics.requests import RequestCounter
@@ -26,7 +27,7 @@ from kvlift.worker.shards import DeviceShard
 class KVLiftStorage(HiCacheStorage):
     """A chunk is one page here, since SGLang doesn't tell a storage backend where in a prefix its pages are."""
 
-    @refusing_what_has_moved()
+    @refusing_missing_hooks()
     def __init__(self, config: Any, _: object = None) -> None:
         extra_config = config.extra_config or {}
         if not extra_config.get("interface_v1"):
@@ -35,7 +36,7 @@ class KVLiftStorage(HiCacheStorage):
             raise ConfigError("kvlift can't know the weights of a running engine: attach it at start")
         self._settings = checked_settings(extra_config.get("kvlift", {}), "SGLang's storage config")
         self._config = config
-        self._model = loaded_model()
+        self._model = this_process.require_model()
         self._epoch = self._model.epoch
         self._counts_tokens = config.tp_rank == 0 and config.pp_rank == 0
         # Holding the pools is what keeps the captured addresses valid.
@@ -52,20 +53,17 @@ class KVLiftStorage(HiCacheStorage):
         if self._runtime:
             self.on_host_pools_registered()
 
-    @refusing_what_has_moved()
+    @refusing_missing_hooks()
     def on_host_pools_registered(self) -> None:
-        config = self._config
-        num_copies = []
+        model = self._model
+        num_parts = []
         for name, pool in self._pools.items():
-            is_same_on_all_ranks = config.is_mla_model and is_replicated(pool)
-            tp_rank = 0 if is_same_on_all_ranks else config.tp_rank
-            tp_size = 1 if is_same_on_all_ranks else config.tp_size
-            ranks = [tp_rank, tp_size, config.pp_rank, config.pp_size, config.attn_cp_rank, config.attn_cp_size]
-            self._shards[name] = shard_of(str(name), pool, self._model.name.current, ranks, self._model.former_name)
-            num_copies.append(tp_size * config.pp_size)
+            rank = self._rank_for(pool)
+            self._shards[name] = capture_host_pool(str(name), pool, model.name.current, rank, model.former_name)
+            num_parts.append(rank.tp_size * rank.pp_size)
         # The new runtime connects before the earlier one leaves, or the store would exit with its last client.
         earlier_runtime = self._runtime
-        self._runtime = SGLangRuntime([*self._shards.values()], self._settings, num_copies, self._model)
+        self._runtime = SGLangRuntime([*self._shards.values()], self._settings, num_parts, model)
         self._worker = self._runtime.worker
         self._request_counter = RequestCounter(self._worker.metrics, self._settings.log_requests)
         if earlier_runtime:
@@ -113,13 +111,25 @@ class KVLiftStorage(HiCacheStorage):
 
     get = set = exists = batch_get = batch_set = _refuse_copying_interface
 
+    def _rank_for(self, pool: Any) -> ParallelRank:
+        """Ranks that have the same data in a pool all count as the first, so that they store it only once."""
+        config = self._config
+        rank = ParallelRank(
+            config.tp_rank, config.tp_size, config.pp_rank, config.pp_size, config.attn_cp_rank, config.attn_cp_size
+        )
+        if config.is_mla_model and is_replicated(pool):
+            return rank._replace(tp_rank=0, tp_size=1)
+        return rank
+
     def _lookup_shards(self, pool_transfers: Sequence[Any]) -> dict[Any, GroupShard]:
         """By pool, the KV pool first. SGLang says with each lookup how many trailing pages a window needs."""
         page_size = self._shards[PoolName.KV].format.tokens
         lookback_tokens: dict[Any, int | None] = {PoolName.KV: None}
         for transfer in pool_transfers:
-            is_trailing = transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES
-            lookback_tokens[transfer.name] = page_size * max(1, len(transfer.keys or ())) if is_trailing else None
+            lookback_tokens[transfer.name] = None
+            if transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES:
+                num_trailing_pages = max(1, len(transfer.keys or ()))
+                lookback_tokens[transfer.name] = num_trailing_pages * page_size
         return {
             name: GroupShard(group_id=0, spec=KVGroupSpec(page_size, page_size, tokens), space=self._shards[name].space)
             for name, tokens in lookback_tokens.items()
@@ -155,7 +165,7 @@ class KVLiftStorage(HiCacheStorage):
         return [page < num_loaded for page in range(len(page_hashes))]
 
     def _save(self, pool_name: Any, page_hashes: list[str] | None, slots: torch.Tensor | None) -> list[bool]:
-        """Return for each page whether all were stored."""
+        """Return one answer for each page. They are all true if every page is stored, and otherwise all false."""
         if not page_hashes or slots is None:
             return [False] * len(page_hashes or ())
         salt = self._epoch.save_salt()

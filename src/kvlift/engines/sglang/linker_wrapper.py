@@ -1,0 +1,53 @@
+"""What stands between SGLang's radix tree and the linker. `patches.py` puts it in the place of SGLang's own class."""
+
+from dataclasses import replace
+from typing import Any
+
+from sglang.srt.mem_cache.hicache_storage import PoolName
+from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinkerWrapper
+
+
+class PrefixLinkerWrapper(UnifiedCacheLinkerWrapper):
+    """Tells the linker where in a prefix its pages are.
+
+    SGLang's own wrapper names only the pages of one tree node, and a node may start at any page. But chunks of
+    several pages have to start at the same places for all requests, or they would not be found again.
+    """
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        super().__init__(*args, **kwargs)
+        self._unstarted_requests: dict[str, Any] = {}
+        """By id: those that were matched since the last forward pass, and had never been in one."""
+
+    def match(self, key: Any, req: Any, result: Any) -> Any:
+        has_started = req.already_computed or req.retracted_stain
+        if not has_started:
+            self._unstarted_requests[req.rid] = req
+        self.cache_linker.expect_lookup(result.device_prefix_len)
+        return super().match(key, req, result)
+
+    def finish_loads(self, *args: object) -> Any:
+        # This follows each forward pass. A request that was left out of it is matched again before the next.
+        for req in self._unstarted_requests.values():
+            if req.already_computed:
+                self.cache_linker.count_prompt(
+                    req.rid, len(req.origin_input_ids), req.cached_tokens, req.host_loaded_length
+                )
+        self._unstarted_requests.clear()
+        self.cache_linker.forget_prompts()
+        return super().finish_loads(*args)
+
+    def _lease_agreed_prefix(self, *, restorable: list[int], pages: int, **_: object) -> bool:
+        # The ranks may have agreed on a shorter hit than this one's. Its lookup holds every length that it reported.
+        return pages in restorable
+
+    def _offload_node(self, node_id: int, transfers: list[Any]) -> None:
+        super()._offload_node(node_id, [self._with_ancestors(node_id, transfer) for transfer in transfers])
+
+    def _with_ancestors(self, node_id: int, transfer: Any) -> Any:
+        """Extend a node's transfer of full attention back to the root. A window or a state stays as it is."""
+        if transfer.name != PoolName.KV:
+            return transfer
+        # A node's lock covers its ancestors. The store skips those that it has, and evicts them after the node.
+        page_hashes = [*self.cache.get_prefix_hash_values(node_id), *self.cache.tree_core.get_hash_values(node_id)]
+        return replace(transfer, keys=page_hashes, device_indices=self.cache.path_device_indices(node_id))
