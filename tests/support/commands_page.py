@@ -1,8 +1,5 @@
 """Writes docs/commands.md from the commands themselves: python -m tests.support.commands_page."""
 
-from enum import EnumType
-from typing import get_args, get_type_hints
-
 from typer.main import get_command
 
 from kvlift.cli import app
@@ -11,60 +8,58 @@ from tests.support import ROOT
 
 PAGE = ROOT / "docs/commands.md"
 COMMANDS = get_command(app).commands
-HEAD = """\
-<!-- Written by `make docs`, from the help texts in src/kvlift/cli. -->
+TEMPLATE = """\
+<!-- Written by `make docs`, from tests/support/commands_page.py. -->
 # Commands
 
-`kvlift COMMAND --help` says the same. On bad input, a command prints one line to stderr and exits with 1.
+`kvlift COMMAND --help` explains each flag, and `kvlift --version` prints the release. On bad input, a command prints
+one line to stderr and exits with 1. A [setting](settings.md) is a flag with dashes,
+as in `--host-size` and `--no-pin-memory`.
 
-A [setting](settings.md) is a flag with dashes for its underscores, as in `--host-size 8GB`. One that is true or false
-is a pair, as in `--pin-memory` and `--no-pin-memory`.
+| command | job | flags |
+|---|---|---|
+{rows}
+
+## JSON keys
+
+- `demo` prints `identical`, `prompt_tokens`, `restored_tokens`, `restored_by_tier`, `ttft_cold_s`, `ttft_restored_s`,
+  `speedup`, `model`, `device`, `dtype`, `question` and `answer`.
+- `stats` prints `tiers`, `models`, `problems` and, if asked, `namespaces`. Several stores are listed under `stores`.
+- `top` prints `stores`, each with `store`, `tiers`, `nodes`, `packing_ratio`, `breakers`, `clients`, `miss_causes`,
+  `problems`, and its counts under `recent` and `total`.
+- `config` prints `ranks`, `engine`, `notices` and `settings`, each with its `value`, `source` and any `per_rank` size.
+- `doctor` prints `ok` and `findings`, each with its `check`, `fact`, `advice` and `status`: `ok`, `note`, `warning` or
+  `failure`.
+- `bench --all-gpus` lists each GPU under `gpus`.
+- `plan` prints `rows`, each with `hit_ratios` and `packed_hit_ratios` by policy, and for one capacity `hit_ratio`.
 """
 
 
 def page():
-    index = [f"| [`{name}`](#kvlift-{name}) | {cell(own.help.splitlines()[0])} |" for name, own in COMMANDS.items()]
-    parts = [HEAD, table("command | job", index), *(section(name, own) for name, own in COMMANDS.items())]
-    return "\n".join(parts)
+    return TEMPLATE.format(rows="\n".join(row(name, command) for name, command in COMMANDS.items()))
 
 
-def section(name, command):
-    given = [own for own in command.params if not own.hidden]
-    settings = [own.name for own in given if own.name in SETTINGS and own.help == SETTINGS_WITH_CONFIG[own.name].help]
-    arguments = [spelling(command, own) for own in given if own.param_type_name == "argument"]
-    parts = [f"## kvlift {name}\n", f"`{' '.join(['kvlift', name, '[FLAGS]', *arguments])}`\n", f"{command.help}\n"]
-    rows = [row(command, own) for own in given if own.name not in settings]
-    parts.append(table("flag | default | meaning", rows))
-    if settings == [*SETTINGS]:
-        parts.append("Every [setting](settings.md) is a flag too.\n")
+def row(name, command):
+    flags = []
+    settings = []
+    for parameter in command.params:
+        if parameter.hidden or parameter.param_type_name == "argument":
+            continue
+        if is_plain_setting(parameter):
+            settings.append(parameter.name)
+        else:
+            flags.append(f"`{parameter.opts[0]}`")
+    if settings == list(SETTINGS):
+        flags.append("every setting")
     elif settings:
-        flags = ", ".join(f"`--{own.replace('_', '-')}`" for own in settings)
-        parts.append(f"These [settings](settings.md) are flags too: {flags}.\n")
-    return "\n".join(parts)
+        flags.append("the store's settings")
+    summary = command.help.splitlines()[0]
+    return f"| `{name}` | {summary} | {', '.join(flags)} |"
 
 
-def spelling(command, parameter):
-    if parameter.param_type_name == "argument":
-        word = (parameter.metavar or parameter.name).upper() + "..." * (parameter.nargs < 0)
-        return word if parameter.required else f"[{word}]"
-    flags = " / ".join([*parameter.opts, *parameter.secondary_opts])
-    # Typer's releases differ in where they keep a flag's choices, so these come from its annotation.
-    hint = get_type_hints(command.callback)[parameter.name]
-    choices = [own.value for kind in (hint, *get_args(hint)) if isinstance(kind, EnumType) for own in kind]
-    return flags if parameter.is_flag else f"{flags} {parameter.metavar or '|'.join(choices) or 'VALUE'}"
-
-
-def row(command, parameter):
-    default = "" if parameter.default is None or parameter.default is False else f"`{parameter.default}`"
-    return f"| `{cell(spelling(command, parameter))}` | {default} | {cell(parameter.help or '')} |"
-
-
-def table(heading, rows):
-    return "\n".join([f"| {heading} |", "|---" * len(heading.split("|")) + "|", *rows, ""])
-
-
-def cell(text):
-    return " ".join(text.split()).replace("|", r"\|")
+def is_plain_setting(parameter):
+    """A command may give a setting's flag a meaning and a help text of its own."""
+    return parameter.name in SETTINGS and parameter.help == SETTINGS_WITH_CONFIG[parameter.name].help
 
 
 if __name__ == "__main__":
