@@ -58,8 +58,8 @@ def test_an_ascii_locale_gets_a_table_and_utf8_toml(tmp_path):
         return subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
 
     assert rb"\xe9quipe" in run()
-    (tmp_path / "own.toml").write_bytes(run("--toml"))
-    assert load_settings({"config": tmp_path / "own.toml"}, {}) == load_settings({"config": SAMPLE}, {})
+    (tmp_path / "kvlift.toml").write_bytes(run("--toml"))
+    assert load_settings({"config": tmp_path / "kvlift.toml"}, {}) == load_settings({"config": SAMPLE}, {})
 
 
 def test_the_version_is_that_of_the_package():

@@ -102,11 +102,10 @@ def test_vllms_variables_are_read():
 
 
 def test_toml_beats_vllms_variables_which_beat_the_inherited_file(inherited, tmp_path):
-    (own := tmp_path / "own.toml").write_text(
-        f'host_size = "1GB"\ncluster_master = "{MASTER}"\ncluster_staging_ratio = 0.25'
-    )
+    path = tmp_path / "kvlift.toml"
+    path.write_text(f'host_size = "1GB"\ncluster_master = "{MASTER}"\ncluster_staging_ratio = 0.25')
     environ = inherited(local_hostname="127.0.0.3", global_segment_size="1GB") | VLLM
-    settings = load_settings({"config": own}, environ, ranks=2, engine="vllm")
+    settings = load_settings({"config": path}, environ, ranks=2, engine="vllm")
     assert (settings.host_size, settings.cluster_segment_size) == (GIB, 2 * GIB)
     assert (settings.cluster_staging_ratio, settings.cluster_hostname) == (0.25, "127.0.0.2")
 

@@ -66,7 +66,7 @@ def test_a_sample_reads_the_same_however_it_was_saved(read, sample, name, encodi
     content = (SAMPLES / sample).read_text("utf-8").replace("\n", newline).encode(encoding)
     settings = read(name or sample, content, ranks=2, engine="vllm")
     assert settings == EXPECTED[sample]
-    assert read("own.toml", to_toml(settings), ranks=8) == settings
+    assert read("kvlift.toml", to_toml(settings), ranks=8) == settings
 
 
 @pytest.mark.parametrize("name", ["f.json", "f.yaml", "f"])
@@ -257,6 +257,6 @@ def test_any_settings_survive_being_written_as_toml(read):
     @given(st.fixed_dictionaries({"cluster_master": st.sampled_from([MASTER, "off"])}, optional=options))
     def check(keywords):
         settings = load_settings(keywords, {})
-        assert read("own.toml", to_toml(settings)) == settings
+        assert read("kvlift.toml", to_toml(settings)) == settings
 
     check()

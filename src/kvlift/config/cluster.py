@@ -1,42 +1,56 @@
 """The rules between the cluster's settings."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from kvlift.config.entries import Entry
+from kvlift.config.entries import Entries, SettingEntry
 from kvlift.errors import ConfigError
 
+_STANDALONE = "standalone-store"
 
-def settle_cluster(given: Mapping[str, Entry]) -> dict[str, Entry]:
-    """`given` with the mode and the segment size in agreement. With the cluster off, its other settings go."""
-    cluster = [entry for name, entry in given.items() if name.startswith("cluster_")]
+
+def resolve_cluster_settings(given: Entries) -> Entries:
+    """Check the cluster's settings against each other, and add those that follow from them.
+
+    If the cluster is turned off, its other settings are left out of the result.
+    """
+    cluster_names = [name for name in given if name.startswith("cluster_")]
+    if not cluster_names:
+        return given
     master = given.get("cluster_master")
-    if cluster and not master:
-        raise ConfigError(f"{cluster[0]} needs a cluster_master: name Mooncake's master as HOST:PORT")
-    if master and master.value is None:
-        return {name: entry for name, entry in given.items() if entry is master or entry not in cluster}
-    shared, per_gpu = given.get("cluster_device"), given.get("cluster_device_per_gpu")
-    if shared and per_gpu and shared.value and per_gpu.value:
-        raise ConfigError(f"{shared} and {per_gpu} are both set: keep one")
-    return {**given, **_topology(given.get("cluster_mode"), given.get("cluster_segment_size"))}
+    if not master:
+        raise ConfigError(f"{given[cluster_names[0]]} needs a cluster_master: name Mooncake's master as HOST:PORT")
+    if master.value is None:
+        cluster_names.remove("cluster_master")
+        return {name: entry for name, entry in given.items() if name not in cluster_names}
+
+    shared_devices = given.get("cluster_device")
+    devices_per_gpu = given.get("cluster_device_per_gpu")
+    if shared_devices and devices_per_gpu and shared_devices.value and devices_per_gpu.value:
+        raise ConfigError(f"{shared_devices} and {devices_per_gpu} are both set: keep one")
+    return given | _implied_mode_or_size(given.get("cluster_mode"), given.get("cluster_segment_size"))
 
 
-def cluster_notices(foreign: Mapping[str, Entry], own: Mapping[str, Entry]) -> Iterator[str]:
-    given = {**foreign, **own}
+def cluster_notices(foreign: Entries, native: Entries) -> Iterator[str]:
+    """What may surprise the user. `foreign` was written for other programs, and `native` for kvlift."""
+    given = foreign | native
     if "cluster_master" in foreign and "cluster_protocol" not in given:
         yield "no protocol is given for the cluster: kvlift takes tcp, as Mooncake does, where vLLM would take rdma"
-    if path := given.get("cluster_offload_path"):
-        settled = {name: entry.value for name, entry in settle_cluster(given).items()}
-        if not settled.get("cluster_offload") or settled.get("cluster_mode") == "standalone-store":
-            yield f"{path} is unused: it needs cluster_offload and the mode embedded"
+    offload_path = given.get("cluster_offload_path")
+    if offload_path:
+        resolved = {name: entry.value for name, entry in resolve_cluster_settings(given).items()}
+        if not resolved.get("cluster_offload") or resolved.get("cluster_mode") == _STANDALONE:
+            yield f"{offload_path} is unused: it needs cluster_offload and the mode embedded"
 
 
-def _topology(mode: Entry | None, size: Entry | None) -> dict[str, Entry]:
-    standalone = mode.value == "standalone-store" if mode else size is not None and size.value == 0
-    if mode and size and standalone != (size.value == 0):
-        fix = 'write 0, or the mode "embedded"' if standalone else 'write a size, or the mode "standalone-store"'
-        raise ConfigError(f"{size} contradicts {mode}, which is {mode.value}: {fix}")
-    if standalone and not mode:
-        return {"cluster_mode": Entry("cluster_mode", "standalone-store", "a segment size of 0")}
-    if standalone and not size:
-        return {"cluster_segment_size": Entry("cluster_segment_size", 0, "the mode standalone-store")}
+def _implied_mode_or_size(mode: SettingEntry | None, segment_size: SettingEntry | None) -> Entries:
+    """The mode standalone-store and a segment size of 0 mean the same, so each implies the other."""
+    is_standalone = mode is not None and mode.value == _STANDALONE
+    has_no_segment = segment_size is not None and segment_size.value == 0
+    if mode and segment_size and is_standalone != has_no_segment:
+        fix = 'write 0, or the mode "embedded"' if is_standalone else 'write a size, or the mode "standalone-store"'
+        raise ConfigError(f"{segment_size} contradicts {mode}, which is {mode.value}: {fix}")
+    if has_no_segment and not mode:
+        return {"cluster_mode": SettingEntry("cluster_mode", _STANDALONE, "a segment size of 0")}
+    if is_standalone and not segment_size:
+        return {"cluster_segment_size": SettingEntry("cluster_segment_size", 0, "the mode standalone-store")}
     return {}

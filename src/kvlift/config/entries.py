@@ -1,4 +1,4 @@
-"""Values with their sources, and the errors that name both."""
+"""A setting's value together with its source, so that an error can name both."""
 
 from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
@@ -8,46 +8,60 @@ from kvlift.config.settings import Setting
 from kvlift.errors import ConfigError
 from kvlift.urls import address_without_secrets
 
-NEAR_MISS = 0.8  # difflib's ratio: HOST_SZIE is above it, and Kubernetes' STORE_PORT below
+TYPO_SIMILARITY = 0.8
+"""A ratio of difflib's. HOST_SZIE is this close to a setting's name, and Kubernetes' STORE_PORT is not."""
 
 
-class Entry(NamedTuple):
+class SettingEntry(NamedTuple):
     key: str
     value: Any
     source: str
+    """Where the value was given, in words: "a flag", "KVLIFT_HOST_SIZE"."""
 
     def __str__(self) -> str:
         return f"{self.key} from {self.source}"
 
-    def parsed(self, parse: Callable[[object], object]) -> "Entry":
+    def parsed(self, parse: Callable[[object], object]) -> "SettingEntry":
+        """This entry with its value parsed. Raises a ConfigError if the parser refuses the value."""
         try:
             return self._replace(value=parse(self.value))
         except ValueError as error:
-            raise ConfigError(f"{self} can't be {_shown(self.value):.80}: {error}") from None
+            raise ConfigError(f"{self} can't be {_repr_without_secrets(self.value):.80}: {error}") from None
 
 
-def _shown(value: object) -> str:
-    """A value that was refused may be an address, whatever it was given for."""
-    if isinstance(value, str):
-        return repr(address_without_secrets(value))
-    return address_without_secrets(repr(value))
+Entries = dict[str, SettingEntry]
+"""Parsed entries, by the setting's name."""
 
 
-def parse_entries(entries: Iterable[Entry], known: Mapping[str, Setting]) -> dict[str, Entry]:
-    parsed: dict[str, Entry] = {}
-    for key, value, source in entries:
-        name = key.lower()
+def parse_entries(entries: Iterable[SettingEntry], known: Mapping[str, Setting]) -> Entries:
+    """Parse what one source gives. Letter case is ignored, and a value of None counts as not given."""
+    parsed: Entries = {}
+    for entry in entries:
+        name = entry.key.lower()
         if name not in known:
-            close = closest(name, known)
-            fix = f"did you mean {close}?" if close else f"the settings are {', '.join(known)}"
-            raise ConfigError(f"unknown setting {key!r} from {source}: {fix}")
-        if value is None:
+            raise ConfigError(f"unknown setting {entry.key!r} from {entry.source}: {_suggestion(name, known)}")
+        if entry.value is None:
             continue
         if name in parsed:
-            raise ConfigError(f"{name} from {source} is given twice, in different letter case: keep one")
-        parsed[name] = Entry(name, value, source).parsed(known[name].parse)
+            raise ConfigError(f"{name} from {entry.source} is given twice, in different letter case: keep one")
+        parsed[name] = entry._replace(key=name).parsed(known[name].parse)
     return parsed
 
 
-def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    return next(iter(get_close_matches(name, known, n=1, cutoff=cutoff)), None)
+def closest_name(name: str, known: Iterable[str], min_similarity: float = 0.6) -> str | None:
+    matches = get_close_matches(name, known, n=1, cutoff=min_similarity)
+    return matches[0] if matches else None
+
+
+def _suggestion(unknown_name: str, known: Mapping[str, Setting]) -> str:
+    closest = closest_name(unknown_name, known)
+    if closest:
+        return f"did you mean {closest}?"
+    return f"the settings are {', '.join(known)}"
+
+
+def _repr_without_secrets(value: object) -> str:
+    """A value that was refused may be an address with a password, whatever setting it was given for."""
+    if isinstance(value, str):
+        return repr(address_without_secrets(value))
+    return address_without_secrets(repr(value))

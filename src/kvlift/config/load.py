@@ -1,8 +1,14 @@
-"""Merging the sources of settings. The first that gives a setting wins:
+"""Merging the sources of settings. The first of these that gives a setting wins:
 
-keywords, `KVLIFT_*` variables, kvlift's TOML, vLLM's variables, another program's file named by `config`, and the
-file of MOONCAKE_CONFIG_PATH. That variable may be set for another program, so it joins no pool:
-that takes a cluster_master, from kvlift's settings or the file of `config`.
+1. keywords or flags
+2. `KVLIFT_*` variables
+3. kvlift's TOML
+4. vLLM's variables for Mooncake
+5. another program's file, named by `config`
+6. the file of MOONCAKE_CONFIG_PATH
+
+Below, the first three are called native and the others foreign. MOONCAKE_CONFIG_PATH may be set for another program,
+so it alone never makes kvlift join a pool. That takes a cluster_master, from a native source or the file of `config`.
 """
 
 import json
@@ -12,13 +18,13 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from kvlift.config.cluster import cluster_notices, settle_cluster
-from kvlift.config.entries import Entry, parse_entries
-from kvlift.config.files import File, read_file
+from kvlift.config.cluster import cluster_notices, resolve_cluster_settings
+from kvlift.config.entries import Entries, SettingEntry, parse_entries
+from kvlift.config.files import SettingsFile, read_settings_file
 from kvlift.config.foreign import Engine
 from kvlift.config.settings import SETTINGS_WITH_CONFIG, Settings
 from kvlift.config.values import LEAST_DISK
-from kvlift.config.variables import MOONCAKE_FILE, inherited_file, own_variables, vllm_variables
+from kvlift.config.variables import MOONCAKE_FILE, kvlift_variables, read_inherited_mooncake_file, vllm_variables
 from kvlift.errors import ConfigError
 from kvlift.urls import setting_without_secrets, without_secrets
 
@@ -31,20 +37,28 @@ def load_settings(
     ranks: int = 1,
     engine: Engine | None = None,
 ) -> Settings:
-    """A keyword of None is not given; a bad value fails even if overridden.
+    """Merge and check all sources. A keyword of None is not given, and a bad value fails even if it is overridden.
 
-    `ranks`, the engine's workers on this host, and `engine` turn the sizes in other programs' files into a host's.
+    `source` is what errors call the keywords. `ranks`, the engine's workers on this host, and `engine` turn the
+    sizes in other programs' files into sizes for the host.
     """
     notices: list[str] = []
-    named = (Entry(key, value, source) for key, value in keywords.items())
-    own = parse_entries(own_variables(environ, notices), SETTINGS_WITH_CONFIG)
-    own |= parse_entries(named, SETTINGS_WITH_CONFIG)
-    config = own.pop("config", None)
-    file = read_file(config.value, config.source, ranks, engine) if config else File("toml", {}, [])
-    notices += file.notices
-    own, foreign = (file.given | own, {}) if file.format == "toml" else (own, file.given)
+    native = parse_entries(kvlift_variables(environ, notices), SETTINGS_WITH_CONFIG)
+    keyword_entries = [SettingEntry(key, value, source) for key, value in keywords.items()]
+    native |= parse_entries(keyword_entries, SETTINGS_WITH_CONFIG)
 
-    master = (foreign | own).get("cluster_master")
+    file = SettingsFile("toml", {}, [])
+    config = native.pop("config", None)
+    if config:
+        file = read_settings_file(config.value, config.source, ranks, engine)
+    notices += file.notices
+    foreign: Entries = {}
+    if file.format == "toml":
+        native = file.entries | native
+    else:
+        foreign = file.entries
+
+    master = (foreign | native).get("cluster_master")
     if not master and environ.get(MOONCAKE_FILE):
         notices.append(
             f"{MOONCAKE_FILE} is set, but kvlift joins that pool only when asked: "
@@ -53,19 +67,15 @@ def load_settings(
     if master and master.value:
         # Two Mooncake files may describe two pools, so they are never mixed.
         if file.format != "json":
-            inherited = inherited_file(environ, notices, ranks, engine)
-            if not (theirs := inherited.get("cluster_master")) or theirs.value == master.value:
-                foreign = inherited | foreign
-            else:
-                notices.append(f"{theirs} is another pool than {master}, so that file is unused")
+            foreign = _inherited_entries(master, environ, notices, ranks, engine) | foreign
         foreign |= vllm_variables(environ)
-        notices += cluster_notices(foreign, own)
-    notices = [*map(without_secrets, notices)]
-    # Before the checks, as a notice may explain why one fails.
+        notices += cluster_notices(foreign, native)
+
+    # Notices are logged before the checks, since one may explain why a check fails.
+    notices = [without_secrets(notice) for notice in notices]
     for notice in notices:
         _warn_once(notice)
-
-    given = settle_cluster(foreign | own)
+    given = resolve_cluster_settings(foreign | native)
     _check_disk(given)
     return Settings(
         **{name: entry.value for name, entry in given.items()},
@@ -74,10 +84,36 @@ def load_settings(
     )
 
 
-def _check_disk(given: Mapping[str, Entry]) -> None:
-    size, folders = given.get("disk_size"), given.get("disk_path")
+def for_engine(keywords: Mapping[str, object]) -> Any:
+    """Check the keywords, and return those that are given as the plain JSON that an engine's arguments can carry."""
+    load_settings(keywords)
+    given = {key: value for key, value in keywords.items() if value is not None}
+    for key, value in given.items():
+        if isinstance(value, str) and setting_without_secrets(key, value) != value:
+            raise ConfigError(
+                f"{key} holds a password or token, and an engine logs its arguments: "
+                f"give it as KVLIFT_{key.upper()}, or in the file of `config`"
+            )
+    return json.loads(json.dumps(given, default=str))
+
+
+def _inherited_entries(
+    master: SettingEntry, environ: Mapping[str, str], notices: list[str], ranks: int, engine: Engine | None
+) -> Entries:
+    """The settings in the file of MOONCAKE_CONFIG_PATH, unless it describes another pool than `master`'s."""
+    inherited = read_inherited_mooncake_file(environ, notices, ranks, engine)
+    inherited_master = inherited.get("cluster_master")
+    if inherited_master and inherited_master.value != master.value:
+        notices.append(f"{inherited_master} is another pool than {master}, so that file is unused")
+        return {}
+    return inherited
+
+
+def _check_disk(given: Entries) -> None:
+    size = given.get("disk_size")
     if not size or not size.value:
         return
+    folders = given.get("disk_path")
     if not folders:
         raise ConfigError(f"{size} needs a disk_path: name a folder")
     if size.value < LEAST_DISK * len(folders.value):
@@ -87,15 +123,3 @@ def _check_disk(given: Mapping[str, Entry]) -> None:
 @cache
 def _warn_once(notice: str) -> None:
     logging.getLogger("kvlift").warning("%s", notice)
-
-
-def for_engine(keywords: Mapping[str, object]) -> Any:
-    """The keywords that are given, checked, as the plain JSON that an engine's arguments can carry."""
-    load_settings(keywords)
-    for key, value in keywords.items():
-        if isinstance(value, str) and setting_without_secrets(key, value) != value:
-            raise ConfigError(
-                f"{key} holds a password or token, and an engine logs its arguments: "
-                f"give it as KVLIFT_{key.upper()}, or in the file of `config`"
-            )
-    return json.loads(json.dumps({key: value for key, value in keywords.items() if value is not None}, default=str))

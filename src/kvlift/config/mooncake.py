@@ -1,15 +1,13 @@
 """Mooncake's JSON, as written for vLLM, SGLang or Mooncake itself."""
 
 import json
-from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from kvlift.config import values
-from kvlift.config.foreign import Reading, unique_keys
+from kvlift.config.foreign import ForeignSettings, KeyValues, unique_keys
 from kvlift.errors import ConfigError
 
-_SETTING_OF = {
+_SETTING_BY_KEY = {
     "master_server_address": "cluster_master",
     "master_server_addr": "cluster_master",
     "metadata_server": "cluster_metadata",
@@ -27,62 +25,81 @@ _SETTING_OF = {
     "tenant_id": "cluster_tenant",
     "local_hostname": "cluster_hostname",
 }
-_SWITCHES = {"enable": True, "disable": False}
+_OFFLOAD_WORDS = {"enable": True, "disable": False}
+_LMCACHE_KEYS = {"chunk_size", "max_local_cpu_size", "remote_url"}
 _POINT_TO_POINT = "is Mooncake's old point-to-point prefill/decode file, and has no master_server_address"
 
 
-def read_mooncake(data: bytes, reading: Reading) -> None:
-    table = _parse(data, reading.source)
-    standalone = table.pop("standalone_storage", None) or False
-    if reading.parse("standalone_storage", standalone, values.boolean):
-        reading.note("standalone_storage", "is read as the mode standalone-store: kvlift is a client of its own")
-        reading.take("cluster_mode", "standalone_storage", "standalone-store")
+def read_mooncake(data: bytes, foreign: ForeignSettings) -> None:
+    table = _parse_table(data, foreign.source)
+    standalone = table.pop("standalone_storage", None)
+    if standalone and foreign.parse("standalone_storage", standalone, values.boolean):
+        foreign.add_notice("standalone_storage", "is read as the mode standalone-store: kvlift is a client of its own")
+        foreign.add_setting("cluster_mode", "standalone_storage", "standalone-store")
         if table.pop("global_segment_size", None):
-            reading.unused("global_segment_size")
-    take_mooncake_keys(table, reading)
-    if "cluster_master" not in reading.given:
-        if table.keys() & {"chunk_size", "max_local_cpu_size", "remote_url"}:
-            raise ConfigError(f"{reading.source} has LMCache's keys: give its name the suffix .yaml")
-        fault = _POINT_TO_POINT if "prefill_url" in table else "has no master_server_address"
-        raise ConfigError(f"{reading.source} {fault}: name a Mooncake Store's master, or write kvlift's own TOML")
+            foreign.note_unused("global_segment_size")
+    read_mooncake_keys(table, foreign)
+    if "cluster_master" in foreign.entries:
+        return
+    if not _LMCACHE_KEYS.isdisjoint(table):
+        raise ConfigError(f"{foreign.source} has LMCache's keys: give its name the suffix .yaml")
+    fault = _POINT_TO_POINT if "prefill_url" in table else "has no master_server_address"
+    raise ConfigError(f"{foreign.source} {fault}: name a Mooncake Store's master, or write kvlift's own TOML")
 
 
-def take_mooncake_keys(table: Mapping[str, Any], reading: Reading) -> None:
+def read_mooncake_keys(table: KeyValues, foreign: ForeignSettings) -> None:
+    """Read Mooncake's keys, from its JSON or from the `extra_config` of LMCache's YAML."""
     for key, value in table.items():
-        # LMCache has each key with this prefix too.
-        name = _SETTING_OF.get(key.removeprefix("mooncake_"))
+        # LMCache also accepts each key with this prefix.
+        name = _SETTING_BY_KEY.get(key.removeprefix("mooncake_"))
         if name is None:
-            reading.unused(key, _SETTING_OF)
-        elif value is None or (not str(value).strip() and not name.endswith("_size")):
+            foreign.note_unused(key, _SETTING_BY_KEY)
+        elif _is_unset(name, value):
             continue
         elif name == "cluster_segment_size":
-            _take_segment(key, value, reading)
+            _read_segment_size(key, value, foreign)
         elif name == "cluster_buffer_size" and str(value) == "0":
-            reading.note(key, "is unused: kvlift's client needs a buffer")
+            foreign.add_notice(key, "is unused: kvlift's client needs a buffer")
         elif name == "cluster_device":
-            reading.take(name, key, _all_ranks_devices(value))
+            foreign.add_setting(name, key, _devices_of_all_ranks(value))
         elif name == "cluster_offload":
-            reading.take(name, key, _SWITCHES.get(str(value).lower(), value))
+            foreign.add_setting(name, key, _OFFLOAD_WORDS.get(str(value).lower(), value))
         else:
-            reading.take(name, key, value)
+            foreign.add_setting(name, key, value)
 
 
-def _take_segment(key: str, value: object, reading: Reading) -> None:
-    size = reading.parse(key, value, values.segment_size)
-    reading.take("cluster_segment_size", key, size if reading.engine == "sglang" else size * reading.ranks)
-    if size and reading.ranks > 1 and not reading.engine:
-        reading.note(key, "is counted for each rank, as by vLLM; SGLang would divide it among them")
+def _is_unset(name: str, value: object) -> bool:
+    """Null leaves any setting unset. So does a blank string, except that a blank size is an error."""
+    if value is None:
+        return True
+    return not str(value).strip() and not name.endswith("_size")
 
 
-def _all_ranks_devices(value: Any) -> object:
-    """SGLang may map each rank to its devices, in JSON within a string. One client serves all of kvlift's ranks."""
-    with suppress(TypeError, AttributeError, ValueError, RecursionError):
+def _read_segment_size(key: str, value: object, foreign: ForeignSettings) -> None:
+    size = foreign.parse(key, value, values.segment_size)
+    if foreign.engine != "sglang":
+        size *= foreign.ranks
+    foreign.add_setting("cluster_segment_size", key, size)
+    if size and foreign.ranks > 1 and not foreign.engine:
+        foreign.add_notice(key, "is counted for each rank, as by vLLM; SGLang would divide it among them")
+
+
+def _devices_of_all_ranks(value: Any) -> object:
+    """SGLang may map each rank to its devices, in JSON within a string. One client serves all of kvlift's ranks.
+
+    Any other value is returned as it is.
+    """
+    devices: list[str] = []
+    try:
         by_rank = value if isinstance(value, dict) else json.loads(value)
-        return list(dict.fromkeys(device for own in by_rank.values() for device in values.devices(own)))
-    return value
+        for rank_devices in by_rank.values():
+            devices += values.devices(rank_devices)
+    except (TypeError, AttributeError, ValueError, RecursionError):
+        return value
+    return list(dict.fromkeys(devices))
 
 
-def _parse(data: bytes, source: str) -> dict[str, Any]:
+def _parse_table(data: bytes, source: str) -> KeyValues:
     try:
         table = json.loads(data, object_pairs_hook=unique_keys)
     except json.JSONDecodeError as error:

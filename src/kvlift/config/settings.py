@@ -11,7 +11,10 @@ from kvlift.units import GIB, MIB
 
 
 class Setting(NamedTuple):
-    parse: Callable[[object], object]  # raises a ValueError that says what to write instead
+    """How one setting is read and explained."""
+
+    parse: Callable[[object], object]
+    """Raises a ValueError that says what to write instead."""
     help: str
 
     @property
@@ -20,7 +23,7 @@ class Setting(NamedTuple):
 
     @property
     def is_size(self) -> bool:
-        return self.parse in (values.host_size, values.disk_size, values.segment_size, values.memory)
+        return self.parse in (values.host_size, values.disk_size, values.segment_size, values.memory_size)
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Settings:
     ] = 64
     packing: Annotated[
         Literal["auto", "on", "off"],
-        Setting(values.switch, "Lossless packing: on, off or auto, which is on for GPU KV and off for CPU KV."),
+        Setting(values.on_off_auto, "Lossless packing: on, off or auto, which is on for GPU KV and off for CPU KV."),
     ] = "auto"
     pin_memory: Annotated[
         bool,
@@ -74,11 +77,13 @@ class Settings:
     ] = "learned"
     trace_path: Annotated[
         Path | None,
-        Setting(values.absolute, "A file to which the store adds an anonymous line for each request, for kvlift plan."),
+        Setting(
+            values.absolute_path, "A file to which the store adds an anonymous line for each request, for kvlift plan."
+        ),
     ] = None
     trace_size: Annotated[
         int,
-        Setting(values.memory, "The size of that file at which recording stops."),
+        Setting(values.memory_size, "The size of that file at which recording stops."),
     ] = 256 * MIB
     offload_prompt_only: Annotated[
         bool,
@@ -106,7 +111,7 @@ class Settings:
     ] = 4 * GIB
     cluster_buffer_size: Annotated[
         int,
-        Setting(values.memory, "The Mooncake client's own buffer, its local_buffer_size."),
+        Setting(values.memory_size, "The Mooncake client's own buffer, its local_buffer_size."),
     ] = 16 * MIB
     cluster_protocol: Annotated[
         str,
@@ -126,15 +131,15 @@ class Settings:
     ] = False
     cluster_offload_path: Annotated[
         Path | None,
-        Setting(values.absolute, "This host's folder for that offload, when it is embedded."),
+        Setting(values.absolute_path, "This host's folder for that offload, when it is embedded."),
     ] = None
     cluster_preferred_segment: Annotated[
         str | None,
-        Setting(values.name, "The segment that saves go to first, such as a nearby owner's HOST:PORT."),
+        Setting(values.text_line, "The segment that saves go to first, such as a nearby owner's HOST:PORT."),
     ] = None
     cluster_tenant: Annotated[
         str,
-        Setting(values.name, "Mooncake's tenant."),
+        Setting(values.text_line, "Mooncake's tenant."),
     ] = "default"
     cluster_hostname: Annotated[
         str | None,
@@ -142,7 +147,7 @@ class Settings:
     ] = None
     cluster_staging_size: Annotated[
         int,
-        Setting(values.memory, "The size of the buffer through which an owner reads its SSD."),
+        Setting(values.memory_size, "The size of the buffer through which an owner reads its SSD."),
     ] = 1280 * MIB
     cluster_staging_ratio: Annotated[
         float,
@@ -161,10 +166,10 @@ class Settings:
         Setting(values.deployment, "Hosts that give the same name share entries, and clear only those."),
     ] = "default"
 
-    # Where each setting that is not a default came from.
     sources: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
-    # What the sources held that is unused, unsupported or read in a way that may surprise. Already logged.
+    """Where each setting that is not a default came from."""
     notices: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    """What in the sources is unused, unsupported or read in a way that may surprise. These are already logged."""
 
 
 SETTINGS: Mapping[str, Setting] = {
@@ -172,7 +177,9 @@ SETTINGS: Mapping[str, Setting] = {
     for name, hint in get_type_hints(Settings, include_extras=True).items()
     if hasattr(hint, "__metadata__")
 }
-# Keywords and variables can also name the file. The file can't name another.
+"""By name, from the annotations of `Settings`."""
+
+# Keywords and variables can also name a file of settings. That file can't name another.
 SETTINGS_WITH_CONFIG = {
     **SETTINGS,
     "config": Setting(values.path, "A file of settings: kvlift's TOML, Mooncake's JSON or LMCache's YAML."),

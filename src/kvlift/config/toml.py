@@ -1,16 +1,18 @@
-"""kvlift's own file: reading it, and writing one that gives the same settings."""
+"""kvlift's TOML: reading a file, and writing one that gives the same settings."""
 
 import tomllib
 from pathlib import Path
 
-from kvlift.config.entries import Entry
+from kvlift.config.entries import SettingEntry
 from kvlift.config.settings import SETTINGS, Settings
 from kvlift.errors import ConfigError
 from kvlift.units import GIB, KIB, MIB, TIB
 from kvlift.urls import setting_without_secrets
 
+_UNITS = {"TB": TIB, "GB": GIB, "MB": MIB, "KB": KIB}
 
-def read_toml(data: bytes, source: str) -> list[Entry]:
+
+def read_toml(data: bytes, source: str) -> list[SettingEntry]:
     try:
         # Without a final newline, tomllib gives no line number for an error on the last line.
         table = tomllib.loads(data.decode("utf-8-sig") + "\n")
@@ -24,31 +26,47 @@ def read_toml(data: bytes, source: str) -> list[Entry]:
     for key, value in table.items():
         if isinstance(value, dict):
             raise ConfigError(f"{source} has a table {key!r}: put every setting at the top level")
-    return [Entry(key, value, source) for key, value in table.items()]
+    return [SettingEntry(key, value, source) for key, value in table.items()]
 
 
 def to_toml(settings: Settings) -> str:
-    """The settings that some source gave. Defaults are left out, so that they stay defaults, and secrets too."""
-    return "".join(
-        f"{name} = {_spell(name, getattr(settings, name))}\n" for name in SETTINGS if name in settings.sources
-    )
+    """The settings that some source gave. Defaults are left out, so that they stay defaults. Secrets are masked."""
+    lines = []
+    for name in SETTINGS:
+        if name in settings.sources:
+            lines.append(f"{name} = {_toml_value(name, getattr(settings, name))}\n")
+    return "".join(lines)
 
 
-def _spell(name: str, value: object) -> str:
+def _toml_value(name: str, value: object) -> str:
+    is_size = SETTINGS[name].is_size
     match value:
         case None:
-            return '"auto"' if SETTINGS[name].is_size else '"off"'
-        case int() if value and SETTINGS[name].is_size:
-            units = {"TB": TIB, "GB": GIB, "MB": MIB, "KB": KIB}
-            return next((f'"{value // size}{unit}"' for unit, size in units.items() if value % size == 0), str(value))
+            return '"auto"' if is_size else '"off"'
+        case int() if is_size and value:
+            return _toml_size(value)
         case tuple():
-            return f"[{', '.join(_spell(name, own) for own in value)}]"
+            items = ", ".join(_toml_value(name, item) for item in value)
+            return f"[{items}]"
         case str() | Path():
-            return f'"{"".join(_escape(name, char) for char in setting_without_secrets(name, str(value)))}"'
+            text = setting_without_secrets(name, str(value))
+            escaped = "".join(_escape(name, char) for char in text)
+            return f'"{escaped}"'
     return str(value).lower()
 
 
+def _toml_size(size: int) -> str:
+    """A size in the largest unit that gives it exactly."""
+    for unit, unit_bytes in _UNITS.items():
+        if size % unit_bytes == 0:
+            return f'"{size // unit_bytes}{unit}"'
+    return str(size)
+
+
 def _escape(name: str, char: str) -> str:
-    if "\ud800" <= char <= "\udfff":
+    is_surrogate = "\ud800" <= char <= "\udfff"
+    if is_surrogate:
         raise ConfigError(f"{name} is not UTF-8 text, so TOML can't hold it")
-    return char if char.isprintable() and char not in '"\\' else f"\\U{ord(char):08x}"
+    if char.isprintable() and char not in '"\\':
+        return char
+    return f"\\U{ord(char):08x}"

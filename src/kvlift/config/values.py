@@ -13,51 +13,78 @@ from typing import Literal, get_args
 from kvlift.units import MIB, parse_size
 from kvlift.urls import MASK
 
-MAX_FOLDERS, LEAST_DISK = 16, 8 * MIB
+MAX_FOLDERS = 16
+LEAST_DISK = 8 * MIB
+"""The smallest quota that one folder may have."""
 
 Writes = Literal["all", "hit", "evicted"]
 Eviction = Literal["learned", "lru"]
 Mode = Literal["embedded", "standalone-store"]
 
-_BOOLEANS = {
-    **dict.fromkeys(("true", "yes", "on", "1"), True),
-    **dict.fromkeys(("false", "no", "off", "0"), False),
+_TRUE_WORDS = ("true", "yes", "on", "1")
+_FALSE_WORDS = ("false", "no", "off", "0")
+_SECONDS_BY_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_MODE_BY_WORD = {
+    "embedded": "embedded",
+    "real-client": "embedded",
+    "standalone-store": "standalone-store",
+    "owner-client": "standalone-store",
 }
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_MODES = {
-    **dict.fromkeys(("embedded", "real-client"), "embedded"),
-    **dict.fromkeys(("standalone-store", "owner-client"), "standalone-store"),
-}
+_USUAL_PROTOCOLS = ("tcp", "rdma")
 # Which of these work depends on how Mooncake was built.
-_PROTOCOLS = (
-    *("tcp", "rdma", "efa", "nvmeof", "nvlink", "nvlink_intra", "musa", "hip", "barex", "cxl", "ascend"),
-    *("ub", "ubshmem", "maca", "sunrise_link", "rpc_only"),
+_OTHER_PROTOCOLS = (
+    "efa",
+    "nvmeof",
+    "nvlink",
+    "nvlink_intra",
+    "musa",
+    "hip",
+    "barex",
+    "cxl",
+    "ascend",
+    "ub",
+    "ubshmem",
+    "maca",
+    "sunrise_link",
+    "rpc_only",
 )
-_ADDRESS = re.compile(r"(?:[\w.-]+|\[[\w:.%]+\]|[\da-f]*:[\da-f]*:[\da-f:.]*)(?::(?P<port>\d{1,5}))?", re.I | re.A)
+_HOST_AND_PORT = re.compile(
+    r"""
+    (?: [\w.-]+                           # a name, or IPv4
+      | \[[\w:.%]+\]                      # IPv6 in brackets
+      | [\da-f]*:[\da-f]*:[\da-f:.]* )    # bare IPv6
+    (?: :(?P<port>\d{1,5}) )?
+    """,
+    re.IGNORECASE | re.ASCII | re.VERBOSE,
+)
+# Replicated masters are found through a coordinator, as in etcd://HOST:PORT;HOST:PORT.
+_COORDINATOR_URL = re.compile(r"(?!lm:|https?:|mooncakestore:)[a-z\d]+://[!-~]+")
+_DEVICE_NAMES = re.compile(r"\s*[\w.:,-]+\s*", re.ASCII)
+# One slash is enough, since `Path` turns s3://bucket into s3:/bucket.
+_URL_START = re.compile(r"[a-z][a-z\d+.-]+:/", re.IGNORECASE | re.ASCII)
+# As a path, each of these would become a folder of that name in the working directory.
+_NOT_PATHS = ("auto", "false", "no", "none", "null", "off", "on", "true", "yes")
 
-# `Path` turns s3://bucket into s3:/bucket.
-_URL = re.compile(r"[a-z][a-z\d+.-]+:/", re.I | re.A)
-# Each of these would become a folder of that name in the working directory.
-_NO_PATHS = ("auto", "false", "no", "none", "null", "off", "on", "true", "yes")
+
+def as_list(value: object) -> Sequence[object]:
+    """The items of a list or of a string with commas. Anything else is one item."""
+    if isinstance(value, str):
+        return value.split(",")
+    if isinstance(value, list | tuple):
+        return value
+    return [value]
 
 
 def _word(value: object) -> str:
     return str(value).strip().lower()
 
 
-def items(value: object) -> Sequence[object]:
-    return value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
-
-
-def host_size(value: object) -> int | None:
-    if _word(value) == "auto":
-        return None
-    if parse_size(value) == 0:
-        raise ValueError('kvlift always needs host memory; write "auto", or at least "1MB"')
-    return memory(value)
+# Numbers
 
 
 def integer(low: int, high: int) -> Callable[[object], int]:
+    """A parser of the whole numbers from `low` to `high`."""
+
     def parse(value: object) -> int:
         word = _word(value)
         if not (word.isdecimal() and low <= int(word) <= high):
@@ -67,18 +94,112 @@ def integer(low: int, high: int) -> Callable[[object], int]:
     return parse
 
 
-def boolean(value: object) -> bool:
-    if _word(value) not in _BOOLEANS:
-        raise ValueError("write true or false")
-    return _BOOLEANS[_word(value)]
+def ratio(value: object) -> float:
+    word = _word(value)
+    is_number = re.fullmatch(r"\d*\.?\d+(e-\d+)?", word)
+    if not (is_number and 0 < float(word) <= 1):
+        raise ValueError("write a number above 0 and at most 1, such as 0.9")
+    return float(word)
 
 
-def switch(value: object) -> str:
+def duration(value: object) -> float:
+    """In seconds."""
+    match = re.fullmatch(r"(?P<number>\d{1,10}(?:\.\d+)?)\s*(?P<unit>[smhd]?)", _word(value))
+    if match:
+        seconds = float(match["number"]) * _SECONDS_BY_UNIT[match["unit"]]
+        if seconds >= 1:
+            return seconds
+    raise ValueError('write a second or more, as in "90s", "30m", "12h" or "7d"')
+
+
+# Sizes, in bytes. None stands for "auto".
+
+
+def memory_size(value: object) -> int:
+    size = parse_size(value)
+    if size >= MIB:
+        return size
+    is_bare_number = _word(value) == str(size)
+    if size and is_bare_number:
+        raise ValueError(f'a bare number counts bytes, and the least is 1 MiB; did you mean "{size}GB"?')
+    raise ValueError('write at least "1MB"')
+
+
+def host_size(value: object) -> int | None:
     if _word(value) == "auto":
+        return None
+    if parse_size(value) == 0:
+        raise ValueError('kvlift always needs host memory; write "auto", or at least "1MB"')
+    return memory_size(value)
+
+
+def disk_size(value: object) -> int | None:
+    if _word(value) == "auto":
+        return None
+    size = parse_size(value)
+    if size < LEAST_DISK:
+        raise ValueError('write at least "8MB", with its unit; for no disk, leave disk_path out')
+    return size
+
+
+def segment_size(value: object) -> int:
+    if parse_size(value) == 0:
+        return 0
+    return memory_size(value)
+
+
+# Choices
+
+
+def boolean(value: object) -> bool:
+    word = _word(value)
+    if word in _TRUE_WORDS:
+        return True
+    if word in _FALSE_WORDS:
+        return False
+    raise ValueError("write true or false")
+
+
+def on_off_auto(value: object) -> str:
+    word = _word(value)
+    if word in _TRUE_WORDS:
+        return "on"
+    if word in _FALSE_WORDS:
+        return "off"
+    if word == "auto":
         return "auto"
-    if _word(value) not in _BOOLEANS:
-        raise ValueError('write "auto", "on" or "off"')
-    return "on" if boolean(value) else "off"
+    raise ValueError('write "auto", "on" or "off"')
+
+
+def writes(value: object) -> str:
+    word = _word(value)
+    if word not in get_args(Writes):
+        raise ValueError('write "all", "hit" or "evicted"')
+    return word
+
+
+def eviction(value: object) -> str:
+    word = _word(value)
+    if word not in get_args(Eviction):
+        raise ValueError('write "learned" or "lru"')
+    return word
+
+
+def mode(value: object) -> str:
+    word = _word(value)
+    if word not in _MODE_BY_WORD:
+        raise ValueError('write "embedded" or "standalone-store"')
+    return _MODE_BY_WORD[word]
+
+
+def protocol(value: object) -> str:
+    word = _word(value)
+    if word not in _USUAL_PROTOCOLS + _OTHER_PROTOCOLS:
+        raise ValueError(f'write "tcp" or "rdma", or another of Mooncake\'s: {", ".join(_OTHER_PROTOCOLS)}')
+    return word
+
+
+# Paths
 
 
 def path(value: object) -> Path:
@@ -86,130 +207,84 @@ def path(value: object) -> Path:
     if not isinstance(text, str) or not text.strip() or "\0" in text:
         raise ValueError("write a path, or leave the setting out")
     text = os.path.expanduser(text.strip())
-    if _URL.match(text):
+    if _URL_START.match(text):
         raise ValueError("write a path on this host, such as /mnt/nvme/kv, not a URL")
-    if isinstance(value, str) and text.lower() in _NO_PATHS:
-        raise ValueError(f"write a path, such as ./{text}, or leave the setting out")
-    if isinstance(value, str) and text.startswith(("[", '"', "'", "$", "~")):
-        raise ValueError("write the path out, without quotes, brackets, variables or the ~ of an unknown user")
+    # A `Path` is surely meant as one, while a string may be a mistake.
+    if isinstance(value, str):
+        if text.lower() in _NOT_PATHS:
+            raise ValueError(f"write a path, such as ./{text}, or leave the setting out")
+        if text.startswith(("[", '"', "'", "$", "~")):
+            raise ValueError("write the path out, without quotes, brackets, variables or the ~ of an unknown user")
     return Path(text)
 
 
-def absolute(value: object) -> Path:
+def absolute_path(value: object) -> Path:
     return path(value).absolute()
 
 
 def folders(value: object) -> tuple[Path, ...]:
-    paths = tuple(map(absolute, items(value)))
-    if not 0 < len(set(map(os.path.realpath, paths))) == len(paths) <= MAX_FOLDERS:
+    paths = tuple(absolute_path(item) for item in as_list(value))
+    real_paths = {os.path.realpath(folder) for folder in paths}
+    if len(real_paths) < len(paths) or not 1 <= len(paths) <= MAX_FOLDERS:
         raise ValueError(f"write 1 to {MAX_FOLDERS} different folders")
     return paths
 
 
-def disk_size(value: object) -> int | None:
-    if _word(value) == "auto":
-        return None
-    if (size := parse_size(value)) < LEAST_DISK:
-        raise ValueError('write at least "8MB", with its unit; for no disk, leave disk_path out')
-    return size
+# Names and addresses
 
 
-def writes(value: object) -> str:
-    if _word(value) not in get_args(Writes):
-        raise ValueError('write "all", "hit" or "evicted"')
-    return _word(value)
-
-
-def eviction(value: object) -> str:
-    if _word(value) not in get_args(Eviction):
-        raise ValueError('write "learned" or "lru"')
-    return _word(value)
-
-
-def duration(value: object) -> float:
-    match = re.fullmatch(r"(\d{1,10}(?:\.\d+)?)\s*([smhd]?)", _word(value))
-    if not match or (seconds := float(match[1]) * _SECONDS[match[2]]) < 1:
-        raise ValueError('write a second or more, as in "90s", "30m", "12h" or "7d"')
-    return seconds
-
-
-def name(value: object) -> str:
+def text_line(value: object) -> str:
     text = str(value).strip()
     if type(value) not in (str, int) or not text or not text.isprintable():
         raise ValueError("write one line of text, or leave the setting out")
     return text
 
 
-def address(value: object) -> str:
-    if MASK in (text := name(value)):
-        raise ValueError(f"write the password or token in place of {MASK}")
-    return text
-
-
 def deployment(value: object) -> str:
-    if len(text := name(value)) > 64:
+    text = text_line(value)
+    if len(text) > 64:
         raise ValueError("write at most 64 characters")
     return text
 
 
-def _is_address(text: str) -> bool:
-    match = _ADDRESS.fullmatch(text)
-    return bool(match and not text.isdecimal() and 0 < int(match["port"] or 1) < 2**16)
+def devices(value: object) -> tuple[str, ...]:
+    if not _word(value):
+        return ()
+    names = as_list(value)
+    if not all(isinstance(name, str) and _DEVICE_NAMES.fullmatch(name) for name in names):
+        raise ValueError('write the names of network devices, as in "mlx5_0,mlx5_1"')
+    return tuple(text_line(name) for name in names)
+
+
+def address(value: object) -> str:
+    text = text_line(value)
+    # `kvlift config --toml` writes the mask in place of a secret.
+    if MASK in text:
+        raise ValueError(f"write the password or token in place of {MASK}")
+    return text
 
 
 def hostname(value: object) -> str:
-    if not _is_address(text := name(value)):
+    text = text_line(value)
+    if not _is_host(text):
         raise ValueError("write HOST or HOST:PORT")
     return text
 
 
 def master(value: object) -> str | None:
-    if _BOOLEANS.get(_word(value)) is False:
+    """None turns the cluster off."""
+    if _word(value) in _FALSE_WORDS:
         return None
     text = str(value).strip()
-    # Replicated masters are found through a coordinator, as in etcd://HOST:PORT;HOST:PORT.
-    if not (re.fullmatch(r"(?!lm:|https?:|mooncakestore:)[a-z\d]+://[!-~]+", text) or _has_port(text)):
+    is_host_with_port = _is_host(text) and text.rpartition(":")[2].isdecimal()
+    if not (is_host_with_port or _COORDINATOR_URL.fullmatch(text)):
         raise ValueError('write HOST:PORT, where Mooncake\'s usual port is 50051, or "off"')
     return address(text)
 
 
-def _has_port(text: str) -> bool:
-    return _is_address(text) and text.rpartition(":")[2].isdecimal()
-
-
-def mode(value: object) -> str:
-    if _word(value) not in _MODES:
-        raise ValueError('write "embedded" or "standalone-store"')
-    return _MODES[_word(value)]
-
-
-def memory(value: object) -> int:
-    size = parse_size(value)
-    if size >= MIB:
-        return size
-    if size and _word(value) == str(size):
-        raise ValueError(f'a bare number counts bytes, and the least is 1 MiB; did you mean "{size}GB"?')
-    raise ValueError('write at least "1MB"')
-
-
-def segment_size(value: object) -> int:
-    return parse_size(value) and memory(value)
-
-
-def protocol(value: object) -> str:
-    if _word(value) not in _PROTOCOLS:
-        raise ValueError(f'write "tcp" or "rdma", or another of Mooncake\'s: {", ".join(_PROTOCOLS[2:])}')
-    return _word(value)
-
-
-def devices(value: object) -> tuple[str, ...]:
-    given = () if _word(value) == "" else items(value)
-    if not all(isinstance(own, str) and re.fullmatch(r"\s*[\w.:,-]+\s*", own, re.A) for own in given):
-        raise ValueError('write the names of network devices, as in "mlx5_0,mlx5_1"')
-    return tuple(map(name, given))
-
-
-def ratio(value: object) -> float:
-    if not (re.fullmatch(r"\d*\.?\d+(e-\d+)?", _word(value)) and 0 < float(_word(value)) <= 1):
-        raise ValueError("write a number above 0 and at most 1, such as 0.9")
-    return float(_word(value))
+def _is_host(text: str) -> bool:
+    """Whether this is HOST or HOST:PORT. A number alone is a port without its host."""
+    match = _HOST_AND_PORT.fullmatch(text)
+    if not match or text.isdecimal():
+        return False
+    return match["port"] is None or 0 < int(match["port"]) < 2**16

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from kvlift.config.cluster import settle_cluster
-from kvlift.config.entries import NEAR_MISS, Entry, closest
+from kvlift.config.cluster import resolve_cluster_settings
+from kvlift.config.entries import TYPO_SIMILARITY, Entries, SettingEntry, closest_name
 from kvlift.config.files import read_small_file
-from kvlift.config.foreign import Engine, Reading
+from kvlift.config.foreign import Engine, ForeignSettings
 from kvlift.config.mooncake import read_mooncake
 from kvlift.config.settings import SETTINGS, SETTINGS_WITH_CONFIG
 from kvlift.errors import ConfigError
@@ -15,9 +15,9 @@ from kvlift.errors import ConfigError
 MOONCAKE_FILE = "MOONCAKE_CONFIG_PATH"
 
 _PREFIX = "KVLIFT_"
-# What Kubernetes sets beside a service such as kvlift-cluster-master.
-_INJECTED = re.compile(r"_(port|service_host)(_|$)")
-_VLLM = {
+_SET_BY_KUBERNETES = re.compile(r"_(port|service_host)(_|$)")
+"""Part of the variables that Kubernetes sets for a service such as kvlift-cluster-master."""
+_SETTING_BY_VLLM_VARIABLE = {
     "MOONCAKE_PREFERRED_SEGMENT": "cluster_preferred_segment",
     "MOONCAKE_REQUESTER_LOCAL_HOSTNAME": "cluster_hostname",
     "VLLM_MOONCAKE_DISK_STAGING_USABLE_RATIO": "cluster_staging_ratio",
@@ -25,48 +25,60 @@ _VLLM = {
 }
 
 
-def own_variables(environ: Mapping[str, str], notices: list[str]) -> Iterator[Entry]:
-    """Kubernetes sets KVLIFT_PORT and more beside a service of that name, so only near misses may fail."""
+def kvlift_variables(environ: Mapping[str, str], notices: list[str]) -> Iterator[SettingEntry]:
+    """The `KVLIFT_*` variables, not yet parsed.
+
+    An unknown one is an error only if it looks like a typo, and otherwise gets a notice. The reason is that Kubernetes
+    sets KVLIFT_PORT and more if a service is called kvlift.
+    """
     ignored = []
     for variable, value in sorted(environ.items()):
         if not variable.upper().startswith(_PREFIX):
             continue
         name = variable[len(_PREFIX) :].lower()
-        close = closest(name, SETTINGS_WITH_CONFIG)
-        hint = f" (did you mean {_PREFIX}{close.upper()}?)" if close else ""
         if name in SETTINGS_WITH_CONFIG:
-            yield Entry(name, value, variable)
-        elif closest(name, SETTINGS_WITH_CONFIG, NEAR_MISS) and not _INJECTED.search(name):
-            raise ConfigError(f"unknown variable {variable!r}{hint}")
-        else:
-            ignored.append(f"{variable!r}{hint}")
+            yield SettingEntry(name, value, variable)
+            continue
+        description = repr(variable)
+        closest = closest_name(name, SETTINGS_WITH_CONFIG)
+        if closest:
+            description += f" (did you mean {_PREFIX}{closest.upper()}?)"
+        if closest_name(name, SETTINGS_WITH_CONFIG, TYPO_SIMILARITY) and not _SET_BY_KUBERNETES.search(name):
+            raise ConfigError(f"unknown variable {description}")
+        ignored.append(description)
     if ignored:
         notices.append(f"ignoring variables that are not kvlift settings: {', '.join(ignored)}")
 
 
-def vllm_variables(environ: Mapping[str, str]) -> dict[str, Entry]:
-    return {
-        name: Entry(name, value, variable).parsed(SETTINGS[name].parse)
-        for variable, name in _VLLM.items()
-        if (value := environ.get(variable, "").strip())
-    }
+def vllm_variables(environ: Mapping[str, str]) -> Entries:
+    """The settings that the variables of vLLM's Mooncake connector give."""
+    entries = {}
+    for variable, name in _SETTING_BY_VLLM_VARIABLE.items():
+        value = environ.get(variable, "").strip()
+        if value:
+            entries[name] = SettingEntry(name, value, variable).parsed(SETTINGS[name].parse)
+    return entries
 
 
-def inherited_file(
+def read_inherited_mooncake_file(
     environ: Mapping[str, str], notices: list[str], ranks: int, engine: Engine | None
-) -> dict[str, Entry]:
-    """The file may be meant for another program, so no fault in it stops kvlift: it is used whole or not at all."""
-    if not (path := environ.get(MOONCAKE_FILE)):
+) -> Entries:
+    """The settings in the file of MOONCAKE_CONFIG_PATH.
+
+    That file may be meant for another program, so no fault in it stops kvlift: it is used whole or not at all.
+    """
+    path = environ.get(MOONCAKE_FILE)
+    if not path:
         return {}
-    reading = Reading(f"the file {path!r} of {MOONCAKE_FILE}", ranks, engine)
+    foreign = ForeignSettings(f"the file {path!r} of {MOONCAKE_FILE}", ranks, engine)
     try:
-        read_mooncake(read_small_file(Path(path)), reading)
-        settle_cluster(reading.given)
+        read_mooncake(read_small_file(Path(path)), foreign)
+        resolve_cluster_settings(foreign.entries)
     except OSError as error:
         notices.append(f"ignoring {MOONCAKE_FILE}: can't read {path!r}: {error.strerror or error}")
+        return {}
     except ConfigError as error:
         notices.append(f"ignoring {MOONCAKE_FILE}: {error}")
-    else:
-        notices += reading.notices
-        return reading.given
-    return {}
+        return {}
+    notices += foreign.notices
+    return foreign.entries
