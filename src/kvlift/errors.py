@@ -7,7 +7,8 @@ class KVLiftError(Exception):
     """Base of every error that kvlift raises on purpose. Its message shows no password or token of a URL."""
 
     def __init__(self, *parts: object) -> None:
-        super().__init__(*(without_secrets(part) if isinstance(part, str) else part for part in parts))
+        masked_parts = [without_secrets(part) if isinstance(part, str) else part for part in parts]
+        super().__init__(*masked_parts)
 
 
 class ConfigError(KVLiftError):

@@ -6,11 +6,11 @@ import sys
 log = logging.getLogger("kvlift")
 
 
-def announce(what: str) -> None:
-    """Log what is worth seeing by default. It gets through unless the program has said otherwise about our logger."""
+def announce(message: str) -> None:
+    """Log a line that is worth seeing by default. It is shown unless the program has silenced the `kvlift` logger."""
     if log.level == logging.NOTSET and log.parent is logging.root:
         log.setLevel(logging.INFO)
     if log.hasHandlers():
-        log.info("kvlift: %s", what)
+        log.info("kvlift: %s", message)
     elif log.isEnabledFor(logging.INFO):
-        print(f"kvlift: {what}", file=sys.stderr)
+        print(f"kvlift: {message}", file=sys.stderr)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """Counters since the cache was made, then the store's present contents (zero while it is down)."""
+    """A cache's counters, and the figures of its store."""
 
+    # What this cache has done since it was made.
     lookups: int = 0
     loaded_tokens: int = 0
     saved_chunks: int = 0
@@ -18,6 +19,7 @@ class Stats:
     """Faults at run time. Each cost a miss or a save."""
     reconnects: int = 0
 
+    # From here on, the store's figures. They are zero while it is down.
     capacity_bytes: int = 0
     chunks: int = 0
     kv_bytes: int = 0
@@ -25,6 +27,7 @@ class Stats:
     stored_bytes: int = 0
     """The room that it takes in the store."""
     promised_bytes: int = 0
+    """The room of the chunks that are kept from eviction, because a lookup has found them."""
     leases: int = 0
 
     disk_capacity_bytes: int = 0

@@ -3,7 +3,10 @@
 import re
 from fractions import Fraction
 
-KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
+KIB = 2**10
+MIB = 2**20
+GIB = 2**30
+TIB = 2**40
 
 _UNITS = {"K": KIB, "M": MIB, "G": GIB, "T": TIB}
 _SIZE = re.compile(
@@ -29,9 +32,9 @@ def parse_size(value: object) -> int:
     return int(number)
 
 
-def format_size(n: int) -> str:
-    """`n` bytes in the largest unit that fits: "1.50 GiB", "512 B"."""
-    for prefix, unit in reversed(_UNITS.items()):
-        if abs(n) >= unit:
-            return f"{n / unit:.2f} {prefix}iB"
-    return f"{n} B"
+def format_size(num_bytes: int) -> str:
+    """A size in the largest unit that fits: "1.50 GiB", "512 B"."""
+    for prefix, unit_bytes in reversed(_UNITS.items()):
+        if abs(num_bytes) >= unit_bytes:
+            return f"{num_bytes / unit_bytes:.2f} {prefix}iB"
+    return f"{num_bytes} B"

@@ -136,7 +136,7 @@ def test_more_memory_than_there_is():
 
 
 def test_the_settings_of_a_running_store_are_no_failure(monkeypatch):
-    monkeypatch.setattr(memory, "_tightest", lambda _: memory._Room(10 * MIB, None))
+    monkeypatch.setattr(memory, "_least_free_memory", lambda _: memory._FreeMemory(10 * MIB, None))
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         monkeypatch.setattr(tempfile, "tempdir", folder)
         assert found(host.memory, host_size="8MB").startswith("ok")
@@ -147,7 +147,7 @@ def test_the_settings_of_a_running_store_are_no_failure(monkeypatch):
 
 
 def test_a_running_stores_memory_counts_as_room_for_a_segment(monkeypatch):
-    monkeypatch.setattr(memory, "_tightest", lambda _: memory._Room(60 * MIB, None))
+    monkeypatch.setattr(memory, "_least_free_memory", lambda _: memory._FreeMemory(60 * MIB, None))
     monkeypatch.setattr(cluster, "_ask_master", lambda _: "the master was asked")
     settings = load_settings({"host_size": "64MB", "cluster_master": "127.0.0.1:1", "cluster_segment_size": "32MB"})
     for held, expected in ((0, "available beside host_size"), (64 * MIB, "the master was asked")):

@@ -12,7 +12,8 @@ from hashlib import sha256
 
 from kvlift.errors import UsageError
 
-SPACE_BYTES = DIGEST_BYTES = 16
+SPACE_BYTES = 16
+DIGEST_BYTES = 16
 KEY_BYTES = SPACE_BYTES + DIGEST_BYTES
 MAX_KEYS = 1 << 18
 """The most keys that one prefix may have, over all its shards."""
@@ -33,30 +34,37 @@ class Hashes:
 
 
 def space(description: object) -> bytes:
-    """The digest of any JSON value."""
-    return sha256(json.dumps(description, separators=(",", ":")).encode()).digest()[:SPACE_BYTES]
+    """The first half of a key: the digest of a description, which may be any JSON value."""
+    text = json.dumps(description, separators=(",", ":"))
+    return sha256(text.encode()).digest()[:SPACE_BYTES]
 
 
 def of_tokens(tokens: bytes, chunk_tokens: int, salt: str | None) -> Iterator[bytes]:
-    """The prefix hash at the end of each whole chunk. `tokens` are little-endian uint32."""
-    step = 4 * chunk_tokens
-    return _chain(_seed("tokens", salt), (tokens[end - step : end] for end in range(step, len(tokens) + 1, step)))
+    """The prefix digest at the end of each whole chunk, hashed on demand. `tokens` are little-endian uint32."""
+    chunk_bytes = 4 * chunk_tokens
+    chunk_ends = range(chunk_bytes, len(tokens) + 1, chunk_bytes)
+    chunks = (tokens[end - chunk_bytes : end] for end in chunk_ends)
+    return _prefix_digests(_seed("tokens", salt), chunks)
 
 
 def of_hashes(hashes: Hashes, chunk_tokens: int, salt: str | None) -> Iterator[bytes]:
-    step = chunk_tokens // hashes.tokens_each
+    """The prefix digest at the end of each whole chunk, from an engine's hashes in place of the tokens."""
+    hashes_per_chunk = chunk_tokens // hashes.tokens_each
+    # Each hash follows its length, so that no two lists of hashes give the same bytes.
     framed = [len(value).to_bytes(4, "little") + value for value in hashes.values]
-    chunks = (b"".join(framed[end - step : end]) for end in range(step, len(framed) + 1, step))
-    return _chain(_seed(f"hashes/{hashes.tokens_each}", salt), chunks)
+    chunk_ends = range(hashes_per_chunk, len(framed) + 1, hashes_per_chunk)
+    chunks = (b"".join(framed[end - hashes_per_chunk : end]) for end in chunk_ends)
+    return _prefix_digests(_seed(f"hashes/{hashes.tokens_each}", salt), chunks)
 
 
-def _chain(seed: bytes, chunks: Iterable[bytes]) -> Iterator[bytes]:
+def _prefix_digests(seed: bytes, chunks: Iterable[bytes]) -> Iterator[bytes]:
     # One running hash, read out at each chunk's end, costs half as much as hashing parent and chunk anew.
-    running = sha256(seed)
+    running_hash = sha256(seed)
     for chunk in chunks:
-        running.update(chunk)
-        yield running.digest()[:DIGEST_BYTES]
+        running_hash.update(chunk)
+        yield running_hash.digest()[:DIGEST_BYTES]
 
 
 def _seed(kind: str, salt: str | None) -> bytes:
-    return sha256((kind if salt is None else f"{kind}:{salt}").encode(errors="surrogatepass")).digest()
+    text = kind if salt is None else f"{kind}:{salt}"
+    return sha256(text.encode(errors="surrogatepass")).digest()

@@ -12,39 +12,42 @@ from typing import NamedTuple
 from kvlift.errors import ConfigError
 from kvlift.units import KIB, MIB, format_size
 
-_PAGE = 4 * KIB
+_PAGE_BYTES = 4 * KIB
 
 
-class _Room(NamedTuple):
-    free: int
-    limit: int | None  # of the cgroup that leaves this much; None for the host
+class _FreeMemory(NamedTuple):
+    num_bytes: int
+    cgroup_limit: int | None
+    """The limit of the cgroup that leaves this much. None if it is what the host has."""
 
 
-class _Hierarchy(NamedTuple):
+class _CgroupFiles(NamedTuple):
+    """Where one version of cgroups keeps the figures of its memory controller."""
+
     mount: str
-    limit: str
-    usage: str
-    # The file LRU lists. The `cache` and `file` counters would include shared memory, which can't be dropped.
-    reclaimable: tuple[str, str]
+    limit_file: str
+    usage_file: str
+    reclaimable_counters: tuple[str, str]
+    """The file LRU lists. The `cache` and `file` counters would include shared memory, which can't be dropped."""
 
 
-_V1 = _Hierarchy(
+_CGROUP_V1 = _CgroupFiles(
     mount="sys/fs/cgroup/memory",
-    limit="memory.limit_in_bytes",
-    usage="memory.usage_in_bytes",
-    reclaimable=("total_active_file", "total_inactive_file"),
+    limit_file="memory.limit_in_bytes",
+    usage_file="memory.usage_in_bytes",
+    reclaimable_counters=("total_active_file", "total_inactive_file"),
 )
-_V2 = _Hierarchy(
+_CGROUP_V2 = _CgroupFiles(
     mount="sys/fs/cgroup",
-    limit="memory.max",
-    usage="memory.current",
-    reclaimable=("active_file", "inactive_file"),
+    limit_file="memory.max",
+    usage_file="memory.current",
+    reclaimable_counters=("active_file", "inactive_file"),
 )
 
 
 def available(root: Path = Path("/")) -> int:
-    """Bytes that both the host and every cgroup above this process can still give. File cache is free."""
-    return _tightest(root).free
+    """Bytes that both the host and every cgroup above this process can still give. File cache counts as free."""
+    return _least_free_memory(root).num_bytes
 
 
 def arena_size(requested: int | None, claimed: int, root: Path = Path("/")) -> int:
@@ -52,79 +55,107 @@ def arena_size(requested: int | None, claimed: int, root: Path = Path("/")) -> i
 
     `claimed` is what other stores were given and have not touched, so the kernel still reports it as free.
     """
-    room = _tightest(root)
-    left = max(room.free - claimed, 0)
-    size = left // 4 // MIB * MIB if requested is None else requested
-    for flag, most in _ulimit_rooms().items():
-        if requested is None and most >= 4 * MIB:
-            size = min(size, most // 4 // MIB * MIB)
-        elif size > most:
+    free = _least_free_memory(root)
+    bytes_left = max(free.num_bytes - claimed, 0)
+    size = _automatic_size(bytes_left) if requested is None else requested
+    for flag, max_size in _max_sizes_by_ulimit().items():
+        if requested is None and _automatic_size(max_size):
+            size = min(size, _automatic_size(max_size))
+        elif size > max_size:
             raise ConfigError(
-                f"host_size is {format_size(size)}, but `ulimit {flag}` leaves room for only {format_size(most)}: "
+                f"host_size is {format_size(size)}, but `ulimit {flag}` leaves room for only {format_size(max_size)}: "
                 "raise that limit or lower host_size"
             )
-    if 0 < size <= left:
-        return size // _PAGE * _PAGE
+    if 0 < size <= bytes_left:
+        return size // _PAGE_BYTES * _PAGE_BYTES
 
-    asked = "automatic" if requested is None else format_size(requested)
-    problem = f"host_size is {asked}, but only {format_size(left)} of memory is available"
-    if room.limit is not None:
-        problem += f" under the container's limit of {format_size(room.limit)}"
+    shown_size = "automatic"
+    if requested is not None:
+        shown_size = format_size(requested)
+    problem = f"host_size is {shown_size}, but only {format_size(bytes_left)} of memory is available"
+    fix = "free some memory"
+    if free.cgroup_limit is not None:
+        problem += f" under the container's limit of {format_size(free.cgroup_limit)}"
+        fix = "raise the limit"
     if claimed:
         problem += f", after {format_size(claimed)} set aside for other kvlift stores"
-    fix = "free some memory" if room.limit is None else "raise the limit"
-    raise ConfigError(f"{problem}: {fix}" + (" or lower host_size" if requested else ""))
+    if requested:
+        fix += " or lower host_size"
+    raise ConfigError(f"{problem}: {fix}")
 
 
-def _ulimit_rooms() -> dict[str, int]:
+def _automatic_size(free_bytes: int) -> int:
+    """A quarter, in whole MiB."""
+    return free_bytes // 4 // MIB * MIB
+
+
+def _max_sizes_by_ulimit() -> dict[str, int]:
     """The largest arena under each limit that is set. An arena is a file in memory, which every client maps."""
-    rooms = {}
-    if (file_size := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
-        rooms["-f"] = file_size
-    if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        mapped = int(Path("/proc/self/statm").read_text().split()[0]) * _PAGE
-        rooms["-v"] = max(address_space - mapped, 0)
-    return rooms
+    max_sizes = {}
+    max_file_size, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if max_file_size != resource.RLIM_INFINITY:
+        max_sizes["-f"] = max_file_size
+    max_address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if max_address_space != resource.RLIM_INFINITY:
+        mapped_pages = int(Path("/proc/self/statm").read_text().split()[0])
+        max_sizes["-v"] = max(max_address_space - mapped_pages * _PAGE_BYTES, 0)
+    return max_sizes
 
 
-def _tightest(root: Path) -> _Room:
-    host = _Room(_counters(root / "proc/meminfo")["MemAvailable:"] * KIB, None)
-    return min([host, *_cgroup_rooms(root)], key=lambda room: room.free)
+def _least_free_memory(root: Path) -> _FreeMemory:
+    """What is free on the host or in one of this process's cgroups, whichever is least."""
+    host_bytes = _read_counters(root / "proc/meminfo")["MemAvailable:"] * KIB
+    least = _FreeMemory(host_bytes, cgroup_limit=None)
+    for files, folder in _cgroups(root):
+        free = _free_in_cgroup(files, folder)
+        if free and free.num_bytes < least.num_bytes:
+            least = free
+    return least
 
 
-def _cgroup_rooms(root: Path) -> Iterator[_Room]:
-    for hierarchy, folder in _cgroups(root):
-        if not (text := _read(folder / hierarchy.limit)).isdigit():  # absent, or "max"
-            continue
-        stat = _counters(folder / "memory.stat")
-        # v1 also reports the limits of ancestors that a container can't see.
-        limit = min(int(text), stat.get("hierarchical_memory_limit", int(text)))
-        usage = int(_read(folder / hierarchy.usage) or 0)
-        held = max(usage - sum(stat.get(name, 0) for name in hierarchy.reclaimable), 0)
-        yield _Room(max(limit - held, 0), limit)
+def _free_in_cgroup(files: _CgroupFiles, folder: Path) -> _FreeMemory | None:
+    """None if the cgroup has no limit."""
+    limit_text = _read_text(folder / files.limit_file)
+    if not limit_text.isdigit():  # The file is absent, or says "max".
+        return None
+    limit = int(limit_text)
+    counters = _read_counters(folder / "memory.stat")
+    # Version 1 also reports the limits of ancestors that a container can't see.
+    limit = min(limit, counters.get("hierarchical_memory_limit", limit))
+    usage = int(_read_text(folder / files.usage_file) or 0)
+    reclaimable = sum(counters.get(name, 0) for name in files.reclaimable_counters)
+    in_use = max(usage - reclaimable, 0)
+    return _FreeMemory(max(limit - in_use, 0), limit)
 
 
-def _cgroups(root: Path) -> Iterator[tuple[_Hierarchy, Path]]:
+def _cgroups(root: Path) -> Iterator[tuple[_CgroupFiles, Path]]:
     """The folders of this process's memory cgroup and of its visible ancestors."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in _read_text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
+        if not controllers:
+            files = _CGROUP_V2
+        elif "memory" in controllers.split(","):
+            files = _CGROUP_V1
+        else:
             continue
-        hierarchy = _V1 if controllers else _V2
-        mount = root / hierarchy.mount
+        mount = root / files.mount
         # A container may mount only its own subtree, while the path still starts at the host's root.
         parts = [part for part in path.split("/") if part not in ("", "..")]
         while parts and not mount.joinpath(*parts).is_dir():
             del parts[0]
         for depth in range(len(parts) + 1):
-            yield hierarchy, mount.joinpath(*parts[:depth])
+            yield files, mount.joinpath(*parts[:depth])
 
 
-def _counters(path: Path) -> dict[str, int]:
-    return {name: int(value) for name, value, *_ in map(str.split, _read(path).splitlines())}
+def _read_counters(path: Path) -> dict[str, int]:
+    counters = {}
+    for line in _read_text(path).splitlines():
+        name, value, *_unit = line.split()
+        counters[name] = int(value)
+    return counters
 
 
-def _read(path: Path) -> str:
+def _read_text(path: Path) -> str:
     """Empty if the file is missing or hidden: sandboxes and root cgroups each lack some."""
     try:
         return path.read_text().strip()
