@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import kvlift
-from kvlift.cli.bench import _show
+from kvlift.cli.bench import _print_report
 from kvlift.cli.bench import bench as command
 from kvlift.tools.bench import Link, Shape, Workload, several
 from kvlift.transfer.cpu import CpuMover
@@ -56,7 +56,7 @@ def test_several_workers_share_one_store_and_add_up(capsys):
             assert 0 < report[path][way] <= 2 * min(own[path][way] for own in report["gpus"]) * (1 + 1e-9)
     assert {*psutil.Process().children()} <= {*before}
 
-    _show(report | {"disk": {"problem": "left out"}}, on_gpu=True)
+    _print_report(report | {"disk": {"problem": "left out"}}, on_gpu=True)
     assert "GPU 1: kvlift, packed" in capsys.readouterr().out
 
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvlift import protocol
-from kvlift.cli import top
+from kvlift.cli import top_screen
 from kvlift.client import BlockingClient
 from kvlift.core.namespaces import MAX_FIELDS, EngineIdentity, differing
 from kvlift.engines.transformers import PrefixCache
@@ -57,7 +57,7 @@ def lines(caplog):
 def test_a_store_accepts_the_fields_of_any_model_and_a_change_shows(value):
     said = protocol.IntroduceRequest("run", "cpu", EngineIdentity("engine", "run", {"a": value}).fields())
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(said), type=protocol.AnyRequest) == said
-    assert all(text.isascii() and text.isprintable() for own in said.fields.values() for text in own)
+    assert all(text.isascii() and text.isprintable() for texts in said.fields.values() for text in texts)
     assert differing(said.fields, fields(a=[value, 1]))
 
 
@@ -98,7 +98,7 @@ def test_stats_names_the_field_in_which_two_caches_differ(folder):
         assert {"model=org/a", "chunk_tokens=64", "layers.dtype=bfloat16", "layers.count=2"} <= {*text.split()}
         assert "tenant-7" not in text
         # It has no clients now, and no chunks.
-        assert [own["id"] for own in namespaces()] == [ours["id"]]
+        assert [namespace["id"] for namespace in namespaces()] == [ours["id"]]
 
 
 def test_the_disk_remembers_what_an_earlier_run_was_made_of(folder):
@@ -109,7 +109,7 @@ def test_the_disk_remembers_what_an_earlier_run_was_made_of(folder):
     with pool.cache(disk_path=disk, chunk_tokens=128) as cache:
         assert cache.lookup(TOKENS) == 0
         assert "in chunk_tokens (128 against 64)" in kvlift("stats")
-    assert [own["chunks"]["disk"] for own in namespaces("--disk-path", disk)] == [4]
+    assert [namespace["chunks"]["disk"] for namespace in namespaces("--disk-path", disk)] == [4]
     kvlift("clear", "--disk-path", disk)
     assert namespaces("--disk-path", disk) == []
 
@@ -131,7 +131,7 @@ def test_namespaces_are_bounded_in_number_and_size(folder):
             seen = store.activity().namespaces
         for store in stores:
             store.close()
-    assert [own.fields["n"] for own in seen] == [[str(n + 2)] for n in range(names.MAX_NAMESPACES)]
+    assert [namespace.fields["n"] for namespace in seen] == [[str(n + 2)] for n in range(names.MAX_NAMESPACES)]
     assert names.KEPT_BYTES * 0.9 < len(tier.models[b""]) <= names.KEPT_BYTES
 
 
@@ -214,7 +214,7 @@ def test_sglangs_linker_says_when_the_disk_came_too_late(folder, lines, monkeypa
 
 def test_top_has_a_hint_for_each_reason_in_the_manual():
     page = (ROOT / "docs/metrics.md").read_text()
-    assert {*re.findall(r"^\| `(\w+)` \| [A-Z]", page, re.MULTILINE)} == top._HINTS.keys()
+    assert {*re.findall(r"^\| `(\w+)` \| [A-Z]", page, re.MULTILINE)} == top_screen.HINTS.keys()
 
 
 def test_prompts_that_begin_alike_each_count_once(folder, lines):

@@ -15,7 +15,7 @@ import pytest
 
 from kvlift import ConfigError, protocol
 from kvlift.cli.monitor import monitor
-from kvlift.cli.stores import running
+from kvlift.cli.stores import running_stores
 from kvlift.client import BlockingClient, StoreDown
 from kvlift.client.launch import EngineStore
 from kvlift.client.nonblocking import NonBlockingClient
@@ -82,7 +82,7 @@ def test_a_store_whose_path_was_taken_stays_within_reach_and_spares_its_successo
         outer.enter_context(closing(listen(other := tmpdir / "successor")))
         os.link(other, tmpdir / "same")
         (tmpdir / "same").rename(path)
-        eventually(running, 5)
+        eventually(running_stores, 5)
         assert report("stats")["tiers"]["host"]["capacity_bytes"] == MIB
     first = Listener(listen(tmpdir / "s"))
     (tmpdir / "s").unlink()

@@ -47,21 +47,21 @@ def test_it_shows_what_clients_and_tiers_have_done(folder):
         cache.save(range(1, 257), BLOCKS)
         cache.flush()
         eventually(lambda: reading()["total"]["tiers"]["host"]["write"]["bytes"] == KV_BYTES)
-        own, stats, screen = reading(), cache.stats(), kvlift("top")
+        figures, stats, screen = reading(), cache.stats(), kvlift("top")
 
-    total = own["total"]
+    total = figures["total"]
     host, disk = total["tiers"].values()
     assert total["missed_tokens"] == {"absent": 128, "tail": 10}
     assert (total["hit_ratio"], host["hit_ratio"], disk["hit_ratio"]) == (512 / 650, 256 / 650, 256 / 650)
     assert host["read"]["bytes"] == 2 * KV_BYTES
     assert (disk["read"]["bytes"], disk["write"]["bytes"]) == (stats.disk_read_bytes, stats.disk_written_bytes)
-    for way in (host["read"], host["write"], disk["read"], disk["write"]):
-        assert way["bytes_per_second"] == way["bytes"] / total["seconds"]
-        assert 0 < way["mean_seconds"] < total["seconds"]
-    assert own["tiers"]["host"] == {"capacity_bytes": 8 * MIB, "stored_bytes": stats.stored_bytes, "chunks": 8}
-    assert own["packing_ratio"] == stats.kv_bytes / stats.stored_bytes > 1.1
-    assert own["breakers"] == {"disk reads": "closed", "disk writes": "closed"}
-    (client,) = own["clients"]
+    for transfers in (host["read"], host["write"], disk["read"], disk["write"]):
+        assert transfers["bytes_per_second"] == transfers["bytes"] / total["seconds"]
+        assert 0 < transfers["mean_seconds"] < total["seconds"]
+    assert figures["tiers"]["host"] == {"capacity_bytes": 8 * MIB, "stored_bytes": stats.stored_bytes, "chunks": 8}
+    assert figures["packing_ratio"] == stats.kv_bytes / stats.stored_bytes > 1.1
+    assert figures["breakers"] == {"disk reads": "closed", "disk writes": "closed"}
+    (client,) = figures["clients"]
     assert [client[key] for key in ("engine", "role", "model", "pid")] == ["Cache", "cpu", model, os.getpid()]
     for text in (r"[red]org/a\x1b", "79% in all", "tokens: absent", "disk reads closed"):
         assert text in screen
@@ -76,8 +76,8 @@ def test_a_failing_disk_opens_its_breaker_and_evictions_are_counted(folder):
         assert "disk writes are paused: an injected fault" in kvlift("top", "--store", path)
         for first in range(1, 5):
             cache.save(range(first, first + 256), BLOCKS).result()
-        own = reading("--store", path)
-        assert own["total"]["evicted_chunks"] == 20 - own["tiers"]["host"]["chunks"] > 0
+        figures = reading("--store", path)
+        assert figures["total"]["evicted_chunks"] == 20 - figures["tiers"]["host"]["chunks"] > 0
 
 
 def test_several_stores_are_found_wherever_they_listen_even_if_frozen(folder):
@@ -87,14 +87,14 @@ def test_several_stores_are_found_wherever_they_listen_even_if_frozen(folder):
         assert alone.keys() == {"tiers", "models", "problems"}
         with pool.cache() as private, pool.cache(store=standalone.path):
             private.save(TOKENS, BLOCKS).result()
-            found = {own.pop("store"): own for own in report("stats")["stores"]}
+            found = {store.pop("store"): store for store in report("stats")["stores"]}
             assert found == {str(standalone.path): alone, str(private.store): report("stats", "--store", private.store)}
             assert "is in two stores, which share nothing" in kvlift("stats")
             with pytest.raises(KVLiftError, match="choose one of your stores"):
                 kvlift("clear")
             store_process(private).suspend()
             try:
-                problems = {own["store"]: own["problems"] for own in report("top")["stores"]}
+                problems = {store["store"]: store["problems"] for store in report("top")["stores"]}
             finally:
                 store_process(private).resume()
             assert problems == {
@@ -132,13 +132,13 @@ def test_in_a_terminal_it_follows_the_store_until_ctrl_c(folder):
                 top.kill()
 
 
-@pytest.mark.parametrize("news", [{"errors": float("nan")}, {"errors": -1}, dict.fromkeys(map(str, range(65)), 1)])
-def test_an_account_that_makes_no_sense_costs_its_sender_the_connection(folder, news):
+@pytest.mark.parametrize("counters", [{"errors": float("nan")}, {"errors": -1}, dict.fromkeys(map(str, range(65)), 1)])
+def test_counters_that_make_no_sense_cost_their_sender_the_connection(folder, counters):
     with (
         faulty_tier.serving(faulty_tier.FaultyTier(folder), MIB) as path,
         closing(BlockingClient.connect(path)) as store,
     ):
-        store.send(protocol.CountersRequest(news))
+        store.send(protocol.CountersRequest(counters))
         with pytest.raises(StoreDown):
             store.gauges()
         assert reading("--store", path)["total"]["hit_ratio"] is None
@@ -161,8 +161,8 @@ def test_recent_sums_are_those_of_the_seconds_that_they_claim(steps):
         now += wait
         sums, seconds = activity.recent()
         assert min(now, RECENT_SECONDS) <= seconds < RECENT_SECONDS + 1
-        assert sums["tokens"] == sum(own for then, own in added if then >= round(now - seconds))
-    assert activity.totals["tokens"] == sum(own for _, own in added)
+        assert sums["tokens"] == sum(count for then, count in added if then >= round(now - seconds))
+    assert activity.totals["tokens"] == sum(count for _, count in added)
 
 
 def test_clients_cannot_make_it_count_without_end():

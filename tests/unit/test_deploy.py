@@ -18,13 +18,15 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 def test_the_dashboard_offers_the_prefixes_that_are_exported():
     source = "".join(path.read_text() for path in (ROOT / "src/kvlift").rglob("*.py"))
-    assert {*re.findall(r'(?:PREFIX = |Exporter\()"([a-z:]+)_"', source)} == {*CHOICES["store"]}
+    assert {*re.findall(r'PREFIX = "([a-z:]+)_"', source)} == {*CHOICES["store"]}
     assert {*CHOICES["engine"]} == {*CHOICES["store"]} - {"kvlift"}
 
 
 def test_each_query_names_exported_series_and_their_labels():
     (metrics := deploy_files.EngineMetrics("x:kvlift")).advance()
-    exported = {own.name: {*own.labels, "instance"} for family in metrics.registry.collect() for own in family.samples}
+    exported = {
+        sample.name: {*sample.labels, "instance"} for family in metrics.registry.collect() for sample in family.samples
+    }
     found = [*deploy_files.queries("x:kvlift", "x:kvlift")]
     assert len(found) > 20
     for query, legend in found:

@@ -1,4 +1,4 @@
-"""The `kvlift` command. Each subcommand is one file, and imports torch only once it runs."""
+"""The `kvlift` command. Each subcommand has a module of its name, and imports torch only once it runs."""
 
 import io
 import resource
@@ -14,8 +14,8 @@ from kvlift.errors import KVLiftError
 from kvlift.units import KIB
 
 # Click's UsageError, from whichever copy of Click this Typer uses.
-_BadArguments: Any = typer.BadParameter.__base__
-# Each with the unit in which Bash counts it.
+_ClickUsageError: Any = typer.BadParameter.__base__
+# For each flag of Bash's `ulimit`: the resource, and the unit in which Bash counts it.
 _ULIMITS = {
     "-d": (resource.RLIMIT_DATA, KIB),
     "-f": (resource.RLIMIT_FSIZE, KIB),
@@ -27,18 +27,24 @@ _ULIMITS = {
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo.demo)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
-for _command in (serve.serve, stats.stats, top.top, clear.clear, config.config, doctor.doctor, bench.bench, plan.plan):
-    app.command()(_command)
+app.command()(serve.serve)
+app.command()(stats.stats)
+app.command()(top.top)
+app.command()(clear.clear)
+app.command()(config.config)
+app.command()(doctor.doctor)
+app.command()(bench.bench)
+app.command()(plan.plan)
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
         print(f"kvlift {metadata.version('kvlift')}")
         raise typer.Exit
 
 
 @app.callback()
-def _root(
+def _global_options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print kvlift's version.")
     ] = False,
@@ -47,27 +53,31 @@ def _root(
 
 
 def main() -> None:
+    """Run a command, and end with one line in place of a traceback for any error that a user can cause."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
-        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does with what the locale can't show
+        # Escape what the locale can't show, as stderr does.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    arguments = sys.argv[1:] or ["--help"]
     try:
-        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="kvlift", standalone_mode=False) or 0)
-    except _BadArguments as error:
+        exit_code = app(arguments, prog_name="kvlift", standalone_mode=False)
+        sys.exit(exit_code or 0)
+    except _ClickUsageError as error:
         sys.exit(f"kvlift: {one_line(error.format_message())}")
     except KVLiftError as error:
         sys.exit(f"kvlift: {one_line(str(error))}")
     except (OSError, MemoryError) as error:
-        sys.exit(_system_refusal(str(error) or "out of memory"))
+        sys.exit(_with_ulimits(str(error) or "out of memory"))
     except RuntimeError as error:
         if "can't start new thread" not in str(error):
             raise
-        sys.exit(_system_refusal(str(error)))
+        sys.exit(_with_ulimits(str(error)))
 
 
-def _system_refusal(what: str) -> str:
-    """The limits are named because a low one is the usual cause, and the system's message never says so."""
-    limits = [
-        f"{flag} {soft // unit}"
-        for flag, (kind, unit) in _ULIMITS.items()
-        if (soft := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
-    ]
-    return f"kvlift: {one_line(what)}; if a limit is the cause, raise it: this process has ulimit {' '.join(limits)}"
+def _with_ulimits(message: str) -> str:
+    """Add this process's limits to an error of the system. A low one is the usual cause, which it never says."""
+    limits = []
+    for flag, (limited_resource, unit) in _ULIMITS.items():
+        soft_limit, _ = resource.getrlimit(limited_resource)
+        if soft_limit != resource.RLIM_INFINITY:
+            limits.append(f"{flag} {soft_limit // unit}")
+    return f"kvlift: {one_line(message)}; if a limit is the cause, raise it: this process has ulimit {' '.join(limits)}"

@@ -1,4 +1,4 @@
-"""`kvlift bench`: this machine's link, and kvlift's load and save beside it."""
+"""`kvlift bench`: kvlift's loads and saves, beside a plain copy over this machine's link to the device."""
 
 import json
 import logging
@@ -14,7 +14,11 @@ from kvlift.cli.terminal import one_line
 from kvlift.errors import UsageError
 from kvlift.units import GIB, MIB, format_size, parse_size
 
-LEAST, MOST = 8 * MIB, 16 * GIB
+MIN_SIZE = 8 * MIB
+MAX_SIZE = 16 * GIB
+DEFAULT_GPU_SIZE = GIB
+DEFAULT_CPU_SIZE = 64 * MIB
+DEFAULT_DISK_SIZE = 512 * MIB
 
 
 def bench(
@@ -28,7 +32,9 @@ def bench(
     ] = False,
 ) -> None:
     """Time loads and saves of Gaussian KV in Llama-3-8B's shape, beside a plain copy and the plain disk."""
-    wanted = None if size is None else _checked(size)
+    num_bytes = None
+    if size is not None:
+        num_bytes = _parse_size_flag(size)
 
     import torch
 
@@ -36,61 +42,65 @@ def bench(
     from kvlift.tools.bench.several import survey_all
     from kvlift.tools.bench.single import survey
 
-    if all_gpus and not torch.cuda.is_available():
+    on_gpu = torch.cuda.is_available()
+    if all_gpus and not on_gpu:
         raise UsageError("--all-gpus found no GPU: leave it out to measure the CPU, or see `kvlift doctor`")
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device("cuda" if on_gpu else "cpu")
+    default_size = DEFAULT_GPU_SIZE if on_gpu else DEFAULT_CPU_SIZE
     logging.getLogger("kvlift").setLevel(logging.WARNING)
     with Console(stderr=True).status("Measuring"):
         if all_gpus:
-            report = survey_all(wanted or GIB, [f"cuda:{index}" for index in range(torch.cuda.device_count())])
+            gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+            report = survey_all(num_bytes or default_size, gpus)
         else:
-            report = survey(wanted or (GIB if device.type == "cuda" else 64 * MIB), device)
-        size_used = wanted or GIB // 2
+            report = survey(num_bytes or default_size, device)
         try:
-            report["disk"] = survey_disk(size_used, device, disk_path.expanduser())
+            report["disk"] = survey_disk(num_bytes or DEFAULT_DISK_SIZE, device, disk_path.expanduser())
         except OSError as error:
             report["disk"] = {"problem": f"can't measure {str(disk_path)!r}: {error.strerror}"}
     if as_json:
         print(json.dumps(report))
-        return
-    _show(report, on_gpu=device.type == "cuda")
+    else:
+        _print_report(report, on_gpu)
 
 
-def _show(report: dict[str, Any], on_gpu: bool) -> None:
+def _parse_size_flag(size: str) -> int:
+    try:
+        num_bytes = parse_size(size)
+    except ValueError as problem:
+        raise UsageError(f"--size: {problem}") from None
+    if not MIN_SIZE <= num_bytes <= MAX_SIZE:
+        raise UsageError(f"--size must be from {format_size(MIN_SIZE)} to {format_size(MAX_SIZE)}, not {size!r}")
+    return num_bytes
+
+
+def _print_report(report: dict[str, Any], on_gpu: bool) -> None:
     table = Table(title=f"{format_size(report['bytes'])} of KV on {report['device']}")
     table.add_column("path")
     for heading in ("load GB/s", "save GB/s", "load / link", "save / link"):
         table.add_column(heading, justify="right")
-    names = {
+    _add_rows(table, report, on_gpu)
+    for index, gpu_report in enumerate(report.get("gpus", [])):
+        table.add_section()
+        _add_rows(table, gpu_report, on_gpu, prefix=f"GPU {index}: ")
+    Console().print(table)
+    print(_disk_line(report["disk"]))
+
+
+def _add_rows(table: Table, report: dict[str, Any], on_gpu: bool, prefix: str = "") -> None:
+    labels = {
         "link": "the link" if on_gpu else "memcpy (the link)",
         "raw": "kvlift, raw",
         "packed": "kvlift, packed",
     }
-    for key, name in names.items():
-        table.add_row(name, *(f"{figure:.2f}" for figure in report[key].values()))
-    for index, own in enumerate(report.get("gpus", ())):
-        table.add_section()
-        for key, name in names.items():
-            table.add_row(f"GPU {index}: {name}", *(f"{figure:.2f}" for figure in own[key].values()))
-    Console().print(table)
-    print(_disk_line(report["disk"]))
+    for key, label in labels.items():
+        cells = [f"{figure:.2f}" for figure in report[key].values()]
+        table.add_row(prefix + label, *cells)
 
 
 def _disk_line(disk: dict[str, Any]) -> str:
     if "problem" in disk:
         return f"Disk: {one_line(disk['problem'])}"
-    ways = (
-        f"{way}s {disk[f'{way}_gbps']:.2f} GB/s, {disk[f'{way}_to_disk']:.2f}x plain direct I/O"
-        for way in ("read", "write")
-    )
-    return f"Disk: kvlift {'; '.join(ways)}."
-
-
-def _checked(size: str) -> int:
-    try:
-        wanted = parse_size(size)
-    except ValueError as problem:
-        raise UsageError(f"--size: {problem}") from None
-    if not LEAST <= wanted <= MOST:
-        raise UsageError(f"--size must be from {format_size(LEAST)} to {format_size(MOST)}, not {size!r}")
-    return wanted
+    reads = f"reads {disk['read_gbps']:.2f} GB/s, {disk['read_to_disk']:.2f}x plain direct I/O"
+    writes = f"writes {disk['write_gbps']:.2f} GB/s, {disk['write_to_disk']:.2f}x plain direct I/O"
+    return f"Disk: kvlift {reads}; {writes}."

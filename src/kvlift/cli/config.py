@@ -10,20 +10,21 @@ import typer
 
 from kvlift.cli.flags import AsJson, takes_settings
 from kvlift.cli.terminal import one_line
-from kvlift.config import SETTINGS, Settings, load_settings, to_toml
+from kvlift.config import SETTINGS, Engine, Settings, load_settings, to_toml
 from kvlift.errors import UsageError
 from kvlift.tiers.cluster.options import NO_RDMA, rdma_devices
 from kvlift.units import format_size
 from kvlift.urls import MASK, setting_without_secrets
 
-# The sizes that other programs give for a rank.
-SHARED_BY_RANKS = ("host_size", "disk_size", "cluster_segment_size")
+# Other programs give these sizes for each rank, so they are also shown divided by the ranks.
+_PER_RANK_SIZES = ("host_size", "disk_size", "cluster_segment_size")
 
 log = logging.getLogger("kvlift")
 
 
-# Typer takes a Literal only from 0.19 on.
-class Engine(StrEnum):
+class EngineChoice(StrEnum):
+    """Typer takes a Literal only from 0.19 on."""
+
     vllm = "vllm"
     sglang = "sglang"
 
@@ -33,7 +34,7 @@ def config(
     file: Annotated[str | None, typer.Argument(help="kvlift's TOML, Mooncake's JSON or LMCache's YAML.")] = None,
     ranks: Annotated[int, typer.Option(min=1, max=4096, metavar="N", help="The engine's workers on this host.")] = 1,
     engine: Annotated[
-        Engine | None, typer.Option(help="The engine, which decides what a Mooncake size is for.")
+        EngineChoice | None, typer.Option(help="The engine, which decides what a Mooncake size is for.")
     ] = None,
     as_json: AsJson = False,
     as_toml: Annotated[bool, typer.Option("--toml", help="Print a TOML file that gives the same settings.")] = False,
@@ -47,48 +48,64 @@ def config(
             raise UsageError("give FILE or --config, not both")
         flags["config"] = file
     logging.basicConfig(format="warning: %(message)s")
-    settings = load_settings(flags, source="the command line", ranks=ranks, engine=engine.value if engine else None)
+    engine_name: Engine | None = engine.value if engine else None
+    settings = load_settings(flags, source="the command line", ranks=ranks, engine=engine_name)
     notices = list(settings.notices)
     if settings.cluster_protocol == "rdma" and not rdma_devices():
         notices.append(NO_RDMA)
-        log.warning(notices[-1])
+        log.warning(NO_RDMA)
 
-    rows = {name: _row(settings, name, ranks) for name in SETTINGS}
     if as_toml:
-        for name in (name for name, row in rows.items() if row["value"] != getattr(settings, name)):
-            log.warning("%s holds a password or token: put it in place of %s in the new file", name, MASK)
-        sys.stdout.buffer.write(to_toml(settings).encode())  # TOML is UTF-8 in any locale
+        _print_toml(settings)
     elif as_json:
-        print(json.dumps({"settings": rows, "ranks": ranks, "engine": engine, "notices": notices}, default=str))
+        reports = {name: _setting_report(settings, name, ranks) for name in SETTINGS}
+        print(json.dumps({"settings": reports, "ranks": ranks, "engine": engine, "notices": notices}, default=str))
     else:
-        hidden = (
-            () if settings.cluster_master else [n for n in rows if n.startswith("cluster_") and n != "cluster_master"]
-        )
-        _print_table({name: row for name, row in rows.items() if name not in hidden})
+        _print_table(settings, ranks)
 
 
-def _row(settings: Settings, name: str, ranks: int) -> dict[str, Any]:
+def _masked_value(settings: Settings, name: str) -> Any:
     value = getattr(settings, name)
-    shown = setting_without_secrets(name, value) if isinstance(value, str) else value
-    row: dict[str, Any] = {"value": shown, "source": settings.sources.get(name, "default")}
-    if name in SHARED_BY_RANKS and value is not None:
-        row["per_rank"] = value // ranks
-    return row
+    if isinstance(value, str):
+        return setting_without_secrets(name, value)
+    return value
 
 
-def _print_table(rows: dict[str, dict[str, Any]]) -> None:
-    """Plain lines, since a path that was wrapped or cut can't be copied."""
-    lines = [(name, one_line(_show(name, row)), one_line(row["source"])) for name, row in rows.items()]
-    lines.insert(0, ("setting", "value", "source"))
-    names, values = (max(len(line[column]) for line in lines) for column in (0, 1))
-    for name, value, source in lines:
-        print(f"{name:{names}}  {value:{values}}  {source}")
+def _setting_report(settings: Settings, name: str, ranks: int) -> dict[str, Any]:
+    value = _masked_value(settings, name)
+    report = {"value": value, "source": settings.sources.get(name, "default")}
+    if name in _PER_RANK_SIZES and value is not None:
+        report["per_rank"] = value // ranks
+    return report
 
 
-def _show(name: str, row: dict[str, Any]) -> str:
-    value = row["value"]
-    if "per_rank" in row:
-        return f"{format_size(value)} a host, {format_size(row['per_rank'])} a rank"
+def _print_toml(settings: Settings) -> None:
+    for name in SETTINGS:
+        if _masked_value(settings, name) != getattr(settings, name):
+            log.warning("%s holds a password or token: put it in place of %s in the new file", name, MASK)
+    # TOML is UTF-8 in any locale.
+    sys.stdout.buffer.write(to_toml(settings).encode())
+
+
+def _print_table(settings: Settings, ranks: int) -> None:
+    """Print plain lines, since a path that was wrapped or cut can't be copied."""
+    rows = [("setting", "value", "source")]
+    for name in SETTINGS:
+        needs_cluster = name.startswith("cluster_") and name != "cluster_master"
+        if needs_cluster and not settings.cluster_master:
+            continue
+        report = _setting_report(settings, name, ranks)
+        rows.append((name, one_line(_format_value(name, report)), one_line(report["source"])))
+    name_width = max(len(name) for name, _, _ in rows)
+    value_width = max(len(value) for _, value, _ in rows)
+    for name, value, source in rows:
+        print(f"{name:{name_width}}  {value:{value_width}}  {source}")
+
+
+def _format_value(name: str, report: dict[str, Any]) -> str:
+    value = report["value"]
+    if "per_rank" in report:
+        return f"{format_size(value)} a host, {format_size(report['per_rank'])} a rank"
     if SETTINGS[name].is_size:
         return "auto" if value is None else format_size(value)
     match value:
@@ -97,5 +114,7 @@ def _show(name: str, row: dict[str, Any]) -> str:
         case bool():
             return str(value).lower()
         case tuple():
-            return ", ".join(map(str, value))
-    return f"{value:.12g}s" if name == "max_age" else str(value)
+            return ", ".join(str(item) for item in value)
+    if name == "max_age":
+        return f"{value:.12g}s"
+    return str(value)

@@ -1,4 +1,4 @@
-"""`kvlift demo`: a real model, cold against restored."""
+"""`kvlift demo`: a real model's answer, computed cold and then from restored KV."""
 
 import json
 import os
@@ -20,13 +20,13 @@ if TYPE_CHECKING:
     from kvlift.engines.transformers.demo import Report
     from kvlift.engines.transformers.sparse_demo import SparseReport
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def demo(
     model: Annotated[
         str, typer.Option(metavar="NAME", help="A causal language model: a Hugging Face name, or a folder.")
-    ] = MODEL,
+    ] = DEFAULT_MODEL,
     disk: Annotated[bool, typer.Option("--disk", help="Restore from a temporary folder, in a new process.")] = False,
     sparse: Annotated[
         bool, typer.Option("--sparse", help="Instead, decode from host memory with a small random sparse model.")
@@ -39,39 +39,39 @@ def demo(
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Read when huggingface_hub is imported.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    if not sparse:
-        _restore(model, disk, as_json)
-    elif disk or model != MODEL:
+    if sparse and (disk or model != DEFAULT_MODEL):
         raise UsageError("--sparse makes its own model and uses no disk: leave --model and --disk out")
+    if sparse:
+        _run_sparse_demo(as_json)
     else:
-        _decode_sparsely(as_json)
+        _run_restore_demo(model, disk, as_json)
 
 
-def _decode_sparsely(as_json: bool) -> None:
+def _run_sparse_demo(as_json: bool) -> None:
     from kvlift.engines.transformers.sparse_demo import run
 
-    report = run(progress=_say)
-    _show(asdict(report), _sparse_rows(report), as_json)
+    report = run(progress=_print_progress)
+    _print_report(asdict(report), _sparse_rows(report), as_json)
     if not report.identical:
         raise KVLiftError("the tokens differ from those of the run with all KV on the device")
 
 
-def _restore(model: str, disk: bool, as_json: bool) -> None:
+def _run_restore_demo(model: str, disk: bool, as_json: bool) -> None:
     from kvlift.engines.transformers.demo import run
 
-    report = run(model, progress=_say, disk=disk)
-    _show(asdict(report), _rows(report), as_json)
+    report = run(model, progress=_print_progress, disk=disk)
+    _print_report(asdict(report), _restore_rows(report), as_json)
     if not report.restored_tokens:
         raise KVLiftError("nothing was restored: the second answer was computed cold too")
     if not report.identical:
         raise KVLiftError("the answer from restored KV differs from the run that kept its KV in place")
 
 
-def _say(step: str) -> None:
+def _print_progress(step: str) -> None:
     print(f"{one_line(step)} ...", file=sys.stderr)
 
 
-def _rows(report: "Report") -> dict[str, str]:
+def _restore_rows(report: "Report") -> dict[str, str]:
     tiers = ", ".join(report.restored_by_tier) or "no tier"
     return {
         "Model": f"{report.model} ({report.dtype}, {report.device})",
@@ -85,17 +85,19 @@ def _rows(report: "Report") -> dict[str, str]:
 
 
 def _sparse_rows(report: "SparseReport") -> dict[str, str]:
-    share, full = report.device_bytes / report.full_device_bytes, format_size(report.full_device_bytes)
+    size = format_size(report.device_bytes)
+    full_size = format_size(report.full_device_bytes)
+    fraction = report.device_bytes / report.full_device_bytes
     return {
         "Model": f"{report.model} ({report.device}). Its tokens mean nothing, nor does its hit ratio.",
         "Generated": f"{len(report.tokens)} tokens after {report.prompt_tokens:,}",
-        "Latent KV on the device": f"{format_size(report.device_bytes)} in place of {full} ({share:.0%})",
+        "Latent KV on the device": f"{size} in place of {full_size} ({fraction:.0%})",
         "Hot buffer hits": f"{report.hot_hit_ratio:.0%}",
         "Identical": "yes: the same tokens as with all KV on the device" if report.identical else "NO",
     }
 
 
-def _show(report: dict[str, object], rows: dict[str, str], as_json: bool) -> None:
+def _print_report(report: dict[str, object], rows: dict[str, str], as_json: bool) -> None:
     if as_json:
         print(json.dumps(report))
         return

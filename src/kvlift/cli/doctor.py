@@ -14,30 +14,36 @@ from kvlift.errors import KVLiftError
 from kvlift.tools.doctor import CHECKS, examine
 from kvlift.tools.doctor.finding import Finding
 
-STYLES = {"ok": "green", "note": "cyan", "warning": "yellow", "failure": "bold red"}
+_STATUS_WIDTH = 9
+_STYLE_BY_STATUS = {"ok": "green", "note": "cyan", "warning": "yellow", "failure": "bold red"}
 
 
 @takes_settings(*SETTINGS)
 def doctor(as_json: AsJson = False, **settings: object) -> None:
     """Check this machine against the settings, and say what to change."""
-    # What it would log becomes findings.
+    # What the checks would log becomes findings.
     logging.getLogger("kvlift").addHandler(logging.NullHandler())
     findings = []
+    failed_checks = []
     for check, finding in examine(load_settings(settings, source="a flag")):
         findings.append({"check": check, **msgspec.structs.asdict(finding)})
+        if finding.status == "failure" and check not in failed_checks:
+            failed_checks.append(check)
         if not as_json:
-            _show(check, finding)
-    failed = dict.fromkeys(found["check"] for found in findings if found["status"] == "failure")
+            _print_finding(check, finding)
     if as_json:
-        print(json.dumps({"ok": not failed, "findings": findings}))
-    if failed:
-        raise KVLiftError(f"these checks failed: {', '.join(failed)}")
+        print(json.dumps({"ok": not failed_checks, "findings": findings}))
+    if failed_checks:
+        raise KVLiftError(f"these checks failed: {', '.join(failed_checks)}")
 
 
-def _show(check: str, finding: Finding) -> None:
-    """Unwrapped, so that a path or a command can be copied."""
-    lead = Text.assemble((f"{finding.status:9}", STYLES[finding.status]), check.ljust(max(map(len, CHECKS)) + 2))
+def _print_finding(check: str, finding: Finding) -> None:
+    """Print without wrapping, so that a path or a command can be copied."""
+    status = Text.assemble((finding.status.ljust(_STATUS_WIDTH), _STYLE_BY_STATUS[finding.status]))
+    check_width = max(len(name) for name in CHECKS) + 2
+    heading = status + check.ljust(check_width)
     console = Console(soft_wrap=True)
-    console.print(lead + one_line(finding.fact))
+    console.print(heading + one_line(finding.fact))
     if finding.advice:
-        console.print(Text(f"{'':{len(lead)}}-> {one_line(finding.advice)}"))
+        indent = " " * len(heading)
+        console.print(Text(f"{indent}-> {one_line(finding.advice)}"))

@@ -12,23 +12,29 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
-def takes_settings(*names: str, **helps: str) -> Callable[[Command], Command]:
-    """Turn a command's `**settings` into flags for these, and --config. A keyword gives one its own help."""
+def takes_settings(*names: str, **help_by_name: str) -> Callable[[Command], Command]:
+    """A decorator that turns a command's `**settings` into a flag for each of these settings, and --config.
+
+    A setting that is given as a keyword gets that help text in place of its usual one.
+    """
 
     def decorate(command: Command) -> Command:
-        *fixed, _ = inspect.signature(command).parameters.values()
-        flags = [_flag(name, helps.get(name)) for name in (*helps, *names, "config")]
-        # Typer reads both.
-        command.__signature__ = inspect.Signature([*fixed, *flags])  # type: ignore[attr-defined]
+        *parameters, _settings = inspect.signature(command).parameters.values()
+        flags = [_flag_for(name, help_by_name.get(name)) for name in (*help_by_name, *names, "config")]
+        # Typer reads both the signature and the annotations.
+        command.__signature__ = inspect.Signature([*parameters, *flags])  # type: ignore[attr-defined]
         command.__annotations__ |= {flag.name: flag.annotation for flag in flags}
         return command
 
     return decorate
 
 
-def _flag(name: str, help: str | None) -> inspect.Parameter:
+def _flag_for(name: str, help: str | None) -> inspect.Parameter:
+    """The value stays a string, so that it is parsed as one from any other source is."""
     setting = SETTINGS_WITH_CONFIG[name]
-    annotation: Any = Annotated[str | None, typer.Option(help=help or setting.help, metavar="VALUE")]
+    annotation: Any
     if setting.is_switch:
         annotation = Annotated[bool | None, typer.Option(help=setting.help, show_default=False)]
+    else:
+        annotation = Annotated[str | None, typer.Option(help=help or setting.help, metavar="VALUE")]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -4,95 +4,113 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from kvlift.cli.stores import UNNAMED, Sight
+from kvlift.cli.snapshots import StoreSnapshot
+from kvlift.cli.stores import UNNAMED_MODEL
 from kvlift.core.namespaces import differing
 from kvlift.core.status import NamespaceStatus
 from kvlift.tools.doctor import trip
 
-MAX_NAMED = 6
-"""Of the fields in which two differ. Two models differ in dozens."""
-_UNSET = (["null"], ["false"], ["[]"], ["{}"])
+MAX_SHOWN_DIFFERENCES = 6
+"""Two models differ in dozens of fields."""
+_UNSET_VALUES = (["null"], ["false"], ["[]"], ["{}"])
 
 
-def as_json(sight: Sight, others: list[NamespaceStatus]) -> list[dict[str, Any]]:
-    """Each of a store's namespaces, with how it differs from each of the `others`."""
-    return [
-        {
-            "id": own.id,
-            "model": own.model or UNNAMED,
-            "chunks": own.chunks,
-            "clients": _clients(sight, own),
-            "fields": own.fields,
-            "differs": {other.id: differing(own.fields, other.fields) for other in others if other.id != own.id},
-        }
-        for own in sight.observed.namespaces
-    ]
+def namespace_report(
+    namespace: NamespaceStatus, snapshot: StoreSnapshot, all_namespaces: list[NamespaceStatus]
+) -> dict[str, Any]:
+    """A namespace as JSON, with the fields in which it differs from each other one."""
+    others = [other for other in all_namespaces if other.id != namespace.id]
+    return {
+        "id": namespace.id,
+        "model": namespace.model or UNNAMED_MODEL,
+        "chunks": namespace.chunks,
+        "clients": _count_clients(namespace, snapshot),
+        "fields": namespace.fields,
+        "differs": {other.id: differing(namespace.fields, other.fields) for other in others},
+    }
 
 
-def described(sight: Sight, every_field: bool) -> Iterator[tuple[str, list[str]]]:
-    """A heading and the fields of each namespace. In short, without what is unset, or is of a model's config."""
-    for own in sight.observed.namespaces:
-        chunks = ", ".join(f"{tier} {count:,}" for tier, count in own.chunks.items())
-        shown = {
-            name: values
-            for name, values in own.fields.items()
-            if every_field or not (values in _UNSET or "config." in name)
-        }
-        fields = [f"{name}={_text(values)}" for name, values in shown.items()]
-        if hidden := len(own.fields) - len(shown):
-            fields.append(f"({hidden} more with --namespaces)")
-        yield (
-            f"namespace {own.id} of {own.model or UNNAMED} (clients: {_clients(sight, own)}; chunks: {chunks})",
-            fields,
-        )
+def namespace_heading(namespace: NamespaceStatus, snapshot: StoreSnapshot) -> str:
+    chunks = ", ".join(f"{tier} {count:,}" for tier, count in namespace.chunks.items())
+    return f"namespace {_title(namespace)} (clients: {_count_clients(namespace, snapshot)}; chunks: {chunks})"
 
 
-def divisions(sights: Mapping[Path, Sight]) -> Iterator[str]:
-    """Why KV isn't shared: each namespace against the earlier one that is most like it, and stores against stores."""
-    earlier: dict[str, tuple[NamespaceStatus, Path]] = {}
-    for path, sight in sights.items():
-        for own in sight.observed.namespaces:
-            # No engine was meant to share with it.
-            if own.model == trip.MODEL:
+def field_texts(namespace: NamespaceStatus, every_field: bool) -> list[str]:
+    """Each field as `name=value`. Without `every_field`, those that are unset or of a model's config are left out."""
+    texts = []
+    for name, values in namespace.fields.items():
+        is_detail = values in _UNSET_VALUES or "config." in name
+        if every_field or not is_detail:
+            texts.append(f"{name}={_format_values(values)}")
+    num_hidden = len(namespace.fields) - len(texts)
+    if num_hidden:
+        texts.append(f"({num_hidden} more with --namespaces)")
+    return texts
+
+
+def reasons_not_shared(snapshots: Mapping[Path, StoreSnapshot]) -> Iterator[str]:
+    """Lines that say why engines don't share KV.
+
+    Each namespace is compared with the earlier one that is most like it. One that is in two stores is named too,
+    unless both have joined a cluster.
+    """
+    earlier: list[NamespaceStatus] = []
+    is_in_cluster: dict[str, bool] = {}  # For each earlier namespace's id, as for the first store that had it.
+    for snapshot in snapshots.values():
+        has_cluster = "cluster_up" in snapshot.contents.gauges
+        for namespace in snapshot.activity.namespaces:
+            # No engine was meant to share the chunks of `kvlift doctor`.
+            if namespace.model == trip.MODEL:
                 continue
-            if own.id in earlier:
-                if not all("cluster_up" in sights[store].surveyed.gauges for store in (path, earlier[own.id][1])):
-                    yield f"{own.id} is in two stores, which share nothing: give its engines the same `store`"
+            if namespace.id in is_in_cluster:
+                if not (has_cluster and is_in_cluster[namespace.id]):
+                    yield f"{namespace.id} is in two stores, which share nothing: give its engines the same `store`"
                 continue
             if earlier:
-                other = min(
-                    (other for other, _ in earlier.values()), key=lambda o: len(differing(own.fields, o.fields))
-                )
-                yield _difference(own, other)
-            earlier[own.id] = own, path
+                yield _describe_difference(namespace, _most_similar(namespace, earlier))
+            earlier.append(namespace)
+            is_in_cluster[namespace.id] = has_cluster
 
 
-def new_epochs(sight: Sight) -> Iterator[str]:
-    """What has cut a running engine off from the KV that it saved before."""
-    for own in sight.observed.namespaces:
-        if not _clients(sight, own):
+def epoch_changes(snapshot: StoreSnapshot) -> Iterator[str]:
+    """Lines that say what has cut a running engine off from the KV that it saved before."""
+    for namespace in snapshot.activity.namespaces:
+        if not _count_clients(namespace, snapshot):
             continue
-        epochs, engine = own.fields.get("epoch", ()), f"{own.id} of {own.model or UNNAMED}"
+        epochs = namespace.fields.get("epoch", [])
         if any(epoch.startswith("weights") for epoch in epochs):
-            yield f"{engine} has changed its weights: KV hits only under the weights that made it"
+            yield f"{_title(namespace)} has changed its weights: KV hits only under the weights that made it"
         if any(epoch.startswith("private") for epoch in epochs):
-            yield f"{engine} was reset: its earlier KV misses, and it shares with no other engine"
+            yield f"{_title(namespace)} was reset: its earlier KV misses, and it shares with no other engine"
 
 
-def _difference(own: NamespaceStatus, other: NamespaceStatus) -> str:
-    if own.fields.get("engine") != other.fields.get("engine"):
+def _most_similar(namespace: NamespaceStatus, others: list[NamespaceStatus]) -> NamespaceStatus:
+    return min(others, key=lambda other: len(differing(namespace.fields, other.fields)))
+
+
+def _describe_difference(namespace: NamespaceStatus, other: NamespaceStatus) -> str:
+    if namespace.fields.get("engine") != other.fields.get("engine"):
         names = ["engine"]
     else:
-        # An engine's own settings say more than what follows from them.
-        names = sorted(differing(own.fields, other.fields), key=lambda name: "." in name)
-    named = [f"{name} ({_text(own.fields.get(name))} against {_text(other.fields.get(name))})" for name in names]
-    more = f", and {len(named) - MAX_NAMED} more" * (len(named) > MAX_NAMED)
-    return f"{own.id} differs from {other.id} in {', '.join(named[:MAX_NAMED])}{more}"
+        # An engine's own settings come first. They say more than the nested fields that follow from them.
+        names = sorted(differing(namespace.fields, other.fields), key=lambda name: "." in name)
+    differences = []
+    for name in names[:MAX_SHOWN_DIFFERENCES]:
+        ours = _format_values(namespace.fields.get(name))
+        theirs = _format_values(other.fields.get(name))
+        differences.append(f"{name} ({ours} against {theirs})")
+    if len(names) > MAX_SHOWN_DIFFERENCES:
+        differences.append(f"and {len(names) - MAX_SHOWN_DIFFERENCES} more")
+    return f"{namespace.id} differs from {other.id} in {', '.join(differences)}"
 
 
-def _clients(sight: Sight, namespace: NamespaceStatus) -> int:
-    return sum(client.namespace == namespace.id for client in sight.observed.clients)
+def _title(namespace: NamespaceStatus) -> str:
+    return f"{namespace.id} of {namespace.model or UNNAMED_MODEL}"
 
 
-def _text(values: list[str] | None) -> str:
+def _count_clients(namespace: NamespaceStatus, snapshot: StoreSnapshot) -> int:
+    return sum(client.namespace == namespace.id for client in snapshot.activity.clients)
+
+
+def _format_values(values: list[str] | None) -> str:
     return "|".join(values) if values else "none"

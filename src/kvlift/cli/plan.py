@@ -25,19 +25,19 @@ from kvlift.tools.plan.sweep import REPLAYS, Row, doublings, measure
 from kvlift.tools.plan.trace import ANY_BLOCK_TOKENS, Trace, read_trace
 from kvlift.units import format_size, parse_size
 
-PACKING, FP8_PACKING = 1.46, 1.06
-"""Of bf16 KV, and of fp8 e4m3."""
-MOST = 1 << 62
-PLOTS = (".svg", ".png", ".pdf")
+BF16_PACKING_RATIO = 1.46
+FP8_PACKING_RATIO = 1.06
+"""For fp8 e4m3."""
+MAX_CAPACITY = 1 << 62
+PLOT_SUFFIXES = (".svg", ".png", ".pdf")
 LOG_SECONDS = 2.0
-BLOCK_TOKENS = 512
-"""Of Mooncake's traces."""
+MOONCAKE_BLOCK_TOKENS = 512
 
 
 def plan(
     path: Annotated[Path, typer.Argument(metavar="TRACE", help="JSON Lines, as Mooncake's or from trace_path.")],
     capacity_blocks: Annotated[
-        list[int] | None, typer.Option(metavar="N", min=1, max=MOST, help="A capacity in the trace's blocks.")
+        list[int] | None, typer.Option(metavar="N", min=1, max=MAX_CAPACITY, help="A capacity in the trace's blocks.")
     ] = None,
     host_size: Annotated[str | None, typer.Option(metavar="SIZE", help="A capacity of RAM, such as 64GB.")] = None,
     disk_size: Annotated[str | None, typer.Option(metavar="SIZE", help="A capacity of disk, such as 2TB.")] = None,
@@ -50,97 +50,156 @@ def plan(
         typer.Option(metavar="N", min=1, max=1 << 20, help="A block's tokens, if the trace won't say."),
     ] = None,
     packing_ratio: Annotated[
-        float | None, typer.Option(help=f"How much more fits when packed: {PACKING}, or {FP8_PACKING} for fp8.")
+        float | None,
+        typer.Option(help=f"How much more fits when packed: {BF16_PACKING_RATIO}, or {FP8_PACKING_RATIO} for fp8."),
     ] = None,
     policy: Annotated[str | None, typer.Option(metavar="NAME", help=f"Only one of {', '.join(REPLAYS)}.")] = None,
-    plot: Annotated[Path | None, typer.Option(metavar="FILE", help=f"Draw a chart: {', '.join(PLOTS)}.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help=f"Draw a chart: {', '.join(PLOT_SUFFIXES)}.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Replay a trace of requests through the store's eviction, and show the hit ratio for each capacity."""
-    chosen = Settings().eviction if policy is None else policy.strip().lower()
-    if chosen not in REPLAYS:
+    main_policy: str = Settings().eviction
+    if policy is not None:
+        main_policy = policy.strip().lower()
+    if main_policy not in REPLAYS:
         raise UsageError(f"--policy must be one of {', '.join(REPLAYS)}, not {policy!r}")
     if packing_ratio is not None and not 1 <= packing_ratio <= 100:
         raise UsageError(f"--packing-ratio must be from 1 to 100, not {packing_ratio}")
     if model and token_size:
         raise UsageError("give --model or --token-size, not both")
     if plot:
-        _check_plot(plot := Path(expanduser(plot)))
-    flags = {"--host-size": host_size, "--disk-size": disk_size}
-    sizes = {flag: _size(flag, size) for flag, size in flags.items() if size is not None}
-    token_bytes = None if token_size is None else _size("--token-size", token_size)
-    if model:
-        kv = read_model(Path(expanduser(model)))
-        token_bytes = kv.token_bytes
-        packing_ratio = packing_ratio or (FP8_PACKING if kv.is_fp8 else None)
-        for notice in kv.notices:
-            _say(notice)
-    packing_ratio = packing_ratio or PACKING
+        plot = _expand_home(plot)
+        _check_plot_path(plot)
+    size_by_flag = {}
+    if host_size is not None:
+        size_by_flag["--host-size"] = _parse_size_flag("--host-size", host_size)
+    if disk_size is not None:
+        size_by_flag["--disk-size"] = _parse_size_flag("--disk-size", disk_size)
+    token_bytes, usual_packing_ratio = _token_bytes_and_packing(model, token_size)
+    packing_ratio = packing_ratio or usual_packing_ratio
 
-    with _progress("Reading") as advance:
-        trace = read_trace(Path(expanduser(path)), lambda: advance(None))
-    for notice, line in trace.notices.items():
-        _say(f"at line {line} {notice}")
-    if token_bytes and trace.block_bytes and not block_tokens:
-        raise UsageError("this trace's blocks are a store's chunks: give --block-tokens, or leave the token's size out")
-    block_bytes = token_bytes * _block_tokens(trace, block_tokens) if token_bytes else trace.block_bytes
-    asked = [Row(blocks, block_bytes and blocks * block_bytes) for blocks in capacity_blocks or ()]
-    asked += [_row_of(flag, size, block_bytes) for flag, size in sizes.items()]
-    rows = sorted(asked, key=lambda row: row.capacity_blocks) or doublings(trace, block_bytes)
-    policies = [chosen] if policy or (as_json and len(rows) == len(asked) == 1) else [*REPLAYS]
+    trace = _read_trace(_expand_home(path))
+    block_bytes = _block_bytes(trace, token_bytes, block_tokens)
+    requested_rows = _requested_rows(capacity_blocks or [], size_by_flag, block_bytes)
+    rows = requested_rows or doublings(trace, block_bytes)
+    is_one_capacity = len(requested_rows) == 1
+    policies = list(REPLAYS)
+    if policy or (as_json and is_one_capacity):
+        policies = [main_policy]
+    # Packing fits more blocks into a size, but doesn't change a capacity that is given in blocks.
+    is_only_blocks = bool(capacity_blocks) and not size_by_flag
     with _progress("Replaying") as advance:
-        measure(trace, rows, policies, packing_ratio if sizes or not asked else None, advance)
+        measure(trace, rows, policies, None if is_only_blocks else packing_ratio, advance)
 
     if plot:
         _draw(rows, trace, one_line(path.name), plot)
     if as_json:
-        print(json.dumps(_report(trace, block_bytes, chosen, rows, single=len(asked) == 1)))
+        print(json.dumps(_report(trace, block_bytes, main_policy, rows, is_one_capacity)))
     else:
-        _show(trace, rows, packing_ratio)
+        _print_table(trace, rows, packing_ratio)
 
 
-def _say(notice: str) -> None:
+def _expand_home(path: Path) -> Path:
+    """`Path.expanduser` would raise for the ~ of an unknown user."""
+    return Path(expanduser(path))
+
+
+def _print_notice(notice: str) -> None:
     print(f"kvlift: {notice}", file=sys.stderr)
 
 
-def _block_tokens(trace: Trace, given: int | None) -> int:
-    allowed = trace.block_tokens
-    shown = f"{allowed[0]} to {allowed[-1]}" if len(allowed) > 1 else str(allowed[0]) if allowed else "no one number of"
-    evidence = f"the trace's input_length and block_size show {shown} tokens a block"
-    if given:
-        if given not in allowed:
-            _say(f"--block-tokens is {given}, but {evidence}")
-        return given
-    if BLOCK_TOKENS in allowed:
-        if allowed == ANY_BLOCK_TOKENS:
-            _say(f"the trace has no input_length, so a block counts as {BLOCK_TOKENS} tokens: see --block-tokens")
-        return BLOCK_TOKENS
-    if len(allowed) != 1:
-        raise UsageError(f"{evidence}: give --block-tokens")
-    _say(evidence)
-    return allowed[0]
-
-
-def _size(flag: str, text: str) -> int:
+def _parse_size_flag(flag: str, text: str) -> int:
     try:
-        if not 0 < (size := parse_size(text)) <= MOST:
-            raise ValueError(f"write a size from 1 byte to {format_size(MOST)}")
+        size = parse_size(text)
     except ValueError as problem:
         raise UsageError(f"{flag}: {problem}") from None
+    if not 0 < size <= MAX_CAPACITY:
+        raise UsageError(f"{flag}: write a size from 1 byte to {format_size(MAX_CAPACITY)}")
     return size
 
 
-def _row_of(flag: str, size: int, block_bytes: int | None) -> Row:
-    if not block_bytes:
-        raise UsageError(f"{flag} needs --model or --token-size, since the trace doesn't say how large a block is")
-    if size < block_bytes:
-        raise UsageError(f"{flag} is {format_size(size)}, but one block takes {format_size(block_bytes)}")
-    return Row(size // block_bytes, size)
+def _token_bytes_and_packing(model: Path | None, token_size: str | None) -> tuple[int | None, float]:
+    """The bytes of one token's KV, if a flag tells them, and the usual packing ratio of such KV."""
+    token_bytes = None
+    if token_size is not None:
+        token_bytes = _parse_size_flag("--token-size", token_size)
+    if not model:
+        return token_bytes, BF16_PACKING_RATIO
+    kv = read_model(_expand_home(model))
+    for notice in kv.notices:
+        _print_notice(notice)
+    packing_ratio = FP8_PACKING_RATIO if kv.is_fp8 else BF16_PACKING_RATIO
+    return kv.token_bytes, packing_ratio
 
 
-def _check_plot(path: Path) -> None:
-    if path.suffix.lower() not in PLOTS:
-        raise UsageError(f"--plot: the file's name must end in one of {', '.join(PLOTS)}")
+def _read_trace(path: Path) -> Trace:
+    with _progress("Reading") as advance:
+        trace = read_trace(path, lambda: advance(None))
+    for notice, line_number in trace.notices.items():
+        _print_notice(f"at line {line_number} {notice}")
+    return trace
+
+
+def _block_bytes(trace: Trace, token_bytes: int | None, given_block_tokens: int | None) -> int | None:
+    """The size of one of the trace's blocks. None if neither the flags nor the trace tell it."""
+    if not token_bytes:
+        return trace.block_bytes
+    if trace.block_bytes and not given_block_tokens:
+        raise UsageError("this trace's blocks are a store's chunks: give --block-tokens, or leave the token's size out")
+    return token_bytes * _block_tokens(trace, given_block_tokens)
+
+
+def _block_tokens(trace: Trace, given: int | None) -> int:
+    """The tokens in one block: as given, or else as in Mooncake's traces, or else as this trace's lengths imply."""
+    possible = trace.block_tokens
+    evidence = f"the trace's input_length and block_size show {_describe_range(possible)} tokens a block"
+    if given:
+        if given not in possible:
+            _print_notice(f"--block-tokens is {given}, but {evidence}")
+        return given
+    if MOONCAKE_BLOCK_TOKENS in possible:
+        if possible == ANY_BLOCK_TOKENS:
+            _print_notice(
+                f"the trace has no input_length, so a block counts as {MOONCAKE_BLOCK_TOKENS} tokens: "
+                "see --block-tokens"
+            )
+        return MOONCAKE_BLOCK_TOKENS
+    if len(possible) != 1:
+        raise UsageError(f"{evidence}: give --block-tokens")
+    _print_notice(evidence)
+    return possible[0]
+
+
+def _describe_range(numbers: range) -> str:
+    if not numbers:
+        return "no one number of"
+    if len(numbers) == 1:
+        return str(numbers[0])
+    return f"{numbers[0]} to {numbers[-1]}"
+
+
+def _requested_rows(capacity_blocks: list[int], size_by_flag: dict[str, int], block_bytes: int | None) -> list[Row]:
+    """A row for each capacity that the flags give, the smallest first."""
+    rows = []
+    for num_blocks in capacity_blocks:
+        if block_bytes:
+            rows.append(Row(num_blocks, num_blocks * block_bytes))
+        else:
+            rows.append(Row(num_blocks, None))
+    for flag, size in size_by_flag.items():
+        if not block_bytes:
+            raise UsageError(f"{flag} needs --model or --token-size, since the trace doesn't say how large a block is")
+        if size < block_bytes:
+            raise UsageError(f"{flag} is {format_size(size)}, but one block takes {format_size(block_bytes)}")
+        rows.append(Row(size // block_bytes, size))
+    return sorted(rows, key=lambda row: row.capacity_blocks)
+
+
+def _check_plot_path(path: Path) -> None:
+    if path.suffix.lower() not in PLOT_SUFFIXES:
+        raise UsageError(f"--plot: the file's name must end in one of {', '.join(PLOT_SUFFIXES)}")
     if not path.parent.is_dir():
         raise UsageError(f"--plot: there is no folder {str(path.parent)!r}")
     if not find_spec("matplotlib"):
@@ -157,24 +216,31 @@ def _draw(rows: Sequence[Row], trace: Trace, title: str, path: Path) -> None:
 
 
 @contextmanager
-def _progress(what: str) -> Iterator[Callable[[float | None], None]]:
-    """Yields what to call with the fraction done, if that is known. A terminal gets a bar, and a log gets lines."""
-    console, logged = Console(stderr=True), time.monotonic()
+def _progress(activity: str) -> Iterator[Callable[[float | None], None]]:
+    """Yield a function to call with the fraction done, or None. A terminal gets a bar, and a log gets lines."""
+    console = Console(stderr=True)
+    last_logged = time.monotonic()
 
-    def advance(done: float | None) -> None:
-        nonlocal logged
-        if console.is_terminal and done is not None:
-            bar.update(task, completed=done, total=1)
-        elif not console.is_terminal and time.monotonic() > logged + LOG_SECONDS:
-            logged = time.monotonic()
-            print(what if done is None else f"{what}: {done:.0%}", file=sys.stderr)
+    def advance(fraction: float | None) -> None:
+        nonlocal last_logged
+        if console.is_terminal:
+            if fraction is not None:
+                bar.update(task, completed=fraction, total=1)
+        elif time.monotonic() > last_logged + LOG_SECONDS:
+            last_logged = time.monotonic()
+            line = activity
+            if fraction is not None:
+                line += f": {fraction:.0%}"
+            print(line, file=sys.stderr)
 
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task(what, total=None)
+        task = bar.add_task(activity, total=None)
         yield advance
 
 
-def _report(trace: Trace, block_bytes: int | None, policy: str, rows: Sequence[Row], single: bool) -> dict[str, object]:
+def _report(
+    trace: Trace, block_bytes: int | None, policy: str, rows: Sequence[Row], is_one_capacity: bool
+) -> dict[str, object]:
     return {
         "requests": len(trace.requests),
         "blocks": trace.blocks,
@@ -182,20 +248,30 @@ def _report(trace: Trace, block_bytes: int | None, policy: str, rows: Sequence[R
         "block_bytes": block_bytes,
         "ceiling": trace.ceiling,
         "policy": policy,
-        "hit_ratio": rows[0].hit_ratios[policy] if single else None,
-        "rows": [*map(asdict, rows)],
+        "hit_ratio": rows[0].hit_ratios[policy] if is_one_capacity else None,
+        "rows": [asdict(row) for row in rows],
     }
 
 
-def _show(trace: Trace, rows: Sequence[Row], packing: float) -> None:
+def _print_table(trace: Trace, rows: Sequence[Row], packing_ratio: float) -> None:
     print(f"{len(trace.requests):,} requests name {trace.blocks:,} blocks, of which {trace.unique_blocks:,} differ.")
     print(f"With room for them all, {trace.ceiling:.1%} would hit.")
-    packed = [f"{policy}\npacked" for policy in rows[0].packed_hit_ratios]
-    table = Table(caption=f"Packed, {packing:g} times as many blocks fit." if packed else None, box=None)
-    for heading in ["blocks", *["size"] * bool(rows[0].capacity_bytes), *rows[0].hit_ratios, *packed]:
+    table = Table(box=None)
+    first_row = rows[0]
+    headings = ["blocks"]
+    if first_row.capacity_bytes:
+        headings.append("size")
+    headings.extend(first_row.hit_ratios)
+    if first_row.packed_hit_ratios:
+        headings.extend(f"{policy}\npacked" for policy in first_row.packed_hit_ratios)
+        table.caption = f"Packed, {packing_ratio:g} times as many blocks fit."
+    for heading in headings:
         table.add_column(heading, justify="right", overflow="fold")
     for row in rows:
-        size = [format_size(row.capacity_bytes)] if row.capacity_bytes else []
-        ratios = [*row.hit_ratios.values(), *row.packed_hit_ratios.values()]
-        table.add_row(f"{row.capacity_blocks:,}", *size, *(f"{ratio:.1%}" for ratio in ratios))
+        cells = [f"{row.capacity_blocks:,}"]
+        if row.capacity_bytes:
+            cells.append(format_size(row.capacity_bytes))
+        for ratio in (*row.hit_ratios.values(), *row.packed_hit_ratios.values()):
+            cells.append(f"{ratio:.1%}")
+        table.add_row(*cells)
     Console().print(table)

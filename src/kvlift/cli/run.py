@@ -3,7 +3,8 @@
 import os
 import signal
 import sys
-from typing import Annotated
+from collections.abc import Callable, Mapping
+from typing import Annotated, NamedTuple
 
 import typer
 
@@ -17,59 +18,94 @@ from kvlift.engines.vllm import launch as vllm
 from kvlift.errors import UsageError
 from kvlift.urls import MASK, without_secrets
 
-# Each engine's releases, how to attach to it, and the variable that limits which plugins it loads.
-_ENGINES = {"vllm": (VLLM, vllm.attach, "VLLM_PLUGINS"), "sglang": (SGLANG, sglang.attach, "SGLANG_PLUGINS")}
-_PLUGIN = "kvlift"
+_PLUGIN_NAME = "kvlift"
+
+
+class _EngineSupport(NamedTuple):
+    check_release: Callable[[], object]
+    attach: Callable[[list[str], Mapping[str, object]], list[str]]
+    """Returns the engine's arguments with those added that attach kvlift with these settings."""
+    plugins_variable: str
+    """The environment variable that limits which plugins the engine loads."""
+
+
+_SUPPORT_BY_ENGINE = {
+    "vllm": _EngineSupport(VLLM.check, vllm.attach, "VLLM_PLUGINS"),
+    "sglang": _EngineSupport(SGLANG.check, sglang.attach, "SGLANG_PLUGINS"),
+}
 
 
 @takes_settings(*SETTINGS)
 def run(
     command: Annotated[list[str] | None, typer.Argument(help=f"The engine's usual command: {EXAMPLE}")] = None,
-    show: Annotated[bool, typer.Option("--print", help="Print the command with its plain flags, and stop.")] = False,
+    print_only: Annotated[
+        bool, typer.Option("--print", help="Print the command with its plain flags, and stop.")
+    ] = False,
     **settings: object,
 ) -> None:
     """Start vLLM or SGLang with kvlift attached."""
-    engine, launcher, arguments = find_engine(command or [])
-    releases, attach, allow_list = _ENGINES[engine]
+    engine_command = find_engine(command or [])
+    support = _SUPPORT_BY_ENGINE[engine_command.engine]
+    # Bad settings fail here, before the engine's slow start.
     load_settings(settings, source="a flag")
-    releases.check()
+    support.check_release()
 
-    variables = {}
-    if (plugins := os.environ.get(allow_list)) is not None and _with_our_plugin(allow_list, plugins) != plugins:
-        variables[allow_list] = _with_our_plugin(allow_list, plugins)
-    # A wrapper may set the list too, as in `env VLLM_PLUGINS=...`.
-    for position, word in enumerate(launcher):
-        name, equals, plugins = word.partition("=")
-        if equals and name == allow_list:
-            launcher[position] = f"{name}={_with_our_plugin(name, plugins)}"
-
-    command = [*launcher, *attach(arguments, settings)]
-    if show:
-        _print(command, variables)
+    changed_variables = _allow_plugin_in_environment(support.plugins_variable)
+    launcher = _allow_plugin_in_launcher(support.plugins_variable, engine_command.launcher)
+    new_command = [*launcher, *support.attach(engine_command.arguments, settings)]
+    if print_only:
+        _print_command(new_command, changed_variables)
     else:
-        _become(command, variables)
+        _exec_command(new_command, changed_variables)
 
 
-def _with_our_plugin(allow_list: str, plugins: str) -> str:
-    # An empty list means every plugin to SGLang, and none to vLLM.
-    if _PLUGIN in plugins.split(",") or (not plugins and allow_list == "SGLANG_PLUGINS"):
+def _allow_plugin_in_environment(variable: str) -> dict[str, str]:
+    """The variables that must change for the engine to load kvlift's plugin."""
+    plugins = os.environ.get(variable)
+    if plugins is None:
+        return {}
+    allowed_plugins = _with_kvlift_plugin(variable, plugins)
+    if allowed_plugins == plugins:
+        return {}
+    return {variable: allowed_plugins}
+
+
+def _allow_plugin_in_launcher(variable: str, launcher: list[str]) -> list[str]:
+    """A wrapper may limit the plugins too, as in `env VLLM_PLUGINS=... vllm serve`."""
+    assignment = f"{variable}="
+    words = []
+    for word in launcher:
+        if word.startswith(assignment):
+            words.append(assignment + _with_kvlift_plugin(variable, word.removeprefix(assignment)))
+        else:
+            words.append(word)
+    return words
+
+
+def _with_kvlift_plugin(variable: str, plugins: str) -> str:
+    if not plugins:
+        # An empty list means every plugin to SGLang, and none to vLLM.
+        return "" if variable == "SGLANG_PLUGINS" else _PLUGIN_NAME
+    if _PLUGIN_NAME in plugins.split(","):
         return plugins
-    return f"{plugins},{_PLUGIN}" if plugins else _PLUGIN
+    return f"{plugins},{_PLUGIN_NAME}"
 
 
-def _print(command: list[str], variables: dict[str, str]) -> None:
-    assignments = [f"{name}={value}" for name, value in variables.items()]
-    words = ["env", *assignments, *command] if assignments else command
-    if (shown := [*map(without_secrets, words)]) != words:
+def _print_command(command: list[str], variables: dict[str, str]) -> None:
+    if variables:
+        assignments = [f"{name}={value}" for name, value in variables.items()]
+        command = ["env", *assignments, *command]
+    masked_command = [without_secrets(word) for word in command]
+    if masked_command != command:
         print(f"kvlift: put the URL's password or token in place of {MASK} before you run this", file=sys.stderr)
-    print(shell_line(shown))
+    print(shell_line(masked_command))
 
 
-def _become(command: list[str], variables: dict[str, str]) -> None:
-    """The engine takes this process's place, so that its signals and its exit code are ours."""
-    # Python ignores these, which a new program would inherit.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
+def _exec_command(command: list[str], variables: dict[str, str]) -> None:
+    """Replace this process with the engine, so that it gets the signals and gives the exit code."""
+    # Python ignores these signals, which a new program would inherit.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     try:
         os.execvpe(command[0], command, os.environ | variables)
     except OSError as error:

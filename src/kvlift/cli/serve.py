@@ -20,6 +20,8 @@ from kvlift.store.runtime import runtime_folder
 from kvlift.store.server import Server
 from kvlift.units import format_size
 
+_CLUSTER_SETTINGS = [name for name in SETTINGS if name.startswith("cluster_")]
+
 log = logging.getLogger("kvlift")
 
 
@@ -32,7 +34,7 @@ log = logging.getLogger("kvlift")
     "eviction",
     "trace_path",
     "trace_size",
-    *(name for name in SETTINGS if name.startswith("cluster_")),
+    *_CLUSTER_SETTINGS,
     store="The socket to listen on, which engines name.",
 )
 def serve(
@@ -40,30 +42,32 @@ def serve(
     http: Annotated[
         str | None, typer.Option(metavar="[HOST:]PORT", help="Serve /metrics and /health, on loopback by default.")
     ] = None,
-    **settings: object,
+    **flags: object,
 ) -> None:
     """Run a store that several engines share, and that outlives them."""
     logging.basicConfig(level=logging.INFO, format="%(message)s")
-    config = load_settings(settings, source="a flag")
-    if group and not config.store:
+    settings = load_settings(flags, source="a flag")
+    if group and not settings.store:
         raise ConfigError("--group needs a --store in a folder that the group can enter")
-    path = (config.store or runtime_folder() / "serve.sock").absolute()
-    gid = _gid(group) if group else None
-    # A trial, so that a start which can't succeed touches no folder. Engines would wait on a socket that stayed.
+    path = (settings.store or runtime_folder() / "serve.sock").absolute()
+    gid = _group_id(group) if group else None
+    # Try the socket first, so that a start which can't succeed touches no folder.
+    # It is closed again, since engines would wait on it while the tiers open.
     _listen(path, gid).close()
-    blueprint = StoreConfig.of(config, arena_size(config.host_size))
+    store_config = StoreConfig.of(settings, arena_size(settings.host_size))
     with ExitStack() as stack:
         if http:
             stack.enter_context(monitor(http, path))
-        tiers = blueprint.open_tiers()
-        server = Server(blueprint, tiers)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: server.stop())
+        tiers = store_config.open_tiers()
+        server = Server(store_config, tiers)
+        for stop_signal in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(stop_signal, lambda *_: server.stop())
         listener = _listen(path, gid)
         for tier in tiers:
             log.info("kvlift: %s", tier.problem or f"the {tier.name} has {len(tier.keys):,} chunks")
-        log.info("kvlift: serving %s of host memory at %r", format_size(blueprint.capacity), str(path))
-        if not server.serve(listener):
+        log.info("kvlift: serving %s of host memory at %r", format_size(store_config.capacity), str(path))
+        is_flushed = server.serve(listener)
+        if not is_flushed:
             raise KVLiftError("the disk could not be flushed, so what was only in RAM is lost")
 
 
@@ -74,8 +78,11 @@ def _listen(path: Path, gid: int | None) -> Listener:
         raise ConfigError(f"store: can't listen at {str(path)!r}: {error.strerror or error}") from None
 
 
-def _gid(group: str) -> int:
+def _group_id(group: str) -> int:
+    # A longer number may not fit in a group id.
+    if group.isdecimal() and len(group) < 10:
+        return int(group)
     try:
-        return int(group) if group.isdecimal() and len(group) < 10 else grp.getgrnam(group).gr_gid
+        return grp.getgrnam(group).gr_gid
     except KeyError:
         raise ConfigError(f"--group: there is no group {group!r}") from None

@@ -1,9 +1,8 @@
 """`kvlift stats`: what stores hold, by tier, model and namespace."""
 
 import json
+import textwrap
 from collections.abc import Mapping
-from pathlib import Path
-from textwrap import fill
 from typing import Annotated, Any
 
 import typer
@@ -11,16 +10,22 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kvlift.cli import namespaces
 from kvlift.cli.flags import AsJson
-from kvlift.cli.stores import UNNAMED, Sight, chosen, connected, look, names_a_store
+from kvlift.cli.namespaces import field_texts, namespace_heading, namespace_report, reasons_not_shared
+from kvlift.cli.snapshots import FailedSnapshot, Snapshots, StoreSnapshot, successful, take_snapshot, try_snapshot
+from kvlift.cli.stores import UNNAMED_MODEL, connect, select_stores, takes_store_flags
 from kvlift.cli.terminal import one_line
-from kvlift.core.status import StoreContents
+from kvlift.client.launch import Launcher
+from kvlift.core.status import NamespaceStatus
 from kvlift.tiers.cluster.messages import OUTCOMES
 from kvlift.units import format_size
 
+_MIN_WRAP_WIDTH = 40
 
-@names_a_store
+_GaugesByTier = Mapping[str, Mapping[str, int]]
+
+
+@takes_store_flags
 def stats(
     every_field: Annotated[
         bool, typer.Option("--namespaces", help="List every field of each namespace, also with --json.")
@@ -29,93 +34,131 @@ def stats(
     **settings: object,
 ) -> None:
     """Show what stores hold, by tier and model, and what keeps engines from sharing it."""
-    looks: dict[Path, Sight | str]
-    if len(launchers := chosen(settings)) == 1:
-        with connected(launchers[0]) as store:
-            looks = {launchers[0].path: Sight.of(store)}
-    else:
-        looks = {launcher.path: look(launcher.path) for launcher in launchers}
-    sights = {path: sight for path, sight in looks.items() if isinstance(sight, Sight)}
+    snapshots = _take_snapshots(select_stores(settings))
     if as_json:
-        reports = {path: _report(sight, sights, every_field) for path, sight in looks.items()}
-        several = {"stores": [{"store": str(path), **report} for path, report in reports.items()]}
-        print(json.dumps(several if len(looks) > 1 else reports[launchers[0].path]))
+        print(json.dumps(_report(snapshots, with_namespaces=every_field)))
         return
-    for path, sight in looks.items():
-        if len(looks) > 1:
+    for path, snapshot in snapshots.items():
+        if len(snapshots) > 1:
             print(one_line(f"store {path}"))
-        if isinstance(sight, Sight):
-            _show(sight, every_field)
+        if isinstance(snapshot, FailedSnapshot):
+            print(one_line(snapshot.reason))
         else:
-            print(one_line(sight))
-    for line in namespaces.divisions(sights):
-        print(one_line(line))
+            _print_store(snapshot, every_field)
+    for reason in reasons_not_shared(successful(snapshots)):
+        print(one_line(reason))
 
 
-def tiers_of(found: StoreContents) -> dict[str, dict[str, int]]:
-    tiers: dict[str, dict[str, int]] = {"host": {}}
-    for name, value in found.gauges.items():
-        tier, _, metric = name.partition("_") if name.startswith(("disk_", "cluster_")) else ("host", "", name)
-        tiers.setdefault(tier, {})[metric] = value
-    return tiers
+def _take_snapshots(launchers: list[Launcher]) -> Snapshots:
+    """A single store that doesn't answer is an error. Among several, it is only reported."""
+    if len(launchers) > 1:
+        return {launcher.path: try_snapshot(launcher.path) for launcher in launchers}
+    (launcher,) = launchers
+    with connect(launcher) as client:
+        return {launcher.path: take_snapshot(client)}
 
 
-def _models_of(found: StoreContents) -> dict[str, dict[str, dict[str, int]]]:
-    return {
-        model or UNNAMED: {tier: {"chunks": chunks, "stored_bytes": size} for tier, (chunks, size) in own.items()}
-        for model, own in sorted(found.models.items())
-    }
+def _report(snapshots: Snapshots, with_namespaces: bool) -> dict[str, Any]:
+    all_namespaces: list[NamespaceStatus] = []
+    for answered in successful(snapshots).values():
+        all_namespaces += answered.activity.namespaces
+
+    reports: dict[str, dict[str, Any]] = {}
+    for path, snapshot in snapshots.items():
+        if isinstance(snapshot, FailedSnapshot):
+            reports[str(path)] = {"problems": [snapshot.reason]}
+            continue
+        reports[str(path)] = {
+            "tiers": snapshot.gauges_by_tier(),
+            "models": _usage_by_model(snapshot),
+            "problems": snapshot.contents.problems,
+        }
+        if with_namespaces:
+            reports[str(path)]["namespaces"] = [
+                namespace_report(namespace, snapshot, all_namespaces) for namespace in snapshot.activity.namespaces
+            ]
+
+    if len(reports) == 1:
+        (only_report,) = reports.values()
+        return only_report
+    return {"stores": [{"store": store, **report} for store, report in reports.items()]}
 
 
-def _report(sight: Sight | str, sights: Mapping[Path, Sight], with_namespaces: bool) -> dict[str, Any]:
-    if isinstance(sight, str):
-        return {"problems": [sight]}
-    found = sight.surveyed
-    report: dict[str, Any] = {"tiers": tiers_of(found), "models": _models_of(found), "problems": found.problems}
-    if with_namespaces:
-        others = [namespace for other in sights.values() for namespace in other.observed.namespaces]
-        report["namespaces"] = namespaces.as_json(sight, others)
-    return report
+def _usage_by_model(snapshot: StoreSnapshot) -> dict[str, _GaugesByTier]:
+    usage: dict[str, _GaugesByTier] = {}
+    for model, by_tier in sorted(snapshot.contents.models.items()):
+        usage[model or UNNAMED_MODEL] = {
+            tier: {"chunks": num_chunks, "stored_bytes": num_bytes} for tier, (num_chunks, num_bytes) in by_tier.items()
+        }
+    return usage
 
 
-def _show(sight: Sight, every_field: bool) -> None:
-    tiers, console = tiers_of(sight.surveyed), Console()
-    # What the pool holds is not known to any one host.
-    cluster = tiers.pop("cluster", None)
+def _print_store(snapshot: StoreSnapshot, every_field: bool) -> None:
+    console = Console()
+    local_tiers = snapshot.gauges_by_tier()
+    # The cluster gets no columns, since no one host knows what the pool holds.
+    cluster = local_tiers.pop("cluster", None)
+    console.print(_usage_table(_usage_by_model(snapshot), local_tiers))
+    if "disk" in local_tiers:
+        print(_traffic_line("disk", local_tiers["disk"]))
+    if cluster:
+        print(_traffic_line("cluster", cluster))
+        print(_cluster_reads_line(cluster))
+    for problem in snapshot.contents.problems:
+        print(one_line(problem))
+    for namespace in snapshot.activity.namespaces:
+        print(one_line(namespace_heading(namespace, snapshot)))
+        fields = field_texts(namespace, every_field)
+        paragraphs = fields if every_field else [", ".join(fields)]
+        for paragraph in paragraphs:
+            _print_indented(paragraph, console.width)
+
+
+def _usage_table(usage_by_model: Mapping[str, _GaugesByTier], tiers: _GaugesByTier) -> Table:
     table = Table()
     table.add_column("model", overflow="fold")
     for tier in tiers:
         table.add_column(f"{tier} chunks", justify="right")
         table.add_column(f"{tier} size", justify="right")
-    for model, held in [*_models_of(sight.surveyed).items(), ("all", tiers)]:
-        cells = [held.get(tier, {"chunks": 0, "stored_bytes": 0}) for tier in tiers]
-        table.add_row(
-            Text(one_line(model)), *(t for c in cells for t in (f"{c['chunks']:,}", format_size(c["stored_bytes"])))
-        )
+
+    for model, by_tier in [*usage_by_model.items(), ("all", tiers)]:
+        cells = []
+        for tier in tiers:
+            usage = by_tier.get(tier, {"chunks": 0, "stored_bytes": 0})
+            cells += [f"{usage['chunks']:,}", format_size(usage["stored_bytes"])]
+        table.add_row(Text(one_line(model)), *cells)
+
+    capacities = []
+    for gauges in tiers.values():
+        capacities += ["", format_size(gauges["capacity_bytes"])]
     table.add_section()
-    table.add_row("capacity", *(text for own in tiers.values() for text in ("", format_size(own["capacity_bytes"]))))
-    console.print(table)
-    for tier, own in (("disk", tiers.get("disk")), ("cluster", cluster)):
-        if own:
-            print(
-                f"{tier}: {format_size(own['read_bytes'])} read, {format_size(own['written_bytes'])} written, "
-                f"{own['skipped_chunks']} skipped, {own['damaged_chunks']} damaged, {own['errors']} errors"
-            )
-    if cluster:
-        served = [f"{n} {cluster[f'{n}_chunks']:,} ({format_size(cluster[f'{n}_bytes'])})" for n in OUTCOMES]
-        print(f"cluster chunks: {', '.join(served)}")
-    for problem in sight.surveyed.problems:
-        print(one_line(problem))
-    for heading, fields in namespaces.described(sight, every_field):
-        print(one_line(heading))
-        for line in fields if every_field else [", ".join(fields)]:
-            print(
-                fill(
-                    one_line(line),
-                    max(40, console.width),
-                    initial_indent="  ",
-                    subsequent_indent="  ",
-                    break_long_words=False,
-                    break_on_hyphens=False,
-                )
-            )
+    table.add_row("capacity", *capacities)
+    return table
+
+
+def _traffic_line(tier: str, gauges: Mapping[str, int]) -> str:
+    return (
+        f"{tier}: {format_size(gauges['read_bytes'])} read, {format_size(gauges['written_bytes'])} written, "
+        f"{gauges['skipped_chunks']} skipped, {gauges['damaged_chunks']} damaged, {gauges['errors']} errors"
+    )
+
+
+def _cluster_reads_line(gauges: Mapping[str, int]) -> str:
+    parts = []
+    for outcome in OUTCOMES:
+        num_chunks = gauges[f"{outcome}_chunks"]
+        size = format_size(gauges[f"{outcome}_bytes"])
+        parts.append(f"{outcome} {num_chunks:,} ({size})")
+    return f"cluster chunks: {', '.join(parts)}"
+
+
+def _print_indented(paragraph: str, console_width: int) -> None:
+    wrapped = textwrap.fill(
+        one_line(paragraph),
+        max(_MIN_WRAP_WIDTH, console_width),
+        initial_indent="  ",
+        subsequent_indent="  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    print(wrapped)

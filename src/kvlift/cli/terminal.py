@@ -10,7 +10,7 @@ from kvlift.urls import without_secrets
 def one_line(text: str) -> str:
     """Collapse white space, spell out control characters so that the terminal only shows them, and hide secrets."""
     text = " ".join(without_secrets(text).split())
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return "".join(_python_escape(char) for char in text)
 
 
 def shell_line(words: Iterable[str]) -> str:
@@ -18,12 +18,20 @@ def shell_line(words: Iterable[str]) -> str:
     return " ".join(map(_shell_word, words))
 
 
+def _python_escape(char: str) -> str:
+    if char.isprintable():
+        return char
+    return ascii(char).strip("'")
+
+
 def _shell_word(word: str) -> str:
     if word.replace("\n", "").replace("\t", "").isprintable():
         return shlex.quote(word)
-    escaped = (char if char.isprintable() and char not in "'\\" else _hex_bytes(char) for char in word)
-    return f"$'{''.join(escaped)}'"
+    escaped = "".join(_shell_escape(char) for char in word)
+    return f"$'{escaped}'"
 
 
-def _hex_bytes(char: str) -> str:
+def _shell_escape(char: str) -> str:
+    if char.isprintable() and char not in "'\\":
+        return char
     return "".join(f"\\x{byte:02x}" for byte in os.fsencode(char))
