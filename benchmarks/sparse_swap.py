@@ -102,10 +102,10 @@ def compare(contenders, batch, misses):
     windows = torch.arange(STEPS, device="cuda")[:, None] * misses + torch.arange(TOP_K, device="cuda")
     positions = shuffle[:, windows].transpose(0, 1).contiguous()
     graphs, found, times = {}, {}, {name: [] for name in contenders}
-    for name, own in contenders.items():
-        own.step(positions[0], misses)
+    for name, contender in contenders.items():
+        contender.step(positions[0], misses)
         with torch.cuda.graph(graphs.setdefault(name, torch.cuda.CUDAGraph())):
-            found[name] = [own.step(step, misses) for step in positions][-1]
+            found[name] = [contender.step(step, misses) for step in positions][-1]
 
     for repeat in range(REPEATS + 1):
         positions.copy_(shuffle[:, (windows + repeat * STEPS * misses) % (TOKENS - 1)].transpose(0, 1))
@@ -122,11 +122,11 @@ def compare(contenders, batch, misses):
         raise AssertionError("the pattern did not miss as often as it was made to")
 
     expected = (positions[-1] + torch.arange(batch, **INTS)[:, None] * TOKENS)[..., None]
-    for name, own in contenders.items():
-        first = TOP_K - misses if isinstance(own, BareFetch) else 0
-        if not (own.rows[found[name]] == expected)[:, first:].all():
+    for name, contender in contenders.items():
+        first = TOP_K - misses if isinstance(contender, BareFetch) else 0
+        if not (contender.rows[found[name]] == expected)[:, first:].all():
             raise AssertionError(f"{name} gave wrong rows")
-    return {name: round(statistics.median(own[1:]), 1) for name, own in times.items()}
+    return {name: round(statistics.median(samples[1:]), 1) for name, samples in times.items()}
 
 
 def main():

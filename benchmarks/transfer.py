@@ -27,7 +27,7 @@ from kvlift.tools.bench import LLAMA_3_8B, Link, Shape, Workload, timed
 from kvlift.transfer import mover_for
 from kvlift.transfer.chunk import ChunkFormat, StoredChunk
 from kvlift.transfer.mover import ChunkBatch, ChunkRead
-from kvlift.transfer.places import end_to_end, room
+from kvlift.transfer.places import capacity, end_to_end
 from kvlift.units import GIB, parse_size
 
 MLA = Shape(61, 1, 1, 576)
@@ -89,15 +89,15 @@ class Run:
             comparison, stats = work.compare(cache, self.link, self.repeats, layers), cache.stats()
             salt, calls = work.save(cache), {"load": [], "save": []}
             for number in range(self.repeats):
-                for way, call in (
+                for operation, call in (
                     ("load", partial(cache.load, work.tokens, work.target, salt, layers=layers)),
                     ("save", partial(cache.save, work.tokens, work.source, f"call {number}")),
                 ):
                     start = time.perf_counter()
                     job = call()
-                    calls[way].append((time.perf_counter() - start) * 1e3 * GIB / work.size)
+                    calls[operation].append((time.perf_counter() - start) * 1e3 * GIB / work.size)
                     job.result()
-        costs = {f"{way}_call_ms": median(times) for way, times in calls.items()}
+        costs = {f"{operation}_call_ms": median(times) for operation, times in calls.items()}
         self.report_rates(name, comparison, held=stats.kv_bytes / stats.capacity_bytes, **costs)
 
     def peers(self):
@@ -135,15 +135,15 @@ class Run:
         )
         keys, places = [bytes(32)] * len(source), end_to_end([format.raw_size] * len(source))
         chunks = [StoredChunk(place, format.raw_size, False) for place in places]
-        mover.attach(memoryview(mmap.mmap(-1, sum(map(room, places)))))
+        mover.attach(memoryview(mmap.mmap(-1, sum(map(capacity, places)))))
         limit = mover.batch_limit(ChunkBatch(group, format, source))
 
         def save():
             fence = mover.fence()
-            for at in range(0, len(source), limit):
-                some = slice(at, at + limit)
-                transfer = mover.stage(ChunkBatch(group, format, source[some]), keys[some], False, fence).write(
-                    places[some]
+            for start in range(0, len(source), limit):
+                part = slice(start, start + limit)
+                transfer = mover.stage(ChunkBatch(group, format, source[part]), keys[part], False, fence).write(
+                    places[part]
                 )
             transfer.wait(spin=True)
 
@@ -192,17 +192,17 @@ class Run:
                         "save": partial(cache.save, work.tokens, work.source, f"turn {number}"),
                         "load": partial(cache.load, work.tokens, work.target, f"turn {number}"),
                     }
-                    for way, call in calls.items():
+                    for operation, call in calls.items():
                         # As in the other rows.
-                        getattr(self.link, way)()
-                        times[way][name].append(timed(lambda call=call: call().result()))
+                        getattr(self.link, operation)()
+                        times[operation][name].append(timed(lambda call=call: call().result()))
                     times["128k-token lookup, miss"][name].append(timed(partial(small.lookup, tokens, "other")))
                     times["128k-token lookup, hit"][name].append(timed(partial(small.lookup, tokens)))
             for cache, _, _ in caches.values():
                 work.check(partial(work.load, cache, f"turn {number}"))
-        for way, own in times.items():
-            learned, lru = (1e3 * median(own[name]) for name in caches)
-            self.report("policies", way, learned_ms=learned, lru_ms=lru, ratio=learned / lru)
+        for operation, by_policy in times.items():
+            learned, lru = (1e3 * median(by_policy[name]) for name in caches)
+            self.report("policies", operation, learned_ms=learned, lru_ms=lru, ratio=learned / lru)
 
     def capacity(self):
         for name, values in SYNTHETIC.items():

@@ -16,7 +16,7 @@ from tests.support.kv import AXES, Bench, bits, gaussian
 L, B, T, H, D = 2, 9, 16, 3, 32
 
 
-def each(*shape):
+def per_layer(*shape):
     return lambda new: [new(shape) for _ in range(L)]
 
 
@@ -31,19 +31,19 @@ def paged(tensor):
 # name: (the engine's tensors, their axes). The first twenty are LMCache 0.5.7's `EngineKVFormat`, in order.
 FORMS = {
     "vllm cross-layer": (lambda new: new((B, L, 2, T, H, D)).unbind(1), "block kv token head dim"),
-    "flash attention NHD": (each(2, B, T, H, D), "kv block token head dim"),
-    "flashinfer NHD": (each(B, 2, T, H, D), "block kv token head dim"),
-    "MLA": (each(B, T, 576), "block token dim"),
+    "flash attention NHD": (per_layer(2, B, T, H, D), "kv block token head dim"),
+    "flashinfer NHD": (per_layer(B, 2, T, H, D), "block kv token head dim"),
+    "MLA": (per_layer(B, T, 576), "block token dim"),
     "sglang MHA": (pairs((B * T, H, D), (B * T, H, D), view=paged), "block token head dim"),
     "sglang MLA": (pairs((B * T, 1, 576), view=paged), "block token head dim"),
-    "flash attention HND": (each(2, B, H, T, D), "kv block head token dim"),
-    "flashinfer HND": (each(B, 2, H, T, D), "block kv head token dim"),
+    "flash attention HND": (per_layer(2, B, H, T, D), "kv block head token dim"),
+    "flashinfer HND": (per_layer(B, 2, H, T, D), "block kv head token dim"),
     "tensorrt-llm": (lambda new: new((B, L, 2, H, T, D)).unbind(1), "block kv head token dim"),
     "sglang MHA in blocks": (lambda new: list(zip(*new((2, L, B, T, H, D)), strict=True)), "block token head dim"),
-    "kv inside HND": (each(B, H, T, 2, D), "block head token kv dim"),
-    "kv inside NHD": (each(B, T, H, 2, D), "block token head kv dim"),
-    "packed HND": (each(B, H, T, 2 * D), "block head token dim"),
-    "packed NHD": (each(B, T, H, 2 * D), "block token head dim"),
+    "kv inside HND": (per_layer(B, H, T, 2, D), "block head token kv dim"),
+    "kv inside NHD": (per_layer(B, T, H, 2, D), "block token head kv dim"),
+    "packed HND": (per_layer(B, H, T, 2 * D), "block head token dim"),
+    "packed NHD": (per_layer(B, T, H, 2 * D), "block token head dim"),
     "indexer, values then scales": (pairs((B, T, 66)), "block opaque:indexer"),
     "rebellions": (pairs((2, B, H, 1, T, D), view=lambda t: t.squeeze(3)), "kv block head token dim"),
     "tuples": (pairs((B, T, H, D), (B, T, H, D)), "block token head dim"),
@@ -53,14 +53,14 @@ FORMS = {
     "head slice": (lambda new: new((L, 2, B, T, 8, D))[..., 2:5, :], AXES),
     "padded rows": (lambda new: new((L, 2, B, T, H, D + 3))[..., 1 : D + 1], AXES),
     "heads before layers": (lambda new: new((B, H, L, T, 2 * D)).unbind(2), "block head token dim"),
-    "heads before blocks": (each(H, B, T, 2 * D), "head block token dim"),
+    "heads before blocks": (per_layer(H, B, T, 2 * D), "head block token dim"),
     "transposed keys": (lambda new: [(new((B, H, D, T)).mT, new((B, H, T, D)))], "block head token dim"),
-    "132-byte rows": (each(B, T, 66), "block token dim"),
+    "132-byte rows": (per_layer(B, T, 66), "block token dim"),
     "40 heads": (lambda new: [new((2, B, T, 40, 8))], AXES),
     "unequal K and V": (pairs((B, T, H, 48), (B, T, H, 32)), "block token head dim"),
     "a narrower draft layer": (lambda new: [new((2, B, T, H, D)), new((2, B, T, 1, 2 * D))], AXES),
-    "blocks of 1": (each(2, 129, 1, H, D), AXES),
-    "blocks of 48": (each(2, B, 48, H, D), AXES),
+    "blocks of 1": (per_layer(2, 129, 1, H, D), AXES),
+    "blocks of 48": (per_layer(2, B, 48, H, D), AXES),
 }
 
 

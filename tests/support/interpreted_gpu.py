@@ -1,6 +1,6 @@
 """The CUDA mover without a GPU: its real kernels in Triton's interpreter, its copies by memmove, all at once.
 
-This exercises everything but the ordering of streams, which `tests/gpu` covers.
+This exercises everything but the ordering of streams, which `tests/integration/gpu` covers.
 """
 
 import ctypes
@@ -9,10 +9,10 @@ from contextlib import nullcontext
 import numpy as np
 import torch
 
-from kvlift.transfer.cuda.driver import Event
+from kvlift.transfer.cuda.driver import CudaEvent
 
 
-class _Done(Event):
+class _Done(CudaEvent):
     def __init__(self):
         pass
 
@@ -30,7 +30,7 @@ class _Stream:
     def record(self, event=None):
         return _Done()
 
-    def copy(self, target, source, size, pinned=True):
+    def copy(self, target, source, size, is_pinned=True):
         ctypes.memmove(target, source, size)
 
     def zero(self, address, size):
@@ -49,16 +49,16 @@ class _Stream:
 
 class InterpretedDriver(nullcontext):
     maps_host_memory = True
-    stream = callers_stream = _Stream
-    upload = mapped = staticmethod(torch.from_numpy)
+    new_stream = current_stream = _Stream
+    upload = map_to_device = staticmethod(torch.from_numpy)
 
-    def event(self, sleeping=False):
+    def new_event(self, sleeping=False):
         return _Done()
 
     def allocate(self, size):
         return torch.empty(size, dtype=torch.uint8)
 
-    def pinned(self, size):
+    def allocate_pinned(self, size):
         return np.zeros(size, np.uint8)
 
     def pin(self, address, size):
@@ -67,5 +67,5 @@ class InterpretedDriver(nullcontext):
     def unpin(self, address):
         pass
 
-    def kernel(self, source, warps, **constants):
+    def load_kernel(self, source, num_warps, **constants):
         return source, constants

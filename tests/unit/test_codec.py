@@ -1,4 +1,4 @@
-"""The code itself: lossless on anything, dense on KV, and as docs/format.md describes it."""
+"""The codec itself: lossless on anything, dense on KV, and as docs/format.md describes it."""
 
 import struct
 from itertools import product
@@ -11,39 +11,39 @@ from hypothesis import strategies as st
 
 import kvlift
 from benchmarks.synthetic import SYNTHETIC
-from kvlift.transfer.codec import FLOATS, TILE_ROWS, Code
+from kvlift.transfer.codec import FLOATS, TILE_ROWS, TileCodec
 from kvlift.transfer.cpu import CpuMover
 from tests.support.kv import AXES, Bench, bits, gaussian
 from tests.unit.test_movers import difficult
 
-CODES = st.builds(Code, st.sampled_from(list(FLOATS.values())), st.sampled_from(TILE_ROWS))
+CODECS = st.builds(TileCodec, st.sampled_from(list(FLOATS.values())), st.sampled_from(TILE_ROWS))
 
 
-def round_trip(code, values):
-    data, sizes = code.encode(values)
-    assert code.fixed_bytes <= sizes.min() <= sizes.max() <= code.most_bytes
-    return code.decode(data, (sizes.cumsum() - sizes.flat).reshape(sizes.shape), *values.shape[1:])
+def round_trip(codec, values):
+    data, sizes = codec.encode(values)
+    assert codec.min_tile_bytes <= sizes.min() <= sizes.max() <= codec.max_tile_bytes
+    return codec.decode(data, (sizes.cumsum() - sizes.flat).reshape(sizes.shape), *values.shape[1:])
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_every_bit_pattern_survives_in_order_and_shuffled(dtype):
-    code = Code(FLOATS[dtype], 64)
-    patterns = np.arange(1 << 16).astype(f"u{code.float.bits // 8}")
+    codec = TileCodec(FLOATS[dtype], 64)
+    patterns = np.arange(1 << 16).astype(f"u{codec.float_format.bits // 8}")
     values = np.stack([patterns, np.random.default_rng(0).permutation(patterns)]).reshape(2, 256, 256)
-    assert np.array_equal(round_trip(code, values), values)
+    assert np.array_equal(round_trip(codec, values), values)
 
 
-@given(CODES, st.integers(1, 70), st.integers(1, 140), st.integers(0, 2**16 - 1), st.integers(0, 2**16 - 1))
-def test_any_shape_and_any_mix_of_fixed_and_random_bits_survives(code, rows, channels, fixed, varying):
+@given(CODECS, st.integers(1, 70), st.integers(1, 140), st.integers(0, 2**16 - 1), st.integers(0, 2**16 - 1))
+def test_any_shape_and_any_mix_of_fixed_and_random_bits_survives(codec, rows, channels, fixed, varying):
     noise = np.random.default_rng(fixed).integers(0, 1 << 16, (2, rows, channels))
-    values = (fixed ^ noise & varying).astype(f"u{code.float.bits // 8}")
-    assert np.array_equal(round_trip(code, values), values)
+    values = (fixed ^ noise & varying).astype(f"u{codec.float_format.bits // 8}")
+    assert np.array_equal(round_trip(codec, values), values)
 
 
-@given(CODES, st.binary(max_size=64), st.integers(0, 9000), st.lists(st.integers(-10, 2**32), min_size=2, max_size=2))
-def test_any_bytes_decode_to_something(code, pattern, length, starts):
+@given(CODECS, st.binary(max_size=64), st.integers(0, 9000), st.lists(st.integers(-10, 2**32), min_size=2, max_size=2))
+def test_any_bytes_decode_to_something(codec, pattern, length, starts):
     data = np.resize(np.frombuffer(pattern + b"\xdb", np.uint8), length + 1)
-    assert code.decode(data, np.array([starts]), code.rows, 100).shape == (1, code.rows, 100)
+    assert codec.decode(data, np.array([starts]), codec.tile_rows, 100).shape == (1, codec.tile_rows, 100)
 
 
 def saved_stats(values, device):
@@ -79,15 +79,17 @@ def read_chunk(chunk):
         segment = chunk[offset:]
         positions = list(product(range(heads), range(rows), range(width)))
         if not tile_rows:
-            yield {at: int.from_bytes(segment[n * item : (n + 1) * item], "little") for n, at in enumerate(positions)}
+            yield {
+                index: int.from_bytes(segment[n * item : (n + 1) * item], "little") for n, index in enumerate(positions)
+            }
             continue
         across = -(-heads * width // 64)
         starts = struct.unpack_from(f"<{across * -(-rows // tile_rows)}I", segment)
         tiles = [read_tile(segment[start:], tile_rows, *FLOATS[dtype.rstrip(b"\0").decode()]) for start in starts]
         channels = (head * width + column for head, _, column in positions)
         yield {
-            at: tiles[at[1] // tile_rows * across + channel // 64][at[1] % tile_rows * 64 + channel % 64]
-            for at, channel in zip(positions, channels, strict=True)
+            index: tiles[index[1] // tile_rows * across + channel // 64][index[1] % tile_rows * 64 + channel % 64]
+            for index, channel in zip(positions, channels, strict=True)
         }
 
 

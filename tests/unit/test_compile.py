@@ -14,17 +14,17 @@ from kvlift import Group
 from kvlift.transfer.chunk import ChunkFormat
 from kvlift.transfer.cuda import checksums, copying, driver, tables
 
-def kernel(source, warps, **constants):
+def load_kernel(source, warps, **constants):
     compiled = driver.compile_kernel(source, warps, constants, int(sys.argv[1]))
     print(compiled.metadata.name, ".v4." in compiled.asm["ptx"] or ".v2.b64" in compiled.asm["ptx"])
     return source
 
 group = Group([torch.zeros(2, 16, 128, dtype=torch.bfloat16)], "block token dim")
-offline = SimpleNamespace(kernel=kernel, upload=torch.from_numpy)
+offline = SimpleNamespace(load_kernel=load_kernel, upload=torch.from_numpy)
 for packed in (False, True):
-    tables.build_parts(offline, group._layers, ChunkFormat(group, 64), packed)
-kernel(copying.cross_link, 16, SAVE=False, BYTES=32768)
-kernel(checksums.checksum_pieces, checksums.WARPS, PAIRS=checksums.PAIRS)
+    tables.build_kernel_tables(offline, group._layers, ChunkFormat(group, 64), packed)
+load_kernel(copying.copy_over_link, 16, SAVE=False, BLOCK_BYTES=32768)
+load_kernel(checksums.checksum_pieces, checksums.WARPS, PAIRS=checksums.PAIRS)
 """
 COMPILE_SPARSE = """
 import sys
@@ -34,11 +34,13 @@ from kvlift.sparse import SparseKV, core, cuda
 from kvlift.transfer.cuda import driver
 
 class Offline(nullcontext):
-    maps_host_memory, mapped, stream = True, staticmethod(torch.from_numpy), object
+    maps_host_memory = True
+    map_to_device = staticmethod(torch.from_numpy)
+    new_stream = object
 
-    def kernel(self, source, warps, **constants):
+    def load_kernel(self, source, warps, **constants):
         compiled = driver.compile_kernel(source, warps, constants, int(sys.argv[1]))
-        if "UNIT" in constants:
+        if "UNIT_BYTES" in constants:
             print(compiled.metadata.name, "st.global.v4." in compiled.asm["ptx"])
 
 core.swapper_for = lambda tables, pool: cuda.CudaSwapper(tables, pool, Offline())
@@ -53,6 +55,6 @@ def test_the_kernels_compile_and_move_16_bytes_at_a_time(capability):
     output = subprocess.check_output(
         [sys.executable, "-c", COMPILE + COMPILE_SPARSE, capability], env=environment, text=True
     )
-    names = ["copy_tiles", "copy_tiles", "pack_tiles", "unpack_tiles", "measure_tiles", "cross_link"]
+    names = ["copy_tiles", "copy_tiles", "pack_tiles", "unpack_tiles", "measure_tiles", "copy_over_link"]
     names += ["checksum_pieces", "mirror", "fetch", "append", "gather"]
     assert output.splitlines() == [f"{name} True" for name in names]

@@ -35,8 +35,8 @@ def difficult(shape, dtype, seed, noise, zeros):
 def shredded(sizes):
     """Each chunk in as many runs as it can have, far apart and in reverse."""
     lengths = [[(-(-size // PAGE) + n) // MAX_RUNS for n in reversed(range(MAX_RUNS))] for size in sizes]
-    top = sum(length + 1 for own in lengths for length in own)
-    return [sum((((top := top - length - 1), length) for length in own), ()) for own in lengths]
+    top = sum(length + 1 for runs in lengths for length in runs)
+    return [sum((((top := top - length - 1), length) for length in runs), ()) for runs in lengths]
 
 
 def assert_parity(bench, device, layers, tokens, place=end_to_end):
@@ -81,14 +81,14 @@ def test_one_job_mixes_packed_and_raw_chunks_and_layers_over_shredded_places(any
     assert assert_parity(Bench(mover, 1 << 18), device, layers, 16, shredded) == [True, False, True]
 
 
-@pytest.mark.parametrize("least_dma", [0, 1 << 30], ids=["by DMA", "by kernel"])
+@pytest.mark.parametrize("min_dma_bytes", [0, 1 << 30], ids=["by DMA", "by kernel"])
 @pytest.mark.parametrize("slot_bytes", [6 << 10, 40 << 10], ids=["chunks above a slot", "two to a slot"])
-def test_steps_may_be_cut_anywhere_and_cross_either_way(any_mover, slot_bytes, least_dma):
+def test_steps_may_be_cut_anywhere_and_be_copied_by_dma_or_kernel(any_mover, slot_bytes, min_dma_bytes):
     mover, device = any_mover
     if isinstance(mover, CpuMover):
         pytest.skip("only the CUDA mover has a ring")
-    mover._loading = mover._loading._replace(slot_bytes=slot_bytes, least_dma=least_dma)
-    mover._saving = mover._saving._replace(slot_bytes=slot_bytes, least_dma=least_dma)
+    mover._load_direction = mover._load_direction._replace(slot_bytes=slot_bytes, min_dma_bytes=min_dma_bytes)
+    mover._save_direction = mover._save_direction._replace(slot_bytes=slot_bytes, min_dma_bytes=min_dma_bytes)
     layers = [gaussian((6, 16, 64)), *gaussian((3, 6, 16, 64), torch.float32)]
     assert assert_parity(Bench(mover, 1 << 18), device, layers, 16, shredded) == [True] * 3
 

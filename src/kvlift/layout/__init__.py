@@ -1,6 +1,6 @@
 """Where an engine keeps its KV: strided tensors and named axes, captured once as addresses and strides."""
 
-from kvlift.layout.layer import Layer, Plane
+from kvlift.layout.layer import LayerLayout
 from kvlift.layout.paged import Group, PagedKV
 
-__all__ = ["Group", "Layer", "PagedKV", "Plane"]
+__all__ = ["Group", "LayerLayout", "PagedKV"]

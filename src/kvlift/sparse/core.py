@@ -1,4 +1,4 @@
-"""Keeps the device and the host pool in line with the bookkeeping. Arguments have been checked.
+"""Keeps the device and the host pool in line with the bookkeeping.
 
 Ctrl-C is held back while the two differ: a page that counts as sealed but was never copied would be served wrong.
 """
@@ -11,95 +11,106 @@ import torch
 
 from kvlift.layout import PagedKV
 from kvlift.sparse.host import HostPool
-from kvlift.sparse.pages import Pages, RequestPages
-from kvlift.sparse.shape import Shape
+from kvlift.sparse.pages import PageAllocator, RequestPages
+from kvlift.sparse.shape import SparseShape
 from kvlift.sparse.swapper import swapper_for
-from kvlift.sparse.tables import Tables
+from kvlift.sparse.tables import DeviceTables
 from kvlift.worker.signals import deferred_signals
 
 
-class Core:
-    def __init__(self, shape: Shape, dtype: torch.dtype, device: torch.device, pool: str | None) -> None:
+class SparseCore:
+    """The state that a `SparseKV` and its requests share. They have checked the arguments that they pass."""
+
+    def __init__(self, shape: SparseShape, dtype: torch.dtype, device: torch.device, pool_handle: str | None) -> None:
         self.shape = shape
-        self.pool = HostPool(shape, pool)
-        self.pages = Pages(shape)
-        self.tables = Tables(shape, device)
+        self.pool = HostPool(shape, pool_handle)
+        self.allocator = PageAllocator(shape)
+        self.tables = DeviceTables(shape, device)
         self.swapper = swapper_for(self.tables, self.pool)
         self.rows = self.tables.rows.view(dtype)
-        pages = self.swapper.host.view(dtype).view(shape.layers, shape.host_pages, shape.page_tokens, -1)
-        self.host = PagedKV(pages.unbind(), axes="block token dim")
+        host_pages = self.swapper.host.view(dtype).view(shape.layers, shape.host_pages, shape.page_tokens, -1)
+        self.host_kv = PagedKV(host_pages.unbind(), axes="block token dim")
         self.step: Mapping[RequestPages, int] | None = None
-        """None once the device's picture of it is out of date."""
-        self.appended = self.fills = 0
-        self.closed = False
+        """The rows that each request of the current step appends. None once the device's tables are out of date."""
+        self.num_new_rows = 0
+        self.last_fill = 0
+        self.is_closed = False
         self._started: set[RequestPages] = set()
-        self._jobs: dict[Future[Any], list[int]] = {}
+        """The open requests that have been in a step."""
+        self._host_pages_by_job: dict[Future[Any], list[int]] = {}
 
     def open(self, tokens: int) -> RequestPages:
-        self._jobs = {job: pages for job, pages in self._jobs.items() if not job.done()}
-        if self._jobs:
+        jobs = {job: pages for job, pages in self._host_pages_by_job.items() if not job.done()}
+        self._host_pages_by_job = jobs
+        if jobs:
             # Waiting here, rather than choosing other pages, keeps the ranks in agreement.
-            given = self.pages.next_host_pages(tokens)
-            wait([job for job, pages in self._jobs.items() if not given.isdisjoint(pages)])
+            next_pages = self.allocator.next_host_pages(tokens)
+            wait([job for job, pages in jobs.items() if not next_pages.isdisjoint(pages)])
         with deferred_signals:
-            return self.pages.open(tokens)
+            return self.allocator.open(tokens)
 
     def begin(self, step: Mapping[RequestPages, int]) -> None:
-        """If this raises, no request has gained a row."""
-        pages, lengths = self.pages, [tenant.length for tenant in step]
-        pages.check(step)
+        """Start a step. If this raises, no request has gained a row."""
+        allocator = self.allocator
+        old_lengths = [request.length for request in step]
+        allocator.check(step)
         try:
             with deferred_signals:
                 self.step = None
-                self.seal(pages.tenants.values())
-                pages.extend(step)
-            if self.pool.writes:
-                self.follow(pages.awaited)
+                self.seal(allocator.requests.values())
+                allocator.extend(step)
+            if self.pool.is_writer:
+                self.order_after_mirror(allocator.required_mirror)
             else:
-                self.pool.await_mirror(pages.awaited)
+                self.pool.wait_for_mirror(allocator.required_mirror)
             with deferred_signals:
-                self._publish(step)
+                self._send_to_device(step)
         except BaseException:
             self.step = None
-            for tenant, length in zip(step, lengths, strict=True):
-                pages.roll_back(tenant, tenant.length - length)
+            for request, old_length in zip(step, old_lengths, strict=True):
+                allocator.roll_back(request, request.length - old_length)
             raise
 
-    def end_step_of(self, tenant: RequestPages) -> None:
-        if self.step and tenant in self.step:
+    def end_step_of(self, request: RequestPages) -> None:
+        if self.step and request in self.step:
             self.step = None
 
-    def seal(self, tenants: Iterable[RequestPages]) -> None:
-        if (copies := self.pages.seal(tenants)) and self.pool.writes:
-            self.swapper.mirror(copies, self.pages.mirrors)
+    def seal(self, requests: Iterable[RequestPages]) -> None:
+        """Make their rows final, and start to copy their newly full pages to the host."""
+        copies = self.allocator.seal(requests)
+        if copies and self.pool.is_writer:
+            self.swapper.mirror(copies, self.allocator.last_mirror)
 
-    def follow(self, mirror: int) -> None:
-        if mirror > self.pool.mirrored:
-            self.swapper.follow(mirror)
+    def order_after_mirror(self, mirror: int) -> None:
+        """Hold back later work on the caller's stream until the mirror of this number has finished."""
+        if mirror > self.pool.finished_mirror:
+            self.swapper.order_after_mirror(mirror)
 
-    def track(self, job: Future[Any], tenant: RequestPages) -> None:
-        """The job uses the request's host pages, perhaps after the request has closed."""
-        self._jobs[job] = tenant.host
+    def hold_host_pages(self, job: Future[Any], request: RequestPages) -> None:
+        """Give no other request these host pages until a save or a fill has ended, even if this one closes first."""
+        self._host_pages_by_job[job] = request.host_pages
 
-    def release(self, tenant: RequestPages) -> None:
+    def release(self, request: RequestPages) -> None:
         with deferred_signals:
-            self.end_step_of(tenant)
-            self._started.discard(tenant)
-            self.pages.close(tenant)
+            self.end_step_of(request)
+            self._started.discard(request)
+            self.allocator.close(request)
 
     def close(self) -> None:
-        self.closed = True
-        wait(self._jobs)
+        self.is_closed = True
+        wait(self._host_pages_by_job)
         self.swapper.close()
         self.pool.close()
         # Requests outlive this, and must not keep the memory.
-        del self.swapper, self.tables, self.pool, self.rows, self.host
+        del self.swapper, self.tables, self.pool, self.rows, self.host_kv
 
-    def _publish(self, step: Mapping[RequestPages, int]) -> None:
-        # Not when it opens: a graph may still be replayed for the slot's last request, until the tables change.
-        for tenant in step.keys() - self._started:
-            self.tables.empty_hot_buffer(tenant.slot)
+    def _send_to_device(self, step: Mapping[RequestPages, int]) -> None:
+        # A hot buffer is cleared now, and not when its request opens: until the tables change, a graph may still be
+        # replayed for the slot's last request.
+        for request in step.keys() - self._started:
+            self.tables.clear_hot_buffer(request.slot)
         self._started.update(step)
-        self.swapper.edit(self.tables.edits(step, self.pages.changes))
-        self.pages.changes.clear()
-        self.step, self.appended = step, sum(step.values())
+        self.swapper.apply_edits(self.tables.edits_for(step, self.allocator.table_changes))
+        self.allocator.table_changes.clear()
+        self.step = step
+        self.num_new_rows = sum(step.values())

@@ -4,7 +4,7 @@ import mmap
 from collections import deque
 from collections.abc import Sequence
 from math import gcd
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -13,154 +13,210 @@ from triton import cdiv, next_power_of_2
 from kvlift.errors import ConfigError
 from kvlift.sparse import kernels
 from kvlift.sparse.host import HostPool
-from kvlift.sparse.tables import Tables
+from kvlift.sparse.tables import DeviceTables
 from kvlift.transfer.codec import Array
-from kvlift.transfer.cuda.driver import Driver, Event, Kernel, Stream
+from kvlift.transfer.cuda.driver import CudaDriver, CudaEvent, CudaStream, LoadedKernel
 from kvlift.transfer.mover import DeviceError
 from kvlift.units import MIB, format_size
 
 LOOK_UP_BLOCK = 128
+"""The positions that one program looks up."""
 BLOCK = 256
-"""Units of a row that a program of four warps moves at once."""
-FETCH_PROGRAMS, LEAST_FETCH_PROGRAMS = 6144, 32
-"""For a batch: more than the chip runs at once, so that none is left with a long tail. For a request: enough to fill
-the link alone."""
-MIRROR_PROGRAMS, MIRROR_BLOCK = 8, 2048
+"""The units that a program of four warps moves at once. A unit is up to 16 bytes of a row."""
+FETCH_PROGRAMS = 6144
+"""For a whole batch. That is more than the chip runs at once, so that no program is left with a long tail."""
+MIN_FETCH_PROGRAMS = 32
+"""For each request. That is enough for one to fill the link alone."""
+MIRROR_PROGRAMS = 8
+MIRROR_BLOCK = 2048
 
 
-class _Mailbox:
-    """Takes small arrays to one stream's kernels. The caller waits only if it gets half the box ahead of the GPU."""
+class _ArgumentBuffer:
+    """Pinned memory from which one stream's kernels read small arrays.
 
-    def __init__(self, driver: Driver, largest: int) -> None:
-        self._halves = np.frombuffer(mmap.mmap(-1, 8 * max(largest, MIB // 4)), np.int32).reshape(2, -1)
-        self._pinned = driver.mapped(self._halves)
-        self._half = self._used = 0
-        self._left: Event | None = None
+    Its two halves are used in turn, so the caller waits only if it gets a whole half ahead of the GPU.
+    """
 
-    def post(self, stream: Stream, words: Array) -> int:
-        if self._used + words.size > self._halves.shape[1]:
-            if self._left:
-                self._left.synchronize()
-            self._half, self._used, self._left = 1 - self._half, 0, stream.record()
-        room = self._halves[self._half, self._used : self._used + words.size]
-        room[:] = words.ravel()
-        self._used += words.size
-        return int(room.ctypes.data)
+    def __init__(self, driver: CudaDriver, max_words: int) -> None:
+        half_bytes = max(4 * max_words, MIB)
+        self._halves = np.frombuffer(mmap.mmap(-1, 2 * half_bytes), np.int32).reshape(2, -1)
+        self._keeps_pinned = driver.map_to_device(self._halves)
+        self._half = 0
+        self._used_words = 0
+        self._other_half_read: CudaEvent | None = None
+
+    def put(self, stream: CudaStream, words: Array) -> int:
+        """Return the address of a copy of `words`, for a kernel that is launched on `stream` before the next call."""
+        if self._used_words + words.size > self._halves.shape[1]:
+            if self._other_half_read:
+                self._other_half_read.synchronize()
+            self._other_half_read = stream.record()
+            self._half = 1 - self._half
+            self._used_words = 0
+        copy = self._halves[self._half, self._used_words : self._used_words + words.size]
+        copy[:] = words.ravel()
+        self._used_words += words.size
+        return int(copy.ctypes.data)
+
+
+class _ResolveArguments(NamedTuple):
+    """For one index group: those arguments of a resolve's three kernels that never change."""
+
+    look_up: list[int]
+    choose_victims: list[int]
+    fetch: list[int]
 
 
 class CudaSwapper:
-    def __init__(self, tables: Tables, pool: HostPool, driver: Driver) -> None:
-        self._tables, self._pool, self._driver = tables, pool, driver
-        self._shape = shape = tables.shape
+    """A `RowSwapper` that launches the kernels of `kernels.py`. Only mirrors run on a stream of their own."""
+
+    def __init__(self, tables: DeviceTables, pool: HostPool, driver: CudaDriver) -> None:
+        shape = tables.shape
+        self._tables = tables
+        self._pool = pool
+        self._driver = driver
+        self._shape = shape
+        self._unit_bytes = gcd(shape.row_bytes, 16)
         if not driver.maps_host_memory:
             raise ConfigError("device: this GPU can't address the host's memory, which sparse decode needs")
         pool.populate()
         with driver:
             try:
-                memory = driver.mapped(pool.memory.numpy())
+                pool_memory = driver.map_to_device(pool.memory.numpy())
             except DeviceError as error:
                 raise ConfigError(
                     f"can't pin host_size's {format_size(len(pool.memory))} ({error}): "
                     "lower it, or raise the limit on locked memory"
                 ) from None
-            self._edits = _Mailbox(driver, 2 * len(tables.words))
-            self._copies = _Mailbox(driver, 2 * shape.resident_pages)
-            self._beside = driver.stream()
-            self._compile()
-        self.host = memory[pool.front :].view(shape.layers, -1, shape.row_bytes)
-        self._mirrors: deque[tuple[int, Event]] = deque()
+            self._edits_buffer = _ArgumentBuffer(driver, 2 * len(tables.step_inputs))
+            self._copies_buffer = _ArgumentBuffer(driver, 2 * shape.resident_pages)
+            self._mirror_stream = driver.new_stream()
+            self._load_kernels()
+        self.host = pool_memory[pool.rows_offset :].view(shape.layers, -1, shape.row_bytes)
+        self._host_addresses = [layer.data_ptr() for layer in self.host]
+        self._device_addresses = [layer.data_ptr() for layer in tables.rows]
+        self._unfinished_mirrors: deque[tuple[int, CudaEvent]] = deque()
+        """Each one's number and end, oldest first. The numbers are consecutive."""
 
-        self._scratch = tables.found.new_zeros(2, shape.max_requests * shape.hot_rows)
-        self._counts = tables.totals.new_zeros(2, shape.max_requests)
-        lists = [*(own.data_ptr() for own in self._scratch), self._counts[1].data_ptr()]
-        self._layers = [(far.data_ptr(), near.data_ptr()) for far, near in zip(self.host, tables.rows, strict=True)]
-        self._arguments = [self._arguments_of(plan, *lists) for plan in range(len(shape.leaders))]
+        # The kernels of a resolve hand these on to each other.
+        self._missed, self._victims = tables.resolved.new_zeros(2, shape.max_requests * shape.hot_rows)
+        self._tallies, self._miss_counts = tables.totals.new_zeros(2, shape.max_requests)
+        self._resolve_arguments = [self._arguments_for(group) for group in range(len(shape.index_layers))]
 
-    def edit(self, edits: Array) -> None:
+    def apply_edits(self, edits: Array) -> None:
+        num_edits = edits.shape[1]
         with self._driver:
-            stream, count = self._driver.callers_stream(), edits.shape[1]
-            arguments = self._edits.post(stream, edits), count, self._tables.words.data_ptr()
-            stream.launch(self._edit, cdiv(count, BLOCK), 1, arguments)
+            stream = self._driver.current_stream()
+            arguments = (self._edits_buffer.put(stream, edits), num_edits, self._tables.step_inputs.data_ptr())
+            stream.launch(self._apply_edits, cdiv(num_edits, BLOCK), 1, arguments)
 
     def append(self, layer: int, rows: Tensor) -> None:
-        arguments = rows.data_ptr(), len(rows), self._tables.targets.data_ptr(), self._layers[layer][1]
+        arguments = (rows.data_ptr(), len(rows), self._tables.append_targets.data_ptr(), self._device_addresses[layer])
         with self._driver:
-            self._driver.callers_stream().launch(self._append, self._programs(len(rows)), 1, arguments)
+            self._driver.current_stream().launch(self._append, self._programs_for(len(rows)), 1, arguments)
 
-    def resolve(self, plan: int, positions: Tensor) -> None:
-        look_up, choose, fetch = self._arguments[plan]
-        entries, count = len(positions), positions.numel() // len(positions)
-        programs = min(self._programs(count), max(FETCH_PROGRAMS // entries, LEAST_FETCH_PROGRAMS))
+    def resolve(self, index_group: int, positions: Tensor) -> None:
+        fixed = self._resolve_arguments[index_group]
+        num_entries = len(positions)
+        num_positions = positions.numel() // num_entries
+        look_up_programs = cdiv(num_positions, LOOK_UP_BLOCK)
+        max_fetch_programs = max(FETCH_PROGRAMS // num_entries, MIN_FETCH_PROGRAMS)
+        fetch_programs = min(self._programs_for(num_positions), max_fetch_programs)
+        look_up_arguments = (positions.data_ptr(), num_positions, *fixed.look_up)
         with self._driver:
-            stream = self._driver.callers_stream()
-            stream.launch(self._look_up, cdiv(count, LOOK_UP_BLOCK), entries, (positions.data_ptr(), count, *look_up))
-            stream.launch(self._choose, entries, 1, choose)
-            stream.launch(self._fetch, programs, entries, (count, *fetch))
+            stream = self._driver.current_stream()
+            stream.launch(self._look_up, look_up_programs, num_entries, look_up_arguments)
+            stream.launch(self._choose_victims, num_entries, 1, fixed.choose_victims)
+            stream.launch(self._fetch, fetch_programs, num_entries, (num_positions, *fixed.fetch))
 
     def gather(self, slot: int, layer: int, out: Tensor) -> None:
-        arguments = out.data_ptr(), len(out), self._tables.pages.data_ptr(), slot, *self._layers[layer]
+        arguments = [out.data_ptr(), len(out), self._tables.page_table.data_ptr(), slot]
+        arguments += [self._host_addresses[layer], self._device_addresses[layer]]
         with self._driver:
-            self._driver.callers_stream().launch(self._gather, self._programs(len(out)), 1, arguments)
+            self._driver.current_stream().launch(self._gather, self._programs_for(len(out)), 1, arguments)
 
     def mirror(self, copies: Sequence[tuple[int, int]], number: int) -> None:
+        stream = self._mirror_stream
         with self._driver:
-            stream = self._beside
-            stream.wait(self._driver.callers_stream().record())
-            pairs = self._copies.post(stream, np.array(copies, np.int32))
-            stream.launch(self._mirror, MIRROR_PROGRAMS, 1, (pairs, len(copies), *self._layers[0]))
-            stream.launch(self._post, 1, 1, (self._pool.counters.ctypes.data, number))
-            self._mirrors.append((number, stream.record()))
-            while self._mirrors and self._mirrors[0][0] <= self._pool.mirrored:
-                self._mirrors.popleft()
+            stream.wait(self._driver.current_stream().record())
+            copies_address = self._copies_buffer.put(stream, np.array(copies, np.int32))
+            arguments = (copies_address, len(copies), self._host_addresses[0], self._device_addresses[0])
+            stream.launch(self._mirror, MIRROR_PROGRAMS, 1, arguments)
+            stream.launch(self._set_counter, 1, 1, (self._pool.counters.ctypes.data, number))
+            self._unfinished_mirrors.append((number, stream.record()))
+            while self._unfinished_mirrors:
+                oldest_number, _ = self._unfinished_mirrors[0]
+                if oldest_number > self._pool.finished_mirror:
+                    break
+                self._unfinished_mirrors.popleft()
 
-    def follow(self, number: int) -> None:
+    def order_after_mirror(self, number: int) -> None:
+        oldest_number, _ = self._unfinished_mirrors[0]
+        _, end = self._unfinished_mirrors[number - oldest_number]
         with self._driver:
-            self._driver.callers_stream().wait(self._mirrors[number - self._mirrors[0][0]][1])
+            self._driver.current_stream().wait(end)
 
     def close(self) -> None:
         with self._driver:
-            self._beside.synchronize()
-            self._beside.close()
+            self._mirror_stream.synchronize()
+            self._mirror_stream.close()
 
-    def _programs(self, rows: int) -> int:
-        return int(cdiv(rows * self._shape.row_bytes, BLOCK * gcd(self._shape.row_bytes, 16)))
+    def _programs_for(self, num_rows: int) -> int:
+        """Return how many programs move this many rows in one go."""
+        return int(cdiv(num_rows * self._shape.row_bytes, BLOCK * self._unit_bytes))
 
-    def _arguments_of(self, plan: int, missed: int, victims: int, counts: int) -> tuple[list[int], ...]:
-        tables, layers = self._tables, self._shape.plans[plan]
-        found, slots, lengths, pages, totals, tallies = (
-            own.data_ptr()
-            for own in (tables.found, tables.slots, tables.lengths, tables.pages, tables.totals, self._counts)
-        )
-        hints, tags, stamps, clocks = (
-            own[plan].data_ptr() for own in (tables.hints, tables.tags, tables.stamps, tables.clocks)
-        )
-        return (
-            [found, slots, lengths, pages, hints, tags, stamps, clocks, tallies, missed],
-            [slots, hints, tags, stamps, clocks, tallies, missed, victims, counts, totals, len(layers)],
-            [*self._layers[layers.start], len(layers), found, slots, lengths, hints, clocks, missed, victims, counts],
+    def _arguments_for(self, index_group: int) -> _ResolveArguments:
+        tables = self._tables
+        layers = self._shape.index_groups[index_group]
+        resolved = tables.resolved.data_ptr()
+        slots = tables.slots.data_ptr()
+        lengths = tables.lengths.data_ptr()
+        page_table = tables.page_table.data_ptr()
+        totals = tables.totals.data_ptr()
+        hints = tables.hints[index_group].data_ptr()
+        tags = tables.tags[index_group].data_ptr()
+        stamps = tables.stamps[index_group].data_ptr()
+        clocks = tables.clocks[index_group].data_ptr()
+        tallies = self._tallies.data_ptr()
+        missed = self._missed.data_ptr()
+        victims = self._victims.data_ptr()
+        miss_counts = self._miss_counts.data_ptr()
+        host = self._host_addresses[layers.start]
+        device = self._device_addresses[layers.start]
+        num_layers = len(layers)
+        return _ResolveArguments(
+            [resolved, slots, lengths, page_table, hints, tags, stamps, clocks, tallies, missed],
+            [slots, hints, tags, stamps, clocks, tallies, missed, victims, miss_counts, totals, num_layers],
+            [host, device, num_layers, resolved, slots, lengths, hints, clocks, missed, victims, miss_counts],
         )
 
-    def _compile(self) -> None:
+    def _load_kernels(self) -> None:
+        # One program holds all the stamps of a hot buffer, about eight to a thread.
+        num_stamps = max(next_power_of_2(self._shape.hot_rows), 32)
+        stamp_warps = min(max(num_stamps // 256, 1), 32)
+        self._look_up = self._load_kernel(kernels.look_up, block=LOOK_UP_BLOCK)
+        self._choose_victims = self._load_kernel(kernels.choose_victims, num_warps=stamp_warps, block=num_stamps)
+        self._mirror = self._load_kernel(kernels.mirror, num_warps=16, block=MIRROR_BLOCK)
+        self._fetch = self._load_kernel(kernels.fetch)
+        self._append = self._load_kernel(kernels.append)
+        self._gather = self._load_kernel(kernels.gather)
+        self._apply_edits = self._load_kernel(kernels.apply_edits)
+        self._set_counter = self._load_kernel(kernels.set_counter)
+
+    def _load_kernel(self, source: Any, num_warps: int = 4, block: int = BLOCK) -> LoadedKernel:
+        """Compile a kernel with those of the shape's constants that it has parameters for."""
         shape = self._shape
-        constants = {
-            "LAYERS": shape.layers,
-            "ROW": shape.row_bytes,
-            "UNIT": gcd(shape.row_bytes, 16),
-            "PAGE": shape.page_tokens,
+        all_constants = {
+            "NUM_LAYERS": shape.layers,
+            "ROW_BYTES": shape.row_bytes,
+            "UNIT_BYTES": self._unit_bytes,
+            "PAGE_TOKENS": shape.page_tokens,
             "MAX_PAGES": self._tables.max_pages,
-            "HOT": shape.hot_rows,
-            "FIRST_HOT": shape.resident_rows,
+            "HOT_ROWS": shape.hot_rows,
+            "RESIDENT_ROWS": shape.resident_rows,
             "HOST_ROWS": shape.host_rows,
             "DEVICE_ROWS": shape.device_rows,
+            "BLOCK": block,
         }
-
-        def kernel(source: Any, warps: int = 4, block: int = BLOCK) -> Kernel:
-            known = {**constants, "BLOCK": block}
-            return self._driver.kernel(source, warps, **{n: known[n] for n in source.arg_names if n in known})
-
-        stamps = max(next_power_of_2(shape.hot_rows), 32)
-        self._look_up = kernel(kernels.look_up, block=LOOK_UP_BLOCK)
-        self._choose = kernel(kernels.choose, min(max(stamps // 256, 1), 32), stamps)
-        self._mirror = kernel(kernels.mirror, 16, MIRROR_BLOCK)
-        plain = kernels.fetch, kernels.append, kernels.gather, kernels.edit, kernels.post
-        self._fetch, self._append, self._gather, self._edit, self._post = map(kernel, plain)
+        constants = {name: all_constants[name] for name in source.arg_names if name in all_constants}
+        return self._driver.load_kernel(source, num_warps, **constants)

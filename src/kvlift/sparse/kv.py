@@ -9,10 +9,10 @@ from torch import Tensor
 
 from kvlift.errors import ConfigError, UsageError
 from kvlift.layout import PagedKV
-from kvlift.sparse.core import Core
+from kvlift.sparse.core import SparseCore
 from kvlift.sparse.request import Request
-from kvlift.sparse.shape import MAX_TOKENS, Shape, is_within
-from kvlift.sparse.stats import SparseStats, stats_of
+from kvlift.sparse.shape import MAX_TOKENS, SparseShape, is_within
+from kvlift.sparse.stats import SparseStats, collect_stats
 
 
 class SparseKV:
@@ -40,35 +40,47 @@ class SparseKV:
         shared_layers: Collection[int] = (),
         pool: str | None = None,
     ) -> None:
-        limits = top_k, page_tokens, max_requests, max_tokens, max_queries, hot_rows
-        self._shape = shape = Shape.checked(layers, row_bytes, *limits, host_size, resident_size, shared_layers)
+        shape = SparseShape.from_arguments(
+            layers=layers,
+            row_bytes=row_bytes,
+            top_k=top_k,
+            page_tokens=page_tokens,
+            max_requests=max_requests,
+            max_tokens=max_tokens,
+            max_queries=max_queries,
+            hot_rows=hot_rows,
+            host_size=host_size,
+            resident_size=resident_size,
+            shared_layers=shared_layers,
+        )
+        self._shape = shape
         if not isinstance(dtype, torch.dtype) or row_bytes % dtype.itemsize:
             raise ConfigError(f"dtype is {dtype!r}: name a torch dtype whose size divides row_bytes, {row_bytes}")
         try:
             # Tensors that are made in inference mode can't be written outside it.
             with torch.inference_mode(False):
-                self._core = Core(shape, dtype, _checked(device), pool)
+                self._core = SparseCore(shape, dtype, _checked_device(device), pool)
         except torch.OutOfMemoryError:
             raise ConfigError(
                 f"{device} has no room for {shape.device_rows:,} rows in each layer: "
                 "lower resident_size, max_requests or hot_rows"
             ) from None
-        self._plans = {layer: plan for plan, layer in enumerate(shape.leaders)}
+        self._index_group_by_layer = {layer: group for group, layer in enumerate(shape.index_layers)}
 
     @property
     def rows(self) -> Tensor:
         """The device's rows, by layer and by the numbers that `resolve` gives. It never moves; only read it."""
-        return self._open.rows
+        return self._open_core().rows
 
     @property
     def host(self) -> PagedKV:
         """The host pool, to make a `Cache` with."""
-        return self._open.host
+        return self._open_core().host_kv
 
     @property
     def pool(self) -> str:
         """What the other ranks of this host pass as `pool`, to read this rank's host pool."""
-        return self._open.pool.handle
+        return self._open_core().pool.handle
 
     @property
     def max_append(self) -> int:
@@ -77,59 +89,61 @@ class SparseKV:
 
     def open(self, tokens: int) -> Request:
         """Set host memory aside for a request's prompt and all that it may generate, or raise `PoolFull`."""
-        most = min(self._shape.max_tokens, self._shape.host_rows)
-        if not is_within(tokens, 1, most):
-            raise UsageError(f"max_tokens and host_size allow a request 1 to {most:,} tokens, not {tokens!r}")
-        return Request(self._open, self._core.open(int(tokens)))
+        max_tokens = min(self._shape.max_tokens, self._shape.host_rows)
+        if not is_within(tokens, 1, max_tokens):
+            raise UsageError(f"max_tokens and host_size allow a request 1 to {max_tokens:,} tokens, not {tokens!r}")
+        core = self._open_core()
+        return Request(core, core.open(int(tokens)))
 
     def begin(self, batch: Mapping[Request, int]) -> None:
         """Start a step. `batch` has its requests in order, each with the number of rows that it appends."""
-        core = self._open
-        if not isinstance(batch, Mapping) or not all(
-            isinstance(request, Request) and request._core is core and is_within(rows, 0, MAX_TOKENS)
-            for request, rows in batch.items()
-        ):
+        core = self._open_core()
+        if not _is_batch_of(core, batch):
             raise UsageError("batch must map requests of this SparseKV to the numbers of their new rows")
-        core.begin({request._tenant: int(rows) for request, rows in batch.items()})
+        core.begin({request._ready_pages(): int(num_rows) for request, num_rows in batch.items()})
 
     def append(self, layer: int, rows: Tensor) -> None:
         """Write a layer's new rows: each request's, in the batch's order, and then any padding."""
-        core, shape = self._within_step(layer), self._shape
-        self._check(rows, "rows", core.rows.dtype, gcd(shape.row_bytes, 16))
-        if rows.shape[1:] != core.rows.shape[2:] or not core.appended <= len(rows) <= shape.resident_rows:
+        core = self._core
+        shape = self._shape
+        self._check_within_step(layer)
+        self._check_tensor(rows, "rows", core.rows.dtype, alignment=gcd(shape.row_bytes, 16))
+        if rows.shape[1:] != core.rows.shape[2:] or not core.num_new_rows <= len(rows) <= shape.resident_rows:
             raise UsageError(
-                f"rows must be {core.appended:,} to {shape.resident_rows:,} rows of {core.rows.shape[2]} values, "
+                f"rows must be {core.num_new_rows:,} to {shape.resident_rows:,} rows of {core.rows.shape[2]} values, "
                 f"not of shape {tuple(rows.shape)}"
             )
         if len(rows):
             core.swapper.append(layer, rows)
 
     def resolve(self, layer: int, positions: Tensor) -> Tensor:
-        """Where `positions[entry, query, k]` are in `rows[layer]`, after fetching those that the device lacks.
+        """Return where `positions[entry, query, k]` are in `rows[layer]`, after fetching those that the device lacks.
 
         Padding resolves to -1: an entry beyond the batch, or a position that is negative or beyond its request's
         length. The answer serves the layers that share this one's index too. The next call overwrites it.
         """
-        core, shape = self._within_step(layer), self._shape
-        if layer not in self._plans:
+        core = self._core
+        shape = self._shape
+        self._check_within_step(layer)
+        if layer not in self._index_group_by_layer:
             raise UsageError(f"layer {layer} shares an index: use the answer of the layer that has it")
-        self._check(positions, "positions", torch.int32, 4)
-        least = max(len(core.step or ()), 1)
-        if not (least <= len(positions) <= shape.max_requests and 0 < positions[0].numel() <= shape.hot_rows):
+        self._check_tensor(positions, "positions", torch.int32, alignment=4)
+        min_entries = len(core.step) if core.step else 1
+        if not (min_entries <= len(positions) <= shape.max_requests and 0 < positions[0].numel() <= shape.hot_rows):
             raise UsageError(
-                f"positions must be {least} to {shape.max_requests} entries of 1 to {shape.hot_rows:,} positions each, "
-                f"not of shape {tuple(positions.shape)}"
+                f"positions must be {min_entries} to {shape.max_requests} entries of 1 to {shape.hot_rows:,} positions "
+                f"each, not of shape {tuple(positions.shape)}"
             )
-        core.swapper.resolve(self._plans[layer], positions)
-        return core.tables.found[: positions.numel()].view_as(positions)
+        core.swapper.resolve(self._index_group_by_layer[layer], positions)
+        return core.tables.resolved[: positions.numel()].view_as(positions)
 
     def stats(self) -> SparseStats:
-        """This waits for the device, so call it between steps."""
-        return stats_of(self._open)
+        """Return the counters and gauges. This waits for the device, so call it between steps."""
+        return collect_stats(self._open_core())
 
     def close(self) -> None:
         """Wait for saves and fills, and close all requests. Calling it again does nothing."""
-        if not self._core.closed:
+        if not self._core.is_closed:
             self._core.close()
 
     def __enter__(self) -> Self:
@@ -138,39 +152,46 @@ class SparseKV:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @property
-    def _open(self) -> Core:
-        if self._core.closed:
+    def _open_core(self) -> SparseCore:
+        if self._core.is_closed:
             raise UsageError("the SparseKV is closed")
         return self._core
 
-    def _within_step(self, layer: int) -> Core:
-        if self._open.step is None:
+    def _check_within_step(self, layer: int) -> None:
+        if self._open_core().step is None:
             raise UsageError("call `begin` first: a step ends when one of its requests rolls back, saves or closes")
         self._shape.check_layer(layer)
-        return self._core
 
-    def _check(self, tensor: Tensor, name: str, dtype: torch.dtype, alignment: int) -> None:
+    def _check_tensor(self, tensor: object, name: str, dtype: torch.dtype, alignment: int) -> None:
         device = self._core.rows.device
-        if not (
-            isinstance(tensor, Tensor)
-            and (tensor.dtype, tensor.device) == (dtype, device)
-            and tensor.dim() > 1
-            and tensor.is_contiguous()
-            and tensor.data_ptr() % alignment == 0
-        ):
-            found = f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}" if isinstance(tensor, Tensor) else None
-            raise UsageError(
-                f"{name} must be a contiguous {dtype} tensor on {device}, of several dimensions and aligned to "
-                f"{alignment} bytes; got {found or type(tensor).__name__}"
-            )
+        if isinstance(tensor, Tensor):
+            is_right_kind = tensor.dtype == dtype and tensor.device == device and tensor.dim() > 1
+            if is_right_kind and tensor.is_contiguous() and tensor.data_ptr() % alignment == 0:
+                return
+            given = f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}"
+        else:
+            given = type(tensor).__name__
+        raise UsageError(
+            f"{name} must be a contiguous {dtype} tensor on {device}, of several dimensions and aligned to "
+            f"{alignment} bytes; got {given}"
+        )
 
 
-def _checked(device: torch.device | str) -> torch.device:
+def _is_batch_of(core: SparseCore, batch: object) -> bool:
+    if not isinstance(batch, Mapping):
+        return False
+    return all(
+        isinstance(request, Request) and request._core is core and is_within(num_rows, 0, MAX_TOKENS)
+        for request, num_rows in batch.items()
+    )
+
+
+def _checked_device(device: torch.device | str) -> torch.device:
+    """Return the device with its index filled in."""
     try:
-        found = torch.empty(0, device=device).device
+        resolved = torch.empty(0, device=device).device
     except (AssertionError, RuntimeError, TypeError):
-        found = None
-    if not found or found.type not in ("cpu", "cuda"):
+        resolved = None
+    if resolved is None or resolved.type not in ("cpu", "cuda"):
         raise ConfigError(f'device is {device!r}: write "cpu", or a GPU that this torch can see, as in "cuda:0"')
-    return found
+    return resolved

@@ -7,17 +7,22 @@ from typing import Self
 
 import numpy as np
 
+from kvlift.core.groups import ceil_div
 from kvlift.errors import ConfigError, UsageError
 from kvlift.layout.paged import MAX_LAYERS
 from kvlift.units import format_size, parse_size
 
-MAX_HOT_ROWS, MAX_REQUESTS, MAX_TOKENS, MAX_ROW_BYTES, MAX_PAGE_TOKENS = 2**15, 4096, 2**24, 2**16, 1024
+MAX_HOT_ROWS = 2**15
+MAX_REQUESTS = 4096
+MAX_TOKENS = 2**24
+MAX_ROW_BYTES = 2**16
+MAX_PAGE_TOKENS = 1024
 MAX_ROWS = 2**31 - 2
-"""In either pool, and entries in the page table: kernels number them in 32 bits."""
+"""The most rows on the host or on the device, and entries in the page table: kernels number them in 32 bits."""
 
 
 @dataclass(frozen=True)
-class Shape:
+class SparseShape:
     layers: int
     row_bytes: int
     page_tokens: int
@@ -27,38 +32,62 @@ class Shape:
     hot_rows: int
     host_pages: int
     resident_pages: int
-    leaders: tuple[int, ...]
-    """The layers that have an index of their own. Each has a plan, which the layers up to the next one share."""
+    index_layers: tuple[int, ...]
+    """The layers that choose their own top-k. The layers up to the next of them share that choice."""
 
     @classmethod
-    def checked(
-        cls, layers: int, row_bytes: int, top_k: int, page_tokens: int, max_requests: int, max_tokens: int,
-        max_queries: int, hot_rows: int | None, host_size: object, resident_size: object,
+    def from_arguments(
+        cls,
+        *,
+        layers: int,
+        row_bytes: int,
+        top_k: int,
+        page_tokens: int,
+        max_requests: int,
+        max_tokens: int,
+        max_queries: int,
+        hot_rows: int | None,
+        host_size: object,
+        resident_size: object,
         shared_layers: Collection[int],
-    ) -> Self:  # fmt: skip
-        layers = _within("layers", layers, 1, MAX_LAYERS)
-        row_bytes = _within("row_bytes", row_bytes, 4, MAX_ROW_BYTES)
-        top_k = _within("top_k", top_k, 1, MAX_HOT_ROWS)
-        page_tokens = _within("page_tokens", page_tokens, 1, MAX_PAGE_TOKENS)
-        max_requests = _within("max_requests", max_requests, 1, MAX_REQUESTS)
-        max_tokens = _within("max_tokens", max_tokens, 1, min(MAX_TOKENS, MAX_ROWS // 2 // max_requests * page_tokens))
-        max_queries = _within("max_queries", max_queries, 1, MAX_HOT_ROWS // top_k)
+    ) -> Self:
+        """Check the arguments of `SparseKV`, and raise `ConfigError` for the first that is wrong."""
+        layers = _checked_count("layers", layers, 1, MAX_LAYERS)
+        row_bytes = _checked_count("row_bytes", row_bytes, 4, MAX_ROW_BYTES)
+        top_k = _checked_count("top_k", top_k, 1, MAX_HOT_ROWS)
+        page_tokens = _checked_count("page_tokens", page_tokens, 1, MAX_PAGE_TOKENS)
+        max_requests = _checked_count("max_requests", max_requests, 1, MAX_REQUESTS)
+        page_table_tokens = MAX_ROWS // 2 // max_requests * page_tokens
+        max_tokens = _checked_count("max_tokens", max_tokens, 1, min(MAX_TOKENS, page_table_tokens))
+        max_queries = _checked_count("max_queries", max_queries, 1, MAX_HOT_ROWS // top_k)
         if hot_rows is None:
             hot_rows = min((max_queries + 1) * top_k, MAX_HOT_ROWS)
-        hot_rows = _within("hot_rows", hot_rows, max_queries * top_k, MAX_HOT_ROWS)
+        hot_rows = _checked_count("hot_rows", hot_rows, max_queries * top_k, MAX_HOT_ROWS)
         if row_bytes % 4:
             raise ConfigError(f"row_bytes is {row_bytes}: pad the rows to a multiple of 4 bytes")
-        if not isinstance(shared_layers, Collection) or not all(n in range(1, layers) for n in shared_layers):
+        if not isinstance(shared_layers, Collection) or not all(layer in range(1, layers) for layer in shared_layers):
             raise ConfigError(f"shared_layers is {shared_layers!r}: list layers from 1 to {layers - 1}")
 
-        # Every request can always decode: a tail and a step's new pages each, and as much again to prefill in.
-        least = (max_requests + 1) * (1 + -(-max_queries // page_tokens))
-        page_bytes, hot = layers * page_tokens * row_bytes, max_requests * hot_rows
-        host_pages = _pages("host_size", host_size, page_bytes, 1, MAX_ROWS // page_tokens)
-        resident_pages = _pages("resident_size", resident_size, page_bytes, least, (MAX_ROWS // 2 - hot) // page_tokens)
-        leaders = tuple(n for n in range(layers) if n not in shared_layers)
-        sizes = max_requests, max_tokens, max_queries, hot_rows, host_pages, resident_pages
-        return cls(layers, row_bytes, page_tokens, *sizes, leaders)
+        page_bytes = layers * page_tokens * row_bytes
+        host_pages = _checked_pages("host_size", host_size, page_bytes, 1, MAX_ROWS // page_tokens)
+        # Every request can always decode: it has room for its last page and a step's new ones. As much again is left
+        # to prefill in.
+        decode_pages = 1 + ceil_div(max_queries, page_tokens)
+        min_resident = (max_requests + 1) * decode_pages
+        max_resident = (MAX_ROWS // 2 - max_requests * hot_rows) // page_tokens
+        resident_pages = _checked_pages("resident_size", resident_size, page_bytes, min_resident, max_resident)
+        return cls(
+            layers=layers,
+            row_bytes=row_bytes,
+            page_tokens=page_tokens,
+            max_requests=max_requests,
+            max_tokens=max_tokens,
+            max_queries=max_queries,
+            hot_rows=hot_rows,
+            host_pages=host_pages,
+            resident_pages=resident_pages,
+            index_layers=tuple(layer for layer in range(layers) if layer not in shared_layers),
+        )
 
     @property
     def page_bytes(self) -> int:
@@ -75,12 +104,12 @@ class Shape:
 
     @property
     def device_rows(self) -> int:
-        """In a layer: the resident pages, then each request's hot buffer."""
+        """The rows of one layer on the device: the resident pages, and then each request's hot buffer."""
         return self.resident_rows + self.max_requests * self.hot_rows
 
     @property
     def prefill_pages(self) -> int:
-        """The share of the resident pages that a long prefill may hold."""
+        """The most resident pages that a long prefill may hold."""
         return self.resident_pages // 2
 
     @property
@@ -88,8 +117,9 @@ class Shape:
         return (self.prefill_pages - 1) * self.page_tokens
 
     @property
-    def plans(self) -> list[range]:
-        return [range(*ends) for ends in pairwise([*self.leaders, self.layers])]
+    def index_groups(self) -> list[range]:
+        """The runs of layers that share one top-k, and so keep the same rows in their hot buffers."""
+        return [range(start, stop) for start, stop in pairwise([*self.index_layers, self.layers])]
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
@@ -100,24 +130,26 @@ class Shape:
 
 
 def is_within(value: object, low: int, high: int) -> bool:
-    """Engines keep their counts in numpy, whose integers are no `int`s."""
+    """Check for an integer from `low` to `high`. Engines keep their counts in numpy, whose integers are no `int`s."""
     return isinstance(value, int | np.integer) and low <= int(value) <= high
 
 
-def _within(name: str, value: int, low: int, high: int) -> int:
+def _checked_count(name: str, value: int, low: int, high: int) -> int:
     if not is_within(value, low, high):
         raise ConfigError(f"{name} is {value!r}: write a whole number from {low:,} to {high:,}")
     return int(value)
 
 
-def _pages(name: str, size: object, page_bytes: int, least: int, most: int) -> int:
+def _checked_pages(name: str, size: object, page_bytes: int, min_pages: int, max_pages: int) -> int:
+    """Return the pages that a size such as "4GB" holds."""
     try:
-        pages = parse_size(size) // page_bytes
+        num_pages = parse_size(size) // page_bytes
     except ValueError as error:
         raise ConfigError(f"{name} is {size!r}: {error}") from None
-    if not least <= pages <= most:
-        bound = (
-            f"at least {least * page_bytes:,} bytes" if pages < least else f"at most {format_size(most * page_bytes)}"
-        )
-        raise ConfigError(f"{name} is {size!r}, and a page of all layers takes {format_size(page_bytes)}: give {bound}")
-    return pages
+    if num_pages < min_pages:
+        bound = f"at least {min_pages * page_bytes:,} bytes"
+    elif num_pages > max_pages:
+        bound = f"at most {format_size(max_pages * page_bytes)}"
+    else:
+        return num_pages
+    raise ConfigError(f"{name} is {size!r}, and a page of all layers takes {format_size(page_bytes)}: give {bound}")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvlift.sparse.core import Core
+from kvlift.sparse.core import SparseCore
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,19 +22,21 @@ class SparseStats:
     device_capacity_bytes: int
 
 
-def stats_of(core: Core) -> SparseStats:
-    shape, pages = core.shape, core.pages
-    resident_hits, hot_hits, misses, fetched = core.tables.totals.tolist()
+def collect_stats(core: SparseCore) -> SparseStats:
+    shape = core.shape
+    allocator = core.allocator
+    resident_hits, hot_hits, misses, fetched_rows = core.tables.totals.tolist()
+    mirrored_pages = allocator.num_mirrored_pages if core.pool.is_writer else 0
     return SparseStats(
         resident_hits=resident_hits,
         hot_hits=hot_hits,
         misses=misses,
-        fetched_bytes=fetched * shape.row_bytes,
-        mirrored_bytes=pages.mirrored * shape.page_bytes * core.pool.writes,
-        spilled_pages=pages.spilled,
-        requests=len(pages.tenants),
-        host_bytes=pages.host_used * shape.page_bytes,
+        fetched_bytes=fetched_rows * shape.row_bytes,
+        mirrored_bytes=mirrored_pages * shape.page_bytes,
+        spilled_pages=allocator.num_spilled_pages,
+        requests=len(allocator.requests),
+        host_bytes=allocator.num_used_host_pages * shape.page_bytes,
         host_capacity_bytes=shape.host_pages * shape.page_bytes,
-        resident_bytes=pages.resident_used * shape.page_bytes,
+        resident_bytes=allocator.num_used_resident_pages * shape.page_bytes,
         device_capacity_bytes=core.rows.nbytes,
     )

@@ -1,4 +1,8 @@
-"""The stored form of a chunk: a header, then one segment a layer. `docs/format.md` specifies it."""
+"""The stored form of a chunk: a header, then one *segment* for each layer. `docs/format.md` specifies it.
+
+A chunk is *raw*, with its values as they are, or *packed* by the lossless codec. A packed segment is a directory of
+offsets, and then the *tiles* that the codec has cut the layer into.
+"""
 
 import struct
 from collections.abc import Sequence
@@ -13,21 +17,21 @@ from kvlift.core.keys import KEY_BYTES
 from kvlift.core.places import PAGE, Place
 from kvlift.errors import LayoutError
 from kvlift.layout import Group
-from kvlift.transfer import codec
-from kvlift.transfer.codec import SPARE, WORD, Code
-from kvlift.transfer.places import room
+from kvlift.transfer.codec import SPARE_BYTES, WORD_BYTES, TileCodec, choose_codec
+from kvlift.transfer.places import capacity
 from kvlift.units import GIB, MIB, format_size
 
 MAGIC = b"KVLC"
 VERSION = 1
 ALIGN = 128
+"""The header and each segment are padded to a multiple of this many bytes."""
 MAX_SEGMENT = 32 * MIB
 MAX_CHUNK = GIB
 
 FRONT = struct.Struct(f"<4sHHII16x{KEY_BYTES}s")
-"""Magic, version, codec, layers, size, room for a lower tier's checksum, key."""
+"""The start of a header: magic, version, codec (0 raw, 1 packed), layers, size, a lower tier's checksum, key."""
 ENTRY = struct.Struct("<IIIIHH20s")
-"""For each layer: offset, heads, rows, width, item size, tile rows, dtype."""
+"""The rest of a header, once for each layer: offset, heads, rows, width, item size, tile rows, dtype."""
 
 
 def round_up(size: int, step: int) -> int:
@@ -36,7 +40,10 @@ def round_up(size: int, step: int) -> int:
 
 @dataclass(frozen=True)
 class Segment:
-    """One layer's part of a chunk."""
+    """One layer's part of a chunk.
+
+    The fields are hashed into keys in this order, and `kvlift stats` shows their names.
+    """
 
     dtype: str
     itemsize: int
@@ -54,90 +61,140 @@ class Segment:
         return self.rows * self.channels * self.itemsize
 
     @cached_property
-    def code(self) -> Code | None:
-        """How a packed chunk stores it; None for raw even there."""
-        code = codec.choose(self.dtype, self.rows, self.channels)
+    def codec(self) -> TileCodec | None:
+        """How a packed chunk stores this segment. None means that it stays raw even there."""
+        codec = choose_codec(self.dtype, self.rows, self.channels)
+        if codec is None:
+            return None
         # Even the worst case must be a segment that a mover can take.
-        fits = code and code.tiles(self.rows, self.channels) * (code.most_bytes + WORD) < MAX_SEGMENT - ALIGN
-        return code if fits else None
+        worst_case_bytes = codec.count_tiles(self.rows, self.channels) * (codec.max_tile_bytes + WORD_BYTES)
+        if worst_case_bytes >= MAX_SEGMENT - ALIGN:
+            return None
+        return codec
 
     @property
-    def tiles(self) -> int:
-        return self.code.tiles(self.rows, self.channels) if self.code else 0
+    def num_tiles(self) -> int:
+        if self.codec is None:
+            return 0
+        return self.codec.count_tiles(self.rows, self.channels)
 
     @property
     def directory_bytes(self) -> int:
-        return round_up(4 * self.tiles, WORD)
+        return round_up(4 * self.num_tiles, WORD_BYTES)
 
-    def length(self, packed: bool, tile_bytes: int) -> int:
-        """With tiles of `tile_bytes` in all."""
-        return self.directory_bytes + tile_bytes + SPARE if packed and self.code else self.raw_bytes
+    @property
+    def bytes_besides_tiles(self) -> int:
+        """What the segment takes in a packed chunk, apart from its tiles and its padding."""
+        if self.codec is None:
+            return self.raw_bytes
+        return self.directory_bytes + SPARE_BYTES
 
-    def least(self, packed: bool) -> int:
-        return round_up(self.length(packed, self.tiles * self.code.fixed_bytes if self.code else 0), ALIGN)
+    def min_bytes(self, packed: bool) -> int:
+        """The least that the segment takes in a packed or a raw chunk, with its padding."""
+        if packed and self.codec:
+            return round_up(self.bytes_besides_tiles + self.num_tiles * self.codec.min_tile_bytes, ALIGN)
+        return round_up(self.raw_bytes, ALIGN)
 
-    def most(self, packed: bool) -> int:
-        return round_up(self.length(packed, self.tiles * self.code.most_bytes if self.code else 0), ALIGN)
+    @property
+    def max_bytes(self) -> int:
+        """The most that the segment takes in any chunk, with its padding. Packing can make one segment larger."""
+        num_bytes = self.raw_bytes
+        if self.codec:
+            num_bytes = max(num_bytes, self.bytes_besides_tiles + self.num_tiles * self.codec.max_tile_bytes)
+        return round_up(num_bytes, ALIGN)
 
 
 class StoredChunk(NamedTuple):
+    """A chunk in the arena."""
+
     place: Place
     size: int
     packed: bool
 
 
 class ChunkFormat:
-    """What all chunks of one group have in common."""
+    """What all chunks of one group have in common. It is worked out once, so that no transfer has to."""
 
     def __init__(self, group: Group, chunk_tokens: int) -> None:
+        segments = self.segments_of(group, chunk_tokens)
         self.tokens = chunk_tokens
-        self.segments = segments = self.segments_of(group, chunk_tokens)
+        self.segments = segments
         self.kv_bytes = sum(segment.raw_bytes for segment in segments)
+        """What a chunk's KV takes on the device."""
         largest = max(segment.raw_bytes for segment in segments)
         if self.kv_bytes > MAX_CHUNK or largest > MAX_SEGMENT:
             raise LayoutError(
                 f"a chunk would take {format_size(self.kv_bytes)}, and {format_size(largest)} for one layer; the "
                 f"limits are {format_size(MAX_CHUNK)} and {format_size(MAX_SEGMENT)}: lower chunk_tokens"
             )
-        self.first_tile = [0, *accumulate(segment.tiles for segment in segments)]
-        self.tiles = self.first_tile[-1]
-        self.header_bytes = round_up(FRONT.size + ENTRY.size * len(segments), ALIGN)
-        self.longest = [max(segment.most(False), segment.most(True)) for segment in segments]
-        """The most that each segment can take."""
 
-        *raw_offsets, self.raw_size = accumulate((s.least(False) for s in segments), initial=self.header_bytes)
-        self.least_size = self.raw_size, self.header_bytes + sum(segment.least(True) for segment in segments)
-        self.raw_entries = self._entries(raw_offsets, packed=False)
-        self.packed_entries = np.frombuffer(self._entries(raw_offsets, packed=True), "<u4")
-        self._offsets = struct.Struct(f"<{FRONT.size}x" + f"I{ENTRY.size - 4}x" * len(segments))
-        self.overheads = np.array([segment.length(True, 0) for segment in segments], np.int32)
-        self.directories = np.array([segment.directory_bytes for segment in segments], np.int32)
+        self.header_bytes = round_up(FRONT.size + ENTRY.size * len(segments), ALIGN)
+        raw_lengths = [segment.min_bytes(packed=False) for segment in segments]
+        *raw_offsets, self.raw_size = accumulate(raw_lengths, initial=self.header_bytes)
+        min_packed_size = self.header_bytes + sum(segment.min_bytes(packed=True) for segment in segments)
+        self.least_size = (self.raw_size, min_packed_size)
+        """The least that a chunk takes, indexed by whether it is packed."""
+        self.max_segment_bytes = [segment.max_bytes for segment in segments]
+
+        self.raw_entries = self._pack_entries(raw_offsets, packed=False)
+        """All of a raw chunk's header after `FRONT`."""
+        self.packed_entries = np.frombuffer(self._pack_entries(raw_offsets, packed=True), "<u4")
+        """All of a packed chunk's header after `FRONT`, as words. A save fills in the segments' offsets."""
+        offset_of_entry = f"I{ENTRY.size - 4}x"
+        self._offsets = struct.Struct(f"<{FRONT.size}x" + offset_of_entry * len(segments))
+
+        self.first_tile = [0, *accumulate(segment.num_tiles for segment in segments)]
+        """For each layer, the number of its first tile in the chunk. The last entry is `num_tiles`."""
+        self.num_tiles = self.first_tile[-1]
+        # These are arrays by layer, so that a save lays out a whole batch in a few numpy calls.
+        self.bytes_besides_tiles = np.array([segment.bytes_besides_tiles for segment in segments], np.int32)
+        self.directory_bytes = np.array([segment.directory_bytes for segment in segments], np.int32)
         self.tile_counts = np.diff(self.first_tile)
-        self.coded = np.flatnonzero(self.tile_counts)
-        self.first_coded_tiles = np.array(self.first_tile)[self.coded]
+        self.tiled_layers = np.flatnonzero(self.tile_counts)
+        self.first_tile_of_tiled_layers = np.array(self.first_tile)[self.tiled_layers]
 
     @staticmethod
     def segments_of(group: Group, chunk_tokens: int) -> tuple[Segment, ...]:
-        pages = 1 if group.state else chunk_tokens // group.block_size
-        return tuple(Segment(x.dtype, x.itemsize, x.heads, pages * x.rows, x.width, x.opaque) for x in group._layers)
+        num_pages = pages_per_chunk(group, chunk_tokens)
+        return tuple(
+            Segment(
+                layer.dtype, layer.itemsize, layer.num_heads, num_pages * layer.page_rows, layer.width, layer.opaque
+            )
+            for layer in group._layers
+        )
 
     def inspect(self, arena: memoryview, place: Place, key: bytes) -> StoredChunk | None:
-        """The chunk at `place`, if it is the one named. It is then safe to decode, whatever else it holds."""
-        magic, version, kind, layers, size, found = FRONT.unpack_from(arena, PAGE * place[0])
-        if (found, magic, version, layers) != (key, MAGIC, VERSION, len(self.segments)) or kind > 1 or size % ALIGN:
+        """Return the chunk at `place` if its header fits `key` and this format.
+
+        Such a chunk is safe to decode, whatever else it holds.
+        """
+        magic, version, codec_id, num_layers, size, stored_key = FRONT.unpack_from(arena, PAGE * place[0])
+        if stored_key != key or magic != MAGIC or version != VERSION:
             return None
-        fits = self.least_size[kind] <= size <= self.raw_size and size <= room(place)
-        return StoredChunk(place, size, kind == 1) if fits else None
+        if num_layers != len(self.segments) or codec_id > 1 or size % ALIGN:
+            return None
+        if not self.least_size[codec_id] <= size <= self.raw_size or size > capacity(place):
+            return None
+        return StoredChunk(place, size, codec_id == 1)
 
     def offsets(self, header: bytes | memoryview) -> tuple[int, ...]:
-        """Where the header says that each segment starts. Readers keep these within the chunk."""
+        """Return where the header says that each segment starts. Readers must keep these within the chunk."""
         return self._offsets.unpack_from(header)
 
-    def _entries(self, offsets: Sequence[int], packed: bool) -> bytes:
-        entries = (
-            ENTRY.pack(
-                at, s.heads, s.rows, s.width, s.itemsize, s.code.rows if packed and s.code else 0, s.dtype.encode()
-            )
-            for at, s in zip(offsets, self.segments, strict=True)
-        )
+    def _pack_entries(self, offsets: Sequence[int], packed: bool) -> bytes:
+        entries = []
+        for offset, segment in zip(offsets, self.segments, strict=True):
+            tile_rows = 0
+            if packed and segment.codec:
+                tile_rows = segment.codec.tile_rows
+            dtype = segment.dtype.encode()
+            entry = ENTRY.pack(offset, segment.heads, segment.rows, segment.width, segment.itemsize, tile_rows, dtype)
+            entries.append(entry)
         return b"".join(entries).ljust(self.header_bytes - FRONT.size, b"\0")
+
+
+def pages_per_chunk(group: Group, chunk_tokens: int) -> int:
+    """A chunk of recurrent state holds only the page at its end."""
+    if group.state:
+        return 1
+    return chunk_tokens // group.block_size

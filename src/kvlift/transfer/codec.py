@@ -1,10 +1,11 @@
-"""The lossless code for floating-point KV, and its CPU implementation. `docs/format.md` specifies it.
+"""The lossless codec for floating-point KV, and its CPU implementation. `docs/format.md` specifies it.
 
-Signs and mantissas are noise and are kept as they are. Exponents are not: within a tile of 64 channels,
-one is well predicted by a base for its channel plus a shift for its row. What is stored is the *drop*
-from that prediction, in three levels:
+A layer is a matrix of rows (tokens) by channels, and is cut into *tiles* of 64 channels that are coded apart.
+A value's sign and mantissa, together its *rest*, are noise and are kept as they are. Exponents are not: within a tile,
+one is well predicted by a base for its channel plus a shift for its row. What is stored is the *drop* from that
+prediction, in up to three fields:
 
-    code      2 bits   every value       a drop of 1, 2 or 3, or else 0 for "see the symbol"
+    code      2 bits   every value       a drop of 1, 2 or 3, or else 0: the value is *escaped* to a symbol
     symbol    3 bits   about 1 in 4      a rarer drop, a zero exponent, or "see the literal"
     literal   8 bits   about 1 in 100    the exponent itself
 
@@ -17,210 +18,251 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-CHANNELS = 64
-TILE_ROWS = (64, 32, 16)
-WORD = 8
-"""Tiles start on a word."""
-SPARE = 16
-"""Zeros after a segment's last tile, so that a reader may take its streams several words at a time."""
+from kvlift.core.groups import ceil_div
+from kvlift.transfer.bitfields import pack_fields, unpack_fields
 
-# Symbols 0 and 4 to 7 are drops of that size. The drops 1 to 3 have codes, which frees their numbers:
-EIGHT, ZERO, LITERAL = 1, 2, 3
+TILE_CHANNELS = 64
+TILE_ROWS = (64, 32, 16)
+WORD_BYTES = 8
+"""Tiles start on a word."""
+SPARE_BYTES = 16
+"""Zeros after a segment's last tile, so that a reader may take its symbols and literals several words at a time."""
+
+# Symbols 0 and 4 to 7 are drops of that size. The drops 1 to 3 have codes, which frees their numbers for these.
+SYMBOL_DROP_8 = 1
+SYMBOL_ZERO = 2
+SYMBOL_LITERAL = 3
 
 Array = NDArray[Any]
 
 
-class Float(NamedTuple):
+class FloatFormat(NamedTuple):
     """The widths of a dtype's fields, below one sign bit."""
 
-    exponent: int
-    mantissa: int
+    exponent_bits: int
+    mantissa_bits: int
 
     @property
     def bits(self) -> int:
-        return 1 + self.exponent + self.mantissa
+        return 1 + self.exponent_bits + self.mantissa_bits
 
 
 FLOATS = {
-    "bfloat16": Float(8, 7),
-    "float16": Float(5, 10),
-    "float8_e4m3fn": Float(4, 3),
-    "float8_e5m2": Float(5, 2),
+    "bfloat16": FloatFormat(8, 7),
+    "float16": FloatFormat(5, 10),
+    "float8_e4m3fn": FloatFormat(4, 3),
+    "float8_e5m2": FloatFormat(5, 2),
 }
 
 
 @dataclass(frozen=True)
-class Code:
-    """The code for tiles of `rows` rows of one dtype."""
+class TileCodec:
+    """The codec for tiles of `tile_rows` rows of one dtype. Values are given as unsigned integers of the same bits."""
 
-    float: Float
-    rows: int
-
-    @property
-    def fixed_bytes(self) -> int:
-        """The part of a tile that doesn't depend on its values: predictors, codes, signs and mantissas."""
-        return CHANNELS + self.rows // 2 + self.rows * CHANNELS * (3 + self.float.mantissa) // 8
+    float_format: FloatFormat
+    tile_rows: int
 
     @property
-    def most_bytes(self) -> int:
-        """A tile in which every value has a symbol and a literal."""
-        return self.fixed_bytes + self.rows * CHANNELS * (3 + 8) // 8
+    def tile_values(self) -> int:
+        return self.tile_rows * TILE_CHANNELS
 
-    def tiles(self, rows: int, channels: int) -> int:
-        return -(-rows // self.rows) * -(-channels // CHANNELS)
+    @property
+    def min_tile_bytes(self) -> int:
+        """The part of a tile whose size is fixed: bases, shifts, codes and rests. Symbols and literals follow it."""
+        bits_per_value = 2 + 1 + self.float_format.mantissa_bits
+        return TILE_CHANNELS + self.tile_rows // 2 + self.tile_values * bits_per_value // 8
+
+    @property
+    def max_tile_bytes(self) -> int:
+        """The size of a tile in which every value has a symbol and a literal."""
+        return self.min_tile_bytes + self.tile_values * (3 + 8) // 8
+
+    def count_tiles(self, rows: int, channels: int) -> int:
+        return ceil_div(rows, self.tile_rows) * ceil_div(channels, TILE_CHANNELS)
 
     def encode(self, values: Array) -> tuple[Array, Array]:
-        """The tiles of `values[chunk, row, channel]` end to end, and their `sizes[chunk, tile]` in bytes."""
-        exponent_bits, mantissa_bits = self.float
-        tiles = self._tiled(values)
-        exponent = ((tiles >> mantissa_bits) & ((1 << exponent_bits) - 1)).astype(np.uint8)
-        rest = (tiles >> exponent_bits) & (1 << mantissa_bits) | tiles & ((1 << mantissa_bits) - 1)
-        base, shift = _predict(exponent)
-        drop = base[:, None, :] + shift[:, :, None] - exponent
+        """Return the tiles of `values[chunk, row, channel]` end to end, and their `sizes[chunk, tile]` in bytes."""
+        tiles = self._cut_into_tiles(values)
+        num_tiles = len(tiles)
+        exponents, rests = self._split_values(tiles)
+        bases, shifts = _predict(exponents)
+        drops = bases[:, None, :] + shifts[:, :, None] - exponents
         if tiles.size > values.size:
-            drop[~self._tiled(np.ones(values.shape, bool))] = 1  # padding takes the cheapest code
+            is_padding = ~self._cut_into_tiles(np.ones(values.shape, bool))
+            drops[is_padding] = 1  # The cheapest drop to code.
 
-        coded = (drop >= 1) & (drop <= 3)
-        escaped = np.flatnonzero(~coded)
-        far, exponents = drop.take(escaped), exponent.take(escaped)
-        symbols = np.where(far <= 8, np.where(far == 8, EIGHT, far), LITERAL).astype(np.uint8)
-        symbols[exponents == 0] = ZERO
-        literal = np.flatnonzero(symbols == LITERAL)
+        has_code = (drops >= 1) & (drops <= 3)
+        escaped = np.flatnonzero(~has_code)
+        escaped_exponents = exponents.take(escaped)
+        symbols = _choose_symbols(drops.take(escaped), escaped_exponents)
+        literal_symbols = np.flatnonzero(symbols == SYMBOL_LITERAL)
 
-        count, size = len(tiles), self.rows * CHANNELS
-        symbol_counts = np.diff(escaped.searchsorted(np.arange(count + 1) * size))
-        literal_counts = np.bincount(escaped[literal] // size, minlength=count)
-        literals_at = self.fixed_bytes + -(-3 * symbol_counts // 8)
-        sizes = -(-(literals_at + literal_counts) // WORD) * WORD
+        symbol_counts = self._count_by_tile(escaped, num_tiles)
+        literal_counts = np.bincount(escaped[literal_symbols] // self.tile_values, minlength=num_tiles)
+        literal_offsets = self._literal_offsets(symbol_counts)
+        sizes = -(-(literal_offsets + literal_counts) // WORD_BYTES) * WORD_BYTES
 
-        padded = np.zeros((count, -(-symbol_counts.max() // 8) * 8), np.uint8)
-        padded[_leading(symbol_counts, padded.shape[1])] = symbols
-        fields = [base, _pack(shift, 4), _pack((drop * coded).reshape(count, size), 2)]
-        fields += [_pack(rest.reshape(count, size) >> low, bits) for low, bits in planes(mantissa_bits + 1)]
-        fields += [_pack(padded, 3), np.zeros((count, literal_counts.max() + WORD), np.uint8)]
+        # Each tile is built as one row of a table that is wide enough for any of them, and then cut to its size.
+        padded_symbols = np.zeros((num_tiles, 8 * ceil_div(symbol_counts.max(), 8)), np.uint8)
+        padded_symbols[_leading_mask(symbol_counts, padded_symbols.shape[1])] = symbols
+        codes = (drops * has_code).reshape(num_tiles, self.tile_values)
+        rests = rests.reshape(num_tiles, self.tile_values)
+        fields = [bases, pack_fields(shifts, 4), pack_fields(codes, 2)]
+        fields += [pack_fields(rests >> first_bit, bits) for first_bit, bits in self._rest_planes()]
+        fields.append(pack_fields(padded_symbols, 3))
+        fields.append(np.zeros((num_tiles, literal_counts.max() + WORD_BYTES), np.uint8))
         table = np.hstack(fields)
-        table[_ragged(literals_at, literal_counts)] = exponents[literal]
-        return table[_leading(sizes, table.shape[1])], sizes.reshape(len(values), -1)
+        table[_ragged_indices(literal_offsets, literal_counts)] = escaped_exponents[literal_symbols]
+        return table[_leading_mask(sizes, table.shape[1])], sizes.reshape(len(values), -1)
 
-    def decode(self, data: Array, starts: Array, rows: int, channels: int) -> Array:
-        """`values[chunk, row, channel]` from the tiles at `starts[chunk, tile]` in `data`.
+    def decode(self, data: Array, tile_starts: Array, rows: int, channels: int) -> Array:
+        """Return `values[chunk, row, channel]` from the tiles at `tile_starts[chunk, tile]` in `data`.
 
         Any bytes decode to something, and nothing outside `data` is read.
         """
-        exponent_bits, mantissa_bits = self.float
-        at, size = starts.reshape(-1), self.rows * CHANNELS
-        fixed = _rows_at(data, at, self.fixed_bytes)
-        widths = [CHANNELS, self.rows // 2, size // 4, *(size * bits // 8 for _, bits in planes(mantissa_bits + 1))]
-        base, shift, codes, *rests = np.hsplit(fixed, np.cumsum(widths[:-1]))
+        starts = tile_starts.reshape(-1)
+        num_tiles = len(starts)
+        field_bytes = [TILE_CHANNELS, self.tile_rows // 2, self.tile_values // 4]
+        field_bytes += [self.tile_values * bits // 8 for _, bits in self._rest_planes()]
+        fixed_parts = _read_rows(data, starts, self.min_tile_bytes)
+        bases, shifts, codes, *rest_planes = np.hsplit(fixed_parts, np.cumsum(field_bytes[:-1]))
 
-        drop = _unpack(codes, 2)
-        escaped = np.flatnonzero(drop == 0)
-        symbol_counts = np.diff(escaped.searchsorted(np.arange(len(at) + 1) * size))
-        padded = _unpack(_rows_at(data, at + self.fixed_bytes, -(-symbol_counts.max() // 8) * 3), 3)
-        symbols = padded[_leading(symbol_counts, padded.shape[1])]
-        drop.put(escaped, np.where(symbols == EIGHT, 8, symbols))
-        exponent = base[:, None, :] + _unpack(shift, 4)[:, :, None] - drop.reshape(-1, self.rows, CHANNELS)
-        exponent.put(escaped[symbols == ZERO], 0)
-        literal = escaped[symbols == LITERAL]
-        literals_at = at + self.fixed_bytes + -(-3 * symbol_counts // 8)
-        _, sources = _ragged(literals_at, np.bincount(literal // size, minlength=len(at)))
-        exponent.put(literal, data.take(sources, mode="clip"))
+        drops = unpack_fields(codes, 2)
+        escaped = np.flatnonzero(drops == 0)
+        symbol_counts = self._count_by_tile(escaped, num_tiles)
+        max_symbol_bytes = 3 * ceil_div(symbol_counts.max(), 8)
+        padded_symbols = unpack_fields(_read_rows(data, starts + self.min_tile_bytes, max_symbol_bytes), 3)
+        symbols = padded_symbols[_leading_mask(symbol_counts, padded_symbols.shape[1])]
+        drops.put(escaped, np.where(symbols == SYMBOL_DROP_8, 8, symbols))
 
-        kind = np.dtype(f"u{self.float.bits // 8}")
-        rest = np.zeros((len(at), size), kind)
-        for plane, (low, bits) in zip(rests, planes(mantissa_bits + 1), strict=True):
-            rest |= _unpack(plane, bits).astype(kind) << low
-        tiles = (exponent.reshape(-1, size) & ((1 << exponent_bits) - 1)).astype(kind) << mantissa_bits
-        tiles |= (rest & (1 << mantissa_bits)) << exponent_bits | rest & ((1 << mantissa_bits) - 1)
-        down, across = -(-rows // self.rows), -(-channels // CHANNELS)
-        grid: Array = tiles.reshape(len(starts), down, across, self.rows, CHANNELS).swapaxes(2, 3)
-        return grid.reshape(len(starts), down * self.rows, across * CHANNELS)[:, :rows, :channels]
+        predictions = bases[:, None, :] + unpack_fields(shifts, 4)[:, :, None]
+        exponents = predictions - drops.reshape(-1, self.tile_rows, TILE_CHANNELS)
+        exponents.put(escaped[symbols == SYMBOL_ZERO], 0)
+        literal_values = escaped[symbols == SYMBOL_LITERAL]
+        literal_counts = np.bincount(literal_values // self.tile_values, minlength=num_tiles)
+        _, literal_positions = _ragged_indices(starts + self._literal_offsets(symbol_counts), literal_counts)
+        exponents.put(literal_values, data.take(literal_positions, mode="clip"))
 
-    def _tiled(self, values: Array) -> Array:
-        chunks, rows, channels = values.shape
-        if rows % self.rows or channels % CHANNELS:
-            values = np.pad(values, ((0, 0), (0, -rows % self.rows), (0, -channels % CHANNELS)))
-        grid: Array = values.reshape(chunks, -1, self.rows, values.shape[2] // CHANNELS, CHANNELS)
-        return grid.swapaxes(2, 3).reshape(-1, self.rows, CHANNELS)
+        rests = np.zeros((num_tiles, self.tile_values), f"u{self.float_format.bits // 8}")
+        for plane, (first_bit, bits) in zip(rest_planes, self._rest_planes(), strict=True):
+            rests |= unpack_fields(plane, bits).astype(rests.dtype) << first_bit
+        tiles = self._join_values(exponents.reshape(rests.shape), rests)
+        return self._join_tiles(tiles, len(tile_starts), rows, channels)
+
+    def _cut_into_tiles(self, values: Array) -> Array:
+        """Turn `[chunk, row, channel]` into `[tile, row, channel]`, padding the edges with zeros."""
+        num_chunks, rows, channels = values.shape
+        if rows % self.tile_rows or channels % TILE_CHANNELS:
+            values = np.pad(values, ((0, 0), (0, -rows % self.tile_rows), (0, -channels % TILE_CHANNELS)))
+        tiles_across = values.shape[2] // TILE_CHANNELS
+        grid: Array = values.reshape(num_chunks, -1, self.tile_rows, tiles_across, TILE_CHANNELS)
+        return grid.swapaxes(2, 3).reshape(-1, self.tile_rows, TILE_CHANNELS)
+
+    def _join_tiles(self, tiles: Array, num_chunks: int, rows: int, channels: int) -> Array:
+        """The inverse of `_cut_into_tiles`."""
+        tiles_down = ceil_div(rows, self.tile_rows)
+        tiles_across = ceil_div(channels, TILE_CHANNELS)
+        grid: Array = tiles.reshape(num_chunks, tiles_down, tiles_across, self.tile_rows, TILE_CHANNELS)
+        padded = grid.swapaxes(2, 3).reshape(num_chunks, tiles_down * self.tile_rows, tiles_across * TILE_CHANNELS)
+        return padded[:, :rows, :channels]
+
+    def _split_values(self, values: Array) -> tuple[Array, Array]:
+        """Return the exponents, and the rests: each mantissa with its sign on top."""
+        exponent_bits, mantissa_bits = self.float_format
+        rest_sign = 1 << mantissa_bits
+        exponents = ((values >> mantissa_bits) & ((1 << exponent_bits) - 1)).astype(np.uint8)
+        rests = ((values >> exponent_bits) & rest_sign) | (values & (rest_sign - 1))
+        return exponents, rests
+
+    def _join_values(self, exponents: Array, rests: Array) -> Array:
+        """The inverse of `_split_values`."""
+        exponent_bits, mantissa_bits = self.float_format
+        rest_sign = 1 << mantissa_bits
+        values: Array = (exponents & ((1 << exponent_bits) - 1)).astype(rests.dtype) << mantissa_bits
+        values |= ((rests & rest_sign) << exponent_bits) | (rests & (rest_sign - 1))
+        return values
+
+    def _rest_planes(self) -> list[tuple[int, int]]:
+        """Split a rest into widths that divide a byte, each stored as an array. Return (first bit, bits) for each."""
+        rest_bits = 1 + self.float_format.mantissa_bits
+        planes = []
+        first_bit = 0
+        for bits in (8, 4, 2, 1):
+            if rest_bits & bits:
+                planes.append((first_bit, bits))
+                first_bit += bits
+        return planes
+
+    def _count_by_tile(self, value_indices: Array, num_tiles: int) -> Array:
+        """Count how many of these ascending flat indices fall in each tile."""
+        return np.diff(value_indices.searchsorted(np.arange(num_tiles + 1) * self.tile_values))
+
+    def _literal_offsets(self, symbol_counts: Array) -> Array:
+        """Return where each tile's literals start: at the first whole byte after its symbols."""
+        symbol_bytes: Array = (3 * symbol_counts + 7) // 8
+        return self.min_tile_bytes + symbol_bytes
 
 
-def choose(dtype: str, rows: int, channels: int) -> Code | None:
-    """The code that suits a layer of this shape, if any would save room on ordinary KV."""
+def choose_codec(dtype: str, rows: int, channels: int) -> TileCodec | None:
+    """Return the codec that suits a layer of this shape, if any would save room on ordinary KV."""
     if dtype not in FLOATS:
         return None
-    codes = (Code(FLOATS[dtype], tile_rows) for tile_rows in TILE_ROWS)
-    best = min(codes, key=lambda code: code.tiles(rows, channels) * code.fixed_bytes)
+
+    def min_bytes(codec: TileCodec) -> int:
+        return codec.count_tiles(rows, channels) * codec.min_tile_bytes
+
+    best = min((TileCodec(FLOATS[dtype], tile_rows) for tile_rows in TILE_ROWS), key=min_bytes)
     # Symbols and literals add just under a bit a value. Past that, padding has eaten the gain.
-    fits = best.tiles(rows, channels) * best.fixed_bytes * 8 < rows * channels * (best.float.bits - 1)
-    return best if fits else None
+    if 8 * min_bytes(best) >= rows * channels * (best.float_format.bits - 1):
+        return None
+    return best
 
 
-def planes(bits: int) -> list[tuple[int, int]]:
-    """A field split into widths that divide a byte, lowest bits first, as (first bit, bits)."""
-    return [(bits & -2 * width, width) for width in (8, 4, 2, 1) if bits & width]
+def _predict(exponents: Array) -> tuple[Array, Array]:
+    """Return `bases[tile, channel]` and `shifts[tile, row]`, whose sum modulo 256 predicts an exponent.
 
-
-def _predict(exponent: Array) -> tuple[Array, Array]:
-    """Each channel's base and each row's shift, whose sum modulo 256 is the prediction.
-
-    Means, not maxima, so that one outlier doesn't move the window off the rest; zeros have no say. The
-    three commonest exponents of a bell curve lie 1 to 3 below its mean exponent plus 19/8.
+    They come from means, not maxima, so that one outlier doesn't move the prediction off the other values. Zero
+    exponents are left out. The three commonest exponents of a bell curve lie 1 to 3 below its mean exponent plus 19/8,
+    and a further 4/8 rounds to the nearest.
     """
-    counted = exponent > 0
-    count = counted.sum(1, dtype=np.int32)
-    base = np.minimum((8 * exponent.sum(1, dtype=np.int32) + (19 + 4) * count) // np.maximum(8 * count, 1), 255)
-    base = base.astype(np.int16)
-    count = counted.sum(2, dtype=np.int32)
-    excess = ((exponent - base[:, None, :]) * counted).sum(2, dtype=np.int32)
-    shift = (8 * excess + (19 + 4 + 64) * count) // np.maximum(8 * count, 1)
-    # Shifts are stored from 0 to 15, so the bases give up the 8 that they gained.
-    return (base - 8).astype(np.uint8), shift.clip(0, 15).astype(np.uint8)
+    is_nonzero = exponents > 0
+    channel_counts = is_nonzero.sum(1, dtype=np.int32)
+    channel_sums = exponents.sum(1, dtype=np.int32)
+    bases = (8 * channel_sums + (19 + 4) * channel_counts) // np.maximum(8 * channel_counts, 1)
+    bases = np.minimum(bases, 255).astype(np.int16)
+
+    row_counts = is_nonzero.sum(2, dtype=np.int32)
+    row_excess = ((exponents - bases[:, None, :]) * is_nonzero).sum(2, dtype=np.int32)
+    # Shifts are stored from 0 to 15, so they gain 64/8 here, and the bases lose as much.
+    shifts = (8 * row_excess + (19 + 4 + 64) * row_counts) // np.maximum(8 * row_counts, 1)
+    return (bases - 8).astype(np.uint8), shifts.clip(0, 15).astype(np.uint8)
 
 
-def _pack(fields: Array, bits: int) -> Array:
-    """Each row's fields, `bits` bits each, lowest bit first."""
-    words = np.ascontiguousarray(fields.astype(np.uint8) & ((1 << bits) - 1))
-    if bits == 8:
-        return words
-    # Eight fields share a word, and close ranks by halves.
-    words = words.view("<u8")
-    for gap, width, low in _halves(bits):
-        words = words & low | (words & ~low) >> (gap - width)
-    return words.view(np.uint8).reshape(len(fields), -1, 8)[:, :, :bits].reshape(len(fields), -1)
+def _choose_symbols(drops: Array, exponents: Array) -> Array:
+    """Return the symbol for each escaped value."""
+    drop_symbols = np.where(drops == 8, SYMBOL_DROP_8, drops)
+    symbols = np.where(drops <= 8, drop_symbols, SYMBOL_LITERAL).astype(np.uint8)
+    symbols[exponents == 0] = SYMBOL_ZERO
+    return symbols
 
 
-def _unpack(packed: Array, bits: int) -> Array:
-    if bits == 8:
-        return packed
-    count = packed.shape[1] // bits
-    spread = np.zeros((len(packed), count, 8), np.uint8)
-    spread[:, :, :bits] = packed.reshape(len(packed), count, bits)
-    words = spread.view("<u8")
-    for gap, width, low in reversed(_halves(bits)):
-        words = words & low | (words & ~low) << (gap - width)
-    return words.view(np.uint8).reshape(len(packed), count * 8)
-
-
-def _halves(bits: int) -> list[tuple[int, int, np.uint64]]:
-    """For fields `gap` bits apart and `width` bits wide, the mask of every other one."""
-    steps = [(8 << step, bits << step) for step in range(3)]
-    return [
-        (gap, width, np.uint64(sum((1 << width) - 1 << at for at in range(0, 64, 2 * gap)))) for gap, width in steps
-    ]
-
-
-def _leading(counts: Array, width: int) -> Array:
+def _leading_mask(counts: Array, width: int) -> Array:
+    """Return a mask of `width` columns that selects the first `counts[row]` of each row."""
     return np.arange(width, dtype=np.int32) < counts.astype(np.int32)[:, None]
 
 
-def _ragged(starts: Array, counts: Array) -> tuple[Array, Array]:
-    """(row, position) for `counts[row]` consecutive positions from `starts[row]`."""
-    row = np.repeat(np.arange(len(counts)), counts)
-    return row, np.arange(len(row)) + (starts - (np.cumsum(counts) - counts))[row]
+def _ragged_indices(starts: Array, counts: Array) -> tuple[Array, Array]:
+    """Return (rows, positions) that index `counts[row]` consecutive positions from `starts[row]`, for each row."""
+    rows = np.repeat(np.arange(len(counts)), counts)
+    counts_before = np.cumsum(counts) - counts
+    return rows, np.arange(len(rows)) + (starts - counts_before)[rows]
 
 
-def _rows_at(data: Array, starts: Array, width: int) -> Array:
-    """`width` bytes from each start. A short stream at the very end is read along with longer ones."""
+def _read_rows(data: Array, starts: Array, width: int) -> Array:
+    """Return `width` bytes from each start, with zeros for those past the end of `data`.
+
+    Intact data needs those too: a tile with few symbols is read as far as the one with the most.
+    """
     starts = starts.clip(0, len(data))
     if starts.max() + width > len(data):
         data = np.concatenate([data, np.zeros(width, np.uint8)])

@@ -9,29 +9,49 @@ from types import SimpleNamespace
 import numpy as np
 
 from kvlift.core.places import Place
-from kvlift.layout import Group, Layer
+from kvlift.layout import Group, LayerLayout
 from kvlift.transfer.chunk import ChunkFormat, Segment, StoredChunk
 from kvlift.transfer.codec import Array
 from kvlift.transfer.mover import ChunkBatch, ChunkRead, StagedSave
 from kvlift.transfer.outline import Outline
-from kvlift.transfer.places import stretches
+from kvlift.transfer.places import byte_ranges
 from kvlift.units import MIB
 
-# Large enough to spread the cost of a numpy call, small enough for one layer of it to stay in the CPU's cache.
 BATCH_BYTES = 16 * MIB
+"""Large enough to spread the cost of a numpy call, small enough for one layer of it to stay in the CPU's cache."""
 IN_PLACE_BYTES = 4 * MIB
 """Raw chunks this large are worth calls of their own, straight between their pages and the arena."""
 
 
+class CpuTransfer:
+    """Copies when it is first waited for, so it needs no thread, and can't go on behind anyone's back."""
+
+    def __init__(self, copy: Callable[[], None] | None = None) -> None:
+        """Without `copy`, the transfer has already ended."""
+        self._copy = copy
+        self._lock = threading.Lock()
+
+    def wait(self, spin: bool = False) -> None:
+        with self._lock:
+            if self._copy:
+                self._copy()
+                self._copy = None
+
+    def wait_layer(self, layer_id: int) -> None:
+        self.wait()
+
+
 class CpuMover:
+    """A `Mover` that copies with numpy, on the thread that writes a save or waits for a load."""
+
     def __init__(self) -> None:
         self._arena: Array | None = None
-        # Kept between loads: faulting in fresh memory would take longer than the copy.
-        self._fetched = np.empty(0, np.uint8)
-        self._fetching = threading.Lock()
+        # This is kept between loads: faulting in fresh memory would take longer than the copy.
+        self._read_buffer = np.empty(0, np.uint8)
+        self._read_buffer_lock = threading.Lock()
 
     def prepare(self, group: Group, format: ChunkFormat) -> None:
-        """Nothing to compile here."""
+        """There is nothing to compile for the CPU."""
 
     def attach(self, arena: memoryview | None) -> None:
         self._arena = None if arena is None else np.frombuffer(arena, np.uint8)
@@ -40,7 +60,7 @@ class CpuMover:
         return max(1, BATCH_BYTES // batch.format.kv_bytes)
 
     def fence(self) -> None:
-        """A thread's work on the CPU is done by the time it calls us."""
+        """A thread's work on the CPU is done by the time it calls this."""
 
     def stage(
         self,
@@ -57,162 +77,186 @@ class CpuMover:
         outline, stored = _encode(batch, keys, pack)
         return StagedSave(outline, partial(_write, self._arena, outline.sizes, stored))
 
-    def load(self, reads: Sequence[ChunkRead], layers: range | None, fence: object) -> "_Transfer":
-        return _Transfer(partial(self._load, reads, layers))
+    def load(self, reads: Sequence[ChunkRead], layers: range | None, fence: object) -> CpuTransfer:
+        return CpuTransfer(partial(self._load, reads, layers))
 
     def close(self) -> None:
         self._arena = None
 
     def _load(self, reads: Sequence[ChunkRead], layers: range | None) -> None:
-        for batch, chunks, layer_ids in reads:
-            group, format, blocks = batch
-            wanted = [n for n, layer_id in enumerate(layer_ids) if layers is None or layer_id in layers]
+        for read in reads:
+            layer_indices = [
+                index for index, layer_id in enumerate(read.layer_ids) if layers is None or layer_id in layers
+            ]
             for packed in (False, True):
-                step = 1 if not packed and format.kv_bytes >= IN_PLACE_BYTES else self.batch_limit(batch)
-                alike = [n for n, chunk in enumerate(chunks) if chunk.packed == packed]
-                for some in (alike[at : at + step] for at in range(0, len(alike), step)):
-                    with self._fetching:
-                        stored = self._fetch([chunks[n] for n in some])
-                        offsets = np.array([format.offsets(row[: format.header_bytes].data) for row in stored])
-                        for n in wanted:
-                            values = _decode(format.segments[n], stored, offsets[:, n], packed)
-                            _scatter(group._layers[n], blocks[some], values)
+                chunk_indices = [index for index, chunk in enumerate(read.chunks) if chunk.packed == packed]
+                batch_size = self.batch_limit(read.batch)
+                if not packed and read.batch.format.kv_bytes >= IN_PLACE_BYTES:
+                    batch_size = 1
+                for start in range(0, len(chunk_indices), batch_size):
+                    self._load_chunks(read, chunk_indices[start : start + batch_size], layer_indices, packed)
 
-    def _fetch(self, chunks: Sequence[StoredChunk]) -> Array:
+    def _load_chunks(self, read: ChunkRead, chunk_indices: list[int], layer_indices: list[int], packed: bool) -> None:
+        """Load some of a read's chunks, which are all packed or all raw."""
+        group, format, blocks = read.batch
+        with self._read_buffer_lock:
+            stored = self._read_chunks([read.chunks[index] for index in chunk_indices])
+            offsets = np.array([format.offsets(chunk[: format.header_bytes].data) for chunk in stored])
+            for layer in layer_indices:
+                values = _decode(format.segments[layer], stored, offsets[:, layer], packed)
+                _scatter(group._layers[layer], blocks[chunk_indices], values)
+
+    def _read_chunks(self, chunks: Sequence[StoredChunk]) -> Array:
+        """Return `stored[chunk, byte]`: a view of the arena if it can be one, and else of the read buffer."""
         assert self._arena is not None
-        size = max(chunk.size for chunk in chunks)
-        if len(chunks) == 1 and len(found := stretches(chunks[0].place, 0, size)) == 1:
-            return self._arena[None, found[0][0] : found[0][0] + size]
-        if len(self._fetched) < len(chunks) * size:
-            self._fetched = np.empty(len(chunks) * size, np.uint8)
-        stored = self._fetched[: len(chunks) * size].reshape(-1, size)
-        for row, (place, size, _) in zip(stored, chunks, strict=True):
-            np.concatenate([self._arena[at : at + length] for at, length in stretches(place, 0, size)], out=row[:size])
+        max_size = max(chunk.size for chunk in chunks)
+        if len(chunks) == 1:
+            start, length = byte_ranges(chunks[0].place, 0, max_size)[0]
+            if length == max_size:
+                return self._arena[None, start : start + length]
+        num_bytes = len(chunks) * max_size
+        if len(self._read_buffer) < num_bytes:
+            self._read_buffer = np.empty(num_bytes, np.uint8)
+        stored = self._read_buffer[:num_bytes].reshape(-1, max_size)
+        for row, chunk in zip(stored, chunks, strict=True):
+            runs = [self._arena[start : start + length] for start, length in byte_ranges(chunk.place, 0, chunk.size)]
+            np.concatenate(runs, out=row[: chunk.size])
         return stored
 
 
-class _Transfer:
-    """Copies when it is first waited for, so it needs no thread, and can't go on behind anyone's back."""
-
-    def __init__(self, copy: Callable[[], None] | None = None) -> None:
-        self._copy = copy
-        self._lock = threading.Lock()
-
-    def wait(self, spin: bool = False) -> None:
-        with self._lock:
-            if self._copy:
-                self._copy()
-                self._copy = None
-
-    def wait_layer(self, layer_id: int) -> None:
-        self.wait()
+def _write(arena: Array, sizes: list[int], stored: Array, places: Sequence[Place]) -> CpuTransfer:
+    """Copy `stored[chunk, byte]` to the arena, for as many chunks as there are places."""
+    for place, size, unwritten in zip(places, sizes, stored, strict=False):
+        for start, length in byte_ranges(place, 0, size):
+            arena[start : start + length] = unwritten[:length]
+            unwritten = unwritten[length:]
+    return CpuTransfer()
 
 
-def _write(arena: Array, sizes: list[int], stored: Array, places: Sequence[Place]) -> _Transfer:
-    for place, size, rest in zip(places, sizes, stored, strict=False):
-        for start, length in stretches(place, 0, size):
-            arena[start : start + length], rest = rest[:length], rest[length:]
-    return _Transfer()
-
-
-def _write_in_place(arena: Array, batch: ChunkBatch, outline: Outline, places: Sequence[Place]) -> _Transfer:
-    size = batch.format.raw_size
-    for place, header, blocks in zip(places, outline.details()[0], batch.blocks, strict=False):
-        (start, length), *_ = stretches(place, 0, size)
-        stored = arena[start : start + size] if length == size else np.empty(size, np.uint8)
+def _write_in_place(arena: Array, batch: ChunkBatch, outline: Outline, places: Sequence[Place]) -> CpuTransfer:
+    """Gather raw chunks straight into the arena. Only one whose place is several runs goes through a buffer."""
+    format = batch.format
+    size = format.raw_size
+    headers, _ = outline.details()
+    for place, header, blocks in zip(places, headers, batch.blocks, strict=False):
+        start, length = byte_ranges(place, 0, size)[0]
+        is_one_run = length == size
+        stored = arena[start : start + size] if is_one_run else np.empty(size, np.uint8)
         stored[: len(header)] = np.frombuffer(header, np.uint8)
-        edges = pairwise([*batch.format.offsets(header), size])
-        for layer, segment, (at, end) in zip(batch.group._layers, batch.format.segments, edges, strict=True):
-            _gather(layer, blocks[None], stored[at : at + segment.raw_bytes])
-            stored[at + segment.raw_bytes : end] = 0
-        if length < size:
+        bounds = pairwise([*format.offsets(header), size])
+        for layer, segment, (begin, end) in zip(batch.group._layers, format.segments, bounds, strict=True):
+            padding_begin = begin + segment.raw_bytes
+            _gather(layer, blocks[None], into=stored[begin:padding_begin])
+            stored[padding_begin:end] = 0
+        if not is_one_run:
             _write(arena, [size], stored[None], [place])
-    return _Transfer()
+    return CpuTransfer()
 
 
 def _encode(batch: ChunkBatch, keys: Sequence[bytes], pack: bool) -> tuple[Outline, Array]:
-    """A batch's outline, and its `stored[chunk, byte]`."""
-    format, count = batch.format, len(keys)
+    """Return a batch's outline, and its bytes as `stored[chunk, byte]`."""
+    format = batch.format
+    num_chunks = len(keys)
     values = [_gather(layer, batch.blocks) for layer in batch.group._layers]
-    coded = {
-        n: segment.code.encode(values[n].swapaxes(1, 2).reshape(count, segment.rows, segment.channels))
-        for n, segment in enumerate(format.segments)
-        if pack and segment.code
-    }
-    outline = Outline(format, keys, np.hstack([sizes for _, sizes in coded.values()]) if coded else None)
-    headers, starts = outline.details()
-    stored = np.zeros((count, max(outline.sizes)), np.uint8)
-    stored[:, : format.header_bytes] = np.frombuffer(b"".join(headers), np.uint8).reshape(count, -1)
-    offsets = [*map(format.offsets, headers)]
-    for n, segment in enumerate(format.segments):
-        parts = list(values[n].reshape(count, -1).view(np.uint8))
-        if n in coded:
-            tiles, sizes = coded[n]
-            directories = np.zeros((count, segment.directory_bytes // 4), "<u4")
-            directories[:, : segment.tiles] = starts[:, format.first_tile[n] : format.first_tile[n + 1]]
-            for chunk, own in enumerate(np.split(tiles, sizes.sum(1).cumsum()[:-1])):
+    tiles: dict[int, Array] = {}
+    tile_sizes: dict[int, Array] = {}
+    for layer, segment in enumerate(format.segments):
+        if pack and segment.codec:
+            matrices = values[layer].swapaxes(1, 2).reshape(num_chunks, segment.rows, segment.channels)
+            tiles[layer], tile_sizes[layer] = segment.codec.encode(matrices)
+    all_tile_sizes = np.hstack([*tile_sizes.values()]) if tile_sizes else None
+    outline = Outline(format, keys, all_tile_sizes)
+
+    headers, tile_offsets = outline.details()
+    stored = np.zeros((num_chunks, max(outline.sizes)), np.uint8)
+    stored[:, : format.header_bytes] = np.frombuffer(b"".join(headers), np.uint8).reshape(num_chunks, -1)
+    segment_offsets = [*map(format.offsets, headers)]
+    for layer, segment in enumerate(format.segments):
+        # Each chunk's segment is raw, unless the chunk turns out to be packed.
+        contents = list(values[layer].reshape(num_chunks, -1).view(np.uint8))
+        if layer in tiles:
+            layer_tiles = slice(format.first_tile[layer], format.first_tile[layer + 1])
+            directories = np.zeros((num_chunks, segment.directory_bytes // 4), "<u4")
+            directories[:, : segment.num_tiles] = tile_offsets[:, layer_tiles]
+            chunk_ends = tile_sizes[layer].sum(1).cumsum()
+            for chunk, chunk_tiles in enumerate(np.split(tiles[layer], chunk_ends[:-1])):
                 if outline.packed[chunk]:
-                    parts[chunk] = np.concatenate([directories[chunk].view(np.uint8), own])
-        for row, at, part in zip(stored, offsets, parts, strict=True):
-            row[at[n] : at[n] + len(part)] = part
+                    contents[chunk] = np.concatenate([directories[chunk].view(np.uint8), chunk_tiles])
+        for row, offsets, content in zip(stored, segment_offsets, contents, strict=True):
+            row[offsets[layer] : offsets[layer] + len(content)] = content
     return outline, stored
 
 
 def _decode(segment: Segment, stored: Array, offsets: Array, packed: bool) -> Array:
-    """One layer's `values[chunk, head, row, column]`."""
-    count, size = stored.shape
-    code = segment.code if packed else None
-    length = 4 * segment.tiles if code else segment.raw_bytes
-    offsets = np.minimum(offsets, size - length)
+    """Return one layer's `values[chunk, head, row, column]`. No offset in a damaged chunk leads outside `stored`."""
+    num_chunks, max_size = stored.shape
+    codec = segment.codec
+    if not packed or codec is None:
+        offsets = np.minimum(offsets, max_size - segment.raw_bytes)
+        values = _slice_rows(stored, offsets, segment.raw_bytes).view(f"u{segment.itemsize}")
+        return values.reshape(num_chunks, segment.heads, segment.rows, segment.width)
+    directory_bytes = 4 * segment.num_tiles
+    offsets = np.minimum(offsets, max_size - directory_bytes)
+    directories = _slice_rows(stored, offsets, directory_bytes).view("<u4")
+    starts_in_chunk = np.minimum(directories + offsets[:, None], max_size - codec.min_tile_bytes)
+    tile_starts = starts_in_chunk + max_size * np.arange(num_chunks)[:, None]
+    values = codec.decode(stored.reshape(-1), tile_starts, segment.rows, segment.channels)
+    return values.reshape(num_chunks, segment.rows, segment.heads, segment.width).swapaxes(1, 2)
+
+
+def _slice_rows(stored: Array, offsets: Array, length: int) -> Array:
+    """Return `length` bytes of each row, from that row's offset. Where the offsets agree, nothing is copied."""
     if (offsets == offsets[0]).all():
-        fronts = stored[:, offsets[0] : offsets[0] + length]
-    else:
-        fronts = np.stack([row[at : at + length] for row, at in zip(stored, offsets.tolist(), strict=True)])
-    if not code:
-        return fronts.view(f"u{segment.itemsize}").reshape(count, segment.heads, segment.rows, segment.width)
-    starts = (
-        np.minimum(fronts.view("<u4") + offsets[:, None], size - code.fixed_bytes) + size * np.arange(count)[:, None]
-    )
-    values = code.decode(stored.reshape(-1), starts, segment.rows, segment.channels)
-    return values.reshape(count, segment.rows, segment.heads, segment.width).swapaxes(1, 2)
+        return stored[:, offsets[0] : offsets[0] + length]
+    return np.stack([row[offset : offset + length] for row, offset in zip(stored, offsets.tolist(), strict=True)])
 
 
-def _gather(layer: Layer, blocks: Array, into: Array | None = None) -> Array:
-    chunks, pages = blocks.shape
-    shape, kind = (chunks, layer.heads, pages, layer.rows, layer.width), f"u{layer.itemsize}"
-    values = np.empty(shape, kind) if into is None else into.view(kind).reshape(shape)
-    for columns, plane in _planes(layer):
+def _gather(layer: LayerLayout, blocks: Array, into: Array | None = None) -> Array:
+    """Copy the pages `blocks[chunk, page]` out of the engine's memory, as `values[chunk, head, row, column]`."""
+    num_chunks, num_pages = blocks.shape
+    shape = (num_chunks, layer.num_heads, num_pages, layer.page_rows, layer.width)
+    dtype = f"u{layer.itemsize}"
+    values = np.empty(shape, dtype) if into is None else into.view(dtype).reshape(shape)
+    for columns, plane in _plane_views(layer):
         values[..., columns].view(plane.dtype)[...] = plane[blocks].swapaxes(1, 2)
-    return values.reshape(chunks, layer.heads, pages * layer.rows, layer.width)
+    return values.reshape(num_chunks, layer.num_heads, num_pages * layer.page_rows, layer.width)
 
 
-def _scatter(layer: Layer, blocks: Array, values: Array) -> None:
-    chunks, pages = blocks.shape
-    paged = values.reshape(chunks, layer.heads, pages, layer.rows, layer.width).swapaxes(1, 2)
+def _scatter(layer: LayerLayout, blocks: Array, values: Array) -> None:
+    """The inverse of `_gather`. It skips the pages whose block id is negative."""
+    num_chunks, num_pages = blocks.shape
+    pages = values.reshape(num_chunks, layer.num_heads, num_pages, layer.page_rows, layer.width).swapaxes(1, 2)
     if blocks.min() < 0:
-        paged, blocks = paged[blocks >= 0], blocks[blocks >= 0]
-    if paged.strides[-1] != layer.itemsize:
-        paged = np.ascontiguousarray(paged)
-    for columns, plane in _planes(layer):
-        plane[blocks] = paged[..., columns].view(plane.dtype)
+        is_held = blocks >= 0
+        pages = pages[is_held]
+        blocks = blocks[is_held]
+    if pages.strides[-1] != layer.itemsize:
+        pages = np.ascontiguousarray(pages)
+    for columns, plane in _plane_views(layer):
+        plane[blocks] = pages[..., columns].view(plane.dtype)
 
 
 @lru_cache(maxsize=4096)
-def _planes(layer: Layer) -> list[tuple[slice, Array]]:
-    """Each plane's columns of a row, and its memory as `[block, head, row, column]`.
-
-    Where a row has no gaps it is one column, since numpy copies a wide item faster than many narrow ones.
-    """
-    planes, first = [], 0
-    for address, width, *strides in layer.planes:
-        joined = strides[-1] == layer.itemsize
+def _plane_views(layer: LayerLayout) -> list[tuple[slice, Array]]:
+    """For each plane, return its columns of a row, and the engine's memory as `[block, head, row, column]`."""
+    views = []
+    first_column = 0
+    for plane in layer.planes:
+        if plane.column_stride == layer.itemsize:
+            # A row without gaps becomes one item, since numpy copies a wide item faster than many narrow ones.
+            num_items = 1
+            item_type = f"|V{plane.width * layer.itemsize}"
+        else:
+            num_items = plane.width
+            item_type = f"<u{layer.itemsize}"
         interface = {
             "version": 3,
-            "data": (address, False),
-            "shape": (layer.blocks, layer.heads, layer.rows, 1 if joined else width),
-            "strides": tuple(strides),
-            "typestr": f"|V{width * layer.itemsize}" if joined else f"<u{layer.itemsize}",
+            "data": (plane.address, False),
+            "shape": (layer.num_blocks, layer.num_heads, layer.page_rows, num_items),
+            "strides": (plane.block_stride, plane.head_stride, plane.row_stride, plane.column_stride),
+            "typestr": item_type,
         }
-        planes.append((slice(first, first + width), np.asarray(SimpleNamespace(__array_interface__=interface))))
-        first += width
-    return planes
+        memory = np.asarray(SimpleNamespace(__array_interface__=interface))
+        views.append((slice(first_column, first_column + plane.width), memory))
+        first_column += plane.width
+    return views

@@ -1,7 +1,10 @@
-"""The interface between a cache and a device: a Mover copies chunks between pages and the arena.
+"""The interface between a cache and a device: a `Mover` copies chunks between an engine's KV pages and the arena.
 
-A mover knows nothing of the store. Its caller keeps the chunks' places, and the blocks, from being
-reused until `Transfer.wait` has returned or raised.
+A load is one call, `load`. A save is two, because a packed chunk's size depends on its values: `stage` finds the
+sizes, the caller gets that much room from the store, and `StagedSave.write` copies into it.
+
+A mover knows nothing of the store. Its caller keeps the chunks' places, and the blocks, from being reused until
+`Transfer.wait` has returned or raised.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,22 +22,27 @@ class DeviceError(Exception):
 
 
 class ChunkBatch(NamedTuple):
-    """Chunks of one group. `blocks[chunk, page]` are int32 block ids; a load skips those that are -1."""
+    """Where some chunks of one group are on the device."""
 
     group: Group
     format: ChunkFormat
     blocks: Array
+    """The int32 block ids, as `[chunk, page]`. A load skips those that are -1."""
 
 
 class ChunkRead(NamedTuple):
-    """A batch to load, from chunks that passed `ChunkFormat.inspect`."""
+    """One group's part of a load."""
 
     batch: ChunkBatch
     chunks: Sequence[StoredChunk]
+    """One for each row of `batch.blocks`. Each must have passed `ChunkFormat.inspect`."""
     layer_ids: Sequence[int]
+    """The model's numbers for the group's layers, ascending."""
 
 
 class Transfer(Protocol):
+    """A load or a save that has been started."""
+
     def wait(self, spin: bool = False) -> None:
         """Block until every byte has arrived. Even if this raises, no copy is still under way.
 
@@ -46,7 +54,7 @@ class Transfer(Protocol):
 
 
 class StagedSave(NamedTuple):
-    """A save whose size is known, so that it can be given exactly the room it needs."""
+    """A save whose sizes are known, so that it can be given exactly the room that it needs."""
 
     outline: Outline
     write: Callable[[Sequence[Place]], Transfer]
@@ -54,9 +62,10 @@ class StagedSave(NamedTuple):
 
 
 class Mover(Protocol):
-    """`load` and `fence` may be called from any thread. Saves end in the order in which they began.
+    """Copies chunks between one device and the arena. `load` and `fence` may be called from any thread.
 
-    Saves are for one thread at a time, which must write or abandon each before it stages the next.
+    Saves are for one thread at a time, which must write or abandon each before it stages the next. They end in the
+    order in which they began.
     """
 
     def prepare(self, group: Group, format: ChunkFormat) -> None:
@@ -66,12 +75,12 @@ class Mover(Protocol):
         """Switch to another arena, or to none. No transfer may be under way."""
 
     def batch_limit(self, batch: ChunkBatch) -> int:
-        """The most chunks like these to stage at once."""
+        """Return the most chunks like these that may be staged at once."""
 
     def fence(self) -> object:
-        """A mark behind all the work that the calling thread has queued on the device.
+        """Return a mark behind all the work that the calling thread has queued on the device: on a GPU, an event.
 
-        If the device has failed, it is the job that is given this fence that raises.
+        This doesn't raise if the device has failed. The load or save that is given the fence does.
         """
 
     def stage(
@@ -82,9 +91,9 @@ class Mover(Protocol):
         fence: object,
         meanwhile: Callable[[], object] | None = None,
     ) -> StagedSave:
-        """Wait for `fence`, and work out the sizes of a save. `meanwhile` is run if that means waiting again."""
+        """Wait for `fence`, and work out the sizes of a save. If the device must measure them, run `meanwhile`."""
 
     def load(self, reads: Sequence[ChunkRead], layers: range | None, fence: object) -> Transfer:
-        """Start a load, which writes only after `fence`. Given `layers`, only those, and in order."""
+        """Start a load, which writes only after `fence`. Given `layers`, it loads only those layer ids, in order."""
 
     def close(self) -> None: ...

@@ -7,45 +7,62 @@ import numpy as np
 from kvlift.transfer.chunk import ALIGN, ENTRY, FRONT, MAGIC, VERSION, ChunkFormat
 from kvlift.transfer.codec import Array
 
+_WORDS_PER_ENTRY = ENTRY.size // 4
+
 
 class Outline:
-    """For chunks whose tiles code to `tile_sizes[chunk, tile]`. Without those, or without a gain, they are raw.
+    """The sizes, headers and tile offsets of a batch of chunks that is about to be saved.
 
-    `sizes` and `packed` are there at once. The rest is left for the time that the store takes to find room.
+    `sizes` and `packed` are there at once, since the store needs them to find room. `details` works out the rest,
+    which the caller can do while it waits for the store.
     """
 
     def __init__(self, format: ChunkFormat, keys: Sequence[bytes], tile_sizes: Array | None = None) -> None:
-        self._format, self._keys, self._tile_sizes = format, keys, tile_sizes
+        """`tile_sizes[chunk, tile]` are the packed sizes. Without them, or where they gain nothing, a chunk is raw."""
+        self._format = format
+        self._keys = keys
+        self._tile_sizes = tile_sizes
         self._details: tuple[list[bytes], Array] | None = None
         sizes = [format.raw_size] * len(keys)
         if tile_sizes is not None:
+            # These three arrays are indexed by chunk and layer.
             self._tile_bytes = np.zeros((len(keys), len(format.segments)), np.int32)
-            self._tile_bytes[:, format.coded] = np.add.reduceat(tile_sizes, format.first_coded_tiles, 1, np.int32)
-            self._lengths = self._tile_bytes + format.overheads + (ALIGN - 1) & -ALIGN
-            self._ends = self._lengths.cumsum(1)
-            sizes = [format.header_bytes + size for size in self._ends[:, -1].tolist()]
+            sums_by_layer = np.add.reduceat(tile_sizes, format.first_tile_of_tiled_layers, axis=1, dtype=np.int32)
+            self._tile_bytes[:, format.tiled_layers] = sums_by_layer
+            self._segment_bytes = (self._tile_bytes + format.bytes_besides_tiles + (ALIGN - 1)) & -ALIGN
+            self._segment_ends = self._segment_bytes.cumsum(1)
+            sizes = [format.header_bytes + size for size in self._segment_ends[:, -1].tolist()]
         self.packed = [size < format.raw_size for size in sizes]
         self.sizes = [min(size, format.raw_size) for size in sizes]
 
     def details(self) -> tuple[list[bytes], Array]:
-        """The headers, and `starts[chunk, tile]`: each tile's offset within its segment."""
+        """Return each chunk's header, and `tile_offsets[chunk, tile]`: each tile's offset within its segment."""
         if self._details is None:
-            self._details = self._work_out()
+            self._details = (self._headers(), self._tile_offsets())
         return self._details
 
-    def _work_out(self) -> tuple[list[bytes], Array]:
-        format, layers = self._format, len(self._format.segments)
-        entries, starts = [format.raw_entries] * len(self._keys), np.zeros(0, np.int32)
+    def _headers(self) -> list[bytes]:
+        format = self._format
+        num_layers = len(format.segments)
+        entries = [format.raw_entries] * len(self._keys)
         if self._tile_sizes is not None:
-            earlier_layers = self._tile_bytes.cumsum(1, np.int32) - self._tile_bytes
-            starts = self._tile_sizes.cumsum(1, np.int32) - self._tile_sizes
-            starts += (format.directories - earlier_layers).repeat(format.tile_counts, 1)
-            table = format.packed_entries[None].repeat(len(self._keys), 0)
-            table[:, : layers * ENTRY.size // 4 : ENTRY.size // 4] = self._ends - self._lengths + format.header_bytes
-            entries = [
-                row.tobytes() if packed else format.raw_entries for row, packed in zip(table, self.packed, strict=True)
-            ]
-        chunks = zip(self.packed, self.sizes, self._keys, entries, strict=True)
+            words = format.packed_entries[None].repeat(len(self._keys), 0)
+            segment_offsets = self._segment_ends - self._segment_bytes + format.header_bytes
+            # The offset is the first word of each layer's entry.
+            words[:, : num_layers * _WORDS_PER_ENTRY : _WORDS_PER_ENTRY] = segment_offsets
+            for index, packed in enumerate(self.packed):
+                if packed:
+                    entries[index] = words[index].tobytes()
         return [
-            FRONT.pack(MAGIC, VERSION, packed, layers, size, key) + own for packed, size, key, own in chunks
-        ], starts
+            FRONT.pack(MAGIC, VERSION, packed, num_layers, size, key) + chunk_entries
+            for packed, size, key, chunk_entries in zip(self.packed, self.sizes, self._keys, entries, strict=True)
+        ]
+
+    def _tile_offsets(self) -> Array:
+        if self._tile_sizes is None:
+            return np.zeros(0, np.int32)
+        # Count from the chunk's first tile, and then rebase each layer's tiles to the end of its directory.
+        offsets: Array = self._tile_sizes.cumsum(1, np.int32) - self._tile_sizes
+        bytes_of_earlier_layers = self._tile_bytes.cumsum(1, np.int32) - self._tile_bytes
+        offsets += (self._format.directory_bytes - bytes_of_earlier_layers).repeat(self._format.tile_counts, 1)
+        return offsets

@@ -57,17 +57,17 @@ def test_a_cache_serves_while_the_rest_of_its_arena_is_still_being_pinned(monkey
 
 def test_a_failed_registration_costs_speed_and_one_warning(monkeypatch, caplog):
     """Case 32."""
-    from kvlift.transfer.cuda.driver import Driver
-    from kvlift.transfer.cuda.pinning import PIECE
+    from kvlift.transfer.cuda.driver import CudaDriver
+    from kvlift.transfer.cuda.pinning import PIECE_BYTES
 
-    pool, pin, allowed = Pool("cuda", blocks=256, layers=32, heads=16), Driver.pin, [True]
+    pool, pin, allowed = Pool("cuda", blocks=256, layers=32, heads=16), CudaDriver.pin, [True]
 
     def limited(driver, address, size):
-        if size == PIECE and not (allowed and allowed.pop()):
+        if size == PIECE_BYTES and not (allowed and allowed.pop()):
             raise DeviceError("out of memory")
         pin(driver, address, size)
 
-    monkeypatch.setattr(Driver, "pin", limited)
+    monkeypatch.setattr(CudaDriver, "pin", limited)
     with pool.cache(host_size="512MB") as cache:
         cache.save(range(2048), range(128)).result()
         pool.assert_restores(cache, range(2048), pool[range(128)])

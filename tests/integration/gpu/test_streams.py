@@ -48,11 +48,11 @@ def test_a_copy_waits_for_the_compute_stream(faults, packing):
 
 @pytest.mark.parametrize("faults", [stale_saves, early_loads])
 def test_without_that_wait_the_same_test_fails(faults, monkeypatch):
-    from kvlift.transfer.cuda.driver import Driver, Stream
+    from kvlift.transfer.cuda.driver import CudaDriver, CudaStream
 
     pool, idle = Pool("cuda"), torch.cuda.Stream()
     with pool.cache() as cache:
-        monkeypatch.setattr(Driver, "callers_stream", lambda driver: Stream(driver, idle.cuda_stream))
+        monkeypatch.setattr(CudaDriver, "current_stream", lambda driver: CudaStream(driver, idle.cuda_stream))
         monkeypatch.setitem(globals(), "DELAY", 20 * DELAY)
         assert faults(pool, cache, 20) > 0
 

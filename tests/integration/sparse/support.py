@@ -23,8 +23,8 @@ def random_rows(kv, count, seed=0):
 def prefill(kv, request, rows):
     for part in rows.split(kv.max_append, dim=1):
         kv.begin({request: part.shape[1]})
-        for layer, own in enumerate(part):
-            kv.append(layer, own)
+        for layer, layer_rows in enumerate(part):
+            kv.append(layer, layer_rows)
 
 
 def read(kv, request, positions, layer=0):
@@ -37,7 +37,7 @@ def read(kv, request, positions, layer=0):
 def read_all(kv, request):
     """Through the hot buffer, a few rows at a time."""
     parts = [range(start, min(start + 4, request.length)) for start in range(0, request.length, 4)]
-    return torch.stack([torch.cat([read(kv, request, own, layer) for own in parts]) for layer in range(len(kv.rows))])
+    return torch.stack([torch.cat([read(kv, request, part, layer) for part in parts]) for layer in range(len(kv.rows))])
 
 
 def same(one, other):

@@ -68,17 +68,18 @@ class Trial:
         requests = rng.sample([*self.truth], rng.randint(len(self.truth) // 2, len(self.truth)))
         prefilling = rng.choice([None, *requests])
         batch = {
-            own: min(
-                rng.randint(0, self.kv.max_append if own is prefilling else self.queries), self.room[own] - own.length
+            request: min(
+                rng.randint(0, self.kv.max_append if request is prefilling else self.queries),
+                self.room[request] - request.length,
             )
-            for own in requests
+            for request in requests
         }
         engine.new.copy_(random_rows(self.kv, engine.new.shape[1], rng.getrandbits(32)))
         for request, rows in zip(
             batch, engine.new[:, : sum(batch.values())].split([*batch.values()] or [0], 1), strict=False
         ):
             self.truth[request] = torch.cat([self.truth[request], rows], 1)
-        lengths = [self.truth[own].shape[1] for own in batch] + [0] * (REQUESTS - len(batch))
+        lengths = [self.truth[request].shape[1] for request in batch] + [0] * (REQUESTS - len(batch))
         positions = torch.tensor([[self._top_k(length) for length in lengths] for _ in range(LAYERS)])
         for layer in engine.shared:
             positions[layer] = positions[layer - 1]

@@ -134,7 +134,7 @@ def test_ctrl_c_between_sealing_and_copying_loses_nothing(monkeypatch):
         prefill(kv, request, rows[:, :8])
         with monkeypatch.context() as patch:
             mirror = kv._core.swapper.mirror
-            patch.setattr(kv._core.swapper, "mirror", lambda *own: (signal.raise_signal(signal.SIGINT), mirror(*own)))
+            patch.setattr(kv._core.swapper, "mirror", lambda *args: (signal.raise_signal(signal.SIGINT), mirror(*args)))
             with pytest.raises(KeyboardInterrupt):
                 kv.begin({request: 5})
         assert request.length == 8

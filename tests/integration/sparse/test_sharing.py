@@ -76,13 +76,13 @@ def test_another_models_resident_pages_are_not_taken_for_the_same_tokens(device)
         cache_of(kv.host) as cache,
         cache_of(kv.host, "adapted") as adapted,
     ):
-        for seed, own in enumerate((cache, adapted)):
+        for seed, target in enumerate((cache, adapted)):
             with kv.open(16) as request:
                 prefill(kv, request, random_rows(kv, 16, seed))
-                request.save(own, TOKENS).result()
-        for seed, own in enumerate((cache, adapted)):
+                request.save(target, TOKENS).result()
+        for seed, target in enumerate((cache, adapted)):
             with kv.open(16) as request:
-                request.fill(own, TOKENS)
+                request.fill(target, TOKENS)
                 assert same(read_all(kv, request), random_rows(kv, 16, seed))
 
 

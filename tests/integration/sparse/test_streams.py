@@ -12,7 +12,7 @@ DELAY = 200_000_000
 
 
 def delay_the_mirrors(kv):
-    with torch.cuda.stream(torch.cuda.ExternalStream(kv._core.swapper._beside.handle)):
+    with torch.cuda.stream(torch.cuda.ExternalStream(kv._core.swapper._mirror_stream.handle)):
         torch.cuda._sleep(DELAY)
 
 
@@ -21,7 +21,7 @@ def test_a_page_is_not_reused_before_its_copy_has_finished(waits, monkeypatch):
     with small("cuda") as kv:
         request, rows = kv.open(100), random_rows(kv, 100)
         if not waits:
-            monkeypatch.setattr(kv._core.swapper, "follow", lambda number: None)
+            monkeypatch.setattr(kv._core.swapper, "order_after_mirror", lambda number: None)
         # A kernel's first launch loads it, which waits for the device.
         with kv.open(100) as first:
             prefill(kv, first, random_rows(kv, 100, seed=1))
@@ -47,7 +47,7 @@ def test_a_save_reads_and_a_fill_writes_only_after_the_mirrors():
             with kv.open(16) as request:
                 assert request.fill(cache, tokens).result() == 12
                 torch.cuda.synchronize()
-                pages = kv._core.swapper.host.unflatten(1, (4, 4))[:, request._own.host[:3]]
+                pages = kv._core.swapper.host.unflatten(1, (4, 4))[:, request._pages.host_pages[:3]]
                 assert same(pages.flatten(1, 2), rows)
 
 
@@ -60,8 +60,8 @@ def test_steps_neither_wait_for_the_device_nor_allocate_and_a_mirror_follows_its
         allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
         torch.cuda._sleep(5 * DELAY)
         (slept := torch.cuda.Event()).record()
-        for at in range(20, 100):
-            prefill(kv, request, rows[:, at : at + 1])
+        for position in range(20, 100):
+            prefill(kv, request, rows[:, position : position + 1])
             kv.resolve(0, positions)
         assert not slept.query()
         assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
@@ -88,7 +88,7 @@ def test_real_sizes_with_many_programs_racing_for_the_same_rows(row_bytes, queri
         assert kv.stats().misses > 3 * hot_rows
 
 
-def test_the_host_may_run_a_whole_mailbox_ahead():
+def test_the_host_may_run_a_whole_argument_buffer_ahead():
     with small("cuda", 2**15, 2**14, layers=1, row_bytes=16, max_tokens=2**17) as kv:
         rows = random_rows(kv, 2**17)
         for _ in range(3):

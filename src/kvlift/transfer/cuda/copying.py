@@ -1,163 +1,124 @@
-"""Kernels that move bytes unchanged, and the addressing that they share with `packing`.
-
-No kernel knows a layout. A layer is a list of *columns*, each a few bytes of every row with its own
-address and strides, and a program handles one *tile*: some columns of some rows of one chunk. Both
-lists are tables that `tables.py` builds once. Every argument is a plain 64-bit integer.
-"""
+"""Kernels that move bytes unchanged. `addressing.py` explains their arguments."""
 
 import triton
 import triton.language as tl
 
-from kvlift.core import places
-from kvlift.transfer import chunk
-
-TILE_FIELDS = tl.constexpr(10)
-LAYER, LEAST, FIRST_COLUMN, COLUMNS, FIRST_ROW, ROWS, PAGE_ROWS, ROW_BYTES, IN_LAYER, IN_CHUNK = map(
-    tl.constexpr, range(TILE_FIELDS.value)
+from kvlift.core.places import MAX_RUNS, PAGE
+from kvlift.transfer.cuda.addressing import (
+    ALIGN,
+    COLUMN_RAW_OFFSET,
+    RECORD_CHUNK_SIZE,
+    RECORD_FIELDS,
+    RECORD_IS_PACKED,
+    RECORD_SLOT_LENGTH,
+    RECORD_SLOT_OFFSET,
+    TILE_FIRST_ROW,
+    TILE_ROW_BYTES,
+    aligned_pointer,
+    find_column,
+    find_in_pages,
+    find_segment,
+    pointer,
+    segment_offset,
+    step_offset,
+    this_record,
+    this_tile,
+    unsigned_type,
 )
-COLUMN_FIELDS = tl.constexpr(4)
-ADDRESS, BLOCK_STRIDE, ROW_STRIDE, RAW_OFFSET = map(tl.constexpr, range(COLUMN_FIELDS.value))
-# For each chunk of a job: its part of the slot, its size, and whether it is packed.
-RECORD_FIELDS = tl.constexpr(4)
-POSITION, SPAN, SIZE, PACKED = map(tl.constexpr, range(RECORD_FIELDS.value))
 
-_FRONT, _ENTRY, _ALIGN = map(tl.constexpr, (chunk.FRONT.size, chunk.ENTRY.size, chunk.ALIGN))
-_PAGE, _RUNS = map(tl.constexpr, (places.PAGE, places.MAX_RUNS))
-
-
-@triton.jit
-def pointer(address, dtype: tl.constexpr):
-    return address.to(tl.int64).to(tl.pointer_type(dtype))
-
-
-@triton.jit
-def aligned(address, dtype: tl.constexpr, BYTES: tl.constexpr):
-    """`pointer`, for a 2-D tensor of multiples of `BYTES`. Knowing that, Triton can use wide accesses."""
-    # The hint sticks to the cast itself, and would be lost on the result of a call.
-    return tl.multiple_of(address.to(tl.pointer_type(dtype)), (BYTES, BYTES))
-
-
-@triton.jit
-def this_tile(tiles):
-    return pointer(tiles, tl.int32) + tl.program_id(0) * TILE_FIELDS
-
-
-@triton.jit
-def this_record(records):
-    return pointer(records, tl.int32) + tl.program_id(1) * RECORD_FIELDS
-
-
-@triton.jit
-def find_segment(tile, record, slot, headers, header_bytes, first_layer):
-    """The address of this tile's segment, and the bytes from there to the end of the chunk's part of the slot.
-
-    That part holds the chunk from `first_layer` on. Without a table of `headers`, it holds the header too.
-    Whatever the header says, the least that the segment can take lies within that part.
-    """
-    start, span = slot + tl.load(record + POSITION), tl.load(record + SPAN)
-    header = tl.where(headers == 0, start, headers + tl.program_id(1) * header_bytes)
-    offset = _offset(header, tl.load(tile + LAYER)) - _band_start(header, first_layer)
-    offset = tl.minimum(tl.maximum(offset, 0), span - tl.load(tile + LEAST)) & -_ALIGN
-    return start + offset, span - offset
-
-
-@triton.jit
-def _offset(header, layer):
-    return tl.load(pointer(header + _FRONT + _ENTRY * layer, tl.int32))
-
-
-@triton.jit
-def _band_start(header, layer):
-    return tl.where(layer == 0, 0, _offset(header, layer))
-
-
-@triton.jit
-def find_in_pages(tile, columns, blocks, pages, row, column):
-    """The addresses of the tile's `row`s and `column`s in the engine's pages, and which of them exist."""
-    row += tl.load(tile + FIRST_ROW)
-    page_rows = tl.load(tile + PAGE_ROWS)
-    page = (row.to(tl.uint32) // page_rows.to(tl.uint32)).to(tl.int32)
-    table = pointer(blocks, tl.int32) + tl.program_id(1) * pages.to(tl.int32)
-    block = tl.load(table + page.to(tl.uint32), row < tl.load(tile + ROWS), other=-1)
-    entry, exists = _column(tile, columns, column)
-    address = tl.load(entry + ADDRESS) + block.to(tl.uint32) * tl.load(entry + BLOCK_STRIDE)
-    address += (row - page * page_rows).to(tl.uint32) * tl.load(entry + ROW_STRIDE)
-    return address, (block >= 0) & exists
-
-
-@triton.jit
-def _column(tile, columns, column):
-    exists = column < tl.load(tile + COLUMNS)
-    number = tl.load(tile + FIRST_COLUMN) + tl.where(exists, column, 0)
-    return pointer(columns, tl.int64) + number * COLUMN_FIELDS, exists
+_PAGE = tl.constexpr(PAGE)
+_MAX_RUNS = tl.constexpr(MAX_RUNS)
 
 
 @triton.jit
 def copy_tiles(
-    tiles, columns, blocks, pages, slot, records, packed, headers, header_bytes, first_layer,
-    SAVE: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr, UNIT: tl.constexpr,
+    tiles, columns, blocks, pages_per_chunk, slot, records, packed, headers, header_bytes, first_layer,
+    SAVE: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr, COLUMN_BYTES: tl.constexpr,
 ):  # fmt: skip
-    """Gather pages into raw segments, or scatter those back. A column is `UNIT` bytes."""
-    tile, record = this_tile(tiles), this_record(records)
-    if tl.load(record + PACKED) != packed:
+    """Scatter raw segments from the slot to the engine's pages, or for a save gather them."""
+    tile = this_tile(tiles)
+    record = this_record(records)
+    if tl.load(record + RECORD_IS_PACKED) != packed:
         return
-    unit = tl.arange(0, TILE_ROWS * TILE_COLUMNS)[:, None]
-    row, column = unit // TILE_COLUMNS, unit % TILE_COLUMNS
-    paged, exists = find_in_pages(tile, columns, blocks, pages, row, column)
-    segment, _ = find_segment(tile, record, slot, headers, header_bytes, first_layer)
-    entry, _exists = _column(tile, columns, column)
-    flat = segment + tl.load(entry + RAW_OFFSET) + (row + tl.load(tile + FIRST_ROW)) * tl.load(tile + ROW_BYTES)
+    cell = tl.arange(0, TILE_ROWS * TILE_COLUMNS)[:, None]
+    row = cell // TILE_COLUMNS
+    column = cell % TILE_COLUMNS
+    in_pages, exists = find_in_pages(tile, columns, blocks, pages_per_chunk, row, column)
+    segment, _length = find_segment(tile, record, slot, headers, header_bytes, first_layer)
+    column_fields, _column_exists = find_column(tile, columns, column)
+    in_slot = segment + tl.load(column_fields + COLUMN_RAW_OFFSET)
+    in_slot += (row + tl.load(tile + TILE_FIRST_ROW)) * tl.load(tile + TILE_ROW_BYTES)
 
-    word: tl.constexpr = tl.uint8 if UNIT == 1 else tl.uint16 if UNIT == 2 else tl.uint32
-    words = tl.arange(0, (UNIT + 3) // 4)[None, :]
-    source = aligned(paged if SAVE else flat, word, UNIT) + words
-    target = aligned(flat if SAVE else paged, word, UNIT) + words
+    WORD: tl.constexpr = _word_type(COLUMN_BYTES)
+    word = tl.arange(0, (COLUMN_BYTES + 3) // 4)[None, :]
+    source = aligned_pointer(in_pages if SAVE else in_slot, WORD, COLUMN_BYTES) + word
+    target = aligned_pointer(in_slot if SAVE else in_pages, WORD, COLUMN_BYTES) + word
     tl.store(target, tl.load(source, exists), exists)
+
+
+@triton.constexpr_function
+def _word_type(column_bytes):
+    """A column is moved as words of up to 4 bytes, which the compiler joins into one access."""
+    return unsigned_type(min(column_bytes, 4))
 
 
 @triton.jit
 def place_headers(slot, records, headers, header_bytes):
-    """Put each chunk's header in front of its segments. One program copies `_ALIGN` bytes."""
-    word = tl.program_id(0) * (_ALIGN // 4) + tl.arange(0, _ALIGN // 4)
-    header = pointer(headers + tl.program_id(1) * header_bytes, tl.int32)
-    tl.store(pointer(slot + tl.load(this_record(records) + POSITION), tl.int32) + word, tl.load(header + word))
+    """For a save, put each chunk's header in front of its segments. One program copies `ALIGN` bytes."""
+    word = tl.program_id(0) * (ALIGN // 4) + tl.arange(0, ALIGN // 4)
+    source = pointer(headers + tl.program_id(1) * header_bytes, tl.int32)
+    target = pointer(slot + tl.load(this_record(records) + RECORD_SLOT_OFFSET), tl.int32)
+    tl.store(target + word, tl.load(source + word))
 
 
 @triton.jit
-def cross_link(
-    arena, places, chunks, slot, records, headers, header_bytes, first_layer, end_layer,
-    SAVE: tl.constexpr, BYTES: tl.constexpr,
+def copy_over_link(
+    arena, places, num_chunks, slot, records, headers, header_bytes, first_layer, end_layer,
+    SAVE: tl.constexpr, BLOCK_BYTES: tl.constexpr,
 ):  # fmt: skip
-    """Copy a band of each chunk between the pinned arena and the slot, where DMA would be slow on such pieces.
+    """Copy a step's layers of each chunk between the pinned arena and the slot, where they are too small for DMA.
 
-    An `end_layer` of 0 means the chunk's end. A few programs fill the link, and leave the GPU to the model.
+    An `end_layer` of 0 means the chunk's end. A few programs fill the link, and leave the GPU to the model: the grid's
+    second axis strides over the chunks, and its first over a chunk's bytes.
     """
-    number = tl.program_id(1)
-    while number < chunks:
-        record = pointer(records, tl.int32) + number * RECORD_FIELDS
-        place = pointer(places, tl.uint32) + number * 2 * _RUNS
-        begin, end = 0, tl.load(record + SIZE)
+    chunk = tl.program_id(1)
+    while chunk < num_chunks:
+        record = pointer(records, tl.int32) + chunk * RECORD_FIELDS
+        place = pointer(places, tl.uint32) + chunk * 2 * _MAX_RUNS
+        begin = 0
+        end = tl.load(record + RECORD_CHUNK_SIZE)
         if headers != 0:
-            header = headers + number * header_bytes
-            begin = tl.minimum(tl.maximum(_band_start(header, first_layer), 0), end) & -_ALIGN
-            end = tl.where(end_layer == 0, end, tl.minimum(tl.maximum(_offset(header, end_layer), begin), end))
-        length = tl.minimum(end - begin, tl.load(record + SPAN))
-        done = tl.program_id(0) * BYTES
-        while done < length:
-            at = done + 16 * tl.arange(0, BYTES // 16)[:, None]
-            inside, half = at < length, tl.arange(0, 2)[None, :]
-            host = aligned(arena + _in_arena(place, begin + at), tl.uint64, 16) + half
-            ring = aligned(slot + tl.load(record + POSITION) + at.to(tl.int64), tl.uint64, 16) + half
-            tl.store(host if SAVE else ring, tl.load(ring if SAVE else host, inside), inside)
-            done += tl.num_programs(0) * BYTES
-        number += tl.num_programs(1)
+            # The offsets are clamped, so that a damaged header can't lead outside the chunk.
+            header = headers + chunk * header_bytes
+            begin = tl.minimum(tl.maximum(step_offset(header, first_layer), 0), end) & -ALIGN
+            is_last_step = end_layer == 0
+            layers_end = tl.minimum(tl.maximum(segment_offset(header, end_layer), begin), end)
+            end = tl.where(is_last_step, end, layers_end)
+        length = tl.minimum(end - begin, tl.load(record + RECORD_SLOT_LENGTH))
+        block_start = tl.program_id(0) * BLOCK_BYTES
+        while block_start < length:
+            offset = block_start + 16 * tl.arange(0, BLOCK_BYTES // 16)[:, None]
+            is_inside = offset < length
+            word = tl.arange(0, 2)[None, :]
+            in_arena = aligned_pointer(arena + _arena_offset(place, begin + offset), tl.uint64, 16) + word
+            slot_address = slot + tl.load(record + RECORD_SLOT_OFFSET) + offset.to(tl.int64)
+            in_slot = aligned_pointer(slot_address, tl.uint64, 16) + word
+            if SAVE:
+                tl.store(in_arena, tl.load(in_slot, is_inside), is_inside)
+            else:
+                tl.store(in_slot, tl.load(in_arena, is_inside), is_inside)
+            block_start += tl.num_programs(0) * BLOCK_BYTES
+        chunk += tl.num_programs(1)
 
 
 @triton.jit
-def _in_arena(place, offset):
-    """`places.stretches`, a byte at a time."""
-    page, before = tl.zeros_like(offset), 0
-    for run in tl.static_range(_RUNS):
-        page = tl.where(offset // _PAGE >= before, tl.load(place + 2 * run).to(tl.int32) - before, page)
-        before += tl.load(place + 2 * run + 1).to(tl.int32)
-    return page.to(tl.int64) * _PAGE + offset
+def _arena_offset(place, offset):
+    """Return where these bytes of a chunk are in the arena, given the runs of pages at `place`."""
+    # This becomes the page at which the chunk would start, if all of it lay in the run that holds the byte.
+    base_page = tl.zeros_like(offset)
+    pages_before = 0
+    for run in tl.static_range(_MAX_RUNS):
+        reaches_run = offset // _PAGE >= pages_before
+        base_page = tl.where(reaches_run, tl.load(place + 2 * run).to(tl.int32) - pages_before, base_page)
+        pages_before += tl.load(place + 2 * run + 1).to(tl.int32)
+    return base_page.to(tl.int64) * _PAGE + offset

@@ -24,86 +24,109 @@ from kvlift.errors import LayoutError
 from kvlift.transfer.codec import Array
 from kvlift.transfer.mover import DeviceError
 
-_MAX_ARGUMENTS = 16
-_NOT_READY = 600
+_MAX_KERNEL_ARGUMENTS = 16
+_WARP_THREADS = 32
+_HIGHEST_PRIORITY = -100
+"""The driver clamps this to the device's range."""
+
+# These are from cuda.h.
+_ERROR_NOT_READY = 600
 _STREAM_NON_BLOCKING = 1
-_EVENT_BLOCKING_SYNC, _EVENT_DISABLE_TIMING = 1, 2
+_EVENT_BLOCKING_SYNC = 1
+_EVENT_DISABLE_TIMING = 2
 _REGISTER_PORTABLE_AND_MAPPED = 3
 _CAN_USE_HOST_POINTER = 91
 _CAPTURE_MODE_RELAXED = 2
 
 
-class Kernel(NamedTuple):
+class LoadedKernel(NamedTuple):
     function: Any
-    threads: int
-    shared: int
+    num_threads: int
+    shared_bytes: int
 
 
-class Event:
-    def __init__(self, driver: "Driver", handle: int) -> None:
+class CudaEvent:
+    def __init__(self, driver: "CudaDriver", handle: int) -> None:
         self._driver = driver
         self.handle = handle
 
     def done(self) -> bool:
-        return bool(self._driver.enqueue("cuEventQuery", self.handle, allow=_NOT_READY) != _NOT_READY)
+        status = self._driver.call("cuEventQuery", self.handle, allowed_error=_ERROR_NOT_READY)
+        return status != _ERROR_NOT_READY
 
     def synchronize(self) -> None:
-        self._driver.block("cuEventSynchronize", self.handle)
+        self._driver.call_blocking("cuEventSynchronize", self.handle)
 
     def __del__(self) -> None:
         # The driver defers this while a stream still waits for the event. A failed device can't be helped.
-        self._driver.entry("cuEventDestroy_v2", 1)(self.handle)
+        destroy = self._driver.function("cuEventDestroy_v2", 1)
+        destroy(self.handle)
 
 
-class Stream:
-    """Work that runs in order. One thread at a time may launch on it."""
+class CudaStream:
+    """Any stream, such as the engine's. Only one thread at a time may launch through this object."""
 
-    def __init__(self, driver: "Driver", handle: int) -> None:
+    def __init__(self, driver: "CudaDriver", handle: int) -> None:
         self._driver = driver
         self.handle = handle
 
-    def record(self, event: Event | None = None) -> Event:
+    def record(self, event: CudaEvent | None = None) -> CudaEvent:
         """Move `event`, or a new one, behind all that is queued. Waits that are already queued don't move."""
-        event = event or self._driver.event()
-        self._driver.enqueue("cuEventRecord", event.handle, self.handle)
+        if event is None:
+            event = self._driver.new_event()
+        self._driver.call("cuEventRecord", event.handle, self.handle)
         return event
 
-    def wait(self, event: Event) -> None:
-        self._driver.enqueue("cuStreamWaitEvent", self.handle, event.handle, 0)
+    def wait(self, event: CudaEvent) -> None:
+        """Hold back the stream's later work until `event`. The host doesn't wait."""
+        self._driver.call("cuStreamWaitEvent", self.handle, event.handle, 0)
 
-    def launch(self, kernel: Kernel, x: int, y: int, arguments: Sequence[int]) -> None:
-        values, pointers = self._arguments
+    def launch(self, kernel: LoadedKernel, grid_x: int, grid_y: int, arguments: Sequence[int]) -> None:
+        values, pointers = self._argument_buffers
         # Triton appends arguments of its own, for scratch memory that these kernels don't use. They stay 0.
-        values[:] = [*arguments, *[0] * (_MAX_ARGUMENTS - len(arguments))]
-        shape = x, y, 1, kernel.threads, 1, 1, kernel.shared
-        self._driver.enqueue("cuLaunchKernel", kernel.function, *shape, self.handle, pointers, None)
+        padding = [0] * (_MAX_KERNEL_ARGUMENTS - len(arguments))
+        values[:] = [*arguments, *padding]
+        grid_and_block = (grid_x, grid_y, 1, kernel.num_threads, 1, 1)
+        self._driver.call(
+            "cuLaunchKernel", kernel.function, *grid_and_block, kernel.shared_bytes, self.handle, pointers, None
+        )
 
     @cached_property
-    def _arguments(self) -> tuple[Any, Any]:
-        first = ctypes.addressof(values := (c_uint64 * _MAX_ARGUMENTS)())
-        return values, (c_void_p * _MAX_ARGUMENTS)(*range(first, first + 8 * _MAX_ARGUMENTS, 8))
+    def _argument_buffers(self) -> tuple[Any, Any]:
+        """An array for a kernel's arguments, and the array of pointers to them that the driver takes."""
+        values = (c_uint64 * _MAX_KERNEL_ARGUMENTS)()
+        addresses = [ctypes.addressof(values) + 8 * index for index in range(_MAX_KERNEL_ARGUMENTS)]
+        pointers = (c_void_p * _MAX_KERNEL_ARGUMENTS)(*addresses)
+        return values, pointers
 
 
-class OwnStream(Stream):
-    def __init__(self, driver: "Driver") -> None:
-        # The highest priority: our kernels are brief, and the link idles while one waits its turn.
-        super().__init__(driver, driver.create("cuStreamCreateWithPriority", _STREAM_NON_BLOCKING, -100))
+class TransferStream(CudaStream):
+    """A stream that kvlift makes for its copies, and must close."""
 
-    def copy(self, target: int, source: int, size: int, pinned: bool = True) -> None:
-        (self._driver.enqueue if pinned else self._driver.block)("cuMemcpyAsync", target, source, size, self.handle)
+    def __init__(self, driver: "CudaDriver") -> None:
+        # Our kernels are brief, and the link idles while one waits its turn.
+        handle = driver.call_for_result("cuStreamCreateWithPriority", _STREAM_NON_BLOCKING, _HIGHEST_PRIORITY)
+        super().__init__(driver, handle)
+
+    def copy(self, target: int, source: int, size: int, is_pinned: bool = True) -> None:
+        """Enqueue a DMA. If its host memory isn't pinned, the driver may copy before it returns."""
+        if is_pinned:
+            self._driver.call("cuMemcpyAsync", target, source, size, self.handle)
+        else:
+            self._driver.call_blocking("cuMemcpyAsync", target, source, size, self.handle)
 
     def zero(self, address: int, size: int) -> None:
-        self._driver.enqueue("cuMemsetD32Async", address, 0, size // 4, self.handle)
+        self._driver.call("cuMemsetD32Async", address, 0, size // 4, self.handle)
 
     def synchronize(self) -> None:
-        self._driver.block("cuStreamSynchronize", self.handle)
+        self._driver.call_blocking("cuStreamSynchronize", self.handle)
 
     def close(self) -> None:
-        self._driver.enqueue("cuStreamDestroy_v2", self.handle)
+        self._driver.call("cuStreamDestroy_v2", self.handle)
 
 
 class _ThreadSetup(threading.local):
-    """Its `__init__` runs once in each thread that reads `done`.
+    """Puts kvlift's own threads in relaxed capture mode. `__init__` runs once in each thread that reads `done`.
 
     While an engine captures a CUDA graph, a wait or an allocation in any other thread spoils the capture, unless
     that thread is in relaxed mode. The program's own threads keep the mode that they have.
@@ -115,36 +138,42 @@ class _ThreadSetup(threading.local):
         self.done = True
 
 
-class Driver:
-    """One GPU. Everything but an event's methods must be called within `with driver:`."""
+class CudaDriver:
+    """One GPU. `with driver:` makes its context current, which all calls but an event's methods need."""
 
     def __init__(self, device: torch.device) -> None:
         if torch.version.hip:
             raise LayoutError("kvlift supports NVIDIA GPUs only")
         self.device = device
-        self._libraries = {False: ctypes.PyDLL("libcuda.so.1"), True: ctypes.CDLL("libcuda.so.1")}
-        self._thread_setup = _ThreadSetup(self._libraries[False])
-        self._entries: dict[tuple[str, bool], Callable[..., int]] = {}
-        self._kernels: dict[object, Kernel] = {}
-        self._context = self.create("cuDevicePrimaryCtxRetain", device.index)
-        self.maps_host_memory = bool(self.create("cuDeviceGetAttribute", _CAN_USE_HOST_POINTER, device.index))
+        self._library_keeping_gil = ctypes.PyDLL("libcuda.so.1")
+        self._library_releasing_gil = ctypes.CDLL("libcuda.so.1")
+        self._thread_setup = _ThreadSetup(self._library_keeping_gil)
+        self._functions: dict[tuple[str, bool], Callable[..., int]] = {}
+        self._kernels: dict[object, LoadedKernel] = {}
+        self._context = self.call_for_result("cuDevicePrimaryCtxRetain", device.index)
+        self.maps_host_memory = bool(self.call_for_result("cuDeviceGetAttribute", _CAN_USE_HOST_POINTER, device.index))
+        """Whether kernels can reach pinned host memory at the host's own addresses."""
 
     def __enter__(self) -> None:
-        self.enqueue("cuCtxPushCurrent_v2", self._context)
+        self.call("cuCtxPushCurrent_v2", self._context)
 
     def __exit__(self, *_: object) -> None:
-        self.create("cuCtxPopCurrent_v2")
+        self.call_for_result("cuCtxPopCurrent_v2")
 
-    def event(self, sleeping: bool = False) -> Event:
-        """Whoever waits for a `sleeping` event leaves their core idle; for any other, they spin."""
-        return Event(self, self.create("cuEventCreate", _EVENT_DISABLE_TIMING | sleeping * _EVENT_BLOCKING_SYNC))
+    def new_event(self, sleeping: bool = False) -> CudaEvent:
+        """Whoever waits for a `sleeping` event leaves their core idle. For any other event, they spin."""
+        flags = _EVENT_DISABLE_TIMING
+        if sleeping:
+            flags |= _EVENT_BLOCKING_SYNC
+        return CudaEvent(self, self.call_for_result("cuEventCreate", flags))
 
-    def stream(self) -> OwnStream:
-        return OwnStream(self)
+    def new_stream(self) -> TransferStream:
+        return TransferStream(self)
 
-    def callers_stream(self) -> Stream:
-        # What Triton's own launcher asks, and many times quicker than `torch.cuda.current_stream`.
-        return Stream(self, torch._C._cuda_getCurrentRawStream(self.device.index))
+    def current_stream(self) -> CudaStream:
+        """Return torch's current stream in the calling thread."""
+        # This is what Triton's own launcher asks, and many times quicker than `torch.cuda.current_stream`.
+        return CudaStream(self, torch._C._cuda_getCurrentRawStream(self.device.index))
 
     def allocate(self, size: int) -> torch.Tensor:
         memory = torch.empty(size, dtype=torch.uint8, device=self.device)
@@ -155,84 +184,99 @@ class Driver:
     def upload(self, array: Array) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device)
 
-    def pinned(self, size: int) -> Array:
-        """Host memory that the GPU can reach. The caller must `unpin` it."""
+    def allocate_pinned(self, size: int) -> Array:
+        """Return host memory that the GPU can reach. The caller must `unpin` it."""
         region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         region.madvise(mmap.MADV_DONTFORK)
         memory = np.frombuffer(region, np.uint8)
         self.pin(memory.ctypes.data, size)
         return memory
 
-    def mapped(self, memory: Array) -> torch.Tensor:
-        """Host memory as a tensor of this GPU. It stays pinned for as long as the tensor, or a view of it, lives."""
+    def map_to_device(self, memory: Array) -> torch.Tensor:
+        """Return host memory as a tensor of this GPU. It stays pinned while the tensor, or a view of it, lives."""
         self.pin(memory.ctypes.data, memory.nbytes)
-        return torch.as_tensor(_Mapped(self, memory), device=self.device)
+        return torch.as_tensor(_MappedHostMemory(self, memory), device=self.device)
 
     def pin(self, address: int, size: int) -> None:
-        self.block("cuMemHostRegister_v2", address, size, _REGISTER_PORTABLE_AND_MAPPED)
+        self.call_blocking("cuMemHostRegister_v2", address, size, _REGISTER_PORTABLE_AND_MAPPED)
 
     def unpin(self, address: int) -> None:
-        self.block("cuMemHostUnregister", address)
+        self.call_blocking("cuMemHostUnregister", address)
 
-    def kernel(self, source: Any, warps: int, **constants: int) -> Kernel:
-        """Compile a Triton function all of whose other arguments are 64-bit integers, once."""
-        key = source, warps, *constants.items()
+    def load_kernel(self, source: Any, num_warps: int, **constants: int) -> LoadedKernel:
+        """Compile and load a Triton function, once. All its arguments but `constants` must be 64-bit integers."""
+        key = (source, num_warps, *constants.items())
         if key not in self._kernels:
             major, minor = torch.cuda.get_device_capability(self.device)
-            compiled = compile_kernel(source, warps, constants, 10 * major + minor)
-            module = self.create("cuModuleLoadData", compiled.asm["cubin"])
-            function = self.create("cuModuleGetFunction", module, compiled.metadata.name.encode())
-            self._kernels[key] = Kernel(function, 32 * warps, compiled.metadata.shared)
+            compiled = compile_kernel(source, num_warps, constants, 10 * major + minor)
+            module = self.call_for_result("cuModuleLoadData", compiled.asm["cubin"])
+            function = self.call_for_result("cuModuleGetFunction", module, compiled.metadata.name.encode())
+            self._kernels[key] = LoadedKernel(function, _WARP_THREADS * num_warps, compiled.metadata.shared)
         return self._kernels[key]
 
-    def enqueue(self, name: str, *arguments: object, allow: int = 0) -> int:
-        """Make a call that returns at once, keeping the GIL."""
-        status = self.entry(name, len(arguments))(*arguments)
-        if status and status != allow:
+    def call(self, name: str, *arguments: object, allowed_error: int = 0) -> int:
+        """Call a driver function that returns at once, keeping the GIL. Return its status."""
+        status = self.function(name, len(arguments))(*arguments)
+        if status and status != allowed_error:
             raise self._error(name, status)
         return status
 
-    def block(self, name: str, *arguments: object) -> None:
-        if status := self.entry(name, len(arguments), releases_gil=True)(*arguments):
+    def call_blocking(self, name: str, *arguments: object) -> None:
+        """Call a driver function that may take a while, releasing the GIL."""
+        status = self.function(name, len(arguments), releases_gil=True)(*arguments)
+        if status:
             raise self._error(name, status)
 
-    def create(self, name: str, *arguments: object) -> int:
-        """Make a call whose first argument receives its result."""
+    def call_for_result(self, name: str, *arguments: object) -> int:
+        """Call a driver function whose first parameter receives its result, keeping the GIL. Return that result."""
         result = c_void_p()
-        self.enqueue(name, byref(result), *arguments)
+        self.call(name, byref(result), *arguments)
         return result.value or 0
 
-    def entry(self, name: str, arity: int, releases_gil: bool = False) -> Callable[..., int]:
-        _ = self._thread_setup.done
-        if (entry := self._entries.get((name, releases_gil))) is None:
-            function = self._libraries[releases_gil][name]
-            # Every argument is an integer or a pointer, and the 64-bit ABIs give each a whole slot.
-            function.argtypes, function.restype = [c_void_p] * arity, c_int
-            entry = self._entries[name, releases_gil] = function
-        return entry
+    def function(self, name: str, num_arguments: int, releases_gil: bool = False) -> Callable[..., int]:
+        """Return a driver function, which gives a status that is 0 for success."""
+        _ = self._thread_setup.done  # Sets this thread up, if this is its first call.
+        function = self._functions.get((name, releases_gil))
+        if function is not None:
+            return function
+        library = self._library_releasing_gil if releases_gil else self._library_keeping_gil
+        symbol = library[name]
+        # Every argument is an integer or a pointer, and the 64-bit ABIs give each a whole slot.
+        symbol.argtypes = [c_void_p] * num_arguments
+        symbol.restype = c_int
+        self._functions[name, releases_gil] = symbol
+        return symbol
 
     def _error(self, name: str, status: int) -> DeviceError:
         text = c_char_p()
-        self.entry("cuGetErrorString", 2)(status, byref(text))
-        return DeviceError(f"{name}: {(text.value or b'unknown error').decode()} ({status})")
+        self.function("cuGetErrorString", 2)(status, byref(text))
+        description = text.value or b"unknown error"
+        return DeviceError(f"{name}: {description.decode()} ({status})")
 
 
-class _Mapped:
-    def __init__(self, driver: Driver, memory: Array) -> None:
+class _MappedHostMemory:
+    """Shows pinned host memory to torch as a GPU array, and unpins it when torch lets go of this object."""
+
+    def __init__(self, driver: CudaDriver, memory: Array) -> None:
         self.__cuda_array_interface__ = {**memory.__array_interface__, "version": 2}
-        weakref.finalize(self, self._unpin, driver, memory).atexit = False
+        finalizer = weakref.finalize(self, self._unpin, driver, memory)
+        finalizer.atexit = False
 
     @staticmethod
-    def _unpin(driver: Driver, memory: Array) -> None:
+    def _unpin(driver: CudaDriver, memory: Array) -> None:
         with driver:
-            driver.block("cuCtxSynchronize")
+            driver.call_blocking("cuCtxSynchronize")
             driver.unpin(memory.ctypes.data)
 
 
-driver_for = cache(Driver)
+@cache
+def driver_for(device: torch.device) -> CudaDriver:
+    """Return the process's one driver for this GPU."""
+    return CudaDriver(device)
 
 
-def compile_kernel(source: Any, warps: int, constants: dict[str, int], capability: int) -> Any:
+def compile_kernel(source: Any, num_warps: int, constants: dict[str, int], capability: int) -> Any:
+    """Compile for a compute capability such as 90. This needs no GPU."""
     signature = {name: "constexpr" if name in constants else "i64" for name in source.arg_names}
-    target = GPUTarget("cuda", capability, 32)
-    return triton.compile(ASTSource(source, signature, constants), target=target, options={"num_warps": warps})
+    target = GPUTarget("cuda", capability, _WARP_THREADS)
+    return triton.compile(ASTSource(source, signature, constants), target=target, options={"num_warps": num_warps})

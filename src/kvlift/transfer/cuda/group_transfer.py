@@ -1,174 +1,266 @@
-"""One group's part of a transfer: cut into steps that each fill a slot of the ring, and enqueued step by step.
+"""One group's part of a load or a save: cut into steps that each fit a slot of the staging ring.
 
-A step holds one *band* of layers from some consecutive chunks. Normally the band is the whole chunk.
+A step normally holds some consecutive chunks, whole. If a load goes layer by layer, or a chunk is larger than a slot,
+each step holds only a range of layers from its chunks.
 """
 
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain, pairwise
 from typing import NamedTuple
 
 from kvlift.core.places import PAGE, PLACE
-from kvlift.transfer import places
 from kvlift.transfer.chunk import ALIGN, ChunkFormat, StoredChunk, round_up
-from kvlift.transfer.cuda.copying import RECORD_FIELDS
-from kvlift.transfer.cuda.driver import Kernel, OwnStream
+from kvlift.transfer.cuda.addressing import RECORD_FIELDS
+from kvlift.transfer.cuda.driver import LoadedKernel, TransferStream
 from kvlift.transfer.cuda.packing import PREDICTOR_BYTES
-from kvlift.transfer.cuda.pinning import PIECE, PinnedArena
-from kvlift.transfer.cuda.tables import Part
+from kvlift.transfer.cuda.pinning import PIECE_BYTES, PinnedArena
+from kvlift.transfer.cuda.ring import RingStep
+from kvlift.transfer.cuda.tables import KernelTables
 from kvlift.transfer.mover import ChunkBatch
+from kvlift.transfer.places import byte_ranges, read_start
 from kvlift.units import MIB
 
-LEAST_BAND = 16 * MIB
-"""Going layer by layer, layers are joined until a step is worth its launches."""
-CROSSING_PROGRAMS = 8
+MIN_LAYER_RANGE_BYTES = 16 * MIB
+"""In a load by layer, layers are joined until they hold this much, so that a step is worth its launches."""
+LINK_PROGRAMS = 8
+"""The thread blocks of the kernel that copies over the link."""
 RECORD_BYTES: int = 4 * RECORD_FIELDS.value
 
 
-class Step(NamedTuple):
-    layers: range
-    chunks: range
+class TransferDirection(NamedTuple):
+    """What all of a mover's loads, or all of its saves, have in common."""
 
-
-class Way(NamedTuple):
-    """What all legs in one direction share."""
-
-    save: bool
+    is_save: bool
     slot_bytes: int
-    least_dma: int
-    """Pieces smaller than this cross the link by kernel, since the gaps between DMAs would cost more."""
-    cross_link: Kernel
-    place_headers: Kernel
+    min_dma_bytes: int
+    """Smaller copies cross the link by `link_kernel`, since the gaps between DMAs would cost more."""
+    link_kernel: LoadedKernel
+    header_kernel: LoadedKernel
 
 
 class GroupTransfer:
+    """Plans the `steps` of one group's transfer, and enqueues each half of a step when the ring asks for it.
+
+    A load's step is `copy_over_link` and then `scatter`. A save's is `gather` and then `copy_over_link`. Before the
+    first step, the mover uploads `tables` and fills in `addresses`.
+    """
+
     def __init__(
         self,
-        way: Way,
+        direction: TransferDirection,
         arena: PinnedArena,
         batch: ChunkBatch,
         chunks: Sequence[StoredChunk],
-        parts: Mapping[bool, list[Part]],
-        layers: range | None = None,
-        headers: Sequence[bytes | memoryview] = (),
+        kernel_tables: Mapping[bool, list[KernelTables]],
+        layer_ids: Sequence[int],
+        layers: range | None,
+        headers: Sequence[bytes | memoryview],
     ) -> None:
-        """`parts` serve the raw chunks and the packed ones. A save brings `headers`; a load may name `layers`."""
-        self._way, self._arena, self._chunks, self._parts = way, arena, chunks, parts
-        self._format = format = batch.format
-        self._pages: int = batch.blocks.shape[1]
-        spans = [round_up(chunk.size, PAGE) for chunk in chunks]
-        self._whole = layers is None and max(spans) <= way.slot_bytes
-        if self._whole:
-            bands = [range(len(format.segments))]
+        """Plan the transfer.
+
+        Args:
+            kernel_tables: Those for the packed chunks and those for the raw ones, by `StoredChunk.packed`.
+            layer_ids: For a load, the model's numbers for the group's layers.
+            layers: For a load by layer, the layers to load, as indices within the group.
+            headers: For a save, each chunk's header.
+        """
+        format = batch.format
+        self._direction = direction
+        self._arena = arena
+        self._format = format
+        self._chunks = chunks
+        self._kernel_tables = kernel_tables
+        self._pages_per_chunk: int = batch.blocks.shape[1]
+        self._headers = headers
+
+        self._slot_lengths = [round_up(chunk.size, PAGE) for chunk in chunks]
+        """For each chunk, the length of its part of a slot."""
+        self._moves_whole_chunks = layers is None and max(self._slot_lengths) <= direction.slot_bytes
+        if self._moves_whole_chunks:
+            layer_ranges = [range(len(format.segments))]
         else:
-            bands = _bands(format, len(chunks), layers, way.slot_bytes)
-            spans = [max(_most(format, band) for band in bands)] * len(chunks)
-            headers = headers or [places.read(arena.memory, chunk.place, format.header_bytes) for chunk in chunks]
-        self._headers, self._spans = headers, spans
+            layer_ranges = _split_layers(format, len(chunks), layers, direction.slot_bytes)
+            slot_length = max(_max_bytes(format, layer_range) for layer_range in layer_ranges)
+            self._slot_lengths = [slot_length] * len(chunks)
+            # Most steps leave the header behind, so the kernels get the headers as a table.
+            if not headers:
+                self._headers = [read_start(arena.memory, chunk.place, format.header_bytes) for chunk in chunks]
 
-        self._positions: list[int] = []
-        firsts, filled = [0], 0
-        for number, span in enumerate(spans):
-            if filled + span > way.slot_bytes:
-                firsts.append(number)
-                filled = 0
-            self._positions.append(filled)
-            filled += span
-        self.steps = [Step(band, range(*ends)) for band in bands for ends in pairwise([*firsts, len(chunks)])]
+        self._slot_offsets, step_bounds = _fill_slots(self._slot_lengths, direction.slot_bytes)
+        self.steps = [
+            RingStep(range(start, stop), layer_range, layer_ids[layer_range.start : layer_range.stop])
+            for layer_range in layer_ranges
+            for start, stop in pairwise(step_bounds)
+        ]
 
-        runs, sizes, packed = zip(*chunks, strict=True)
-        self._pinned = arena.ensure(chunks)
-        piece = sum(sizes) / len(chunks) * len(bands[0]) / len(format.segments)
-        self._by_kernel = self._pinned and piece < way.least_dma
-        records = array("i", chain.from_iterable(zip(self._positions, spans, sizes, packed, strict=True)))
-        self.tables = {"blocks": batch.blocks.tobytes(), "records": records.tobytes()}
-        if headers:
-            self.tables["headers"] = b"".join(headers)
-        if self._by_kernel:
-            self.tables["places"] = array("I", chain.from_iterable(runs)).tobytes()
+        places, sizes, packed = zip(*chunks, strict=True)
+        self._is_pinned = arena.ensure_pinned(chunks)
+        mean_copy_bytes = sum(sizes) / len(chunks) * len(layer_ranges[0]) / len(format.segments)
+        self._copies_by_kernel = self._is_pinned and mean_copy_bytes < direction.min_dma_bytes
+
+        # The fields of a record are in the order that `addressing.py` gives.
+        records = zip(self._slot_offsets, self._slot_lengths, sizes, packed, strict=True)
+        self.tables = {"blocks": batch.blocks.tobytes(), "records": array("i", chain.from_iterable(records)).tobytes()}
+        """What the kernels read about these chunks. A packed save adds its "tile_offsets"."""
+        if self._headers:
+            self.tables["headers"] = b"".join(self._headers)
+        if self._copies_by_kernel:
+            self.tables["places"] = array("I", chain.from_iterable(places)).tobytes()
         self.addresses: dict[str, int] = {}
-        """Of the tables, once the ring has uploaded them. A packing save adds its "predictors"."""
+        """Where each of the tables is on the GPU. A packed save adds its "predictors"."""
 
-    def gather(self, stream: OwnStream, step: Step, slot: int) -> None:
-        # Packing ORs its streams together, and padding must not carry an earlier save's KV into the store.
-        stream.zero(slot, self._positions[step.chunks[-1]] + self._spans[step.chunks[-1]])
-        if step.layers.start == 0:
-            programs = self._format.header_bytes // ALIGN, len(step.chunks)
-            stream.launch(self._way.place_headers, *programs, [slot, *self._chunk_tables(step)])
-        self._launch_tiles(stream, step, slot)
-
-    def scatter(self, stream: OwnStream, step: Step, slot: int) -> None:
-        self._launch_tiles(stream, step, slot)
-
-    def cross(self, stream: OwnStream, step: Step, slot: int) -> None:
-        """Take a step over the link."""
-        if self._by_kernel:
-            count = len(step.chunks)
-            band = step.layers.start, step.layers.stop % len(self._format.segments)
-            arguments = [self._arena.address, self.addresses["places"] + PLACE.size * step.chunks.start, count, slot]
-            down = min(count, CROSSING_PROGRAMS)
-            programs = CROSSING_PROGRAMS // down, down
-            stream.launch(self._way.cross_link, *programs, [*arguments, *self._chunk_tables(step), *band])
+    def copy_over_link(self, stream: TransferStream, step: RingStep, slot: int) -> None:
+        """Enqueue the copy of a step from the arena to the slot at address `slot`, or for a save the other way."""
+        if self._copies_by_kernel:
+            self._launch_link_kernel(stream, step, slot)
         else:
-            for host, ring, size in self._copies(step, slot):
-                stream.copy(*((host, ring) if self._way.save else (ring, host)), size, self._pinned)
+            self._enqueue_dmas(stream, step, slot)
 
-    def _chunk_tables(self, step: Step) -> tuple[int, int, int]:
-        first, size = step.chunks.start, self._format.header_bytes
-        headers = self.addresses["headers"] + size * first if self._headers else 0
-        return self.addresses["records"] + RECORD_BYTES * first, headers, size
+    def scatter(self, stream: TransferStream, step: RingStep, slot: int) -> None:
+        """Enqueue the kernels that copy or unpack a step from the slot to the engine's pages."""
+        self._launch_tile_kernels(stream, step, slot)
 
-    def _launch_tiles(self, stream: OwnStream, step: Step, slot: int) -> None:
-        format, first = self._format, step.chunks.start
-        blocks = self.addresses["blocks"] + 4 * self._pages * first
-        records, *headers = self._chunk_tables(step)
-        for packed, parts in self._parts.items():
-            for part in parts:
-                count, tiles, columns = part.band(step.layers)
-                arguments = [tiles, columns, blocks, self._pages, slot, records, packed, *headers, step.layers.start]
-                if self._way.save and part.kernels.measure:
-                    predictors = self.addresses["predictors"] + PREDICTOR_BYTES.value * format.tiles * first
-                    arguments += [format.tiles, predictors, self.addresses["starts"] + 4 * format.tiles * first]
-                if count:
-                    kernel = part.kernels.save if self._way.save else part.kernels.load
-                    stream.launch(kernel, count, len(step.chunks), arguments)
+    def gather(self, stream: TransferStream, step: RingStep, slot: int) -> None:
+        """Enqueue the kernels that build a step's stored bytes in the slot, from the engine's pages."""
+        # Packing ORs its bits into place, and padding must not carry an earlier save's KV into the store.
+        last_chunk = step.chunks[-1]
+        stream.zero(slot, self._slot_offsets[last_chunk] + self._slot_lengths[last_chunk])
+        if step.layers.start == 0:
+            header_bytes = self._format.header_bytes
+            records, headers = self._records_and_headers(step)
+            arguments = [slot, records, headers, header_bytes]
+            stream.launch(self._direction.header_kernel, header_bytes // ALIGN, len(step.chunks), arguments)
+        self._launch_tile_kernels(stream, step, slot)
 
-    def _copies(self, step: Step, slot: int) -> Iterator[tuple[int, int, int]]:
-        """(host address, ring address, size). Neighbours are joined, and cut where pinned pieces meet."""
-        host = ring = size = 0
-        for number in step.chunks:
-            at = slot + self._positions[number]
-            extent = (0, self._spans[number]) if self._whole else self._extent(number, step.layers)
-            for start, length in places.stretches(self._chunks[number].place, *extent):
-                while length:
-                    if (start, at) != (host + size, ring + size) or start % PIECE == 0:
-                        if size:
-                            yield self._arena.address + host, ring, size
-                        host, ring, size = start, at, 0
-                    taken = min(length, PIECE - start % PIECE)
-                    start, at, length, size = start + taken, at + taken, length - taken, size + taken
-        if size:
-            yield self._arena.address + host, ring, size
+    def _launch_tile_kernels(self, stream: TransferStream, step: RingStep, slot: int) -> None:
+        """Launch a program for each tile of each chunk. A kernel for packed chunks skips raw ones, and the reverse."""
+        format = self._format
+        is_save = self._direction.is_save
+        first_chunk = step.chunks.start
+        blocks = self.addresses["blocks"] + 4 * self._pages_per_chunk * first_chunk
+        records, headers = self._records_and_headers(step)
+        for packed, all_tables in self._kernel_tables.items():
+            for tables in all_tables:
+                num_tiles, tiles = tables.tiles_of(step.layers)
+                if not num_tiles:
+                    continue
+                arguments = [tiles, tables.columns.data_ptr(), blocks, self._pages_per_chunk, slot, records, packed]
+                arguments += [headers, format.header_bytes, step.layers.start]
+                if is_save and tables.kernels.measure:
+                    first_tile = format.num_tiles * first_chunk
+                    predictors = self.addresses["predictors"] + PREDICTOR_BYTES.value * first_tile
+                    tile_offsets = self.addresses["tile_offsets"] + 4 * first_tile
+                    arguments += [format.num_tiles, predictors, tile_offsets]
+                kernel = tables.kernels.save if is_save else tables.kernels.load
+                stream.launch(kernel, num_tiles, len(step.chunks), arguments)
 
-    def _extent(self, number: int, layers: range) -> tuple[int, int]:
-        """The bytes of a chunk that a band takes, kept within the chunk and its part of the slot."""
-        size = self._chunks[number].size
-        edges = 0, *self._format.offsets(self._headers[number])[1:], size
-        begin = min(edges[layers.start], size)
-        return begin, min(edges[layers.stop], size, begin + self._spans[number])
+    def _launch_link_kernel(self, stream: TransferStream, step: RingStep, slot: int) -> None:
+        num_chunks = len(step.chunks)
+        places = self.addresses["places"] + PLACE.size * step.chunks.start
+        records, headers = self._records_and_headers(step)
+        # The kernel takes 0 for "up to the chunk's end".
+        end_layer = step.layers.stop % len(self._format.segments)
+        arguments = [self._arena.address, places, num_chunks, slot, records, headers, self._format.header_bytes]
+        arguments += [step.layers.start, end_layer]
+        chunks_at_once = min(num_chunks, LINK_PROGRAMS)
+        stream.launch(self._direction.link_kernel, LINK_PROGRAMS // chunks_at_once, chunks_at_once, arguments)
+
+    def _enqueue_dmas(self, stream: TransferStream, step: RingStep, slot: int) -> None:
+        """Copy a step in as few DMAs as can be: join what is adjacent on both sides, but never two pinned pieces."""
+        # This DMA grows until the next bytes don't continue it.
+        dma_arena_offset = 0
+        dma_slot_address = 0
+        dma_bytes = 0
+        for index in step.chunks:
+            slot_address = slot + self._slot_offsets[index]
+            if self._moves_whole_chunks:
+                begin = 0
+                end = self._slot_lengths[index]
+            else:
+                begin, end = self._bytes_of_layers(index, step.layers)
+            for arena_offset, bytes_left in byte_ranges(self._chunks[index].place, begin, end):
+                while bytes_left:
+                    offset_in_piece = arena_offset % PIECE_BYTES
+                    continues_in_arena = offset_in_piece > 0 and arena_offset == dma_arena_offset + dma_bytes
+                    if not continues_in_arena or slot_address != dma_slot_address + dma_bytes:
+                        if dma_bytes:
+                            self._enqueue_dma(stream, dma_arena_offset, dma_slot_address, dma_bytes)
+                        dma_arena_offset = arena_offset
+                        dma_slot_address = slot_address
+                        dma_bytes = 0
+                    num_bytes = min(bytes_left, PIECE_BYTES - offset_in_piece)
+                    dma_bytes += num_bytes
+                    arena_offset += num_bytes
+                    slot_address += num_bytes
+                    bytes_left -= num_bytes
+        if dma_bytes:
+            self._enqueue_dma(stream, dma_arena_offset, dma_slot_address, dma_bytes)
+
+    def _enqueue_dma(self, stream: TransferStream, arena_offset: int, slot_address: int, num_bytes: int) -> None:
+        host_address = self._arena.address + arena_offset
+        if self._direction.is_save:
+            stream.copy(host_address, slot_address, num_bytes, self._is_pinned)
+        else:
+            stream.copy(slot_address, host_address, num_bytes, self._is_pinned)
+
+    def _bytes_of_layers(self, index: int, layers: range) -> tuple[int, int]:
+        """Return where these layers begin and end in a chunk. The header goes with layer 0.
+
+        Whatever the header says, the range lies within the chunk, and fits the chunk's part of the slot.
+        """
+        size = self._chunks[index].size
+        bounds = (0, *self._format.offsets(self._headers[index])[1:], size)
+        begin = min(bounds[layers.start], size)
+        end = min(bounds[layers.stop], size, begin + self._slot_lengths[index])
+        return begin, end
+
+    def _records_and_headers(self, step: RingStep) -> tuple[int, int]:
+        """Return the addresses of the step's first record and header. The latter is 0 if the slot has the headers."""
+        records = self.addresses["records"] + RECORD_BYTES * step.chunks.start
+        if not self._headers:
+            return records, 0
+        return records, self.addresses["headers"] + self._format.header_bytes * step.chunks.start
 
 
-def _bands(format: ChunkFormat, chunks: int, layers: range | None, slot_bytes: int) -> list[range]:
+def _fill_slots(lengths: list[int], slot_bytes: int) -> tuple[list[int], list[int]]:
+    """Put chunks of these lengths into one slot after another.
+
+    Return each chunk's offset in its slot, and the index of each slot's first chunk followed by the number of chunks.
+    """
+    offsets = []
+    bounds = [0]
+    used_bytes = 0
+    for index, length in enumerate(lengths):
+        if used_bytes + length > slot_bytes:
+            bounds.append(index)
+            used_bytes = 0
+        offsets.append(used_bytes)
+        used_bytes += length
+    bounds.append(len(lengths))
+    return offsets, bounds
+
+
+def _split_layers(format: ChunkFormat, num_chunks: int, layers: range | None, slot_bytes: int) -> list[range]:
+    """Split `layers`, or all layers, into ranges that surely fit a slot. A load by layer gets ranges that are short."""
     wanted = layers or range(len(format.segments))
-    bands, start, most, raw = [], wanted.start, format.header_bytes, 0
+    ranges = []
+    start = wanted.start
+    max_bytes = format.header_bytes
+    raw_bytes = 0
     for layer in wanted:
-        if most + format.longest[layer] > slot_bytes or (layers and chunks * raw >= LEAST_BAND):
-            bands.append(range(start, layer))
-            start, most, raw = layer, format.header_bytes, 0
-        most += format.longest[layer]
-        raw += format.segments[layer].raw_bytes
-    return [*bands, range(start, wanted.stop)]
+        would_overflow = max_bytes + format.max_segment_bytes[layer] > slot_bytes
+        if would_overflow or (layers and num_chunks * raw_bytes >= MIN_LAYER_RANGE_BYTES):
+            ranges.append(range(start, layer))
+            start = layer
+            max_bytes = format.header_bytes
+            raw_bytes = 0
+        max_bytes += format.max_segment_bytes[layer]
+        raw_bytes += format.segments[layer].raw_bytes
+    ranges.append(range(start, wanted.stop))
+    return ranges
 
 
-def _most(format: ChunkFormat, band: range) -> int:
-    return format.header_bytes + sum(format.longest[band.start : band.stop])
+def _max_bytes(format: ChunkFormat, layers: range) -> int:
+    """Return the most that these layers of one chunk can take, with the header."""
+    return format.header_bytes + sum(format.max_segment_bytes[layers.start : layers.stop])

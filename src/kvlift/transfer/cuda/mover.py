@@ -1,4 +1,4 @@
-"""Enqueuing loads and saves. A load is enqueued whole by its caller, and ordered by events alone."""
+"""Enqueuing loads and saves on a GPU. The caller's thread enqueues a whole load, which events alone keep in order."""
 
 import threading
 from bisect import bisect_left
@@ -15,85 +15,126 @@ from kvlift.core.places import PLACE, Place
 from kvlift.layout import Group
 from kvlift.transfer.chunk import MAX_SEGMENT, ChunkFormat, StoredChunk
 from kvlift.transfer.cuda import copying, packing
-from kvlift.transfer.cuda.driver import Driver, Event
-from kvlift.transfer.cuda.group_transfer import RECORD_BYTES, GroupTransfer, Way
+from kvlift.transfer.cuda.driver import CudaDriver, CudaEvent
+from kvlift.transfer.cuda.group_transfer import RECORD_BYTES, GroupTransfer, TransferDirection
 from kvlift.transfer.cuda.pinning import PinnedArena
-from kvlift.transfer.cuda.ring import TABLE_BYTES, Ring
-from kvlift.transfer.cuda.tables import Part, build_parts
+from kvlift.transfer.cuda.ring import TABLE_BYTES, StagingRing
+from kvlift.transfer.cuda.tables import KernelTables, build_kernel_tables
 from kvlift.transfer.mover import ChunkBatch, ChunkRead, DeviceError, StagedSave
 from kvlift.transfer.outline import Outline
 from kvlift.units import KIB, MIB
 
-# Beside a model that fills the GPU, one of our kernels gets in between two of its own. So that the link
-# stays busy, a load's step has to take as long to arrive as a large matrix product does.
-LOAD_SLOT = 64 * MIB + 128 * KIB
-SAVE_SLOT = MAX_SEGMENT + 128 * KIB
-# Between two DMAs the link idles for 2.3 microseconds. A copying kernel has no gaps, but is 6% slower.
-LEAST_DMA = 1536 * KIB
-BATCH_BYTES = 256 * MIB
-BATCH_TILES = 1 << 16
+LOAD_SLOT_BYTES = 64 * MIB + 128 * KIB
+"""Beside a model that fills the GPU, one of our kernels gets in between two of the model's. So that the link stays
+busy, a load's step has to take as long to arrive as a large matrix product does."""
+SAVE_SLOT_BYTES = MAX_SEGMENT + 128 * KIB
+MIN_DMA_BYTES = 1536 * KIB
+"""Between two DMAs the link idles for 2.3 microseconds. A copying kernel has no gaps, but is 6% slower."""
+MAX_SAVE_BYTES = 256 * MIB
+MAX_SAVE_TILES = 1 << 16
+"""The limits on one staged batch."""
 
 
-class _Transfer:
-    # The end, twice: how one waits for an event is fixed when it is made.
-    end: Event
-    end_sleeping: Event
+class CudaTransfer:
+    """A load or a save that has been enqueued on the GPU."""
 
-    def __init__(self, driver: Driver) -> None:
-        self.driver = driver
-        self.arrivals: dict[int, Event] = {}
+    # Both events mark its end. There are two because whether a wait spins or sleeps is fixed when an event is made.
+    end: CudaEvent
+    end_sleeping: CudaEvent
+
+    def __init__(self, driver: CudaDriver) -> None:
+        self._driver = driver
+        self.arrivals: dict[int, CudaEvent] = {}
+        """For a load by layer: the event at which each layer id has arrived."""
 
     def wait(self, spin: bool = False) -> None:
-        (self.end if spin else self.end_sleeping).synchronize()
+        if spin:
+            self.end.synchronize()
+        else:
+            self.end_sleeping.synchronize()
 
     def wait_layer(self, layer_id: int) -> None:
-        with self.driver:
-            self.driver.callers_stream().wait(self.arrivals.get(layer_id, self.end))
+        with self._driver:
+            self._driver.current_stream().wait(self.arrivals.get(layer_id, self.end))
 
 
-class _Scratch(NamedTuple):
-    """Where a measuring pass leaves its predictors, and the end of the last pass that read them."""
+class _PredictorBuffer(NamedTuple):
+    """GPU memory in which `measure_tiles` leaves each tile's bases and shifts for `pack_tiles`."""
 
-    predictors: int
-    free: Event
+    address: int
+    is_free: CudaEvent
+    """The end of the last save that read it."""
 
 
 class CudaMover:
-    def __init__(self, driver: Driver, pin: bool) -> None:
-        self._driver, self._pin = driver, pin
+    """A `Mover` for one GPU. Loads and saves each have a ring and streams of their own, so they can overlap."""
+
+    def __init__(self, driver: CudaDriver, pin: bool) -> None:
+        self._driver = driver
+        self._pin = pin
         self._arena: PinnedArena | None = None
-        self._parts: WeakKeyDictionary[Group, dict[bool, list[Part]]] = WeakKeyDictionary()
+        self._kernel_tables: WeakKeyDictionary[Group, dict[bool, list[KernelTables]]] = WeakKeyDictionary()
+        """By group, and by whether the chunks are packed."""
         self._load_lock = threading.Lock()
         with driver:
-            self._loading, self._saving = self._way(False, LOAD_SLOT), self._way(True, SAVE_SLOT)
-            self._loads, self._saves = Ring(driver, LOAD_SLOT), Ring(driver, SAVE_SLOT)
-            self._measurer, self._measured = driver.stream(), driver.event()
-            self._sizes = driver.pinned(4 * BATCH_TILES).view(np.int32)
-            self._sizes_address = self._sizes.ctypes.data
-            # A batch is measured while the one before it is packed, so there is room for two sets.
-            self._predictors = driver.allocate(2 * BATCH_TILES * packing.PREDICTOR_BYTES.value).view(2, -1)
-            self._scratch = cycle([_Scratch(half.data_ptr(), driver.event()) for half in self._predictors])
+            self._load_direction = self._new_direction(is_save=False, slot_bytes=LOAD_SLOT_BYTES)
+            self._save_direction = self._new_direction(is_save=True, slot_bytes=SAVE_SLOT_BYTES)
+            self._load_ring = StagingRing(driver, LOAD_SLOT_BYTES)
+            self._save_ring = StagingRing(driver, SAVE_SLOT_BYTES)
+
+            self._measure_stream = driver.new_stream()
+            self._measure_done = driver.new_event()
+            self._tile_sizes = driver.allocate_pinned(4 * MAX_SAVE_TILES).view(np.int32)
+            self._tile_sizes_address = self._tile_sizes.ctypes.data
+            # A batch is measured while the one before it is packed, so there are two buffers.
+            self._predictor_memory = driver.allocate(2 * MAX_SAVE_TILES * packing.PREDICTOR_BYTES.value).view(2, -1)
+            buffers = [_PredictorBuffer(half.data_ptr(), driver.new_event()) for half in self._predictor_memory]
+            self._predictor_buffers = cycle(buffers)
 
     def prepare(self, group: Group, format: ChunkFormat) -> None:
         with self._driver:
-            for packed in {False, format.tiles > 0}:
-                self._parts_of(group, format, packed)
+            self._kernel_tables_for(group, format, packed=False)
+            if format.num_tiles:
+                self._kernel_tables_for(group, format, packed=True)
 
     def attach(self, arena: memoryview | None) -> None:
-        old, self._arena = self._arena, None
-        if old:
-            old.close()
+        old_arena = self._arena
+        self._arena = None
+        if old_arena:
+            old_arena.close()
         if arena is not None:
             self._arena = PinnedArena(self._driver, arena, self._pin)
 
     def batch_limit(self, batch: ChunkBatch) -> int:
-        format, by_tables = batch.format, TABLE_BYTES // 4 // _table_bytes(batch)
-        return max(1, min(BATCH_BYTES // format.kv_bytes, BATCH_TILES // max(format.tiles, 2), by_tables))
+        limit_by_bytes = MAX_SAVE_BYTES // batch.format.kv_bytes
+        limit_by_tiles = MAX_SAVE_TILES // max(batch.format.num_tiles, 2)
+        limit_by_tables = TABLE_BYTES // 4 // _table_bytes_per_chunk(batch)
+        return max(1, min(limit_by_bytes, limit_by_tiles, limit_by_tables))
 
-    def fence(self) -> Event | None:
+    def fence(self) -> CudaEvent | None:
         with suppress(DeviceError), self._driver:
-            return self._driver.callers_stream().record(self._driver.event(sleeping=True))
+            return self._driver.current_stream().record(self._driver.new_event(sleeping=True))
         return None
+
+    def load(self, reads: Sequence[ChunkRead], layers: range | None, fence: object) -> CudaTransfer:
+        ring = self._load_ring
+        # Almost every load is one round. A huge one takes several, so that each round's tables fit the ring's buffer.
+        table_bytes = sum(len(read.chunks) * _table_bytes_per_chunk(read.batch) for read in reads)
+        num_rounds = table_bytes // (TABLE_BYTES // 2) + 1
+        with self._load_lock:
+            for round_index in range(num_rounds):
+                with self._enqueuing(ring) as transfer:
+                    group_loads = self._plan_round(reads, layers, round_index, num_rounds)
+                    self._upload_tables(ring, group_loads)
+                    # Only the scatter writes to the engine's pages, so the copy over the link needn't wait.
+                    ring.drain_stream.wait(_fence_event(fence))
+                    steps = [(step, group_load) for group_load in group_loads for step in group_load.steps]
+                    steps.sort(key=lambda pair: pair[0].layer_ids[0])
+                    for step, group_load in steps:
+                        ring.enqueue_step(step, fill=group_load.copy_over_link, drain=group_load.scatter)
+                        if layers:
+                            transfer.arrivals |= dict.fromkeys(step.layer_ids, ring.drain_stream.record())
+        return transfer
 
     def stage(
         self,
@@ -103,144 +144,155 @@ class CudaMover:
         fence: object,
         meanwhile: Callable[[], object] | None = None,
     ) -> StagedSave:
-        group, format, blocks = batch
+        format = batch.format
         # Sizes are needed on the host in any case, so the saving thread itself waits, asleep, for the model.
-        if not _event(fence).done():
-            _event(fence).synchronize()
-        if not (pack and 0 < format.tiles <= BATCH_TILES and self._driver.maps_host_memory):
+        model_done = _fence_event(fence)
+        if not model_done.done():
+            model_done.synchronize()
+        can_pack = 0 < format.num_tiles <= MAX_SAVE_TILES and self._driver.maps_host_memory
+        if not (pack and can_pack):
             outline = Outline(format, keys)
             return StagedSave(outline, partial(self._write, batch, outline, None))
-        scratch = next(self._scratch)
-        with self._driver:
-            self._measurer.wait(scratch.free)
-            (table,) = self._saves.upload(self._measurer, [blocks.tobytes()])
-            for part in self._parts_of(group, format, True):
-                if part.kernels.measure:
-                    count, tiles, columns = part.band(range(len(format.segments)))
-                    results = format.tiles, scratch.predictors, self._sizes_address
-                    self._measurer.launch(
-                        part.kernels.measure, count, len(keys), [tiles, columns, table, blocks.shape[1], *results]
-                    )
-            self._measurer.record(self._measured)
+
+        predictors = next(self._predictor_buffers)
+        self._start_measuring(batch, len(keys), predictors)
         try:
             if meanwhile:
                 meanwhile()
         finally:
-            self._measured.synchronize()
-        outline = Outline(format, keys, self._sizes[: len(keys) * format.tiles].reshape(len(keys), -1))
-        return StagedSave(outline, partial(self._write, batch, outline, scratch))
-
-    def _write(
-        self, batch: ChunkBatch, outline: Outline, scratch: _Scratch | None, places: Sequence[Place]
-    ) -> _Transfer:
-        ring, (headers, starts) = self._saves, outline.details()
-        with self._enqueuing(ring) as transfer:
-            leg = self._leg(
-                self._saving, batch, [*map(StoredChunk, places, outline.sizes, outline.packed)], None, headers
-            )
-            if scratch:
-                leg.tables["starts"], leg.addresses["predictors"] = starts.tobytes(), scratch.predictors
-            self._upload(ring, [leg])
-            for step in leg.steps:
-                ring.turn(step, leg.gather, leg.cross)
-            if scratch:
-                ring.filler.record(scratch.free)
-        return transfer
-
-    def load(self, reads: Sequence[ChunkRead], layers: range | None, fence: object) -> _Transfer:
-        ring = self._loads
-        # Almost every load is one wave. A huge one takes several, so that each one's tables fit.
-        waves = sum(len(read.chunks) * _table_bytes(read.batch) for read in reads) // (TABLE_BYTES // 2) + 1
-        with self._load_lock:
-            for wave in range(waves):
-                with self._enqueuing(ring) as transfer:
-                    legs = [*self._legs(reads, layers, wave, waves)]
-                    self._upload(ring, [leg for leg, _ in legs])
-                    ring.drainer.wait(_event(fence))
-                    steps = [
-                        (ids[step.layers.start : step.layers.stop], step, leg)
-                        for leg, ids in legs
-                        for step in leg.steps
-                    ]
-                    for layer_ids, step, leg in sorted(steps, key=lambda item: item[0][0]):
-                        ring.turn(step, leg.cross, leg.scatter)
-                        if layers:
-                            transfer.arrivals |= dict.fromkeys(layer_ids, ring.drainer.record())
-        return transfer
+            self._measure_done.synchronize()
+        tile_sizes = self._tile_sizes[: len(keys) * format.num_tiles].reshape(len(keys), -1)
+        outline = Outline(format, keys, tile_sizes)
+        return StagedSave(outline, partial(self._write, batch, outline, predictors))
 
     def close(self) -> None:
         # There is nothing to give back to a device that has failed.
         with suppress(DeviceError), self._driver:
-            self._measurer.close()
-            self._loads.close()
-            self._saves.close()
-            self._driver.unpin(self._sizes_address)
+            self._measure_stream.close()
+            self._load_ring.close()
+            self._save_ring.close()
+            self._driver.unpin(self._tile_sizes_address)
             self.attach(None)
         # Their memory goes back to torch now, however long the closed cache is kept.
-        del self._loads, self._saves, self._predictors, self._parts
+        del self._load_ring, self._save_ring, self._predictor_memory, self._kernel_tables
 
-    def _way(self, save: bool, slot_bytes: int) -> Way:
-        driver = self._driver
-        least_dma = LEAST_DMA if driver.maps_host_memory else 0
-        cross_link = driver.kernel(copying.cross_link, 16, SAVE=save, BYTES=32 * KIB)
-        return Way(save, slot_bytes, least_dma, cross_link, driver.kernel(copying.place_headers, 1))
+    def _plan_round(
+        self, reads: Sequence[ChunkRead], layers: range | None, round_index: int, num_rounds: int
+    ) -> list[GroupTransfer]:
+        """Plan this round's fraction of each read's chunks, skipping the groups that have none of `layers`."""
+        group_loads = []
+        for (group, format, blocks), chunks, layer_ids in reads:
+            start = len(chunks) * round_index // num_rounds
+            stop = len(chunks) * (round_index + 1) // num_rounds
+            if start == stop:
+                continue
+            layers_in_group = layers
+            if layers:
+                layers_in_group = range(bisect_left(layer_ids, layers.start), bisect_left(layer_ids, layers.stop))
+                if not layers_in_group:
+                    continue
+            batch = ChunkBatch(group, format, blocks[start:stop])
+            group_load = self._plan(self._load_direction, batch, chunks[start:stop], layer_ids, layers_in_group)
+            group_loads.append(group_load)
+        return group_loads
+
+    def _plan(
+        self,
+        direction: TransferDirection,
+        batch: ChunkBatch,
+        chunks: Sequence[StoredChunk],
+        layer_ids: Sequence[int] = (),
+        layers: range | None = None,
+        headers: Sequence[bytes] = (),
+    ) -> GroupTransfer:
+        assert self._arena
+        packings = {chunk.packed for chunk in chunks}
+        kernel_tables = {packed: self._kernel_tables_for(batch.group, batch.format, packed) for packed in packings}
+        return GroupTransfer(direction, self._arena, batch, chunks, kernel_tables, layer_ids, layers, headers)
+
+    def _start_measuring(self, batch: ChunkBatch, num_chunks: int, predictors: _PredictorBuffer) -> None:
+        """Enqueue a packed save's first pass, which writes each tile's size straight to `_tile_sizes` on the host."""
+        group, format, blocks = batch
+        stream = self._measure_stream
+        with self._driver:
+            stream.wait(predictors.is_free)
+            (blocks_address,) = self._save_ring.tables.upload(stream, [blocks.tobytes()])
+            for tables in self._kernel_tables_for(group, format, packed=True):
+                if tables.kernels.measure:
+                    num_tiles, tiles_address = tables.tiles_of(range(len(format.segments)))
+                    arguments = [tiles_address, tables.columns.data_ptr(), blocks_address, blocks.shape[1]]
+                    arguments += [format.num_tiles, predictors.address, self._tile_sizes_address]
+                    stream.launch(tables.kernels.measure, num_tiles, num_chunks, arguments)
+            stream.record(self._measure_done)
+
+    def _write(
+        self, batch: ChunkBatch, outline: Outline, predictors: _PredictorBuffer | None, places: Sequence[Place]
+    ) -> CudaTransfer:
+        """Enqueue a staged save. It has `predictors` if it was measured for packing."""
+        ring = self._save_ring
+        headers, tile_offsets = outline.details()
+        with self._enqueuing(ring) as transfer:
+            chunks = [*map(StoredChunk, places, outline.sizes, outline.packed)]
+            group_save = self._plan(self._save_direction, batch, chunks, headers=headers)
+            if predictors:
+                group_save.tables["tile_offsets"] = tile_offsets.tobytes()
+                group_save.addresses["predictors"] = predictors.address
+            self._upload_tables(ring, [group_save])
+            for step in group_save.steps:
+                ring.enqueue_step(step, fill=group_save.gather, drain=group_save.copy_over_link)
+            if predictors:
+                ring.fill_stream.record(predictors.is_free)
+        return transfer
 
     @contextmanager
-    def _enqueuing(self, ring: Ring) -> Iterator[_Transfer]:
-        """A transfer that ends behind all that is enqueued within the context."""
+    def _enqueuing(self, ring: StagingRing) -> Iterator[CudaTransfer]:
+        """Yield a transfer that ends behind all that is enqueued on the ring within the context."""
         with self._driver:
-            transfer = _Transfer(self._driver)
+            transfer = CudaTransfer(self._driver)
             try:
                 yield transfer
-                transfer.end = ring.drainer.record()
-                transfer.end_sleeping = ring.drainer.record(self._driver.event(sleeping=True))
-                ring.retire(transfer.end)
+                transfer.end = ring.drain_stream.record()
+                transfer.end_sleeping = ring.drain_stream.record(self._driver.new_event(sleeping=True))
+                ring.tables.keep_until(transfer.end)
             except BaseException:
                 # Our caller is about to give up its lease and its blocks, so what was enqueued must end first.
                 with suppress(DeviceError):
                     ring.synchronize()
                 raise
 
-    def _parts_of(self, group: Group, format: ChunkFormat, packed: bool) -> list[Part]:
-        known = self._parts.setdefault(group, {})
-        if packed not in known:
+    def _upload_tables(self, ring: StagingRing, group_transfers: list[GroupTransfer]) -> None:
+        """Send the tables of all these transfers to the GPU in one copy, and give each transfer its addresses."""
+        tables = [table for group_transfer in group_transfers for table in group_transfer.tables.values()]
+        addresses = iter(ring.tables.upload(ring.fill_stream, tables))
+        for group_transfer in group_transfers:
+            for name in group_transfer.tables:
+                group_transfer.addresses[name] = next(addresses)
+
+    def _kernel_tables_for(self, group: Group, format: ChunkFormat, packed: bool) -> list[KernelTables]:
+        by_packing = self._kernel_tables.setdefault(group, {})
+        if packed not in by_packing:
             # Two threads may build at once. The tables that the first one launches with must be the ones kept.
-            known.setdefault(packed, build_parts(self._driver, group._layers, format, packed))
-        return known[packed]
+            by_packing.setdefault(packed, build_kernel_tables(self._driver, group._layers, format, packed))
+        return by_packing[packed]
 
-    def _leg(
-        self,
-        way: Way,
-        batch: ChunkBatch,
-        chunks: Sequence[StoredChunk],
-        layers: range | None,
-        headers: Sequence[bytes] = (),
-    ) -> GroupTransfer:
-        assert self._arena
-        parts = {packed: self._parts_of(batch.group, batch.format, packed) for packed in {c.packed for c in chunks}}
-        return GroupTransfer(way, self._arena, batch, chunks, parts, layers, headers)
-
-    def _legs(
-        self, reads: Sequence[ChunkRead], layers: range | None, wave: int, waves: int
-    ) -> Iterator[tuple[GroupTransfer, Sequence[int]]]:
-        for (group, format, blocks), chunks, ids in reads:
-            share = slice(len(chunks) * wave // waves, len(chunks) * (wave + 1) // waves)
-            own = layers and range(bisect_left(ids, layers.start), bisect_left(ids, layers.stop))
-            if chunks[share] and (own or not layers):
-                yield self._leg(self._loading, ChunkBatch(group, format, blocks[share]), chunks[share], own), ids
-
-    def _upload(self, ring: Ring, legs: list[GroupTransfer]) -> None:
-        addresses = iter(ring.upload(ring.filler, [table for leg in legs for table in leg.tables.values()]))
-        for leg in legs:
-            leg.addresses |= {name: next(addresses) for name in leg.tables}
+    def _new_direction(self, is_save: bool, slot_bytes: int) -> TransferDirection:
+        driver = self._driver
+        return TransferDirection(
+            is_save=is_save,
+            slot_bytes=slot_bytes,
+            min_dma_bytes=MIN_DMA_BYTES if driver.maps_host_memory else 0,
+            link_kernel=driver.load_kernel(copying.copy_over_link, 16, SAVE=is_save, BLOCK_BYTES=32 * KIB),
+            header_kernel=driver.load_kernel(copying.place_headers, 1),
+        )
 
 
-def _event(fence: object) -> Event:
-    if not isinstance(fence, Event):
+def _fence_event(fence: object) -> CudaEvent:
+    if not isinstance(fence, CudaEvent):
         raise DeviceError("the caller's stream has failed")
     return fence
 
 
-def _table_bytes(batch: ChunkBatch) -> int:
-    """The most that one chunk adds to a job's tables, its tiles aside."""
-    return batch.blocks.itemsize * int(batch.blocks.shape[1]) + RECORD_BYTES + batch.format.header_bytes + PLACE.size
+def _table_bytes_per_chunk(batch: ChunkBatch) -> int:
+    """Return the most that one chunk adds to a transfer's tables, apart from its tiles' offsets."""
+    block_id_bytes: int = batch.blocks.itemsize * batch.blocks.shape[1]
+    return block_id_bytes + RECORD_BYTES + batch.format.header_bytes + PLACE.size

@@ -1,316 +1,265 @@
-"""The codec of `transfer/codec.py`, fused with the gather and the scatter.
+"""Kernels that run the codec of `transfer/codec.py` while they gather from, or scatter to, the engine's pages.
 
-Eight neighbouring channels of one row are a *group*. A group lives in one thread's registers as the
-lanes of a few words, so all that threads exchange is one running sum for each of the two streams.
+Eight neighbouring channels of one row are an *octet*. An octet lives in one thread's registers, as the lanes of a few
+words (see `simd.py`). So all that threads exchange is where their symbols and literals go: a running sum for each.
 
-A save takes two passes. `measure_tiles` finds the predictors and each tile's size, so that the host can
-reserve exactly the room needed, and `pack_tiles` then writes every tile straight to its place.
+A save takes two passes. `measure_tiles` finds each tile's *predictors* (its bases and shifts) and its size, so that the
+host can reserve exactly the room needed. `pack_tiles` then writes every tile straight to its place. A load is one
+pass, `unpack_tiles`.
+
+`addressing.py` explains the arguments that all kernels share. `ROWS` are a tile's rows. `VECTORIZED` means that a
+column is a whole octet, and not a single value.
 """
 
 import triton
 import triton.language as tl
 
 from kvlift.transfer import codec
-from kvlift.transfer.cuda import lanes
-from kvlift.transfer.cuda.copying import (
-    IN_CHUNK,
-    IN_LAYER,
-    PACKED,
-    aligned,
+from kvlift.transfer.cuda import simd
+from kvlift.transfer.cuda.addressing import (
+    RECORD_IS_PACKED,
+    TILE_INDEX_IN_CHUNK,
+    TILE_INDEX_IN_LAYER,
+    aligned_pointer,
     find_in_pages,
     find_segment,
     pointer,
     this_record,
     this_tile,
 )
-from kvlift.transfer.cuda.lanes import BYTES, NIBBLES
+from kvlift.transfer.cuda.simd import EACH_BYTE, EACH_NIBBLE
+from kvlift.transfer.cuda.tile_coding import (
+    BASES_BYTES,
+    SYMBOL_LITERAL,
+    choose_codes,
+    find_predictors,
+    join_values,
+    load_predictions,
+    min_tile_bytes,
+    plane_pointers,
+    predictor_bytes,
+    read_bits,
+    split_values,
+    write_bits,
+)
 
-EIGHT, ZERO, LITERAL = map(tl.constexpr, (codec.EIGHT, codec.ZERO, codec.LITERAL))
-SPARE = tl.constexpr(codec.SPARE)
 PREDICTOR_BYTES = tl.constexpr(96)
-"""The most that a tile's bases and shifts take."""
+"""The room for one tile in `predictors`: the most that its bases and shifts take."""
+_SPARE_BYTES = tl.constexpr(codec.SPARE_BYTES)
 
-# Tables for `lanes.look_up`, by symbol.
-DROPS = tl.constexpr(0x0706050400000000 | 8 << 8 * codec.EIGHT)
-IS_DROP = tl.constexpr(0xFFFFFFFFFFFFFFFF ^ 0xFF << 8 * codec.ZERO ^ 0xFF << 8 * codec.LITERAL)
-IS_LITERAL = tl.constexpr(0xFF << 8 * codec.LITERAL)
+# These are tables for `simd.look_up`. A mask is 0xFF for yes, and 0 for no.
+_DROP_BY_SYMBOL = tl.constexpr(0x0706050400000000 | (8 << (8 * codec.SYMBOL_DROP_8)))
+_LITERAL_MASK_BY_SYMBOL = tl.constexpr(0xFF << (8 * codec.SYMBOL_LITERAL))
+_DROP_MASK_BY_SYMBOL = tl.constexpr((2**64 - 1) ^ (0xFF << (8 * codec.SYMBOL_ZERO)) ^ _LITERAL_MASK_BY_SYMBOL.value)
+_DROP_MASK_BY_CODE = tl.constexpr(0xFFFFFF00)
+_EIGHT_BY_FLAG = tl.constexpr(0x0800)
 
 
 @triton.jit
 def measure_tiles(
-    tiles, columns, blocks, pages, chunk_tiles, predictors, sizes,
-    EXPONENT: tl.constexpr, MANTISSA: tl.constexpr, ROWS: tl.constexpr, VECTOR: tl.constexpr,
+    tiles, columns, blocks, pages_per_chunk, tiles_per_chunk, predictors, sizes,
+    EXPONENT_BITS: tl.constexpr, MANTISSA_BITS: tl.constexpr, ROWS: tl.constexpr, VECTORIZED: tl.constexpr,
 ):  # fmt: skip
+    """Write each tile's packed size to `sizes[chunk, tile]`, and its bases and shifts to `predictors[chunk, tile]`."""
+    IS_16_BIT: tl.constexpr = EXPONENT_BITS + MANTISSA_BITS > 8
     tile = this_tile(tiles)
-    low, high, present = _gather(tile, columns, blocks, pages, EXPONENT + MANTISSA > 8, ROWS, VECTOR)
-    exponents, _, _small = _take_apart(low, high, EXPONENT)
-    bases, shifts = _predict(tl.reshape(exponents, (ROWS, 8)))
-    predicted = tl.reshape(lanes.add(bases[None, :], shifts.to(tl.uint64)[:, None] * BYTES), (8 * ROWS,))
-    _codes, _symbols, escaped, literal = _classify(exponents, predicted, present)
-    counts = tl.sum(lanes.count(escaped) + (lanes.count(literal) << 16), 0)
-    size = _fixed_bytes(MANTISSA, ROWS) + (3 * (counts & 0xFFFF) + 7) // 8 + (counts >> 16)
+    low, high, present = _gather(tile, columns, blocks, pages_per_chunk, IS_16_BIT, ROWS, VECTORIZED)
+    exponents, _rest_bytes, _rest_fields = split_values(low, high, EXPONENT_BITS)
+    bases, shifts = find_predictors(tl.reshape(exponents, (ROWS, 8)))
+    predictions = simd.add_bytes(bases[None, :], shifts.to(tl.uint64)[:, None] * EACH_BYTE)
+    _codes, _symbols, has_symbol, has_literal = choose_codes(exponents, tl.reshape(predictions, (8 * ROWS,)), present)
+    # One sum counts both: the symbols in its low 16 bits, and the literals above them.
+    counts = tl.sum(simd.count_flags(has_symbol) + (simd.count_flags(has_literal) << 16), 0)
+    symbol_bytes = (3 * (counts & 0xFFFF) + 7) // 8
+    size = min_tile_bytes(MANTISSA_BITS, ROWS) + symbol_bytes + (counts >> 16)
 
-    number = tl.program_id(1) * chunk_tiles.to(tl.int32) + tl.load(tile + IN_CHUNK)
-    tl.store(pointer(sizes, tl.int32) + number, size + 7 & -8)
-    kept = predictors + number.to(tl.int64) * PREDICTOR_BYTES
-    tl.store(pointer(kept, tl.uint64) + tl.arange(0, 8), bases)
-    nibbles = tl.sum(tl.reshape(shifts, (ROWS // 8, 8)) << 4 * tl.arange(0, 8)[None, :], 1)
-    tl.store(pointer(kept + 64, tl.int32) + tl.arange(0, ROWS // 8), nibbles)
+    tile_index = tl.program_id(1) * tiles_per_chunk.to(tl.int32) + tl.load(tile + TILE_INDEX_IN_CHUNK)
+    tl.store(pointer(sizes, tl.int32) + tile_index, (size + 7) & -8)
+    tile_predictors = predictors + tile_index.to(tl.int64) * PREDICTOR_BYTES
+    tl.store(pointer(tile_predictors, tl.uint64) + tl.arange(0, 8), bases)
+    shift_nibbles = tl.sum(tl.reshape(shifts, (ROWS // 8, 8)) << (4 * tl.arange(0, 8)[None, :]), 1)
+    tl.store(pointer(tile_predictors + BASES_BYTES, tl.int32) + tl.arange(0, ROWS // 8), shift_nibbles)
 
 
 @triton.jit
 def pack_tiles(
-    tiles, columns, blocks, pages, slot, records, packed, headers, header_bytes, first_layer,
-    chunk_tiles, predictors, starts,
-    EXPONENT: tl.constexpr, MANTISSA: tl.constexpr, ROWS: tl.constexpr, VECTOR: tl.constexpr,
+    tiles, columns, blocks, pages_per_chunk, slot, records, packed, headers, header_bytes, first_layer,
+    tiles_per_chunk, predictors, tile_offsets,
+    EXPONENT_BITS: tl.constexpr, MANTISSA_BITS: tl.constexpr, ROWS: tl.constexpr, VECTORIZED: tl.constexpr,
 ):  # fmt: skip
-    """Write into a zeroed slot."""
-    tile, record = this_tile(tiles), this_record(records)
-    if tl.load(record + PACKED) != packed:
+    """Write each measured tile at `tile_offsets[chunk, tile]` in its segment. The slot must have been zeroed."""
+    IS_16_BIT: tl.constexpr = EXPONENT_BITS + MANTISSA_BITS > 8
+    MIN_TILE_BYTES: tl.constexpr = min_tile_bytes(MANTISSA_BITS, ROWS)
+    REST_BITS: tl.constexpr = MANTISSA_BITS + 1
+    REST_BYTE_BITS: tl.constexpr = REST_BITS & 8
+    tile = this_tile(tiles)
+    record = this_record(records)
+    if tl.load(record + RECORD_IS_PACKED) != packed:
         return
-    low, high, present = _gather(tile, columns, blocks, pages, EXPONENT + MANTISSA > 8, ROWS, VECTOR)
-    exponents, whole, small = _take_apart(low, high, EXPONENT)
-    number = tl.program_id(1) * chunk_tiles.to(tl.int32) + tl.load(tile + IN_CHUNK)
-    kept = predictors + number.to(tl.int64) * PREDICTOR_BYTES
-    codes, symbols, escaped, literal = _classify(exponents, _prediction(kept, ROWS), present)
+    low, high, present = _gather(tile, columns, blocks, pages_per_chunk, IS_16_BIT, ROWS, VECTORIZED)
+    exponents, rest_bytes, rest_fields = split_values(low, high, EXPONENT_BITS)
+    tile_index = tl.program_id(1) * tiles_per_chunk.to(tl.int32) + tl.load(tile + TILE_INDEX_IN_CHUNK)
+    tile_predictors = predictors + tile_index.to(tl.int64) * PREDICTOR_BYTES
+    codes, symbols, has_symbol, has_literal = choose_codes(exponents, load_predictions(tile_predictors, ROWS), present)
 
-    segment, length = find_segment(tile, record, slot, headers, header_bytes, first_layer)
-    start = tl.load(pointer(starts, tl.int32) + number)
-    tl.store(pointer(segment, tl.int32) + tl.load(tile + IN_LAYER), start)
-    at = segment + start
+    # Write the tile's entry in the segment's directory, and then its bases and shifts.
+    segment, segment_room = find_segment(tile, record, slot, headers, header_bytes, first_layer)
+    offset = tl.load(pointer(tile_offsets, tl.int32) + tile_index)
+    tl.store(pointer(segment, tl.int32) + tl.load(tile + TILE_INDEX_IN_LAYER), offset)
+    start = segment + offset
     word = tl.arange(0, 16)
-    used = word < _planes_at(ROWS) // 8
-    tl.store(pointer(at, tl.uint64) + word, tl.load(pointer(kept, tl.uint64) + word, used), used)
-    tl.store(_plane(at, 0, 2, ROWS), lanes.narrow(lanes.to_bytes(codes), 2).to(tl.uint16))
-    WHOLE: tl.constexpr = (MANTISSA + 1) & 8
-    if WHOLE:
-        tl.store(_plane(at, 2, 8, ROWS), whole)
-    if (MANTISSA + 1) & 4:
-        tl.store(_plane(at, 2 + WHOLE, 4, ROWS), lanes.narrow(small, 4))
-    if (MANTISSA + 1) & 3:
-        tl.store(_plane(at, 2 + WHOLE, 2, ROWS), lanes.narrow(small & 3 * BYTES, 2).to(tl.uint16))
-        tl.store(_plane(at, 4 + WHOLE, 1, ROWS), lanes.narrow(small >> 2 & BYTES, 1).to(tl.uint8))
+    is_used = word < predictor_bytes(ROWS) // 8
+    tl.store(pointer(start, tl.uint64) + word, tl.load(pointer(tile_predictors, tl.uint64) + word, is_used), is_used)
 
-    streams, length = at + _fixed_bytes(MANTISSA, ROWS), length - start - _fixed_bytes(MANTISSA, ROWS)
-    window = lanes.narrow(lanes.extract(lanes.to_bytes(symbols), escaped), 3).to(tl.uint64)
-    bits = _append(streams, length, 0, window, 3 * lanes.count(escaped))
-    _append(streams, length, bits + 7 & -8, lanes.extract(exponents, literal), 8 * lanes.count(literal))
+    # Write the codes, and the planes of the rests.
+    tl.store(plane_pointers(start, 0, 2, ROWS), simd.bytes_to_fields(simd.nibbles_to_bytes(codes), 2).to(tl.uint16))
+    if REST_BYTE_BITS:
+        tl.store(plane_pointers(start, 2, 8, ROWS), rest_bytes)
+    if REST_BITS & 4:
+        tl.store(plane_pointers(start, 2 + REST_BYTE_BITS, 4, ROWS), simd.bytes_to_fields(rest_fields, 4))
+    if REST_BITS & 3:
+        two_bit_plane = plane_pointers(start, 2 + REST_BYTE_BITS, 2, ROWS)
+        tl.store(two_bit_plane, simd.bytes_to_fields(rest_fields & (3 * EACH_BYTE), 2).to(tl.uint16))
+        one_bit_plane = plane_pointers(start, 4 + REST_BYTE_BITS, 1, ROWS)
+        tl.store(one_bit_plane, simd.bytes_to_fields((rest_fields >> 2) & EACH_BYTE, 1).to(tl.uint8))
+
+    # Write the symbols, and from the next whole byte the literals.
+    tail = start + MIN_TILE_BYTES
+    tail_room = segment_room - offset - MIN_TILE_BYTES
+    packed_symbols = simd.bytes_to_fields(simd.extract(simd.nibbles_to_bytes(symbols), has_symbol), 3).to(tl.uint64)
+    symbol_bits = write_bits(tail, tail_room, 0, packed_symbols, 3 * simd.count_flags(has_symbol))
+    first_literal_bit = (symbol_bits + 7) & -8
+    literals = simd.extract(exponents, has_literal)
+    write_bits(tail, tail_room, first_literal_bit, literals, 8 * simd.count_flags(has_literal))
 
 
 @triton.jit
 def unpack_tiles(
-    tiles, columns, blocks, pages, slot, records, packed, headers, header_bytes, first_layer,
-    EXPONENT: tl.constexpr, MANTISSA: tl.constexpr, ROWS: tl.constexpr, VECTOR: tl.constexpr,
+    tiles, columns, blocks, pages_per_chunk, slot, records, packed, headers, header_bytes, first_layer,
+    EXPONENT_BITS: tl.constexpr, MANTISSA_BITS: tl.constexpr, ROWS: tl.constexpr, VECTORIZED: tl.constexpr,
 ):  # fmt: skip
-    """Whatever a chunk holds, reads stay in its part of the slot, and where we write depends on the tables alone."""
-    tile, record = this_tile(tiles), this_record(records)
-    if tl.load(record + PACKED) != packed:
+    """Decode each tile from the slot into the engine's pages.
+
+    Whatever a chunk holds, reads stay in its part of the slot, and the tables alone decide where the writes go.
+    """
+    IS_16_BIT: tl.constexpr = EXPONENT_BITS + MANTISSA_BITS > 8
+    MIN_TILE_BYTES: tl.constexpr = min_tile_bytes(MANTISSA_BITS, ROWS)
+    REST_BITS: tl.constexpr = MANTISSA_BITS + 1
+    REST_BYTE_BITS: tl.constexpr = REST_BITS & 8
+    tile = this_tile(tiles)
+    record = this_record(records)
+    if tl.load(record + RECORD_IS_PACKED) != packed:
         return
-    segment, length = find_segment(tile, record, slot, headers, header_bytes, first_layer)
-    start = tl.load(pointer(segment, tl.int32) + tl.load(tile + IN_LAYER))
-    start = tl.minimum(tl.maximum(start, 0), length - _fixed_bytes(MANTISSA, ROWS) - SPARE) & -8
-    at = segment + start
-    codes = lanes.widen(tl.load(_plane(at, 0, 2, ROWS)), 2)
-    predicted = _prediction(at, ROWS)
-    WHOLE: tl.constexpr = (MANTISSA + 1) & 8
-    whole = tl.load(_plane(at, 2, 8, ROWS)) if WHOLE else tl.zeros_like(predicted)
-    small = tl.zeros_like(predicted)
-    if (MANTISSA + 1) & 4:
-        nibbles = tl.load(_plane(at, 2 + WHOLE, 4, ROWS))
-        small = lanes.to_bytes(nibbles & 7 * NIBBLES) | lanes.look_up(8 << 8, nibbles >> 3 & NIBBLES)
-    if (MANTISSA + 1) & 3:
-        nibbles = lanes.widen(tl.load(_plane(at, 2 + WHOLE, 2, ROWS)), 2)
-        small = lanes.to_bytes(nibbles | lanes.widen(tl.load(_plane(at, 4 + WHOLE, 1, ROWS)), 1) << 2)
+    segment, segment_room = find_segment(tile, record, slot, headers, header_bytes, first_layer)
+    offset = tl.load(pointer(segment, tl.int32) + tl.load(tile + TILE_INDEX_IN_LAYER))
+    offset = tl.minimum(tl.maximum(offset, 0), segment_room - MIN_TILE_BYTES - _SPARE_BYTES) & -8
+    start = segment + offset
 
-    # Symbols are resolved while they still lie end to end, and only then dealt out to their lanes.
-    streams, length = at + _fixed_bytes(MANTISSA, ROWS), length - start - _fixed_bytes(MANTISSA, ROWS)
-    escaped = lanes.equal(codes, 0)
-    window, bits = _take(streams, length, 0, 3 * lanes.count(escaped), False)
-    symbols = lanes.widen(window, 3)
-    literal = lanes.equal(symbols, LITERAL) & lanes.first(lanes.count(escaped))
-    window, _ = _take(streams, length, bits + 7 & -8, 8 * lanes.count(literal), True)
-    amounts = lanes.look_up(DROPS, symbols) | lanes.deposit(window, literal) & lanes.look_up(IS_LITERAL, symbols)
+    # Read the part of the tile whose size is fixed.
+    codes = simd.fields_to_nibbles(tl.load(plane_pointers(start, 0, 2, ROWS)), 2)
+    predictions = load_predictions(start, ROWS)
+    rest_bytes = tl.zeros_like(predictions)
+    rest_fields = tl.zeros_like(predictions)
+    if REST_BYTE_BITS:
+        rest_bytes = tl.load(plane_pointers(start, 2, 8, ROWS))
+    if REST_BITS & 4:
+        nibbles = tl.load(plane_pointers(start, 2 + REST_BYTE_BITS, 4, ROWS))
+        # `nibbles_to_bytes` takes only three bits, so the fourth goes by itself.
+        rest_fields = simd.nibbles_to_bytes(nibbles & (7 * EACH_NIBBLE))
+        rest_fields |= simd.look_up(_EIGHT_BY_FLAG, (nibbles >> 3) & EACH_NIBBLE)
+    if REST_BITS & 3:
+        two_bits = simd.fields_to_nibbles(tl.load(plane_pointers(start, 2 + REST_BYTE_BITS, 2, ROWS)), 2)
+        one_bit = simd.fields_to_nibbles(tl.load(plane_pointers(start, 4 + REST_BYTE_BITS, 1, ROWS)), 1)
+        rest_fields = simd.nibbles_to_bytes(two_bits | (one_bit << 2))
 
-    coded = lanes.look_up(0xFFFFFF00, codes)
-    amounts = _blend(coded, lanes.to_bytes(codes), lanes.deposit(amounts, escaped))
-    is_drop = coded | lanes.deposit(lanes.look_up(IS_DROP, symbols), escaped)
-    exponents = _blend(is_drop, lanes.subtract(predicted, amounts), amounts)
-    low, high = _put_together(exponents, whole, small, EXPONENT)
-    _scatter(tile, columns, blocks, pages, low, high, EXPONENT + MANTISSA > 8, ROWS, VECTOR)
+    # Read an octet's symbols and literals, and resolve them while they still lie end to end in its lowest lanes.
+    # An *amount* is a drop, or else the exponent itself: a literal or zero.
+    tail = start + MIN_TILE_BYTES
+    tail_room = segment_room - offset - MIN_TILE_BYTES
+    has_symbol = simd.flag_equal(codes, 0)
+    packed_symbols, symbol_bits = read_bits(tail, tail_room, 0, 3 * simd.count_flags(has_symbol), READ_64=False)
+    symbols = simd.fields_to_nibbles(packed_symbols, 3)
+    has_literal = simd.flag_equal(symbols, SYMBOL_LITERAL) & simd.lowest_flags(simd.count_flags(has_symbol))
+    first_literal_bit = (symbol_bits + 7) & -8
+    literals, _ = read_bits(tail, tail_room, first_literal_bit, 8 * simd.count_flags(has_literal), READ_64=True)
+    symbol_amounts = simd.look_up(_DROP_BY_SYMBOL, symbols)
+    symbol_amounts |= simd.deposit(literals, has_literal) & simd.look_up(_LITERAL_MASK_BY_SYMBOL, symbols)
+
+    # Only now deal them out to their values' lanes.
+    code_mask = simd.look_up(_DROP_MASK_BY_CODE, codes)
+    amounts = simd.blend(code_mask, simd.nibbles_to_bytes(codes), simd.deposit(symbol_amounts, has_symbol))
+    drop_mask = code_mask | simd.deposit(simd.look_up(_DROP_MASK_BY_SYMBOL, symbols), has_symbol)
+    exponents = simd.blend(drop_mask, simd.subtract_bytes(predictions, amounts), amounts)
+    low, high = join_values(exponents, rest_bytes, rest_fields, EXPONENT_BITS)
+    _scatter(tile, columns, blocks, pages_per_chunk, low, high, IS_16_BIT, ROWS, VECTORIZED)
 
 
 @triton.jit
-def _gather(tile, columns, blocks, pages, WIDE: tl.constexpr, ROWS: tl.constexpr, VECTOR: tl.constexpr):
-    """Each group's low and high bytes, and flags for the lanes that aren't padding. 8-bit values are all high."""
-    paged, exists = _find_groups(tile, columns, blocks, pages, WIDE, ROWS, VECTOR)
-    loaded = tl.load(paged, exists, other=0).to(tl.uint64)
-    if VECTOR:
-        present = tl.where(tl.reshape(exists, (8 * ROWS,)), NIBBLES, 0)
-        if WIDE:
+def _gather(
+    tile, columns, blocks, pages_per_chunk, IS_16_BIT: tl.constexpr, ROWS: tl.constexpr, VECTORIZED: tl.constexpr
+):
+    """Return each octet's low bytes, its high bytes, and flags for the lanes that aren't padding.
+
+    An 8-bit value counts as a high byte.
+    """
+    in_pages, exists = _find_octets(tile, columns, blocks, pages_per_chunk, IS_16_BIT, ROWS, VECTORIZED)
+    loaded = tl.load(in_pages, exists, other=0).to(tl.uint64)
+    if VECTORIZED:
+        present = tl.where(tl.reshape(exists, (8 * ROWS,)), EACH_NIBBLE, 0)
+        if IS_16_BIT:
             front, back = tl.split(loaded)
-            low, high = lanes.unzip(front, back)
+            low, high = simd.deinterleave(front, back)
         else:
             low = tl.reshape(loaded, (8 * ROWS,))
             high = low
     else:
         lane = tl.arange(0, 8)[None, :]
-        present = tl.sum(exists.to(tl.int32) << 4 * lane, 1)
-        low = tl.sum((loaded & 255) << 8 * lane, 1)
-        high = tl.sum(loaded >> 8 << 8 * lane, 1) if WIDE else low
+        present = tl.sum(exists.to(tl.int32) << (4 * lane), 1)
+        low = tl.sum((loaded & 255) << (8 * lane), 1)
+        high = low
+        if IS_16_BIT:
+            high = tl.sum((loaded >> 8) << (8 * lane), 1)
     return low, high, present.to(tl.uint32)
 
 
 @triton.jit
-def _scatter(tile, columns, blocks, pages, low, high, WIDE: tl.constexpr, ROWS: tl.constexpr, VECTOR: tl.constexpr):
-    paged, exists = _find_groups(tile, columns, blocks, pages, WIDE, ROWS, VECTOR)
-    if VECTOR:
-        if WIDE:
-            front, back = lanes.interleave(low, high)
+def _scatter(
+    tile, columns, blocks, pages_per_chunk, low, high,
+    IS_16_BIT: tl.constexpr, ROWS: tl.constexpr, VECTORIZED: tl.constexpr,
+):  # fmt: skip
+    """Write each octet to the engine's pages, from its low and its high bytes."""
+    in_pages, exists = _find_octets(tile, columns, blocks, pages_per_chunk, IS_16_BIT, ROWS, VECTORIZED)
+    if VECTORIZED:
+        if IS_16_BIT:
+            front, back = simd.interleave(low, high)
             values = tl.join(front, back)
         else:
             values = high[:, None]
     else:
         lane = tl.arange(0, 8)[None, :]
-        values = high[:, None] >> 8 * lane & 255
-        if WIDE:
-            values = values << 8 | low[:, None] >> 8 * lane & 255
-    tl.store(paged, values.to(paged.dtype.element_ty), exists)
+        values = (high[:, None] >> (8 * lane)) & 255
+        if IS_16_BIT:
+            values = (values << 8) | ((low[:, None] >> (8 * lane)) & 255)
+    tl.store(in_pages, values.to(in_pages.dtype.element_ty), exists)
 
 
 @triton.jit
-def _find_groups(tile, columns, blocks, pages, WIDE: tl.constexpr, ROWS: tl.constexpr, VECTOR: tl.constexpr):
-    """Pointers to the tile in the pages: [group, word] where a column is a whole group, else [group, lane]."""
-    group = tl.arange(0, 8 * ROWS)[:, None]
-    column = group & 7 if VECTOR else 8 * (group & 7) + tl.arange(0, 8)[None, :]
-    address, exists = find_in_pages(tile, columns, blocks, pages, group >> 3, column)
-    if VECTOR:
-        paged = aligned(address, tl.uint64, 16) + tl.arange(0, 2)[None, :] if WIDE else pointer(address, tl.uint64)
+def _find_octets(
+    tile, columns, blocks, pages_per_chunk, IS_16_BIT: tl.constexpr, ROWS: tl.constexpr, VECTORIZED: tl.constexpr
+):
+    """Return pointers to the tile in the engine's pages, and which exist.
+
+    They are `[octet, 64-bit word]` if `VECTORIZED`, and else `[octet, value]`.
+    """
+    octet = tl.arange(0, 8 * ROWS)[:, None]
+    column = octet & 7
+    if not VECTORIZED:
+        column = 8 * column + tl.arange(0, 8)[None, :]
+    address, exists = find_in_pages(tile, columns, blocks, pages_per_chunk, octet >> 3, column)
+    if not VECTORIZED:
+        in_pages = pointer(address, tl.uint16 if IS_16_BIT else tl.uint8)
+    elif IS_16_BIT:
+        in_pages = aligned_pointer(address, tl.uint64, 16) + tl.arange(0, 2)[None, :]
     else:
-        paged = pointer(address, tl.uint16 if WIDE else tl.uint8)
-    return paged, exists
-
-
-@triton.jit
-def _take_apart(low, high, EXPONENT: tl.constexpr):
-    """Exponents, and the sign and mantissa as a whole byte, a small field or both."""
-    if EXPONENT == 8:
-        exponents = _blend(BYTES, low >> 7, high << 1)
-        whole, small = _blend(128 * BYTES, high, low), tl.zeros_like(low)
-    else:
-        SIGN: tl.constexpr = 128 >> EXPONENT
-        exponents = high >> 7 - EXPONENT & ((1 << EXPONENT) - 1) * BYTES
-        whole, small = low, high >> EXPONENT & SIGN * BYTES | high & (SIGN - 1) * BYTES
-    return exponents, whole, small
-
-
-@triton.jit
-def _put_together(exponents, whole, small, EXPONENT: tl.constexpr):
-    if EXPONENT == 8:
-        low, high = _blend(128 * BYTES, exponents << 7, whole), _blend(128 * BYTES, whole, exponents >> 1)
-    else:
-        SIGN: tl.constexpr = 128 >> EXPONENT
-        low, high = whole, (exponents & ((1 << EXPONENT) - 1) * BYTES) << 7 - EXPONENT
-        high |= (small & SIGN * BYTES) << EXPONENT | small & (SIGN - 1) * BYTES
-    return low, high
-
-
-@triton.jit
-def _blend(mask, ones, zeros):
-    return (ones ^ zeros) & mask ^ zeros
-
-
-@triton.jit
-def _predict(exponents):
-    """`codec._predict`, for `exponents[row, group]`: the bases of each group, and the shift of each row."""
-    counted = lanes.above(exponents, 0)
-    counts = tl.sum(counted, 0)
-    even, odd = tl.sum(exponents & 0x00FF00FF00FF00FF, 0), tl.sum(exponents >> 8 & 0x00FF00FF00FF00FF, 0)
-    bases = tl.zeros_like(counts)
-    for lane in tl.static_range(8):
-        sums = ((odd if lane % 2 else even) >> lane // 2 * 16).to(tl.int32) & 0xFFFF
-        bases |= _mean(sums, (counts >> 8 * lane).to(tl.int32) & 255, 19 + 4, 255).to(tl.uint64) << 8 * lane
-    excess = lanes.total(exponents) - lanes.total(bases[None, :] & counted * 255)
-    both = tl.sum(excess * 256 + lanes.total(counted), 1)
-    return lanes.subtract(bases, tl.full((8,), 8 * BYTES, tl.uint64)), _mean(both >> 8, both & 255, 19 + 4 + 64, 15)
-
-
-@triton.jit
-def _mean(total, count, EIGHTHS: tl.constexpr, MOST: tl.constexpr):
-    """floor(total / count + EIGHTHS / 8) within 0 and `MOST`. The odd sixteenth keeps rounding from mattering."""
-    sixteenths = tl.maximum(16 * total + 2 * EIGHTHS * count + 1, 0).to(tl.float32)
-    return tl.minimum((sixteenths / tl.maximum(16 * count, 16).to(tl.float32)).to(tl.int32), MOST)
-
-
-@triton.jit
-def _prediction(at, ROWS: tl.constexpr):
-    group = tl.arange(0, 8 * ROWS)
-    shifts = tl.load(pointer(at + 64, tl.uint8) + (group >> 4)).to(tl.int32) >> (group >> 1 & 4) & 15
-    return lanes.add(tl.load(pointer(at, tl.uint64) + (group & 7)), shifts.to(tl.uint64) * BYTES)
-
-
-@triton.jit
-def _classify(exponents, predicted, present):
-    """As nibbles: codes, symbols (good where the code is 0), and flags for having a symbol and a literal."""
-    drops = lanes.subtract(predicted, exponents)
-    flags = lanes.narrow(lanes.above(drops, 8) | lanes.above(exponents, 0) << 1, 4)
-    far, zero = flags & NIBBLES, flags >> 1 & NIBBLES ^ NIBBLES
-    drops = lanes.narrow(drops & 15 * BYTES, 4)
-    coded = (drops | drops >> 1) & ((drops >> 2 | drops >> 3 | far) & NIBBLES ^ NIBBLES) & present
-    symbols = drops & 7 * NIBBLES | (drops >> 3 & NIBBLES) * EIGHT
-    symbols = _blend(7 * zero, ZERO * zero, _blend(7 * far, LITERAL * far, symbols))
-    codes = drops & 3 * coded | present ^ NIBBLES
-    return codes, symbols, present ^ coded, far & (zero ^ NIBBLES)
-
-
-@triton.constexpr_function
-def _planes_at(rows):
-    return 64 + rows // 2
-
-
-@triton.constexpr_function
-def _fixed_bytes(mantissa, rows):
-    return 64 + rows // 2 + rows * 8 * (3 + mantissa)
-
-
-@triton.jit
-def _plane(at, BEFORE: tl.constexpr, BITS: tl.constexpr, ROWS: tl.constexpr):
-    """The plane of `BITS` bits a value that follows `BEFORE` bits a value. A group's part is one word."""
-    word: tl.constexpr = tl.uint64 if BITS == 8 else tl.uint32 if BITS == 4 else tl.uint16 if BITS == 2 else tl.uint8
-    return pointer(at + _planes_at(ROWS) + 8 * ROWS * BEFORE, word) + tl.arange(0, 8 * ROWS)
-
-
-@triton.jit
-def _positions(first_bit, widths):
-    """The bit at which each group's `widths` bits start, and how many bits they are in all."""
-    # A thread has four groups, a quarter of the tile apart. As the lanes of one word, they share one running sum.
-    quarter = 16 * tl.arange(0, 4)[:, None]
-    own = tl.sum(tl.reshape(widths, (4, widths.shape[0] // 4)).to(tl.uint64) << quarter, 0)
-    totals = tl.sum(own, 0)
-    before = tl.cumsum(own, 0) - own + totals * 0x0001000100010000
-    position = tl.reshape((before[None, :] >> quarter).to(tl.int32) & 0xFFFF, widths.shape)
-    return first_bit + position, (totals * 0x0001000100010001 >> 48).to(tl.int32)
-
-
-@triton.jit
-def _append(streams, length, first_bit, window, widths):
-    """Write each group's `widths` bits end to end, and return how many they are in all."""
-    position, total = _positions(first_bit, widths)
-    word, bit = position >> 6, position & 63
-    # The bound only matters if the caller let the KV change after it was measured.
-    wanted = (widths > 0) & (word < (length >> 3) - 1)
-    words = pointer(streams, tl.uint64) + word
-    tl.atomic_or(words, window << bit, wanted, sem="relaxed")
-    tl.atomic_or(words + 1, window >> (-bit & 63), wanted & (bit + widths > 64), sem="relaxed")
-    return total
-
-
-@triton.jit
-def _take(streams, length, first_bit, widths, WIDE: tl.constexpr):
-    """The inverse of `_append`: 64 bits a group if `WIDE`, else 32. Above its own bits lies rubbish."""
-    position, total = _positions(first_bit, widths)
-    words = pointer(streams, tl.uint32) + tl.minimum(position >> 5, (length >> 2) - 3).to(tl.uint32)
-    first, second = tl.load(words), tl.load(words + 1)
-    window = (lanes.join(first, second) >> (position & 31)).to(tl.uint32)
-    if WIDE:
-        window = lanes.join(window, (lanes.join(second, tl.load(words + 2)) >> (position & 31)).to(tl.uint32))
-    return window, total
+        in_pages = pointer(address, tl.uint64)
+    return in_pages, exists

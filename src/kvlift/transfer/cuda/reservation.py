@@ -12,17 +12,21 @@ PAGE_TABLE_BYTES_PER_GIB = 2 * MIB
 
 
 class Reservation:
-    """It comes straight from the driver, so neither torch's allocator nor an engine's sleep mode can hand it out."""
+    """GPU memory that is held until the mover needs it.
+
+    It comes straight from the driver, so neither torch's allocator nor an engine's sleep mode can hand it out.
+    """
 
     def __init__(self, device: torch.device, arena_bytes: int) -> None:
         self.size = MOVER_BYTES + arena_bytes * PAGE_TABLE_BYTES_PER_GIB // GIB
         self._driver = driver_for(device)
         with self._driver:
-            self._address = self._driver.create("cuMemAlloc_v2", self.size)
+            self._address = self._driver.call_for_result("cuMemAlloc_v2", self.size)
 
     def release(self) -> None:
         """Call this just before the mover is made. A second call does nothing."""
-        address, self._address = self._address, 0
+        address = self._address
+        self._address = 0
         if address:
             with self._driver:
-                self._driver.block("cuMemFree_v2", address)
+                self._driver.call_blocking("cuMemFree_v2", address)

@@ -1,74 +1,119 @@
-"""One direction of the link: two streams that take turns on the slots of a ring, and the jobs' tables."""
+"""The GPU memory that transfers in one direction pass through: two slots for chunks, and a buffer for their tables."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import cycle
+from typing import NamedTuple
 
 from kvlift.transfer.chunk import round_up
-from kvlift.transfer.cuda.driver import Driver, Event, OwnStream
-from kvlift.transfer.cuda.group_transfer import Step
+from kvlift.transfer.cuda.driver import CudaDriver, CudaEvent, TransferStream
 from kvlift.units import MIB
 
-SLOTS = 2
+NUM_SLOTS = 2
 TABLE_BYTES = 4 * MIB
 
-Stage = Callable[[OwnStream, Step, int], None]
+
+class RingStep(NamedTuple):
+    """What passes through one slot: these layers of these chunks of a group's transfer."""
+
+    chunks: range
+    layers: range
+    """As indices within the group."""
+    layer_ids: Sequence[int]
+    """The model's numbers for those layers. A save has none."""
 
 
-class Ring:
-    """`filler` fills a slot, then `drainer` empties it, while the other is being filled. Not thread-safe."""
+HalfStep = Callable[[TransferStream, RingStep, int], None]
+"""Enqueues, on the stream, the work that fills or drains the slot at the address."""
 
-    def __init__(self, driver: Driver, slot_bytes: int) -> None:
-        self._driver = driver
-        self.filler, self.drainer = driver.stream(), driver.stream()
-        self._memory = driver.allocate(SLOTS * slot_bytes)
-        self._slots = cycle([(self._memory.data_ptr() + n * slot_bytes, driver.event()) for n in range(SLOTS)])
-        self._filled = driver.event()
-        self._tables = driver.allocate(TABLE_BYTES)
-        self._staging = driver.pinned(TABLE_BYTES)
-        self._addresses: tuple[int, int] = self._tables.data_ptr(), self._staging.ctypes.data
-        # Positions count up for ever, and are taken modulo the size. Each user ends at its event.
-        self._start = self._end = 0
-        self._users: deque[tuple[int, Event]] = deque()
 
-    def upload(self, stream: OwnStream, tables: Iterable[bytes]) -> list[int]:
-        """Send tables to the GPU, and return their addresses. They stay until the event given to `retire`."""
-        offsets, joined = [], bytearray()
-        for table in tables:
-            offsets.append(len(joined))
-            joined += table.ljust(round_up(len(table), 16))
-        size = len(joined)
-        assert size <= TABLE_BYTES
-        self._start = self._end if self._end % TABLE_BYTES + size <= TABLE_BYTES else round_up(self._end, TABLE_BYTES)
-        self._end = self._start + size
-        while self._users and self._end - self._users[0][0] > TABLE_BYTES:
-            self._users.popleft()[1].synchronize()
-        at = self._start % TABLE_BYTES
-        self._staging.data[at : at + size] = joined
-        device, host = self._addresses
-        stream.copy(device + at, host + at, size)
-        return [device + at + offset for offset in offsets]
+class StagingRing:
+    """A double buffer: `fill_stream` fills one slot while `drain_stream` empties the other. It is not thread-safe.
 
-    def retire(self, event: Event) -> None:
-        while self._users and self._users[0][1].done():
-            self._users.popleft()
-        self._users.append((self._start, event))
+    A load fills from the arena and drains to the engine's pages. A save does the reverse.
+    """
 
-    def turn(self, step: Step, fill: Stage, drain: Stage) -> None:
-        """Enqueue one step through the next slot."""
+    def __init__(self, driver: CudaDriver, slot_bytes: int) -> None:
+        self.fill_stream = driver.new_stream()
+        self.drain_stream = driver.new_stream()
+        self._memory = driver.allocate(NUM_SLOTS * slot_bytes)
+        addresses = [self._memory.data_ptr() + index * slot_bytes for index in range(NUM_SLOTS)]
+        self._slots = cycle([(address, driver.new_event()) for address in addresses])
+        """Each slot's address, and the event at which it was last drained."""
+        self._filled = driver.new_event()
+        self.tables = TableBuffer(driver)
+
+    def enqueue_step(self, step: RingStep, fill: HalfStep, drain: HalfStep) -> None:
+        """Enqueue one step through the next slot. The host waits for nothing: the streams wait for each other."""
         slot, drained = next(self._slots)
-        self.filler.wait(drained)
-        fill(self.filler, step, slot)
-        self.drainer.wait(self.filler.record(self._filled))
-        drain(self.drainer, step, slot)
-        self.drainer.record(drained)
+        self.fill_stream.wait(drained)
+        fill(self.fill_stream, step, slot)
+        self.fill_stream.record(self._filled)
+        self.drain_stream.wait(self._filled)
+        drain(self.drain_stream, step, slot)
+        self.drain_stream.record(drained)
 
     def synchronize(self) -> None:
-        self.filler.synchronize()
-        self.drainer.synchronize()
+        self.fill_stream.synchronize()
+        self.drain_stream.synchronize()
 
     def close(self) -> None:
         self.synchronize()
-        self._driver.unpin(self._staging.ctypes.data)
-        self.filler.close()
-        self.drainer.close()
+        self.tables.close()
+        self.fill_stream.close()
+        self.drain_stream.close()
+
+
+class TableBuffer:
+    """A circular buffer on the GPU for the transfers' small tables, with a twin in pinned memory to send them from."""
+
+    def __init__(self, driver: CudaDriver) -> None:
+        self._driver = driver
+        self._device_memory = driver.allocate(TABLE_BYTES)
+        self._host_memory = driver.allocate_pinned(TABLE_BYTES)
+        self._device_address = self._device_memory.data_ptr()
+        self._host_address: int = self._host_memory.ctypes.data
+        # These bound the latest upload. Positions count up for ever, and are taken modulo the buffer's size.
+        self._start = 0
+        self._end = 0
+        self._in_use: deque[tuple[int, CudaEvent]] = deque()
+        """The start of each upload that may still be read, oldest first, and the event after which it isn't."""
+
+    def upload(self, stream: TransferStream, tables: Iterable[bytes]) -> list[int]:
+        """Send tables to the GPU, and return their addresses. This blocks only if the buffer is full."""
+        table_offsets = []
+        joined = bytearray()
+        for table in tables:
+            table_offsets.append(len(joined))
+            joined += table.ljust(round_up(len(table), 16))
+        size = len(joined)
+        assert size <= TABLE_BYTES
+
+        self._start = self._end
+        if self._start % TABLE_BYTES + size > TABLE_BYTES:
+            self._start = round_up(self._start, TABLE_BYTES)
+        self._end = self._start + size
+        while self._in_use:
+            oldest_start, oldest_done = self._in_use[0]
+            if self._end - oldest_start <= TABLE_BYTES:
+                break
+            self._in_use.popleft()
+            oldest_done.synchronize()
+
+        offset = self._start % TABLE_BYTES
+        self._host_memory.data[offset : offset + size] = joined
+        address = self._device_address + offset
+        stream.copy(address, self._host_address + offset, size)
+        return [address + table_offset for table_offset in table_offsets]
+
+    def keep_until(self, event: CudaEvent) -> None:
+        """Don't overwrite the latest upload before `event`."""
+        while self._in_use:
+            _, oldest_done = self._in_use[0]
+            if not oldest_done.done():
+                break
+            self._in_use.popleft()
+        self._in_use.append((self._start, event))
+
+    def close(self) -> None:
+        self._driver.unpin(self._host_address)

@@ -1,4 +1,7 @@
-"""A group's layout as the tables that the kernels read: built once, kept on the GPU."""
+"""Building the tables that tell the kernels where a group's KV is. `addressing.py` describes and reads them.
+
+They are built once for each group, and kept on the GPU.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -8,121 +11,165 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from kvlift.layout import Layer
+from kvlift.core.groups import ceil_div
+from kvlift.layout import LayerLayout
 from kvlift.transfer.chunk import ChunkFormat, Segment
-from kvlift.transfer.codec import CHANNELS, Array, Code
-from kvlift.transfer.cuda import copying, packing
-from kvlift.transfer.cuda.driver import Driver, Kernel
+from kvlift.transfer.codec import TILE_CHANNELS, Array, TileCodec
+from kvlift.transfer.cuda import addressing, copying, packing
+from kvlift.transfer.cuda.driver import CudaDriver, LoadedKernel
 
-WIDEST_ACCESS = 16
-RAW_TILE_UNITS = 512
-
-
-class Kernels(NamedTuple):
-    save: Kernel
-    load: Kernel
-    measure: Kernel | None
+MAX_COLUMN_BYTES = 16
+"""The widest access that a GPU thread can make."""
+RAW_TILE_CELLS = 512
+"""The rows times the columns of a raw segment's tile."""
 
 
-class _Variant(NamedTuple):
-    """What a kernel is compiled for: a tile's rows and columns, a column's bytes, and the code if any."""
+class TileKernels(NamedTuple):
+    save: LoadedKernel
+    load: LoadedKernel
+    measure: LoadedKernel | None
+    """A packed save's first pass. Raw segments have none."""
 
-    rows: int
-    columns: int
-    unit: int
-    code: Code | None
 
-    def compile(self, driver: Driver) -> Kernels:
-        if self.code is None:
-            shape = {"TILE_ROWS": self.rows, "TILE_COLUMNS": self.columns, "UNIT": self.unit}
-            save, load = (driver.kernel(copying.copy_tiles, 4, SAVE=way, **shape) for way in (True, False))
-            return Kernels(save, load, None)
-        exponent, mantissa = self.code.float
-        shape = {"EXPONENT": exponent, "MANTISSA": mantissa, "ROWS": self.rows, "VECTOR": self.columns < CHANNELS}
-        sources = packing.pack_tiles, packing.unpack_tiles, packing.measure_tiles
-        return Kernels(*(driver.kernel(source, self.rows // 16, **shape) for source in sources))
+class _KernelVariant(NamedTuple):
+    """What the kernels are compiled for. Layers that agree in this share a launch."""
+
+    tile_rows: int
+    tile_columns: int
+    column_bytes: int
+    codec: TileCodec | None
 
 
 @dataclass(frozen=True)
-class Part:
-    """The layers of a group that one kernel serves. Most groups are a single part."""
+class KernelTables:
+    """One variant of the kernels, and the tables of the layers that it serves. Most groups need only one."""
 
-    kernels: Kernels
+    kernels: TileKernels
     tiles: torch.Tensor
     columns: torch.Tensor
     first_tile: list[int]
-    """By layer, with the number of tiles at the end."""
+    """For each of the group's layers, its first row in `tiles`. The last entry is the number of rows."""
 
-    def band(self, layers: range) -> tuple[int, int, int]:
-        """How many tiles these layers have, and the addresses of the two tables for a launch over them."""
-        first, end = self.first_tile[layers.start], self.first_tile[layers.stop]
-        return end - first, self.tiles.data_ptr() + 4 * copying.TILE_FIELDS.value * first, self.columns.data_ptr()
-
-
-def build_parts(driver: Driver, layers: tuple[Layer, ...], format: ChunkFormat, packed: bool) -> list[Part]:
-    members: dict[_Variant, list[int]] = defaultdict(list)
-    for number, (layer, segment) in enumerate(zip(layers, format.segments, strict=True)):
-        members[_variant(layer, segment, packed)].append(number)
-    parts = []
-    for variant, numbers in members.items():
-        tiles, columns, first_column = [], [], 0
-        counts = np.zeros(len(layers) + 1, int)
-        for n in numbers:
-            columns.append(_columns(layers[n], format.segments[n], variant.unit))
-            tiles.append(_tiles(format, n, layers[n].rows, variant, first_column))
-            first_column += len(columns[-1])
-            counts[n + 1] = len(tiles[-1])
-        tables = driver.upload(np.concatenate(tiles)), driver.upload(np.concatenate(columns))
-        parts.append(Part(variant.compile(driver), *tables, counts.cumsum().tolist()))
-    return parts
+    def tiles_of(self, layers: range) -> tuple[int, int]:
+        """Return how many tiles these layers have in this table, and the address of the first one's row."""
+        first = self.first_tile[layers.start]
+        num_tiles = self.first_tile[layers.stop] - first
+        return num_tiles, self.tiles.data_ptr() + 4 * addressing.TILE_FIELDS.value * first
 
 
-def _variant(layer: Layer, segment: Segment, packed: bool) -> _Variant:
-    unit = WIDEST_ACCESS
-    for address, width, *strides, column_stride in layer.planes:
-        run = width * layer.itemsize if column_stride == layer.itemsize else layer.itemsize
-        unit = gcd(unit, address, run, *strides)
-    if packed and segment.code:
-        values = 8 if unit >= 8 * layer.itemsize else 1
-        return _Variant(segment.code.rows, CHANNELS // values, values * layer.itemsize, segment.code)
-    rows = min(32, 1 << (segment.rows - 1).bit_length())
-    return _Variant(rows, RAW_TILE_UNITS // rows, unit, None)
+def build_kernel_tables(
+    driver: CudaDriver, layers: tuple[LayerLayout, ...], format: ChunkFormat, packed: bool
+) -> list[KernelTables]:
+    """Compile the kernels, and upload the tables, for a group's packed chunks or for its raw ones."""
+    layers_by_variant: dict[_KernelVariant, list[int]] = defaultdict(list)
+    for index, (layer, segment) in enumerate(zip(layers, format.segments, strict=True)):
+        layers_by_variant[_choose_variant(layer, segment, packed)].append(index)
+
+    all_tables = []
+    for variant, layer_indices in layers_by_variant.items():
+        tile_tables = []
+        column_tables = []
+        num_columns = 0
+        tile_counts = np.zeros(len(layers), int)
+        for index in layer_indices:
+            column_table = _column_table(layers[index], format.segments[index], variant.column_bytes)
+            tile_table = _tile_table(format, index, layers[index].page_rows, variant, first_column=num_columns)
+            column_tables.append(column_table)
+            tile_tables.append(tile_table)
+            num_columns += len(column_table)
+            tile_counts[index] = len(tile_table)
+        tiles = driver.upload(np.concatenate(tile_tables))
+        columns = driver.upload(np.concatenate(column_tables))
+        first_tile = [0, *tile_counts.cumsum().tolist()]
+        all_tables.append(KernelTables(_compile(driver, variant), tiles, columns, first_tile))
+    return all_tables
 
 
-def _columns(layer: Layer, segment: Segment, unit: int) -> Array:
-    step = unit // layer.itemsize
-    head = np.arange(layer.heads)[:, None]
-    table = np.empty((layer.heads, segment.width // step, copying.COLUMN_FIELDS.value), np.int64)
-    first = 0
+def _choose_variant(layer: LayerLayout, segment: Segment, packed: bool) -> _KernelVariant:
+    # The widest access that is contiguous, and aligned wherever in the layer it falls.
+    access_bytes = MAX_COLUMN_BYTES
     for plane in layer.planes:
-        own = table[:, first : (first := first + plane.width // step)]
-        along = np.arange(0, plane.width, step) * plane.column_stride
-        own[..., copying.ADDRESS.value] = plane.address + head * plane.head_stride + along
-        own[..., copying.BLOCK_STRIDE.value] = plane.block_stride
-        own[..., copying.ROW_STRIDE.value] = plane.row_stride
+        contiguous_bytes = layer.itemsize
+        if plane.column_stride == layer.itemsize:
+            contiguous_bytes *= plane.width
+        strides = (plane.block_stride, plane.head_stride, plane.row_stride)
+        access_bytes = gcd(access_bytes, plane.address, contiguous_bytes, *strides)
+
+    if packed and segment.codec:
+        # The codec's kernels take eight values in one access, or else one at a time.
+        column_values = 8 if access_bytes >= 8 * layer.itemsize else 1
+        column_bytes = column_values * layer.itemsize
+        return _KernelVariant(segment.codec.tile_rows, TILE_CHANNELS // column_values, column_bytes, segment.codec)
+    rows_as_power_of_2 = 1 << (segment.rows - 1).bit_length()
+    tile_rows = min(32, rows_as_power_of_2)
+    return _KernelVariant(tile_rows, RAW_TILE_CELLS // tile_rows, access_bytes, None)
+
+
+def _compile(driver: CudaDriver, variant: _KernelVariant) -> TileKernels:
+    if variant.codec is None:
+        constants = {
+            "TILE_ROWS": variant.tile_rows,
+            "TILE_COLUMNS": variant.tile_columns,
+            "COLUMN_BYTES": variant.column_bytes,
+        }
+        return TileKernels(
+            save=driver.load_kernel(copying.copy_tiles, 4, SAVE=True, **constants),
+            load=driver.load_kernel(copying.copy_tiles, 4, SAVE=False, **constants),
+            measure=None,
+        )
+    constants = {
+        "EXPONENT_BITS": variant.codec.float_format.exponent_bits,
+        "MANTISSA_BITS": variant.codec.float_format.mantissa_bits,
+        "ROWS": variant.tile_rows,
+        "VECTORIZED": variant.tile_columns < TILE_CHANNELS,
+    }
+    # With this many, each thread has four of the tile's octets, which the kernels' running sums are made for.
+    num_warps = variant.tile_rows // 16
+    return TileKernels(
+        save=driver.load_kernel(packing.pack_tiles, num_warps, **constants),
+        load=driver.load_kernel(packing.unpack_tiles, num_warps, **constants),
+        measure=driver.load_kernel(packing.measure_tiles, num_warps, **constants),
+    )
+
+
+def _column_table(layer: LayerLayout, segment: Segment, column_bytes: int) -> Array:
+    """Return `table[column, field]` for one layer. Its columns go head by head, and within a head plane by plane."""
+    column_values = column_bytes // layer.itemsize
+    heads = np.arange(layer.num_heads)[:, None]
+    table = np.empty((layer.num_heads, segment.width // column_values, addressing.COLUMN_FIELDS.value), np.int64)
+    start = 0
+    for plane in layer.planes:
+        stop = start + plane.width // column_values
+        plane_table = table[:, start:stop]
+        offsets_in_row = np.arange(0, plane.width, column_values) * plane.column_stride
+        plane_table[..., addressing.COLUMN_ADDRESS.value] = plane.address + heads * plane.head_stride + offsets_in_row
+        plane_table[..., addressing.COLUMN_BLOCK_STRIDE.value] = plane.block_stride
+        plane_table[..., addressing.COLUMN_ROW_STRIDE.value] = plane.row_stride
+        start = stop
     row_bytes = segment.width * layer.itemsize
-    table[..., copying.RAW_OFFSET.value] = head * segment.rows * row_bytes + np.arange(0, row_bytes, unit)
+    head_offsets = heads * segment.rows * row_bytes
+    table[..., addressing.COLUMN_RAW_OFFSET.value] = head_offsets + np.arange(0, row_bytes, column_bytes)
     return table.reshape(-1, table.shape[2])
 
 
-def _tiles(format: ChunkFormat, layer: int, page_rows: int, variant: _Variant, first_column: int) -> Array:
+def _tile_table(format: ChunkFormat, layer: int, page_rows: int, variant: _KernelVariant, first_column: int) -> Array:
+    """Return `table[tile, field]` for one layer. Its tiles are numbered across, and then down."""
     segment = format.segments[layer]
-    columns = segment.channels * segment.itemsize // variant.unit
-    across = -(-columns // variant.columns)
-    number = np.arange(-(-segment.rows // variant.rows) * across)
-    column = number % across * variant.columns
-    table = np.empty((len(number), copying.TILE_FIELDS.value), np.int32)
-    for field, value in (
-        (copying.LAYER, layer),
-        (copying.LEAST, segment.least(packed=variant.code is not None)),
-        (copying.FIRST_COLUMN, first_column + column),
-        (copying.COLUMNS, columns - column),
-        (copying.FIRST_ROW, number // across * variant.rows),
-        (copying.ROWS, segment.rows),
-        (copying.PAGE_ROWS, page_rows),
-        (copying.ROW_BYTES, segment.width * segment.itemsize),
-        (copying.IN_LAYER, number),
-        (copying.IN_CHUNK, format.first_tile[layer] + number),
-    ):
-        table[:, field.value] = value
+    num_columns = segment.channels * segment.itemsize // variant.column_bytes
+    tiles_across = ceil_div(num_columns, variant.tile_columns)
+    tiles_down = ceil_div(segment.rows, variant.tile_rows)
+    tile_indices = np.arange(tiles_down * tiles_across)
+    start_columns = tile_indices % tiles_across * variant.tile_columns
+
+    table = np.empty((len(tile_indices), addressing.TILE_FIELDS.value), np.int32)
+    table[:, addressing.TILE_LAYER.value] = layer
+    table[:, addressing.TILE_MIN_SEGMENT_BYTES.value] = segment.min_bytes(packed=variant.codec is not None)
+    table[:, addressing.TILE_FIRST_COLUMN.value] = first_column + start_columns
+    table[:, addressing.TILE_COLUMNS_LEFT.value] = num_columns - start_columns
+    table[:, addressing.TILE_FIRST_ROW.value] = tile_indices // tiles_across * variant.tile_rows
+    table[:, addressing.TILE_SEGMENT_ROWS.value] = segment.rows
+    table[:, addressing.TILE_PAGE_ROWS.value] = page_rows
+    table[:, addressing.TILE_ROW_BYTES.value] = segment.width * segment.itemsize
+    table[:, addressing.TILE_INDEX_IN_LAYER.value] = tile_indices
+    table[:, addressing.TILE_INDEX_IN_CHUNK.value] = format.first_tile[layer] + tile_indices
     return table
