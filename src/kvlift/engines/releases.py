@@ -9,17 +9,19 @@ from kvlift.errors import ConfigError
 
 @dataclass
 class Releases:
-    """Versions are compared in as many parts as `oldest` has."""
+    """The range of an engine's releases that kvlift was tested with. Only as many parts count as `oldest` has."""
 
     engine: str
     oldest: str
     newest: str
     untagged: str
-    """What a build from source calls itself without its tags, whatever its age."""
+    """The version that a build from source has if the repository's tags are missing, whatever its age."""
 
     @property
     def supported(self) -> str:
-        return self.oldest if self.oldest == self.newest else f"{self.oldest} to {self.newest}"
+        if self.oldest == self.newest:
+            return self.oldest
+        return f"{self.oldest} to {self.newest}"
 
     def installed(self) -> str | None:
         try:
@@ -28,12 +30,15 @@ class Releases:
             return None
 
     def check(self) -> None:
-        if (version := self.installed()) and numbers(self.untagged) < self._series(version) < numbers(self.oldest):
+        """Raise `ConfigError` if the installed release is too old."""
+        version = self.installed()
+        if version and numbers(self.untagged) < self._series(version) < numbers(self.oldest):
             raise ConfigError(f"{self.engine} {version} is too old: kvlift supports {self.supported}")
 
     def untested(self) -> str | None:
         """A warning, if the release is not one that kvlift was tested with."""
-        if numbers(self.oldest) <= self._series(version := self.installed() or "unknown") <= numbers(self.newest):
+        version = self.installed() or "unknown"
+        if numbers(self.oldest) <= self._series(version) <= numbers(self.newest):
             return None
         return (
             f"kvlift was tested with {self.engine} {self.supported}, and this is {version}. "
@@ -41,10 +46,12 @@ class Releases:
         )
 
     def _series(self, version: str) -> tuple[int, ...]:
-        return numbers(version)[: len(numbers(self.oldest))]
+        num_parts = len(numbers(self.oldest))
+        return numbers(version)[:num_parts]
 
 
 def numbers(version: str) -> tuple[int, ...]:
+    """A version in a form that can be compared: "0.36.1rc2" gives (0, 36, 1, 2)."""
     return tuple(map(int, re.findall(r"\d+", version)))
 
 
