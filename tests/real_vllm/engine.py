@@ -108,12 +108,12 @@ class Engine:
         self.frontend = self.llm.llm_engine
         self.scheduler = self.frontend.engine_core.engine_core.scheduler
         connector = self.scheduler.connector
-        self.half = connector and getattr(connector, "_connectors", [connector])[-1]._scheduler
+        self.kvlift = connector and getattr(connector, "_connectors", [connector])[-1]._scheduler
         self._seen = Counter()
 
     @property
     def chunk(self):
-        return self.half._chunk_tokens
+        return self.kvlift._chunk_tokens
 
     @property
     def log(self):
@@ -124,7 +124,7 @@ class Engine:
 
     def answers(self, prompts, params=None, **options):
         """Each prompt's greedy tokens with their logprobs."""
-        prompts = [{"prompt_token_ids": own} if isinstance(own, list) else own for own in prompts]
+        prompts = [{"prompt_token_ids": prompt} if isinstance(prompt, list) else prompt for prompt in prompts]
         outputs = self.llm.generate(prompts, params or sampling(), use_tqdm=False, **options)
         self.settle()
         return [*map(scored, outputs)]
@@ -145,7 +145,7 @@ class Engine:
         return counted["loaded_tokens[host]"]
 
     def assert_filled(self, tokens):
-        block = self.half.offload._groups[0].block_size
+        block = self.kvlift.offload._groups[0].block_size
         assert min(self.workers("filled_pages")) >= -(-tokens // block)
 
     def forget(self):
@@ -174,7 +174,9 @@ class Engine:
 
         def step():
             if not (done := condition()):
-                finished.update({own.request_id: scored(own) for own in self.frontend.step() if own.finished})
+                finished.update(
+                    {output.request_id: scored(output) for output in self.frontend.step() if output.finished}
+                )
             return done
 
         deadline = time.monotonic() + 300
@@ -191,10 +193,10 @@ class Engine:
         found = Counter()
         for metric in self.llm.get_metrics():
             if hasattr(metric, "value"):
-                own = [value for label, value in metric.labels.items() if label not in ("model_name", "engine")]
-                found[metric.name.removeprefix("vllm:").removeprefix("kvlift_") + "".join(f"[{v}]" for v in own)] += (
-                    metric.value
-                )
+                labels = [value for label, value in metric.labels.items() if label not in ("model_name", "engine")]
+                found[
+                    metric.name.removeprefix("vllm:").removeprefix("kvlift_") + "".join(f"[{v}]" for v in labels)
+                ] += metric.value
         return found
 
     def counted(self):
@@ -209,7 +211,7 @@ class Engine:
         assert (metrics["open_requests"], metrics["held_blocks"], metrics["leases"]) == (0, 0, 0)
         assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
         assert not self.scheduler.requests
-        assert not self.half._requests
+        assert not self.kvlift._requests
 
     def assert_exact_hit(self, prompt, hit, params=None, **options):
         """A hit from the host tier answers exactly as one from the device. Returns that answer."""

@@ -18,14 +18,14 @@ from kvlift.core.places import PAGE
 from kvlift.transfer.chunk import FRONT, MAGIC, ChunkFormat
 
 
-def worker_half():
+def connector_worker():
     connector = get_kv_transfer_group()
     return getattr(connector, "_connectors", [connector])[-1]._worker
 
 
 def stored_chunks():
     """Each chunk in the arena by its key, as long as the arena has evicted none."""
-    arena = np.frombuffer(worker_half().runner.worker._session._store.arena, np.uint8)
+    arena = np.frombuffer(connector_worker().runner.worker._session._store.arena, np.uint8)
     fronts = arena.reshape(-1, PAGE)[:, : len(MAGIC)]
     starts = PAGE * np.flatnonzero((fronts == list(MAGIC)).all(1))
     headers = {int(start): FRONT.unpack_from(arena, start) for start in starts}
@@ -72,11 +72,11 @@ class Inside(InWorker):
             self.get_model().model.layers[0].input_layernorm.weight.data *= factor
 
     def wipe_device(self):
-        for cache in worker_half().kv_caches.values():
+        for cache in connector_worker().kv_caches.values():
             cache.zero_()
 
     def wait_until_pinned(self):
-        arena = worker_half().runner.worker._mover._arena
+        arena = connector_worker().runner.worker._mover._arena
         arena.join()
         assert all(arena._pinned)
 
@@ -89,19 +89,21 @@ class Inside(InWorker):
 
     def pages(self):
         """A digest of each page that isn't empty."""
-        caches = [cache.contiguous().view(torch.uint8).cpu().numpy() for cache in worker_half().kv_caches.values()]
+        caches = [cache.contiguous().view(torch.uint8).cpu().numpy() for cache in connector_worker().kv_caches.values()]
         return [hashlib.md5(page).hexdigest() for cache in caches for page in cache if page.any()]
 
     def filled_pages(self):
-        return max(int(cache.flatten(1).any(1).sum()) for cache in worker_half().kv_caches.values())
+        return max(int(cache.flatten(1).any(1).sum()) for cache in connector_worker().kv_caches.values())
 
     def placeholder_is_empty(self):
-        return not any(cache[0].any() for cache in worker_half().kv_caches.values())
+        return not any(cache[0].any() for cache in connector_worker().kv_caches.values())
 
     def zero_store(self, group_id=None):
         """Zero the KV of all stored chunks, or of one group's, and leave their headers good."""
         shards = {
-            shard.space: shard for shard in worker_half().runner.worker.shards if group_id in (None, shard.group_id)
+            shard.space: shard
+            for shard in connector_worker().runner.worker.shards
+            if group_id in (None, shard.group_id)
         }
         for key, chunk in stored_chunks().items():
             if shard := shards.get(key[:16]):
@@ -120,7 +122,7 @@ class Inside(InWorker):
             ChunkFormat.inspect = lambda *_: None
 
     def fail_every(self, method, period):
-        mover, calls = worker_half().runner.worker._mover, count(1)
+        mover, calls = connector_worker().runner.worker._mover, count(1)
 
         def failing(*args):
             if next(calls) % period == 0:
@@ -131,23 +133,23 @@ class Inside(InWorker):
 
     def hold_saves(self):
         """Until `mend`."""
-        mover, self._mended = worker_half().runner.worker._mover, threading.Event()
+        mover, self._mended = connector_worker().runner.worker._mover, threading.Event()
         mover.stage = lambda *args: self._mended.wait() and type(mover).stage(mover, *args)
 
     def mend(self):
         getattr(self, "_mended", threading.Event()).set()
         for method in ("stage", "_load"):
-            vars(worker_half().runner.worker._mover).pop(method, None)
+            vars(connector_worker().runner.worker._mover).pop(method, None)
 
     def end_jobs_once_counted(self):
         """Let every job end just after vLLM has read the worker's counters."""
-        rank = worker_half().runner
-        take = rank.worker.metrics.take
-        rank.worker.metrics.take = lambda: (take(), rank.drain())[0]
+        runner = connector_worker().runner
+        take = runner.worker.metrics.take
+        runner.worker.metrics.take = lambda: (take(), runner.drain())[0]
 
     def slow_down(self, method, seconds, rank=None):
         """Delay a mover's saves ("stage") or the copies of its loads ("_load")."""
-        mover = worker_half().runner.worker._mover
+        mover = connector_worker().runner.worker._mover
         if rank in (None, self.rank):
             real = getattr(type(mover), method)
             setattr(mover, method, lambda *args: (time.sleep(seconds), real(mover, *args))[1])

@@ -95,7 +95,7 @@ def test_settings_and_code_that_change_the_kv_join_the_name(models, shared):
     layout = {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}
     assert visit(model, shared, lambda: os.environ.update(layout), additional_config={"steer": 1})[0] == {}
     first, *others = namespaces()
-    assert [sorted(first["differs"][own["id"]]) for own in others] == [
+    assert [sorted(first["differs"][other["id"]]) for other in others] == [
         ["code.ScaledLlama", "code.ScaledLlama.forward"],
         ["code.CustomOp.forward"],
         ["VLLM_SSM_CONV_STATE_LAYOUT", "additional_config.steer"],

@@ -126,8 +126,8 @@ def test_beside_another_connector(models):
     assert 'kv_load_failure_policy": ' not in engine.log
 
     # The other connector brings this request's KV, so kvlift neither offers any nor says "ask later".
-    answers, lookup = [], engine.half.lookup
-    engine.half.lookup = lambda *args: answers.append(lookup(*args)) or answers[-1]
+    answers, lookup = [], engine.kvlift.lookup
+    engine.kvlift.lookup = lambda *args: answers.append(lookup(*args)) or answers[-1]
     remote = sampling(extra_args={"kv_transfer_params": {"do_remote_prefill": True}})
     assert engine.hit(prompt, remote) == 0
     assert answers == [0]

@@ -46,7 +46,7 @@ def test_other_weights_or_rope_at_the_same_path(models, shared, tmp_path):
     os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
     assert visit(path, shared)[0] == 0
     first, *others = namespaces()
-    assert [first["differs"][own["id"]] for own in others] == [["config.rope_parameters.rope_theta"], ["weights"]]
+    assert [first["differs"][other["id"]] for other in others] == [["config.rope_parameters.rope_theta"], ["weights"]]
 
 
 @pytest.mark.cpu
@@ -78,7 +78,7 @@ def test_an_operator_sees_each_request_and_no_salt(models):
     eventually(lambda: reading()["total"]["tiers"]["host"]["read"]["mean_seconds"])
     (namespace,) = namespaces()
     clients = reading()["clients"]
-    assert [(own["engine"], own["namespace"]) for own in clients] == [("vLLM", namespace["id"])] * 2
+    assert [(client["engine"], client["namespace"]) for client in clients] == [("vLLM", namespace["id"])] * 2
     assert clients[1]["role"] == "scheduler"
     assert "tenant-7" not in engine.log + str(namespace)
 
@@ -98,7 +98,7 @@ def test_what_follows_a_reset_stays_with_that_engine(models, shared):
     after_a_reset()
     assert visit(models["llama"], shared)[0] == 0
     *reset, plain = namespaces()
-    assert [plain["differs"][own["id"]] for own in reset] == [["epoch"]] * 2
+    assert [plain["differs"][other["id"]] for other in reset] == [["epoch"]] * 2
 
 
 @pytest.mark.cpu
@@ -108,7 +108,7 @@ def test_salts_and_embeddings(models):
     engine = Engine(models["llama"], enable_prompt_embeds=True)
     embeddings = [torch.randn(4 * C + 1, 256, generator=torch.manual_seed(seed)).bfloat16() for seed in range(2)]
     prompts = [{"prompt_token_ids": PROMPT, "cache_salt": salt} for salt in ("a", "b", "../a/b", "ä")]
-    prompts += [PROMPT, *({"prompt_embeds": own} for own in embeddings)]
+    prompts += [PROMPT, *({"prompt_embeds": embedding} for embedding in embeddings)]
     assert [engine.hit(prompt) for prompt in prompts] == [0] * len(prompts)
     assert [engine.hit(prompt) for prompt in prompts] == [4 * C] * len(prompts)
 
@@ -129,8 +129,8 @@ def test_images():
 
     names = [f"{n % 10}{n // 100:062x}{n // 10 % 10}" for n in range(100_000)]
     found = [*map(with_image, names)]
-    assert {own[0] for own in found} == {digests(PROMPT)[0]}
-    assert len({digest for own in found for digest in own[1:]}) == 3 * len(names)
+    assert {chain[0] for chain in found} == {digests(PROMPT)[0]}
+    assert len({digest for chain in found for digest in chain[1:]}) == 3 * len(names)
     assert with_image(names[0], "another run") == found[0]
     one, other = (with_image("a client's uuid", run) for run in ("one run", "another run"))
     assert [a == b for a, b in zip(one, other, strict=True)] == [True, False, False, False]

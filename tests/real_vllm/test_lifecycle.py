@@ -13,7 +13,7 @@ pytestmark = pytest.mark.cpu
 
 
 def phases(engine):
-    return [request.phase for request in engine.half.offload._requests.values()]
+    return [request.phase for request in engine.kvlift.offload._requests.values()]
 
 
 @pytest.mark.parametrize("kind", ["llama", "window"])
@@ -79,7 +79,7 @@ def test_an_abort_in_any_state(models):
     prompt = tokens(2 * C + 1, "finishing")
     name = engine.add("finishing", prompt, sampling(1))
     engine.step_until(lambda: not engine.scheduler.requests)
-    assert engine.half.offload.has_jobs
+    assert engine.kvlift.offload.has_jobs
     engine.frontend.engine_core.abort_requests([name])
     engine.assert_clean()
     assert engine.hit(prompt) == 2 * C
@@ -116,7 +116,7 @@ def test_the_last_save_is_counted_before_the_engine_goes_idle(models):
     engine.workers("slow_down", "stage", 0.1)
     engine.workers("end_jobs_once_counted")
     # An answer that the store still owes would keep the engine stepping, and so hide a late count.
-    client, ask = engine.half._client, engine.half._client.request_changes
+    client, ask = engine.kvlift._client, engine.kvlift._client.request_changes
 
     def ask_and_wait(with_evictions):
         ask(with_evictions)
@@ -136,7 +136,7 @@ def test_a_failed_load_is_recomputed_from_the_bad_chunk_on(models, kind):
     """Case 10."""
     engine, prompt = Engine(models[kind], dtype="float32"), tokens(6 * C + 1)
     reference = engine.answer(prompt)
-    whole = [spec.lookback_tokens for spec in engine.half.offload._groups].index(None)
+    whole = [spec.lookback_tokens for spec in engine.kvlift.offload._groups].index(None)
     engine.workers("damage", 6 * whole + 2)
     answer, counted = engine.replay(prompt)
     assert_close([answer], [reference])
@@ -172,8 +172,8 @@ def test_a_store_that_is_killed_or_frozen_costs_recomputes_until_it_is_back(mode
     engine.forget()
     engine.add("looked up", prompt)
     engine.step_until(lambda: True)
-    (request,) = engine.half.offload._requests.values()
-    eventually(lambda: engine.half._client.poll_lookup(request.lookup.pending))
+    (request,) = engine.kvlift.offload._requests.values()
+    eventually(lambda: engine.kvlift._client.poll_lookup(request.lookup.pending))
     (store,) = stores()
     store.kill()
     eventually(lambda: store not in stores())
@@ -231,10 +231,10 @@ def test_a_reset_with_saves_in_flight(models):
         engine.llm.generate({"prompt_token_ids": prompt}, sampling(1))
         if cycle != 2:
             engine.frontend.step()
-        assert engine.half.offload.has_jobs
+        assert engine.kvlift.offload.has_jobs
         assert engine.llm.reset_prefix_cache(reset_connector=forgets)
         engine.assert_clean()
-        assert [engine.hit(own, sampling(1)) for own in (prompt, stored)] == [0 if forgets else 2 * C] * 2
+        assert [engine.hit(token_ids, sampling(1)) for token_ids in (prompt, stored)] == [0 if forgets else 2 * C] * 2
     assert engine.replay(stored)[0] == reference
     engine.assert_zeros_show(stored, reference)
 

@@ -34,7 +34,7 @@ def write_llava(path):
     transformers.LlavaForConditionalGeneration(config).bfloat16().save_pretrained(path)
     # As in published checkpoints, which is how vLLM reads them.
     tensors = load_file(file := path / "model.safetensors")
-    save_file({re.sub("^vision_tower.", r"\g<0>vision_model.", name): own for name, own in tensors.items()}, file)
+    save_file({re.sub("^vision_tower.", r"\g<0>vision_model.", name): tensor for name, tensor in tensors.items()}, file)
     words = WordLevel({"<image>" if n == IMAGE else f"w{n}": n for n in range(VOCABULARY)}, "w0")
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer(words), extra_special_tokens={"image_token": "<image>"}

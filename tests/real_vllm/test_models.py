@@ -20,7 +20,7 @@ recurrent = pytest.mark.skipif(
 def test_a_hit_is_exact_in_every_group(models, kind):
     engine, prompt = Engine(models[kind]), tokens(4 * C + 1)
     reference = engine.assert_exact_hit(prompt, 4 * C)
-    for group_id in range(len(engine.half.offload._groups)):
+    for group_id in range(len(engine.kvlift.offload._groups)):
         engine.workers("zero_store", group_id)
         answer, counted = engine.replay(prompt)
         assert counted["loaded_tokens[host]"] == 4 * C
@@ -100,7 +100,7 @@ def test_recurrent_state_is_resumed_at_a_chunk_and_bounds_the_hit(models):
     assert (counted["loaded_tokens[host]"], counted["missed_tokens[incomplete]"]) == (2 * chunk, chunk)
     assert engine.hit([*longer[: chunk + 1], 5]) == 0
     engine.assert_zeros_show(
-        prompt, reference, group_id=[spec.is_state for spec in engine.half.offload._groups].index(True)
+        prompt, reference, group_id=[spec.is_state for spec in engine.kvlift.offload._groups].index(True)
     )
 
 
@@ -131,7 +131,7 @@ def test_latent_kv_is_stored_once_and_restored_on_every_rank(models, ranks):
     assert engine.metrics()["kv_bytes"] == 4 * C * 576 * 2 * 2
     answer, counted = engine.replay(prompt, params)
     assert counted["loaded_tokens[host]"] == 4 * C
-    pages = 2 * 4 * C // engine.half.offload._groups[0].block_size
+    pages = 2 * 4 * C // engine.kvlift.offload._groups[0].block_size
     for before, after in zip(computed, engine.workers("pages"), strict=True):
         assert len(set(before) & set(after)) >= pages
     engine.assert_zeros_show(prompt, answer, params)

@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kvlift.engines.vllm.loaded_model import Fingerprint
-from kvlift.engines.vllm.weight_updates import WeightUpdates
+from kvlift.engines.vllm.loaded_model import RankFingerprint
+from kvlift.engines.vllm.weight_updates import WeightTracker
 from tests.real_vllm.engine import C, Engine, elsewhere, in_child, tokens
 
 PROMPT = tokens(4 * C + 1)
@@ -127,38 +127,38 @@ def test_an_update_of_one_rank_changes_the_keys_of_all(models):
     engine.assert_zeros_show(PROMPT, reference)
 
 
-@pytest.mark.parametrize("is_whole", [True, False])
+@pytest.mark.parametrize("covers_all_weights", [True, False])
 @pytest.mark.parametrize("seed", range(20))
-def test_whatever_the_order_of_calls_an_epoch_holds_one_models_kv(seed, is_whole):
-    """The weights are a number. A fingerprint that is not whole sees only whether it is odd."""
+def test_whatever_the_order_of_calls_an_epoch_holds_one_models_kv(seed, covers_all_weights):
+    """The weights are a number. A fingerprint that doesn't cover all of them sees only whether it is odd."""
     rng, weights, cached_kv, cached_images, saved = random.Random(seed), 0, set(), set(), {}
 
     def fingerprints(*_):
-        return [Fingerprint(str(weights if is_whole else weights % 2), is_whole, False, {})]
+        return [RankFingerprint(str(weights if covers_all_weights else weights % 2), covers_all_weights, False, {})]
 
     executor = SimpleNamespace(is_sleeping=False, collective_rpc=fingerprints)
-    updates = WeightUpdates("run", fingerprints(), named_by_files=True, caches_prefixes=True)
+    tracker = WeightTracker("run", fingerprints(), named_by_files=True, has_prefix_cache=True)
     for action in rng.choices(["update", "reset", "reset encoder", "text", "image"], k=300):
         if action == "update":
-            updates.doubt(executor)
+            tracker.note_possible_update(executor)
             weights = rng.randrange(3)
         elif action == "reset":
-            updates.doubt(executor)
-            updates.note_prefix_cache_reset()
+            tracker.note_possible_update(executor)
+            tracker.note_prefix_cache_reset()
             cached_kv.clear()
         elif action == "reset encoder":
-            updates.note_encoder_cache_reset()
+            tracker.note_encoder_cache_reset()
             cached_images.clear()
         else:
             has_media = action == "image"
-            updates.check()
-            updates.note_kv(has_media)
+            tracker.refresh()
+            tracker.note_kv(has_media)
             # A prompt builds on cached text. One with an image also builds on cached images, and on their KV.
-            sources = {weights} | {own for own, of_image in cached_kv if has_media or not of_image}
+            sources = {weights} | {source for source, of_image in cached_kv if has_media or not of_image}
             if has_media:
                 cached_images.add(weights)
                 sources |= cached_images
-            cached_kv |= {(own, has_media) for own in sources}
-            if updates.may_save(has_media):
-                assert sources == {saved.setdefault(updates.epoch, weights)}
+            cached_kv |= {(source, has_media) for source in sources}
+            if tracker.may_save(has_media):
+                assert sources == {saved.setdefault(tracker.epoch, weights)}
     assert {*saved.values()} == {0, 1, 2}

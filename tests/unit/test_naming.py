@@ -107,7 +107,7 @@ def test_an_unsafe_former_name_is_not_offered(model):
     assert name(model).former is None
 
 
-@given(st.binary() | st.recursive(st.integers() | st.none(), lambda own: st.lists(own, max_size=2)).map(json.dumps))
+@given(st.binary() | st.recursive(st.integers() | st.none(), lambda inner: st.lists(inner, max_size=2)).map(json.dumps))
 def test_any_header_will_do(tmp_path_factory, offsets):
     header = offsets if isinstance(offsets, bytes) else b'{"t": {"data_offsets": %b}}' % offsets.encode()
     file = tmp_path_factory.getbasetemp() / "any.bin"
@@ -139,11 +139,11 @@ def test_any_bit_and_any_swap_changes_a_fingerprint(device, monkeypatch):
     memory = memory.to("cuda" if device == "cuda" else "cpu")
     data = memory[: piece + 39]
     first = read(data)
-    for at in [0, piece - 1, piece, piece + 32, len(data) - 1, *rng.sample(range(len(data)), 4)]:
+    for offset in [0, piece - 1, piece, piece + 32, len(data) - 1, *rng.sample(range(len(data)), 4)]:
         bit = 1 << rng.randrange(8)
-        data[at] ^= bit
+        data[offset] ^= bit
         assert read(data) != first
-        data[at] ^= bit
+        data[offset] ^= bit
     memory[len(data)] ^= 1
     assert read(data) == read(data.clone()) == first
     for size in (8, 16 * 1024):

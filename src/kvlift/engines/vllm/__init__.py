@@ -15,7 +15,9 @@ def __getattr__(name: str) -> object:
     try:
         from kvlift.engines.vllm.connector import KVLiftConnector
     except ImportError as error:
-        if not (error.name or "").startswith("vllm."):
+        if not error.name or not error.name.startswith("vllm."):
             raise
-        raise missing_hook(f"module or name that could be imported ({error.msg.partition(' (')[0]})") from None
+        # The message ends with the module's path in brackets.
+        message = error.msg.partition(" (")[0]
+        raise missing_hook(f"module or name that could be imported ({message})") from None
     return KVLiftConnector

@@ -1,4 +1,4 @@
-"""Engines that kvlift can't serve, each refused in one line."""
+"""Refusing, each in one line, the engines that kvlift can't serve."""
 
 from typing import Any
 
@@ -8,39 +8,47 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from kvlift.errors import ConfigError
 
 
-def refuse_unservable(config: Any) -> None:
-    parallel, model = config.parallel_config, config.model_config
+def refuse_unservable(vllm_config: Any) -> None:
+    parallel = vllm_config.parallel_config
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
         raise ConfigError("kvlift can't serve context parallelism: drop it, or run without kvlift")
     # Data-parallel engines may well be on several hosts, since each has a scheduler of its own.
     if parallel.nnodes_within_dp > 1:
-        raise spans_hosts()
+        raise spans_hosts_error()
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         raise ConfigError("kvlift can't serve ranks that each run a scheduler: use another executor than torchrun's")
-    if _attends_both_ways(config):
+    if _attends_both_ways(vllm_config):
         raise ConfigError("kvlift can't serve a model whose tokens attend to later ones: run without kvlift")
-    if model.runner_type != "generate" and not config.cache_config.enable_prefix_caching:
+    if vllm_config.model_config.runner_type != "generate" and not vllm_config.cache_config.enable_prefix_caching:
         raise ConfigError("kvlift can't serve a model whose prefixes vLLM can't cache either: run without kvlift")
-    if (
-        model.enable_sleep_mode
-        and not envs.VLLM_ENABLE_V1_MULTIPROCESSING
-        and not hasattr(KVConnectorBase_V1, "unregister_kv_caches")
-    ):
+    if _sleeps_without_notice(vllm_config):
         raise ConfigError("an in-process vLLM 0.32 would fall asleep under kvlift's copies: use 0.33 or later")
 
 
-def _attends_both_ways(config: Any) -> bool:
-    """If so, a prefix's KV depends on what follows it. Only a worker's config has the layers."""
-    model = config.model_config
-    layers = config.compilation_config.static_forward_context.values()
+def spans_hosts_error() -> ConfigError:
+    return ConfigError("kvlift can't serve an engine whose workers span hosts: run without kvlift")
+
+
+def _attends_both_ways(vllm_config: Any) -> bool:
+    """Whether a prefix's KV depends on the tokens that follow it."""
+    model_config = vllm_config.model_config
+    # Only a worker's config has the layers.
+    layers = vllm_config.compilation_config.static_forward_context.values()
     return bool(
-        getattr(model, "is_diffusion", False)
-        or getattr(model.hf_text_config, "is_causal", True) is False
-        or config.attention_config.use_non_causal
-        or "PrefixLM" in str(config.scheduler_config.scheduler_cls)
-        or any("PrefixLM" in base.__name__ for layer in layers for base in type(layer).__mro__)
+        getattr(model_config, "is_diffusion", False)
+        or getattr(model_config.hf_text_config, "is_causal", True) is False
+        or vllm_config.attention_config.use_non_causal
+        or "PrefixLM" in str(vllm_config.scheduler_config.scheduler_cls)
+        or any(_is_prefix_lm_layer(layer) for layer in layers)
     )
 
 
-def spans_hosts() -> ConfigError:
-    return ConfigError("kvlift can't serve an engine whose workers span hosts: run without kvlift")
+def _is_prefix_lm_layer(layer: object) -> bool:
+    return any("PrefixLM" in base.__name__ for base in type(layer).__mro__)
+
+
+def _sleeps_without_notice(vllm_config: Any) -> bool:
+    """Whether vLLM may unmap its KV cache without first letting a connector finish its copies."""
+    is_in_process = not envs.VLLM_ENABLE_V1_MULTIPROCESSING
+    has_sleep_hook = hasattr(KVConnectorBase_V1, "unregister_kv_caches")
+    return bool(vllm_config.model_config.enable_sleep_mode) and is_in_process and not has_sleep_hook

@@ -1,9 +1,11 @@
 """The class that vLLM loads. vLLM makes one in the scheduler and one in each worker, and this routes their hooks."""
 
 import logging
+from contextlib import suppress
 from typing import Any
 
 from vllm.config import get_current_vllm_config_or_none
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
@@ -13,9 +15,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvlift.engines.releases import VLLM
-from kvlift.engines.vllm import launch, multi, plugin
-from kvlift.engines.vllm.attachment import settings_of
+from kvlift.engines.vllm import launch, patches, plugin
 from kvlift.engines.vllm.checks import refuse_unservable
+from kvlift.engines.vllm.engine_config import settings_of
 from kvlift.engines.vllm.groups import groups_of
 from kvlift.engines.vllm.messages import HandshakeMetadata, StepMetadata, WorkerMetadata
 from kvlift.engines.vllm.scheduler import ConnectorScheduler
@@ -175,16 +177,19 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
         return self.kvlift_scheduler
 
 
-def _log_warnings(config: Any) -> None:
+def _log_warnings(vllm_config: Any) -> None:
     untested_release = VLLM.untested()
     if untested_release:
         log.warning(untested_release)
     # Within a MultiConnector our own config is a child's, and only the parent's policy counts.
-    outer_config = get_current_vllm_config_or_none() or config
+    outer_config = get_current_vllm_config_or_none() or vllm_config
     if outer_config.kv_transfer_config.kv_load_failure_policy != "recompute":
         log.warning(
             'a load that fails will fail its request: add "kv_load_failure_policy": "recompute" to %s', launch.FLAG
         )
 
 
-multi.prepare()
+# A MultiConnector finds its children's stats classes by name alone. vLLM refuses a name that it already has.
+with suppress(ValueError):
+    KVConnectorFactory.register_connector(launch.CONNECTOR_NAME, launch.CONNECTOR_MODULE, launch.CONNECTOR_NAME)
+patches.replace_multi_connector_handshake()

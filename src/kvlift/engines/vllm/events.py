@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
-from itertools import groupby
 from typing import Any
 
 from vllm.distributed.kv_events import MEDIUM_CPU, BlockRemoved, BlockStored
@@ -11,82 +10,110 @@ from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys, maybe_co
 from kvlift.core.groups import GroupShard, KVGroupSpec
 from kvlift.core.keys import SPACE_BYTES
 
-Chunk = tuple[int, bytes]
-"""A lane and a digest."""
+ChunkId = tuple[int, bytes]
+"""kvlift's id of a group, and a chunk's digest."""
 
 
 class KVEventPublisher:
     """Announces the chunks that this engine saved, and takes each back once any shard of it has left the store."""
 
     def __init__(
-        self, lanes: Mapping[int, KVGroupSpec], shards: Sequence[GroupShard], pool: Any, saving: Set[Chunk]
+        self, groups: Mapping[int, KVGroupSpec], shards: Sequence[GroupShard], block_pool: Any, saving: Set[ChunkId]
     ) -> None:
-        self._group_ids, self._lanes = [*lanes], [*lanes.values()]
-        self._lane_of = {shard.space: shard.group_id for shard in shards}
-        self._hash_tokens: int = pool.hash_block_size
-        self._lookahead: int = getattr(pool, "num_hash_lookahead_tokens", 0)
-        self._announced: dict[Chunk, tuple[Any, ...]] = {}
+        """`groups` are by vLLM's group id. `saving` is a live view of the chunks that are on their way to the store."""
+        self._vllm_group_ids = [*groups]
+        self._specs = [*groups.values()]
+        self._group_id_by_space = {shard.space: shard.group_id for shard in shards}
+        self._tokens_per_hash: int = block_pool.hash_block_size
+        self._lookahead_tokens: int = getattr(block_pool, "num_hash_lookahead_tokens", 0)
         self._saving = saving
-        # Word of an eviction can overtake the last rank's word of the save.
-        self._gone_early: set[Chunk] = set()
+        self._announced: dict[ChunkId, tuple[Any, ...]] = {}
+        """vLLM's hashes of each announced chunk's blocks."""
+        self._evicted_while_saving: set[ChunkId] = set()
+        """The store's word of an eviction can overtake the last rank's word of the save."""
         self._events: list[Any] = []
 
-    def stored(self, request: Any, lane: int, chunks: Sequence[int], digests: Sequence[bytes]) -> None:
-        own = self._lanes[lane]
-        blocks: list[int] = []
+    def on_saved(self, request: Any, group_id: int, chunks: Sequence[int], digests: Sequence[bytes]) -> None:
+        spec = self._specs[group_id]
+        num_hashed_tokens = len(request.block_hashes) * self._tokens_per_hash
+        # One event can only describe consecutive blocks.
+        runs: list[range] = []
         for chunk, digest in zip(chunks, digests, strict=True):
-            end = (chunk + 1) * own.blocks_per_chunk
-            new = (lane, digest) not in self._announced and (lane, digest) not in self._gone_early
-            if new and self._is_hashed(request, lane, end - 1):
-                blocks += range(end - own.stored_blocks_per_chunk, end)
-                self._announced[lane, digest] = tuple(
-                    self._hash(request, lane, n) for n in blocks[-own.stored_blocks_per_chunk :]
-                )
-        # An event is a chain of neighbours.
-        for _, run in groupby(enumerate(blocks), lambda item: item[1] - item[0]):
-            self._events.append(self._chain(request, lane, [block for _, block in run]))
+            chunk_id = (group_id, digest)
+            if chunk_id in self._announced or chunk_id in self._evicted_while_saving:
+                continue
+            end_block = (chunk + 1) * spec.blocks_per_chunk
+            if end_block * spec.block_size > num_hashed_tokens:
+                continue
+            blocks = range(end_block - spec.stored_blocks_per_chunk, end_block)
+            self._announced[chunk_id] = tuple(self._block_hash(request, spec, block) for block in blocks)
+            if runs and runs[-1].stop == blocks.start:
+                runs[-1] = range(runs[-1].start, blocks.stop)
+            else:
+                runs.append(blocks)
+        for blocks in runs:
+            self._events.append(self._stored_event(request, group_id, blocks))
 
-    def evicted(self, keys: Iterable[bytes]) -> None:
-        gone = [(self._lane_of.get(key[:SPACE_BYTES], -1), key[SPACE_BYTES:]) for key in keys]
-        self._gone_early = {chunk for chunk in (*self._gone_early, *gone) if chunk in self._saving}
-        self._remove(gone)
+    def on_evicted(self, keys: Iterable[bytes]) -> None:
+        evicted = []
+        for key in keys:
+            # A shared store also evicts the chunks of other models.
+            group_id = self._group_id_by_space.get(key[:SPACE_BYTES])
+            if group_id is not None:
+                evicted.append((group_id, key[SPACE_BYTES:]))
+        candidates = self._evicted_while_saving.union(evicted)
+        self._evicted_while_saving = {chunk_id for chunk_id in candidates if chunk_id in self._saving}
+        self._remove(evicted)
 
     def clear(self) -> None:
+        """Take back all that was announced."""
         self._remove([*self._announced])
 
-    def take(self) -> list[Any]:
-        events, self._events = self._events, []
+    def take_events(self) -> list[Any]:
+        events = self._events
+        self._events = []
         return events
 
-    def _remove(self, chunks: Iterable[Chunk]) -> None:
-        gone: dict[int, list[Any]] = defaultdict(list)
-        for chunk in chunks:
-            if chunk in self._announced:
-                gone[self._group_ids[chunk[0]]] += self._announced.pop(chunk)
-        self._events += [BlockRemoved(hashes, MEDIUM_CPU, group_idx=group) for group, hashes in gone.items()]
+    def _remove(self, chunk_ids: Iterable[ChunkId]) -> None:
+        hashes_by_group: dict[int, list[Any]] = defaultdict(list)
+        for chunk_id in chunk_ids:
+            if chunk_id in self._announced:
+                group_id, _ = chunk_id
+                hashes_by_group[group_id] += self._announced.pop(chunk_id)
+        for group_id, block_hashes in hashes_by_group.items():
+            self._events.append(BlockRemoved(block_hashes, MEDIUM_CPU, group_idx=self._vllm_group_ids[group_id]))
 
-    def _is_hashed(self, request: Any, lane: int, block: int) -> bool:
-        return (block + 1) * self._lanes[lane].block_size <= len(request.block_hashes) * self._hash_tokens
+    def _block_hash(self, request: Any, spec: KVGroupSpec, block: int) -> Any:
+        """vLLM's hash of a request's prefix up to the end of its `block`th block."""
+        end_token = (block + 1) * spec.block_size
+        return maybe_convert_block_hash(request.block_hashes[end_token // self._tokens_per_hash - 1])
 
-    def _hash(self, request: Any, lane: int, block: int) -> Any:
-        end = (block + 1) * self._lanes[lane].block_size
-        return maybe_convert_block_hash(request.block_hashes[end // self._hash_tokens - 1])
-
-    def _chain(self, request: Any, lane: int, blocks: list[int]) -> Any:
-        size, lora = self._lanes[lane].block_size, request.lora_request
-        tokens, starts = request.all_token_ids, [block * size for block in blocks]
-        extras = [generate_block_hash_extra_keys(request, at, at + size, 0)[0] for at in starts]
+    def _stored_event(self, request: Any, group_id: int, blocks: range) -> Any:
+        spec = self._specs[group_id]
+        block_size = spec.block_size
+        token_ids = request.all_token_ids
+        starts = [block * block_size for block in blocks]
+        extra_keys = [generate_block_hash_extra_keys(request, start, start + block_size, 0)[0] for start in starts]
+        parent_block_hash = None
+        if blocks.start > 0:
+            parent_block_hash = self._block_hash(request, spec, blocks.start - 1)
+        lora_id = None
+        lora_name = None
+        if request.lora_request:
+            lora_id = request.lora_request.adapter_id
+            lora_name = request.lora_request.name
         event = BlockStored(
-            block_hashes=[self._hash(request, lane, block) for block in blocks],
-            parent_block_hash=self._hash(request, lane, blocks[0] - 1) if blocks[0] else None,
-            token_ids=tokens[starts[0] : starts[-1] + size],
-            block_size=size,
-            lora_id=lora and lora.adapter_id,
+            block_hashes=[self._block_hash(request, spec, block) for block in blocks],
+            parent_block_hash=parent_block_hash,
+            token_ids=token_ids[blocks.start * block_size : blocks.stop * block_size],
+            block_size=block_size,
+            lora_id=lora_id,
             medium=MEDIUM_CPU,
-            lora_name=lora and lora.name,
-            extra_keys=to_event_extra_keys(extras),
-            group_idx=self._group_ids[lane],
+            lora_name=lora_name,
+            extra_keys=to_event_extra_keys(extra_keys),
+            group_idx=self._vllm_group_ids[group_id],
         )
-        if self._lookahead:
-            event.lookahead_token_ids = [tokens[at + size : at + size + self._lookahead] for at in starts]
+        if self._lookahead_tokens:
+            ends = [start + block_size for start in starts]
+            event.lookahead_token_ids = [token_ids[end : end + self._lookahead_tokens] for end in ends]
         return event

@@ -1,11 +1,16 @@
-"""The name of a model: all that decides its KV besides a request's tokens, media and adapter, and the layout."""
+"""The name of a model: all that decides its KV besides a request's tokens, media and adapter, and the layout.
+
+The name is JSON text: an `_EngineDescription` as a list, followed by a dict of further facts if there are any.
+Stored chunks are found by that text, so neither the descriptions' fields nor their order may change.
+"""
 
 import json
 import logging
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 from vllm import envs
@@ -14,18 +19,18 @@ from kvlift.core import namespaces
 from kvlift.engines.naming.checkpoint import CheckpointName
 from kvlift.engines.releases import VLLM
 from kvlift.engines.vllm import modules
-from kvlift.engines.vllm.attachment import this_run
-from kvlift.engines.vllm.config_fields import CACHE, MEDIA, MODEL, changed_fields
+from kvlift.engines.vllm.config_fields import CACHE_FIELDS, MEDIA_FIELDS, MODEL_FIELDS, changed_fields
+from kvlift.engines.vllm.engine_config import draft_load_config, draft_model_config, run_name
+from kvlift.engines.vllm.loaded_model import VllmLoadedModel
 from kvlift.engines.vllm.variables import changed_variables
 
-if TYPE_CHECKING:
-    from kvlift.engines.vllm.loaded_model import LoadedModel
-
 ENGINE = "vLLM"
-BY_FINGERPRINT = "named by their fingerprint"
+_BY_FINGERPRINT = "named by their fingerprint"
 """In place of a checkpoint's name. The fingerprint is then in the prefix hashes."""
 
-_NOT_OF_THE_MODEL = ("_name_or_path", "transformers_version")
+_IGNORED_HF_CONFIG_KEYS = ("_name_or_path", "transformers_version")
+# These kinds of RoPE choose their frequencies by the longest context.
+_ROPE_BY_LENGTH = re.compile(r'"(longrope|su|dynamic)"')
 _FORMATS_THAT_CHOOSE_FILES = ("hf", "mistral", "npcache", "pt")
 # Kernels for different GPUs may order the scales within a page of any other dtype differently.
 _KV_DTYPES_WITHOUT_SCALES = ("auto", "bfloat16", "float16", "float32", "fp8", "fp8_e4m3", "fp8_e5m2")
@@ -34,146 +39,222 @@ log = logging.getLogger("kvlift")
 
 
 @dataclass(frozen=True)
-class ModelName:
+class VllmModelName:
     current: str
     former: str | None
     """Its name in release 07e2d2f, if the KV stored under that name is known to be this model's."""
     by_files: bool
     """False if the weights need their fingerprint to be told from others."""
-    origin: namespaces.EngineIdentity
+    identity: namespaces.EngineIdentity
+    """The parts of the name, for operators to compare."""
 
 
-def name_model(config: Any, loaded: "LoadedModel", is_whole: bool) -> ModelName:
-    """Call this in a worker that has loaded its model. `is_whole` is that of its fingerprint."""
-    target, draft = loaded.checkpoint_names()
-    checkpoints = [target, draft] if _draft_config(config) else [target]
-    stand_in = _stand_in(config, is_whole)
+class _ModelDescription(NamedTuple):
+    weights: str
+    hf_config: dict[str, object]
+    max_model_len: int | None
+    """None unless the KV depends on it."""
+    model_values: list[object]
+    media_values: list[object]
+
+
+class _EngineDescription(NamedTuple):
+    version: str | None
+    """A release of vLLM may change what the same pages mean."""
+    target: _ModelDescription
+    cache_values: list[object]
+    speculative_method: str | None
+    draft: _ModelDescription | None
+
+
+def name_model(vllm_config: Any, loaded: VllmLoadedModel, fingerprint_covers_all: bool) -> VllmModelName:
+    """Call this in a worker that has loaded its model. It waits until the checkpoints are hashed."""
+    checkpoints = loaded.checkpoint_names()
+    fallback_name = _name_without_files(vllm_config, fingerprint_covers_all)
     if not all(checkpoints):
-        whose = "this engine's alone" if stand_in != BY_FINGERPRINT else "keyed by their fingerprint"
-        log.info("kvlift can't name these weights by files, so their KV is %s: %r", whose, config.model_config.model)
+        outcome = "keyed by their fingerprint" if fallback_name == _BY_FINGERPRINT else "this engine's alone"
+        model_path = vllm_config.model_config.model
+        log.info("kvlift can't name these weights by files, so their KV is %s: %r", outcome, model_path)
+    weight_names = [checkpoint.current if checkpoint else fallback_name for checkpoint in checkpoints]
+    description = _describe_engine(vllm_config, weight_names)
 
-    facts = changed_fields(config) | changed_variables() | _loader_facts(config, checkpoints)
-    may_adopt = not facts and not _may_be_updated(config)
+    changed_settings = changed_fields(vllm_config) | changed_variables() | _loader_facts(vllm_config, checkpoints)
+    facts = dict(changed_settings)
     if loaded.foreign_code:
         facts["code"] = modules.source_digests(loaded.foreign_code)
-        may_adopt = may_adopt and all(map(modules.is_remote_code, loaded.foreign_code))
-    if scaled := _kv_dtypes_with_scales(config):
+    if _kv_dtypes_with_scales(vllm_config):
         facts["compute_capability"] = torch.cuda.get_device_capability()
-        may_adopt = may_adopt and not any("nvfp4" in dtype for dtype in scaled)
+    name_parts: list[object] = [*description]
+    if facts:
+        name_parts.append(facts)
 
-    description = _describe_engine(config, [own.current if own else stand_in for own in checkpoints])
-    former_names = [own.former for own in checkpoints if own and own.former]
-    may_adopt = may_adopt and len(former_names) == len(checkpoints)
-    return ModelName(
-        current=_text([*description, facts] if facts else description),
-        former=_text(_describe_engine(config, former_names)) if may_adopt else None,
+    former = None
+    # Release 07e2d2f had one name for all values of these settings.
+    if not changed_settings:
+        former = _former_name(vllm_config, loaded, checkpoints)
+    return VllmModelName(
+        current=_to_text(name_parts),
+        former=former,
         by_files=all(checkpoints),
-        origin=_origin(config, plain(description), plain(facts)),
+        identity=_engine_identity(vllm_config, description, facts),
     )
 
 
-def plain(value: object) -> Any:
-    """As a JSON value."""
+def to_json_value(value: object) -> Any:
+    """Turn tuples into lists, and keys and all that JSON has no type for into strings."""
     if isinstance(value, dict):
-        return {str(key): plain(own) for key, own in value.items()}
+        return {str(key): to_json_value(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [*map(plain, value)]
-    return value if isinstance(value, str | int | float | None) else str(value)
+        return [to_json_value(item) for item in value]
+    if isinstance(value, str | int | float | None):
+        return value
+    return str(value)
 
 
-def _draft_config(config: Any) -> Any:
-    return config.speculative_config and config.speculative_config.draft_model_config
+def _to_text(value: object) -> str:
+    return json.dumps(to_json_value(value), sort_keys=True)
 
 
-def _stand_in(config: Any, is_whole: bool) -> str:
-    """The name of weights that have no files. A fingerprint covers no processor config and no remote code."""
-    model = config.model_config
-    needs_files = model.multimodal_config or model.trust_remote_code
-    return BY_FINGERPRINT if is_whole and not needs_files else this_run(config)
+def _name_without_files(vllm_config: Any, fingerprint_covers_all: bool) -> str:
+    """What stands in for a checkpoint's name if its files can't name it."""
+    model_config = vllm_config.model_config
+    # A fingerprint covers no processor config and no remote code.
+    needs_files = model_config.multimodal_config or model_config.trust_remote_code
+    if fingerprint_covers_all and not needs_files:
+        return _BY_FINGERPRINT
+    return run_name(vllm_config)
 
 
-def _loader_facts(config: Any, checkpoints: list[CheckpointName | None]) -> dict[str, object]:
-    """The load settings that decide which of a checkpoint's files are read."""
-    facts: dict[str, object] = {}
-    speculative = config.speculative_config
-    draft_load = (speculative and speculative.draft_load_config) or config.load_config
-    parts = [("", config.model_config, config.load_config), ("draft.", _draft_config(config), draft_load)]
-    for checkpoint, (prefix, model, load) in zip(checkpoints, parts, strict=False):
-        if not checkpoint:
-            continue
-        chooses = checkpoint.has_two_sets_of_weights
-        if not os.path.exists(model.model):
-            # The hub may have more files than were downloaded.
-            chooses = load.load_format != "auto" and (chooses or load.load_format in _FORMATS_THAT_CHOOSE_FILES)
-        if chooses:
-            facts[f"{prefix}load_format"] = load.load_format
-        extra = load.model_loader_extra_config
-        if isinstance(extra, dict) and "pattern" in extra:
-            facts[f"{prefix}load_pattern"] = extra["pattern"]
+def _describe_engine(vllm_config: Any, weight_names: Sequence[str]) -> _EngineDescription:
+    """`weight_names` has the name of the target's weights, and then that of the drafter's if there is one."""
+    speculative_method = None
+    if vllm_config.speculative_config:
+        speculative_method = vllm_config.speculative_config.method
+    draft = None
+    draft_config = draft_model_config(vllm_config)
+    if draft_config:
+        draft = _describe_model(draft_config, weight_names[1])
+    return _EngineDescription(
+        version=VLLM.installed(),
+        target=_describe_model(vllm_config.model_config, weight_names[0]),
+        cache_values=_values_of(vllm_config.cache_config, CACHE_FIELDS),
+        speculative_method=speculative_method,
+        draft=draft,
+    )
+
+
+def _describe_model(model_config: Any, weights: str) -> _ModelDescription:
+    all_entries = model_config.hf_config.to_dict()
+    hf_config = {key: value for key, value in all_entries.items() if key not in _IGNORED_HF_CONFIG_KEYS}
+    max_model_len = None
+    if _ROPE_BY_LENGTH.search(_to_text(hf_config)):
+        max_model_len = model_config.max_model_len
+    return _ModelDescription(
+        weights,
+        hf_config,
+        max_model_len,
+        model_values=_values_of(model_config, MODEL_FIELDS),
+        media_values=_values_of(model_config.multimodal_config, MEDIA_FIELDS),
+    )
+
+
+def _values_of(config: object, field_names: tuple[str, ...]) -> list[object]:
+    return [getattr(config, name, None) for name in field_names]
+
+
+def _loader_facts(vllm_config: Any, checkpoints: Sequence[CheckpointName | None]) -> dict[str, object]:
+    """The load settings that decide which files are read, of the target's checkpoint and of the drafter's."""
+    facts = _file_choice(checkpoints[0], vllm_config.model_config, vllm_config.load_config)
+    draft_config = draft_model_config(vllm_config)
+    if draft_config:
+        draft_facts = _file_choice(checkpoints[1], draft_config, draft_load_config(vllm_config))
+        for name, value in draft_facts.items():
+            facts[f"draft.{name}"] = value
     return facts
 
 
-def _may_be_updated(config: Any) -> bool:
-    """Whether the engine is set up for changing its weights. Release 07e2d2f kept their KV under the old name."""
+def _file_choice(checkpoint: CheckpointName | None, model_config: Any, load_config: Any) -> dict[str, object]:
+    if not checkpoint:
+        return {}
+    facts: dict[str, object] = {}
+    if _format_chooses_files(checkpoint, model_config.model, load_config.load_format):
+        facts["load_format"] = load_config.load_format
+    extra_config = load_config.model_loader_extra_config
+    if isinstance(extra_config, dict) and "pattern" in extra_config:
+        facts["load_pattern"] = extra_config["pattern"]
+    return facts
+
+
+def _format_chooses_files(checkpoint: CheckpointName, model_path: str, load_format: str) -> bool:
+    if os.path.exists(model_path):
+        return checkpoint.has_two_sets_of_weights
+    # The hub may have more files than were downloaded.
+    if load_format == "auto":
+        return False
+    return checkpoint.has_two_sets_of_weights or load_format in _FORMATS_THAT_CHOOSE_FILES
+
+
+def _kv_dtypes_with_scales(vllm_config: Any) -> set[str]:
+    """The dtypes of the layers on a GPU whose pages hold scales besides the KV."""
+    if vllm_config.device_config.device_type != "cuda":
+        return set()
+    layers = vllm_config.compilation_config.static_forward_context.values()
+    dtypes = {str(getattr(layer, "kv_cache_dtype", "auto")).removeprefix("torch.") for layer in layers}
+    return dtypes.difference(_KV_DTYPES_WITHOUT_SCALES)
+
+
+def _former_name(vllm_config: Any, loaded: VllmLoadedModel, checkpoints: Sequence[CheckpointName | None]) -> str | None:
+    """The model's name in release 07e2d2f. None if other KV may have been stored under that name too."""
+    # That release kept the KV of updated weights under the old name.
+    if _is_set_up_for_updates(vllm_config):
+        return None
+    if not all(modules.is_remote_code(code) for code in loaded.foreign_code):
+        return None
+    if any("nvfp4" in dtype for dtype in _kv_dtypes_with_scales(vllm_config)):
+        return None
+    weight_names = []
+    for checkpoint in checkpoints:
+        if not checkpoint or not checkpoint.former:
+            return None
+        weight_names.append(checkpoint.former)
+    return _to_text(_describe_engine(vllm_config, weight_names))
+
+
+def _is_set_up_for_updates(vllm_config: Any) -> bool:
+    """Whether the engine has any means of changing its weights."""
     return bool(
-        config.weight_transfer_config
-        or config.parallel_config.worker_extension_cls
-        or config.model_config.enable_sleep_mode
+        vllm_config.weight_transfer_config
+        or vllm_config.parallel_config.worker_extension_cls
+        or vllm_config.model_config.enable_sleep_mode
         or envs.VLLM_SERVER_DEV_MODE
         or envs.VLLM_ALLOW_INSECURE_SERIALIZATION
     )
 
 
-def _kv_dtypes_with_scales(config: Any) -> set[str]:
-    if config.device_config.device_type != "cuda":
-        return set()
-    layers = config.compilation_config.static_forward_context.values()
-    dtypes = {str(getattr(layer, "kv_cache_dtype", "auto")).removeprefix("torch.") for layer in layers}
-    return dtypes.difference(_KV_DTYPES_WITHOUT_SCALES)
+def _engine_identity(
+    vllm_config: Any, description: _EngineDescription, facts: dict[str, object]
+) -> namespaces.EngineIdentity:
+    """Label each part of a model's name, as `kvlift stats` shows them."""
+    run = run_name(vllm_config)
+    fields = {
+        "version": description.version,
+        **facts,
+        **_model_fields(description.target, run),
+        **dict(zip(CACHE_FIELDS, description.cache_values, strict=True)),
+        "speculative_method": description.speculative_method,
+        "draft": _model_fields(description.draft, run) if description.draft else None,
+    }
+    served_names = vllm_config.model_config.served_model_name
+    if isinstance(served_names, str):
+        served_names = [served_names]
+    return namespaces.EngineIdentity(ENGINE, run, to_json_value(fields), aliases=served_names or [])
 
 
-def _describe_engine(config: Any, weights: list[str]) -> list[object]:
-    """`weights` has the target's name, and the drafter's if there is one."""
-    speculative, draft = config.speculative_config, _draft_config(config)
-    return [
-        # A release may change what the same pages mean.
-        VLLM.installed(),
-        _describe_model(config.model_config, weights[0]),
-        _pick(config.cache_config, CACHE),
-        speculative and speculative.method,
-        draft and _describe_model(draft, weights[1]),
-    ]
-
-
-def _describe_model(model: Any, weights: str) -> list[object]:
-    settings = {key: value for key, value in model.hf_config.to_dict().items() if key not in _NOT_OF_THE_MODEL}
-    # These kinds of RoPE choose their frequencies by the longest context.
-    by_length = re.search(r'"(longrope|su|dynamic)"', _text(settings)) and model.max_model_len
-    return [weights, settings, by_length, _pick(model, MODEL), _pick(model.multimodal_config, MEDIA)]
-
-
-def _origin(config: Any, description: list[Any], facts: dict[str, object]) -> namespaces.EngineIdentity:
-    """The parts of a name, by their names, for operators to compare."""
-    run = this_run(config)
-
-    def named(weights: str, settings: object, by_length: object, own: list[object], media: list[object]) -> Any:
-        return {
-            "weights": namespaces.private(run) if weights == run else weights,
-            **dict(zip(MODEL + MEDIA, own + media, strict=True)),
-            "max_model_len": by_length,
-            "config": settings,
-        }
-
-    version, model, cache, method, draft = description
-    fields = {"version": version, **facts, **named(*model), **dict(zip(CACHE, cache, strict=True))}
-    fields |= {"speculative_method": method, "draft": draft and named(*draft)}
-    served = config.model_config.served_model_name
-    return namespaces.EngineIdentity(ENGINE, run, fields, aliases=[served] if isinstance(served, str) else served or [])
-
-
-def _pick(source: object, names: tuple[str, ...]) -> list[object]:
-    return [getattr(source, name, None) for name in names]
-
-
-def _text(value: object) -> str:
-    return json.dumps(plain(value), sort_keys=True)
+def _model_fields(model: _ModelDescription, run: str) -> dict[str, object]:
+    return {
+        "weights": namespaces.private(run) if model.weights == run else model.weights,
+        **dict(zip(MODEL_FIELDS, model.model_values, strict=True)),
+        **dict(zip(MEDIA_FIELDS, model.media_values, strict=True)),
+        "max_model_len": model.max_model_len,
+        "config": model.hf_config,
+    }

@@ -1,4 +1,4 @@
-"""Attaching kvlift to vLLM's arguments, beside whatever connector they already name."""
+"""Attaching kvlift to vLLM's arguments, beside whatever connector the user has already named."""
 
 import json
 import re
@@ -11,11 +11,12 @@ from kvlift.engines.arguments import as_options, config_file_options, last_value
 from kvlift.errors import ConfigError
 
 FLAG = "--kv-transfer-config"
-NAME, MODULE = "KVLiftConnector", "kvlift.engines.vllm"
+CONNECTOR_NAME = "KVLiftConnector"
+CONNECTOR_MODULE = "kvlift.engines.vllm"
 
 _OFFLOADING_FLAG = "--kv-offloading-size"
 # vLLM takes any abbreviation that is unambiguous.
-_SHORTEST = {FLAG: "--kv-t", _OFFLOADING_FLAG: "--kv-offloading-s"}
+_SHORTEST_ABBREVIATION = {FLAG: "--kv-t", _OFFLOADING_FLAG: "--kv-offloading-s"}
 # Dynamo's launcher takes the defaults of vLLM's options from this file.
 _DYNAMO_FILE = "--engine-config-json"
 # These fields choose and configure one connector. The engine reads all others from the outermost config.
@@ -25,8 +26,8 @@ _CONNECTOR_FIELDS = ("kv_connector", "kv_connector_module_path", "kv_connector_e
 def transfer_config(**settings: object) -> dict[str, Any]:
     """The `kv_transfer_config` that attaches kvlift with these settings, as in `vllm.LLM(model, ...)`."""
     return {
-        "kv_connector": NAME,
-        "kv_connector_module_path": MODULE,
+        "kv_connector": CONNECTOR_NAME,
+        "kv_connector_module_path": CONNECTOR_MODULE,
         "kv_role": "kv_both",
         "kv_load_failure_policy": "recompute",
         "kv_connector_extra_config": for_engine(settings),
@@ -34,53 +35,64 @@ def transfer_config(**settings: object) -> dict[str, Any]:
 
 
 def attach(arguments: Sequence[str], settings: Mapping[str, object]) -> list[str]:
-    """vLLM's `arguments` with one --kv-transfer-config, which takes the place of the user's own."""
+    """vLLM's `arguments` with one --kv-transfer-config, which holds both kvlift and the user's connectors."""
     if "--omni" in arguments:
         raise ConfigError("--omni starts vLLM-Omni, which kvlift can't attach to: drop it, or `kvlift run`")
-    kept, from_flags = _take_transfer_config(arguments)
-    from_files = _transfer_config_in_files(arguments)
-    theirs = from_files if from_flags is None else from_flags
+    other_arguments, given = _take_transfer_config(arguments)
+    # The files are checked even if a flag overrides them.
+    given_in_files = _transfer_config_in_files(arguments)
+    if given is None:
+        given = given_in_files
+    user_config = {}
     # vLLM reads these two texts as no config.
-    joined = _join({} if theirs in (None, "", "None") else _as_object(theirs), transfer_config(**settings))
-    return with_options(kept, [FLAG, json.dumps(joined)])
+    if given not in (None, "", "None"):
+        user_config = _as_object(given)
+    joined_config = _join(user_config, transfer_config(**settings))
+    return with_options(other_arguments, [FLAG, json.dumps(joined_config)])
 
 
 def _take_transfer_config(arguments: Sequence[str]) -> tuple[list[str], object]:
-    """The other arguments, and the transfer config that the flags give, if any."""
-    kept: list[str] = []
-    whole: str | None = None
-    dotted: dict[str, Any] = {}
+    """Split the arguments into those of other options, and the transfer config that the flags give, if any."""
+    other_arguments: list[str] = []
+    whole_config: str | None = None
+    dotted_config: dict[str, Any] = {}
     words = iter(arguments)
     for word in words:
         option, equals, value = word.partition("=")
         flag, *keys = option.split(".")
         if _abbreviates(flag, _OFFLOADING_FLAG):
-            raise _offloading(flag)
+            raise _offloading_error(flag)
         if not _abbreviates(flag, FLAG):
-            kept.append(word)
+            other_arguments.append(word)
             continue
-        if not equals and (value := next(words, "--")).startswith("--"):
-            raise ConfigError(f"{option} needs a value")
+        if not equals:
+            next_word = next(words, None)
+            if next_word is None or next_word.startswith("--"):
+                raise ConfigError(f"{option} needs a value")
+            value = next_word
         if keys:
-            _merge(dotted, _nested(keys, value))
+            _merge(dotted_config, _nested_config(keys, value))
         else:
-            whole = value
-    if dotted and whole:
+            whole_config = value
+    if dotted_config and whole_config:
         raise ConfigError(f"{FLAG} is given both whole and by dotted keys, and vLLM would drop one: use one form")
-    return kept, dotted or whole
+    return other_arguments, dotted_config or whole_config
 
 
 def _transfer_config_in_files(arguments: Sequence[str]) -> object:
+    """The transfer config in the file of `--config`, or else in Dynamo's. None if neither has one."""
     found = None
-    for option, value in [*_dynamo_file_options(arguments).items(), *config_file_options(arguments).items()]:
+    options = [*_dynamo_file_options(arguments).items(), *config_file_options(arguments).items()]
+    for option, value in options:
         flag, dot, _ = option.partition(".")
+        key = flag[2:]
         if _abbreviates(flag, _OFFLOADING_FLAG):
-            raise _offloading(f"{flag[2:]} in the engine's file")
+            raise _offloading_error(f"{key} in the engine's file")
         if not _abbreviates(flag, FLAG):
             continue
         if dot:
             raise ConfigError(
-                f"vLLM would let the dotted keys of {flag[2:]} in --config replace kvlift's connector: "
+                f"vLLM would let the dotted keys of {key} in --config replace kvlift's connector: "
                 f"indent them under one key, `{FLAG[2:]}:`"
             )
         found = value
@@ -88,72 +100,97 @@ def _transfer_config_in_files(arguments: Sequence[str]) -> object:
 
 
 def _dynamo_file_options(arguments: Sequence[str]) -> dict[str, Any]:
-    if (path := last_value(arguments, _DYNAMO_FILE)) is None:
+    path = last_value(arguments, _DYNAMO_FILE)
+    if path is None:
         return {}
     source = f"{_DYNAMO_FILE}: {path!r}"
     try:
-        return as_options(json.loads(read_option_file(_DYNAMO_FILE, path)), source)
+        table = json.loads(read_option_file(_DYNAMO_FILE, path))
+        return as_options(table, source)
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{source} is not valid JSON: {error}") from None
 
 
 def _abbreviates(word: str, flag: str) -> bool:
     word = word.replace("_", "-")
-    return word.startswith(_SHORTEST[flag]) and flag.startswith(word)
+    return word.startswith(_SHORTEST_ABBREVIATION[flag]) and flag.startswith(word)
 
 
-def _join(theirs: dict[str, Any], ours: dict[str, Any]) -> dict[str, Any]:
-    """The user's transfer config with kvlift's connector in it."""
-    name = theirs.get("kv_connector")
-    extra = _as_object(theirs.get("kv_connector_extra_config", {}))
-    children = extra.get("connectors", []) if name == "MultiConnector" else [theirs]
-    if not isinstance(children, list) or any(_as_object(child).get("kv_connector") == NAME for child in children):
-        raise ConfigError(f"{FLAG} already names {NAME}, or has no list of connectors: drop it, or `kvlift run`")
-    engine_wide = {key: value for key, value in theirs.items() if key not in _CONNECTOR_FIELDS and value is not None}
-    if not name:
-        return ours | engine_wide
-    if name != "MultiConnector":
+def _join(user_config: dict[str, Any], kvlift_config: dict[str, Any]) -> dict[str, Any]:
+    """The user's transfer config with kvlift's connector in it. It is a MultiConnector if the user named another."""
+    connector_name = user_config.get("kv_connector")
+    extra_config = _as_object(user_config.get("kv_connector_extra_config", {}))
+    if connector_name == "MultiConnector":
+        children = extra_config.get("connectors", [])
+        multi_extra_config = extra_config
+    else:
         # A child that repeats the engine's id is an error to vLLM 0.32.
-        children = [{key: value for key, value in theirs.items() if key != "engine_id"}]
-        extra = {}
+        children = [{key: value for key, value in user_config.items() if key != "engine_id"}]
+        multi_extra_config = {}
+    if not isinstance(children, list) or any(_is_kvlift(child) for child in children):
+        raise ConfigError(
+            f"{FLAG} already names {CONNECTOR_NAME}, or has no list of connectors: drop it, or `kvlift run`"
+        )
+    engine_wide_fields = {}
+    for key, value in user_config.items():
+        if key not in _CONNECTOR_FIELDS and value is not None:
+            engine_wide_fields[key] = value
+    if not connector_name:
+        return kvlift_config | engine_wide_fields
     # vLLM spares a pure consumer its prefill workspaces, so that role stays. A producer must become a consumer too:
     # only then are a finished request's blocks kept from a load while a step still writes them.
-    role = "kv_consumer" if theirs.get("kv_role") == "kv_consumer" else "kv_both"
+    role = "kv_consumer" if user_config.get("kv_role") == "kv_consumer" else "kv_both"
     return {
         "kv_connector": "MultiConnector",
         "kv_load_failure_policy": "recompute",
-        **engine_wide,
+        **engine_wide_fields,
         "kv_role": role,
         # The first connector with a hit serves it, and a prefill done elsewhere is never shorter than ours.
-        "kv_connector_extra_config": extra | {"connectors": [*children, ours]},
+        "kv_connector_extra_config": multi_extra_config | {"connectors": [*children, kvlift_config]},
     }
 
 
-def _nested(keys: list[str], text: str) -> Any:
+def _is_kvlift(child_config: object) -> bool:
+    return _as_object(child_config).get("kv_connector") == CONNECTOR_NAME
+
+
+def _nested_config(keys: list[str], text: str) -> dict[str, Any]:
     """What vLLM makes of `--flag.a.b TEXT`, or of `--flag.a.b+ ITEM,ITEM`."""
-    *outer, last = keys
-    value: dict[str, Any] = {last[:-1]: text.split(",")} if last.endswith("+") else {last: _dotted_value(text)}
-    for key in reversed(outer):
-        value = {key: value}
-    return value
+    *outer_keys, last_key = keys
+    config: dict[str, Any] = {}
+    if last_key.endswith("+"):
+        config[last_key.removesuffix("+")] = text.split(",")
+    else:
+        config[last_key] = _parse_dotted_value(text)
+    for key in reversed(outer_keys):
+        config = {key: config}
+    return config
 
 
-def _dotted_value(text: str) -> object:
-    """JSON, else a number such as 80g (decimal) or 80G (binary), else the text itself."""
+def _parse_dotted_value(text: str) -> object:
+    """vLLM reads the value of a dotted key as JSON, or else as a number, or else as the text itself."""
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     with suppress(ValueError, OverflowError):
-        if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT])", text.strip())):
-            return int(text)
-        number, unit = match.groups()
-        power = "kmgt".index(unit.lower()) + 1
-        return int(float(number) * 1000**power) if unit.islower() else int(number) * 1024**power
+        return _parse_number(text)
     return text
 
 
-def _merge(config: dict[str, Any], more: dict[str, Any]) -> None:
-    """As vLLM merges dotted keys: objects key by key, and lists end to end."""
-    for key, value in more.items():
+def _parse_number(text: str) -> int:
+    """Read a whole number, or one with a unit such as 80g (decimal) or 80G (binary)."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT])", text.strip())
+    if not match:
+        return int(text)
+    number, unit = match.groups()
+    power = "kmgt".index(unit.lower()) + 1
+    if unit.islower():
+        return int(float(number) * 1000**power)
+    return int(int(number) * 1024**power)
+
+
+def _merge(config: dict[str, Any], addition: dict[str, Any]) -> None:
+    """Add to `config` as vLLM merges dotted keys: objects key by key, and lists end to end."""
+    for key, value in addition.items():
         if isinstance(value, dict) and isinstance(config.get(key), dict):
             _merge(config[key], value)
         elif isinstance(value, list) and isinstance(config.get(key), list):
@@ -163,8 +200,10 @@ def _merge(config: dict[str, Any], more: dict[str, Any]) -> None:
 
 
 def _as_object(value: object) -> dict[str, Any]:
+    """A JSON object, from its text or from a value that a YAML file gave."""
     try:
-        parsed = json.loads(value if isinstance(value, str) else json.dumps(value))
+        text = value if isinstance(value, str) else json.dumps(value)
+        parsed = json.loads(text)
     except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(f"{FLAG} is not valid JSON: {error}") from None
     if not isinstance(parsed, dict):
@@ -172,5 +211,5 @@ def _as_object(value: object) -> dict[str, Any]:
     return parsed
 
 
-def _offloading(what: str) -> ConfigError:
-    return ConfigError(f"{what} would put vLLM's own offloader in kvlift's place: drop it, and set host_size")
+def _offloading_error(option: str) -> ConfigError:
+    return ConfigError(f"{option} would put vLLM's own offloader in kvlift's place: drop it, and set host_size")

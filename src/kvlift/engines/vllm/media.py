@@ -11,16 +11,20 @@ from typing import Any
 _CONTENT_HASH = re.compile(r"([0-9a-f]+:)?(content:)?[0-9a-f]{64}")
 
 
-def with_run(uuids: Mapping[str, Sequence[str | None] | None], run: str) -> dict[str, list[str | None]]:
-    """For the front end. vLLM may hash a uuid, after which it looks like a content hash, so the run goes in first."""
-    return {
-        modality: [None if uuid is None else f"{uuid} {run}" for uuid in own]
-        for modality, own in uuids.items()
-        if own is not None
-    }
+def uuids_with_run(uuids: Mapping[str, Sequence[str | None] | None], run: str) -> dict[str, list[str | None]]:
+    """Add the run's name to each of a client's uuids, which are given by modality.
+
+    The front end must do this, because vLLM may go on to hash a uuid, after which it looks like a content hash.
+    """
+    private_uuids = {}
+    for modality, item_uuids in uuids.items():
+        if item_uuids is not None:
+            private_uuids[modality] = [None if uuid is None else f"{uuid} {run}" for uuid in item_uuids]
+    return private_uuids
 
 
 def first_uuid_offset(request: Any) -> int | None:
-    """For uuids that came another way: the position, in tokens, of the first item that has no content hash."""
-    unnamed = (own for own in request.mm_features or () if not _CONTENT_HASH.match(own.identifier))
-    return min((own.mm_position.offset for own in unnamed), default=None)
+    """The position, in tokens, of the first item that has no content hash. Its uuid may have bypassed the front end."""
+    features = request.mm_features or ()
+    offsets = [feature.mm_position.offset for feature in features if not _CONTENT_HASH.match(feature.identifier)]
+    return min(offsets, default=None)

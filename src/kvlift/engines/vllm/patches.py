@@ -1,54 +1,79 @@
-"""The methods of vLLM that kvlift wraps, because no connector hook passes the model or tells of an update.
+"""Every method of vLLM that kvlift wraps, replaces or adds. No other file changes vLLM.
 
-Each wrapper takes the original method first. In an engine without kvlift, it calls that and does nothing else.
-It passes on all arguments, whatever a later release may add.
+Most are here because no connector hook passes the model, or tells of an update to it.
+
+    In every process, by `install`                  So that
+      VllmConfig._resolve_mm_embedding_inputs         kvlift's role doesn't let clients send raw embeddings
+      BaseRenderer._process_mm_uuids                  media is keyed by its content, or else by this run
+      WorkerWrapperBase.init_device                   the checkpoint is listed before it is loaded
+      EngineCore.collective_rpc, .wake_up,            the weights are fingerprinted again after a possible update
+        .reset_prefix_cache
+      EngineCore.reset_encoder_cache                  saves resume once the old weights' encoder outputs are gone
+      EngineCore.add_lora, .remove_lora               an adapter is keyed by the files that the workers read
+    In a worker that has kvlift
+      Worker.kvlift_fingerprint (added)               the scheduler can ask for the weights' fingerprint
+      utils.dispatch_cpu_unquantized_gemm             a CPU's weights are hashed before a kernel library takes them
+      the LoRA manager's add_adapter                  adapters that bypass the engine core are noticed
+    In a scheduler that has kvlift
+      the KVCacheManager's reset_prefix_cache         a save under way doesn't make a reset fail
+    Wherever the connector is imported, before vLLM 0.35
+      MultiConnector.get_handshake_metadata,          each child gets its own workers' handshake
+        .set_xfer_handshake_metadata_pp_aware
+
+Each wrapper takes the original method first, and passes on all arguments, whatever a later release may add.
+In an engine without kvlift, those of `install` call the original and do nothing else.
 """
 
 import functools
 import inspect
 import pkgutil
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from kvlift.engines.vllm import media
-from kvlift.engines.vllm.attachment import other_connectors, own_config, schedulers_of, this_run
+from kvlift.engines.vllm.engine_config import has_kvlift, other_connectors, run_name
 
-Original = Callable[..., Any]
+# Every process of vLLM imports this file early on, so the modules that import vLLM or torch wait until they are used.
+if TYPE_CHECKING:
+    from kvlift.engines.vllm.block_pool import HeldBlocks
+    from kvlift.engines.vllm.messages import MultiHandshakeMetadata
+    from kvlift.engines.vllm.scheduler import ConnectorScheduler
+
+Method = Callable[..., Any]
 
 FINGERPRINT_METHOD = "kvlift_fingerprint"
 # vLLM makes these calls itself.
 _CALLS_THAT_CHANGE_NO_WEIGHTS = ("compute_weight_checksums", "flush_aux_output", "has_incomplete_weight_update")
 
-_CONFIG = "vllm.config.vllm:VllmConfig"
-_CORE = "vllm.v1.engine.core:EngineCore"
-_WORKER = "vllm.v1.worker.worker_base:WorkerWrapperBase"
-_RENDERER = "vllm.renderers.base:BaseRenderer"
-
 
 def install() -> list[str]:
-    """Returns the names of the methods that this release of vLLM lacks."""
-    wrappers: dict[tuple[str, str], Original] = {
-        (_CONFIG, "_resolve_mm_embedding_inputs"): _resolve_mm_embedding_inputs,
-        (_RENDERER, "_process_mm_uuids"): _process_mm_uuids,
-        (_WORKER, "init_device"): _init_device,
-        (_CORE, "collective_rpc"): _collective_rpc,
-        (_CORE, "wake_up"): _doubt_weights,
-        (_CORE, "reset_prefix_cache"): _doubt_weights,
-        (_CORE, "reset_encoder_cache"): _reset_encoder_cache,
-        (_CORE, "add_lora"): _add_lora,
-        (_CORE, "remove_lora"): _remove_lora,
+    """Apply the patches that every process needs. Return the names of the methods that this release of vLLM lacks."""
+    wrappers_by_class: dict[str, dict[str, Method]] = {
+        "vllm.config.vllm:VllmConfig": {"_resolve_mm_embedding_inputs": _resolve_mm_embedding_inputs},
+        "vllm.renderers.base:BaseRenderer": {"_process_mm_uuids": _process_mm_uuids},
+        "vllm.v1.worker.worker_base:WorkerWrapperBase": {"init_device": _init_device},
+        "vllm.v1.engine.core:EngineCore": {
+            "collective_rpc": _collective_rpc,
+            "wake_up": _wake_up_or_reset_prefix_cache,
+            "reset_prefix_cache": _wake_up_or_reset_prefix_cache,
+            "reset_encoder_cache": _reset_encoder_cache,
+            "add_lora": _add_lora,
+            "remove_lora": _remove_lora,
+        },
     }
     missing = []
-    for (owner, method), wrapper in wrappers.items():
-        try:
-            wrap(pkgutil.resolve_name(owner), method, wrapper)
-        except Exception:  # noqa: BLE001 - importing a module of an unknown release may raise anything
-            missing.append(f"{owner.partition(':')[2]}.{method}")
+    for class_path, wrappers in wrappers_by_class.items():
+        class_name = class_path.partition(":")[2]
+        for method_name, wrapper in wrappers.items():
+            try:
+                _wrap(pkgutil.resolve_name(class_path), method_name, wrapper)
+            except Exception:  # noqa: BLE001 - importing a module of an unknown release may raise anything
+                missing.append(f"{class_name}.{method_name}")
     return missing
 
 
-def wrap(owner: object, name: str, wrapper: Original) -> None:
-    """Replace a function of a class, a module or an instance."""
+def _wrap(owner: object, name: str, wrapper: Method) -> None:
+    """Replace a function of a class, a module or an instance by one that calls `wrapper` with the original."""
     original = getattr(owner, name)
 
     # vLLM reads the signatures of EngineCore's methods to decode their arguments.
@@ -62,84 +87,183 @@ def wrap(owner: object, name: str, wrapper: Original) -> None:
 # In the front end.
 
 
-def _resolve_mm_embedding_inputs(original: Original, config: Any, *args: Any, **kwargs: Any) -> Any:
+def _resolve_mm_embedding_inputs(original: Method, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
     """vLLM lets the clients of any KV consumer send raw embeddings. kvlift has that role, but needs no such thing."""
-    if own_config(config) is None or any(own.get("kv_role") != "kv_producer" for own in other_connectors(config)):
-        return original(config, *args, **kwargs)
-    transfer, config.kv_transfer_config = config.kv_transfer_config, None
+    if not has_kvlift(vllm_config) or _has_other_consumer(vllm_config):
+        return original(vllm_config, *args, **kwargs)
+    transfer_config = vllm_config.kv_transfer_config
+    vllm_config.kv_transfer_config = None
     try:
-        return original(config, *args, **kwargs)
+        return original(vllm_config, *args, **kwargs)
     finally:
-        config.kv_transfer_config = transfer
+        vllm_config.kv_transfer_config = transfer_config
 
 
-def _process_mm_uuids(original: Original, renderer: Any, *args: Any, **kwargs: Any) -> Any:
-    """With its own caches off, vLLM names media by a counter. With no name given, it hashes their content."""
-    processed = original(renderer, *args, **kwargs)
-    if own_config(renderer.config) is None:
-        return processed
-    uuids = inspect.signature(original).bind(renderer, *args, **kwargs).arguments["mm_uuid_items"]
+def _has_other_consumer(vllm_config: Any) -> bool:
+    return any(config.get("kv_role") != "kv_producer" for config in other_connectors(vllm_config))
+
+
+def _process_mm_uuids(original: Method, renderer: Any, *args: Any, **kwargs: Any) -> Any:
+    """With its own caches off, vLLM names media by a counter. Left without a name, it hashes their content instead."""
+    processed_uuids = original(renderer, *args, **kwargs)
+    if not has_kvlift(renderer.config):
+        return processed_uuids
+    call = inspect.signature(original).bind(renderer, *args, **kwargs)
+    client_uuids = call.arguments["mm_uuid_items"]
     # An encoder cache connector finds embeddings by their uuids, which other instances must spell alike.
-    return uuids if renderer.config.ec_transfer_config else media.with_run(uuids, this_run(renderer.config))
+    if renderer.config.ec_transfer_config:
+        return client_uuids
+    return media.uuids_with_run(client_uuids, run_name(renderer.config))
 
 
 # In a worker.
 
 
-def _init_device(original: Original, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-    """The last call before the model is loaded."""
-    result = original(wrapper, *args, **kwargs)
-    if own_config(wrapper.vllm_config) is not None:
-        from kvlift.engines.vllm.loaded_model import LoadedModel
+def _init_device(original: Method, worker_wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    """This is the last call before the model is loaded."""
+    result = original(worker_wrapper, *args, **kwargs)
+    if has_kvlift(worker_wrapper.vllm_config):
+        from kvlift.engines.vllm.loaded_model import VllmLoadedModel
 
-        model = LoadedModel.start_watching(wrapper.worker, wrapper.vllm_config)
-        setattr(wrapper.worker, FINGERPRINT_METHOD, model.fingerprint)
+        worker = worker_wrapper.worker
+        model = VllmLoadedModel.start_watching(worker, worker_wrapper.vllm_config)
+        setattr(worker, FINGERPRINT_METHOD, model.fingerprint)
+        if worker.device.type == "cpu":
+            _wrap_cpu_gemm_dispatch()
     return result
 
 
-# In the engine core.
+@functools.cache
+def _wrap_cpu_gemm_dispatch() -> None:
+    """On a CPU, vLLM hands each linear layer's weight to a kernel library, and keeps no tensor to fingerprint."""
+    from vllm.model_executor.layers import utils
+
+    from kvlift.engines.vllm.modules import remember_weight_digest
+
+    def dispatch(original: Method, layer: Any, remove_weight: bool) -> None:
+        if remove_weight:
+            remember_weight_digest(layer)
+        original(layer, remove_weight)
+
+    # In a release without this function, such layers count as hidden weights.
+    if hasattr(utils, "dispatch_cpu_unquantized_gemm"):
+        _wrap(utils, "dispatch_cpu_unquantized_gemm", dispatch)
 
 
-def _collective_rpc(original: Original, core: Any, *args: Any, **kwargs: Any) -> Any:
-    """It carries `reload_weights`, `update_weights`, `apply_model` and trainers' own methods."""
-    for scheduler in schedulers_of(core):
-        if _first_argument(args, kwargs) not in _CALLS_THAT_CHANGE_NO_WEIGHTS:
-            scheduler.weights.doubt(core.model_executor)
-            scheduler.adapters.note_call()
+def wrap_add_adapter(lora_manager: Any, before_load: Callable[[Any], None]) -> None:
+    """Show each `LoRARequest` to `before_load`. A trainer's call into a worker may load one behind the core's back."""
+
+    def add_adapter(original: Method, lora_request: Any) -> Any:
+        before_load(lora_request)
+        return original(lora_request)
+
+    _wrap(lora_manager, "add_adapter", add_adapter)
+
+
+# In the engine core, which has the scheduler.
+
+
+def _collective_rpc(original: Method, core: Any, *args: Any, **kwargs: Any) -> Any:
+    """This call carries `reload_weights`, `update_weights`, `apply_model` and the methods of trainers."""
+    for scheduler in _schedulers_of(core):
+        method = _first_argument(args, kwargs)
+        if method not in _CALLS_THAT_CHANGE_NO_WEIGHTS:
+            scheduler.weights.note_possible_update(core.model_executor)
+            scheduler.adapters.note_call_into_workers()
     return original(core, *args, **kwargs)
 
 
-def _doubt_weights(original: Original, core: Any, *args: Any, **kwargs: Any) -> Any:
+def _wake_up_or_reset_prefix_cache(original: Method, core: Any, *args: Any, **kwargs: Any) -> Any:
     """A trainer that writes the weights through shared memory makes no call but a reset or a wake-up."""
-    for scheduler in schedulers_of(core):
-        scheduler.weights.doubt(core.model_executor)
+    for scheduler in _schedulers_of(core):
+        scheduler.weights.note_possible_update(core.model_executor)
     return original(core, *args, **kwargs)
 
 
-def _reset_encoder_cache(original: Original, core: Any, *args: Any, **kwargs: Any) -> Any:
+def _reset_encoder_cache(original: Method, core: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(core, *args, **kwargs)
-    for scheduler in schedulers_of(core):
+    for scheduler in _schedulers_of(core):
         scheduler.weights.note_encoder_cache_reset()
     return result
 
 
-def _add_lora(original: Original, core: Any, *args: Any, **kwargs: Any) -> Any:
-    for scheduler in schedulers_of(core):
-        scheduler.adapters.before_load(_first_argument(args, kwargs))
+def _add_lora(original: Method, core: Any, *args: Any, **kwargs: Any) -> Any:
+    for scheduler in _schedulers_of(core):
+        lora_request = _first_argument(args, kwargs)
+        scheduler.adapters.before_load(lora_request)
     try:
         return original(core, *args, **kwargs)
     except Exception:
-        for scheduler in schedulers_of(core):
-            scheduler.adapters.lose_track(_first_argument(args, kwargs).lora_int_id)
+        for scheduler in _schedulers_of(core):
+            lora_request = _first_argument(args, kwargs)
+            scheduler.adapters.mark_unknown(lora_request.lora_int_id)
         raise
 
 
-def _remove_lora(original: Original, core: Any, *args: Any, **kwargs: Any) -> Any:
-    removed = original(core, *args, **kwargs)
-    for scheduler in schedulers_of(core):
-        scheduler.adapters.note_removal(_first_argument(args, kwargs))
-    return removed
+def _remove_lora(original: Method, core: Any, *args: Any, **kwargs: Any) -> Any:
+    was_removed = original(core, *args, **kwargs)
+    for scheduler in _schedulers_of(core):
+        lora_id = _first_argument(args, kwargs)
+        scheduler.adapters.note_removal(lora_id)
+    return was_removed
+
+
+def wrap_prefix_cache_reset(kv_cache_manager: Any, held_blocks: "HeldBlocks", on_reset: Callable[[], None]) -> None:
+    """vLLM refuses to empty its prefix cache while any block is in use, and asks no connector first.
+
+    A save that happens to be under way must not make that fail, for the caller may be about to serve new weights.
+    """
+
+    def reset_prefix_cache(original: Method, *args: Any, **kwargs: Any) -> Any:
+        with held_blocks.suspended():
+            was_reset = original(*args, **kwargs)
+        if was_reset:
+            on_reset()
+        return was_reset
+
+    _wrap(kv_cache_manager, "reset_prefix_cache", reset_prefix_cache)
+
+
+def _schedulers_of(core: Any) -> Iterator["ConnectorScheduler"]:
+    """kvlift's half in an `EngineCore`'s scheduler. There is none without kvlift, or before the handshake."""
+    vllm_scheduler = getattr(core, "scheduler", None)
+    unvisited = [getattr(vllm_scheduler, "connector", None)]
+    while unvisited:
+        connector = unvisited.pop()
+        # These are the children of a MultiConnector.
+        unvisited += getattr(connector, "_connectors", [])
+        scheduler = getattr(connector, "kvlift_scheduler", None)
+        if scheduler:
+            yield scheduler
 
 
 def _first_argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return [*args, *kwargs.values()][0]
+
+
+# In a MultiConnector.
+
+
+def replace_multi_connector_handshake() -> None:
+    """Before 0.35 it carries one child's handshake and gives that to all, which neither kvlift nor NIXL can read."""
+    from vllm.distributed.kv_transfer.kv_connector.v1 import multi_connector
+
+    if not hasattr(multi_connector, "MultiKVConnectorHandshakeMetadata"):
+        multi_connector.MultiConnector.get_handshake_metadata = _get_handshake_metadata
+        multi_connector.MultiConnector.set_xfer_handshake_metadata_pp_aware = _set_handshake_metadata
+
+
+def _get_handshake_metadata(connector: Any) -> "MultiHandshakeMetadata":
+    from kvlift.engines.vllm.messages import MultiHandshakeMetadata
+
+    return MultiHandshakeMetadata([child.get_handshake_metadata() for child in connector._connectors])
+
+
+def _set_handshake_metadata(connector: Any, metadata_by_rank: dict[Any, "MultiHandshakeMetadata"]) -> None:
+    for index, child in enumerate(connector._connectors):
+        child_metadata = {}
+        for rank, metadata in metadata_by_rank.items():
+            if metadata.by_child[index] is not None:
+                child_metadata[rank] = metadata.by_child[index]
+        if child_metadata:
+            child.set_xfer_handshake_metadata_pp_aware(child_metadata)

@@ -3,14 +3,14 @@
 from kvlift.engines.releases import VLLM
 from kvlift.errors import ConfigError
 
-NAME = "kvlift"
+_PLUGIN_NAME = "kvlift"
 
 _missing_hooks: list[str] | None = None
-"""None until vLLM has run `register`."""
+"""The methods that could not be patched. None until vLLM has run `register`."""
 
 
 def register() -> None:
-    """Never raises, since that would also stop an engine that doesn't use kvlift."""
+    """Install the patches. This never raises, since that would also stop an engine that doesn't use kvlift."""
     global _missing_hooks
     if _missing_hooks is None:
         from kvlift.engines.vllm import patches
@@ -22,13 +22,15 @@ def require_hooks() -> None:
     """Refuse an engine in which kvlift would not see what is loaded."""
     if _missing_hooks is None:
         raise ConfigError(
-            f"vLLM did not run kvlift's plugin: install kvlift with pip, and add {NAME} to VLLM_PLUGINS if that is set"
+            "vLLM did not run kvlift's plugin: install kvlift with pip, "
+            f"and add {_PLUGIN_NAME} to VLLM_PLUGINS if that is set"
         )
     if _missing_hooks:
         raise missing_hook(", ".join(_missing_hooks))
 
 
 def missing_hook(name: str) -> ConfigError:
+    """The error for a release of vLLM that lacks something which kvlift relies on."""
     return ConfigError(
         f"vLLM {VLLM.installed()} has no {name}, which kvlift needs: upgrade kvlift, or use vLLM {VLLM.supported}"
     )

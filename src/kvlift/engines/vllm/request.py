@@ -10,10 +10,10 @@ from typing import Any
 from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys
 
 from kvlift.core.keys import DIGEST_BYTES
-from kvlift.engines.vllm.adapters import Adapters
+from kvlift.engines.vllm.adapters import AdapterTracker
 from kvlift.engines.vllm.events import KVEventPublisher
 from kvlift.engines.vllm.media import first_uuid_offset
-from kvlift.engines.vllm.weight_updates import WeightUpdates
+from kvlift.engines.vllm.weight_updates import WeightTracker
 
 log = logging.getLogger("kvlift")
 
@@ -21,10 +21,10 @@ log = logging.getLogger("kvlift")
 class RequestKeys:
     """What a request's keys take from its engine, and whether they still name the KV that it computes."""
 
-    def __init__(self, request: Any, run: str, weights: WeightUpdates, adapters: Adapters) -> None:
+    def __init__(self, request: Any, run: str, weights: WeightTracker, adapters: AdapterTracker) -> None:
         self.run = run
         self.has_media = bool(request.mm_features)
-        self.adapter = adapters.use(request.lora_request) if request.lora_request else None
+        self.adapter = adapters.for_request(request.lora_request) if request.lora_request else None
         self.adapter_name = self.adapter.name if self.adapter else ""
         self._weights = weights
         self._adapters = adapters
@@ -66,8 +66,12 @@ class VllmRequest:
         skips_cache = getattr(request, "skip_reading_prefix_cache", False)
         skips_connectors = getattr(request, "skip_reading_external_kv", False)
         self._wants_loads = is_cacheable and not skips_cache and not skips_connectors
-        max_tokens = self.num_prompt_tokens + (0 if prompt_only else request.max_tokens)
-        self._max_save_tokens = min(max_tokens, _max_offload_tokens(request, max_tokens)) if is_cacheable else 0
+        self._max_save_tokens = 0
+        if is_cacheable:
+            max_tokens = self.num_prompt_tokens
+            if not prompt_only:
+                max_tokens += request.max_tokens
+            self._max_save_tokens = min(max_tokens, _max_offload_tokens(request, max_tokens))
 
     @property
     def may_load(self) -> bool:
@@ -113,7 +117,7 @@ class VllmRequest:
 
     def on_saved(self, group_id: int, chunks: Sequence[int], digests: Sequence[bytes]) -> None:
         if self._events:
-            self._events.stored(self.request, group_id, chunks, digests)
+            self._events.on_saved(self.request, group_id, chunks, digests)
 
     def on_closed(self) -> None:
         log.debug("kvlift is done with the request %r", self.request.request_id)

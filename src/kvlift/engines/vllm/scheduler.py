@@ -12,19 +12,20 @@ from kvlift.client import NonBlockingClient
 from kvlift.config import Settings
 from kvlift.core.groups import GroupShard, KVGroupSpec
 from kvlift.core.namespaces import EngineIdentity, digest, private
-from kvlift.engines.naming.listing import Listing
-from kvlift.engines.vllm.adapters import Adapters
-from kvlift.engines.vllm.attachment import engine_started_ns, this_run
+from kvlift.engines.naming.listing import FileListing
+from kvlift.engines.vllm import patches
+from kvlift.engines.vllm.adapters import AdapterTracker
 from kvlift.engines.vllm.block_pool import HeldBlocks
 from kvlift.engines.vllm.block_tables import BlockTableReader
-from kvlift.engines.vllm.checks import spans_hosts
+from kvlift.engines.vllm.checks import spans_hosts_error
 from kvlift.engines.vllm.config_fields import changed_lora_fields
+from kvlift.engines.vllm.engine_config import engine_started_ns, run_name
 from kvlift.engines.vllm.events import KVEventPublisher
-from kvlift.engines.vllm.identity import ENGINE, plain
+from kvlift.engines.vllm.identity import ENGINE, to_json_value
 from kvlift.engines.vllm.job_runner import RankInfo
 from kvlift.engines.vllm.messages import HandshakeMetadata, StepMetadata
 from kvlift.engines.vllm.request import RequestKeys, VllmRequest
-from kvlift.engines.vllm.weight_updates import WeightUpdates
+from kvlift.engines.vllm.weight_updates import WeightTracker
 from kvlift.metrics import Readings
 from kvlift.scheduler import OffloadScheduler
 from kvlift.units import format_size
@@ -46,29 +47,31 @@ class ConnectorScheduler:
         workers: Sequence[HandshakeMetadata],
     ) -> None:
         """`groups` are those that kvlift restores, by vLLM's group id. `workers` are in the order of their ranks."""
-        if len({(worker.boot_id, worker.rank.store_path) for worker in workers}) > 1:
-            raise spans_hosts()
-        # Ranks that hold the same data have the same space.
-        shards = [*{shard.space: shard for worker in workers for shard in worker.rank.shards}.values()]
+        stores = {(worker.boot_id, worker.rank.store_path) for worker in workers}
+        if len(stores) > 1:
+            raise spans_hosts_error()
+        shards = _distinct_shards(workers)
         _log_capacity(workers[0].rank, shards, len(workers))
         self._vllm_config = vllm_config
         self._settings = settings
         self._chunk_tokens = shards[0].spec.chunk_tokens
-        self._run = this_run(vllm_config)
+        self._run = run_name(vllm_config)
         self._has_other_connectors = bool(workers[0].other_connectors)
 
         has_prefix_cache = vllm_config.cache_config.enable_prefix_caching
         named_by_files = all(worker.named_by_files for worker in workers)
         fingerprints = [worker.fingerprint for worker in workers]
-        self.weights = WeightUpdates(
+        self.weights = WeightTracker(
             self._run, fingerprints, named_by_files, has_prefix_cache, workers[0].other_connectors
         )
-        self.adapters = Adapters(self._run, engine_started_ns(vllm_config), plain(changed_lora_fields(vllm_config)))
-        self._adapter_files: set[tuple[str, Listing]] = set()
-        """Of the adapters whose KV may be in the next save."""
+        lora_settings = to_json_value(changed_lora_fields(vllm_config))
+        self.adapters = AdapterTracker(self._run, engine_started_ns(vllm_config), lora_settings)
+        self._adapter_files: set[tuple[str, FileListing]] = set()
+        """The path and the files of each adapter whose KV may be in the next save."""
 
         self._block_tables = BlockTableReader(kv_cache_manager, [*groups])
-        self._held_blocks = HeldBlocks(kv_cache_manager, self._note_prefix_cache_reset)
+        self._held_blocks = HeldBlocks(kv_cache_manager.block_pool)
+        patches.wrap_prefix_cache_reset(kv_cache_manager, self._held_blocks, self._note_prefix_cache_reset)
         self._client = NonBlockingClient(workers[0].rank.store_path)
         self.offload = OffloadScheduler(
             [*groups.values()],
@@ -87,6 +90,7 @@ class ConnectorScheduler:
 
         self._requests: dict[str, VllmRequest] = {}
         self._num_resets = 0
+        self._store_polled_at = 0.0
         self._counters_reported_at = 0.0
         self._start_epoch()
         self._poll_store()
@@ -97,7 +101,7 @@ class ConnectorScheduler:
         return self.offload.has_jobs or self._client.has_pending_io
 
     def add_request(self, request: Any) -> None:
-        tracked = self._requests[request.request_id] = VllmRequest(
+        tracked = VllmRequest(
             request,
             RequestKeys(request, self._run, self.weights, self.adapters),
             self._chunk_tokens,
@@ -105,6 +109,7 @@ class ConnectorScheduler:
             self._settings.offload_prompt_only,
             self._events,
         )
+        self._requests[request.request_id] = tracked
         self.offload.add_request(request.request_id, tracked, tracked.max_hit_tokens)
 
     def lookup(self, request: Any, num_local_tokens: int) -> int | None:
@@ -194,7 +199,7 @@ class ConnectorScheduler:
 
     def take_events(self) -> list[Any]:
         self._apply_store_changes()
-        return self._events.take() if self._events else []
+        return self._events.take_events() if self._events else []
 
     def close(self) -> None:
         self._client.close()
@@ -224,9 +229,9 @@ class ConnectorScheduler:
 
     def _check_weights(self) -> None:
         epoch = self.weights.epoch
-        if not self.weights.check():
+        if not self.weights.refresh():
             return
-        self.adapters.note_paths_in_workers(self.weights.ranks[0].adapter_paths)
+        self.adapters.note_paths_in_workers(self.weights.fingerprints[0].adapter_paths)
         if self.weights.epoch != epoch:
             self._start_epoch()
 
@@ -246,8 +251,8 @@ class ConnectorScheduler:
 
     def _note_prefix_cache_reset(self) -> None:
         self.weights.note_prefix_cache_reset()
-        adapters_in_use = [tracked.keys.adapter for tracked in self._requests.values()]
-        self.adapters.note_prefix_cache_reset(filter(None, adapters_in_use))
+        adapters_in_use = [tracked.keys.adapter for tracked in self._requests.values() if tracked.keys.adapter]
+        self.adapters.note_prefix_cache_reset(adapters_in_use)
 
     def _note_adapter_files(self, tracked: VllmRequest) -> None:
         adapter = tracked.keys.adapter
@@ -285,7 +290,16 @@ class ConnectorScheduler:
             if changes.evicted is None:
                 self._events.clear()
             else:
-                self._events.evicted(changes.evicted)
+                self._events.on_evicted(changes.evicted)
+
+
+def _distinct_shards(workers: Sequence[HandshakeMetadata]) -> list[GroupShard]:
+    """The shards of all ranks, each once. Ranks that hold the same data have the same space."""
+    shards_by_space = {}
+    for worker in workers:
+        for shard in worker.rank.shards:
+            shards_by_space[shard.space] = shard
+    return [*shards_by_space.values()]
 
 
 def _log_capacity(rank: RankInfo, shards: Sequence[GroupShard], num_ranks: int) -> None:

@@ -1,4 +1,4 @@
-"""A worker's KV tensors as the shards that it loads and saves."""
+"""Sorting a worker's KV tensors into the shards that it loads and saves."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -7,84 +7,129 @@ from typing import Any, NamedTuple
 import torch
 
 from kvlift.core.groups import KVGroupSpec
-from kvlift.engines.vllm.groups import specs_of
-from kvlift.engines.vllm.identity import ModelName
+from kvlift.engines.vllm.groups import layer_specs_of
+from kvlift.engines.vllm.identity import VllmModelName
 from kvlift.errors import LayoutError
 from kvlift.layout import Group
 from kvlift.layout.layer import describe
 from kvlift.worker.shards import DeviceShard, engine_shard
 
-AXES = "block head token dim"
+_ATTENTION_AXES = "block head token dim"
+_STATE_AXES = "block opaque:state"
 # These keep each token's K and V where the tensor's shape says. Others, like the CPU's, rearrange a page.
 _PLAIN_BACKENDS = {"FLASH_ATTN", "FLASHINFER", "TRITON_ATTN"}
-# vLLM holds these as bytes. Knowing better lets them be packed.
-_FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+# vLLM holds these as bytes. Knowing the real dtype lets them be packed.
+_FP8_DTYPES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
-class _Layer(NamedTuple):
+class _VllmLayer(NamedTuple):
     name: str
     page_order: object
 
 
-class _Shard(NamedTuple):
+class _VllmShard(NamedTuple):
+    """Which part of the model a shard is. Its values are hashed into the keys, and `kvlift stats` shows its fields."""
+
     rank: int
     ranks: int
-    layers: list[_Layer]
+    layers: list[_VllmLayer]
+
+
+class _LayerPlacement(NamedTuple):
+    """What the layers of one shard have in common."""
+
+    kernel_blocks_per_block: int
+    """An attention kernel may cut each of the scheduler's blocks into several smaller ones."""
+    num_replicas: int
+    """So many neighbouring tensor-parallel ranks hold the same KV."""
 
 
 def shards_of(
-    config: Any,
+    vllm_config: Any,
     kv_cache_config: Any,
-    lanes: Mapping[int, KVGroupSpec],
-    caches: Mapping[str, Any],
-    model: ModelName,
+    groups: Mapping[int, KVGroupSpec],
+    kv_caches: Mapping[str, Any],
+    model: VllmModelName,
     tp_rank: int,
 ) -> list[DeviceShard]:
-    ranks, shards = config.parallel_config.tensor_parallel_size, []
-    for number, (group_id, lane) in enumerate(lanes.items()):
-        alike: dict[tuple[int, int], dict[str, torch.Tensor]] = defaultdict(dict)
-        specs, seen = specs_of(kv_cache_config.kv_cache_groups[group_id]), set()
-        for name, spec in specs.items():
-            tensor = _checked(name, caches.get(name), kv_cache_config.num_blocks, lane)
-            # Layers that share another's KV have its very tensor.
-            if tensor.data_ptr() not in seen:
-                seen.add(tensor.data_ptr())
-                if tensor.dtype == torch.uint8:
-                    tensor = tensor.view(_FP8.get(_kv_dtype(config, name), torch.uint8))
-                replicas = max(1, ranks // (getattr(spec, "max_tp_shards", None) or ranks))
-                alike[len(tensor) // kv_cache_config.num_blocks, replicas][name] = tensor
-        for (split, replicas), tensors in alike.items():
-            axes = "block opaque:state" if lane.is_state else AXES
-            group = Group(tensors.values(), axes, state=lane.is_state, block_size=lane.block_size // split)
-            layers = [_Layer(name, _page_order(config, name, specs[name], own)) for name, own in tensors.items()]
-            shard = _Shard(tp_rank // replicas, ranks // replicas, layers)
-            saves = tp_rank % replicas == 0
-            shards.append(engine_shard(number, lane, group, model.current, shard, saves, model.former))
+    """`groups` are by vLLM's group id, and `kv_caches` by the layer's name. Most groups make one shard."""
+    tp_size = vllm_config.parallel_config.tensor_parallel_size
+    shards = []
+    for group_id, (vllm_group_id, spec) in enumerate(groups.items()):
+        layer_specs = layer_specs_of(kv_cache_config.kv_cache_groups[vllm_group_id])
+        by_placement = _tensors_by_placement(vllm_config, kv_cache_config.num_blocks, spec, layer_specs, kv_caches)
+        axes = _STATE_AXES if spec.is_state else _ATTENTION_AXES
+        for placement, tensors in by_placement.items():
+            kernel_block_size = spec.block_size // placement.kernel_blocks_per_block
+            group = Group(tensors.values(), axes, state=spec.is_state, block_size=kernel_block_size)
+            layers = []
+            for name, tensor in tensors.items():
+                layers.append(_VllmLayer(name, _page_order(vllm_config, name, layer_specs[name], tensor)))
+            part = _VllmShard(tp_rank // placement.num_replicas, tp_size // placement.num_replicas, layers)
+            is_first_replica = tp_rank % placement.num_replicas == 0
+            shard = engine_shard(
+                group_id, spec, group, model.current, part, saves=is_first_replica, former_model=model.former
+            )
+            shards.append(shard)
     return shards
 
 
-def _kv_dtype(config: Any, name: str) -> str:
-    """A drafter's layers, and those with a sliding window, may have a dtype of their own."""
-    layer = config.compilation_config.static_forward_context.get(name)
-    own = getattr(layer, "kv_cache_dtype", None)
-    return own if isinstance(own, str) and own != "auto" else str(config.cache_config.cache_dtype)
+def _tensors_by_placement(
+    vllm_config: Any, num_blocks: int, spec: KVGroupSpec, layer_specs: Mapping[str, Any], kv_caches: Mapping[str, Any]
+) -> dict[_LayerPlacement, dict[str, torch.Tensor]]:
+    """The KV tensors of one group's layers, each under its placement and its layer's name."""
+    tp_size = vllm_config.parallel_config.tensor_parallel_size
+    by_placement: dict[_LayerPlacement, dict[str, torch.Tensor]] = defaultdict(dict)
+    seen_addresses = set()
+    for name, layer_spec in layer_specs.items():
+        tensor = _checked_tensor(name, kv_caches.get(name), num_blocks, spec)
+        # Layers that share another's KV have its very tensor.
+        if tensor.data_ptr() in seen_addresses:
+            continue
+        seen_addresses.add(tensor.data_ptr())
+        if tensor.dtype == torch.uint8:
+            real_dtype = _FP8_DTYPES.get(_kv_dtype(vllm_config, name), torch.uint8)
+            tensor = tensor.view(real_dtype)
+        max_tp_shards = getattr(layer_spec, "max_tp_shards", None) or tp_size
+        placement = _LayerPlacement(len(tensor) // num_blocks, num_replicas=max(1, tp_size // max_tp_shards))
+        by_placement[placement][name] = tensor
+    return by_placement
 
 
-def _checked(name: str, tensor: object, blocks: int, lane: KVGroupSpec) -> torch.Tensor:
+def _checked_tensor(name: str, tensor: object, num_blocks: int, spec: KVGroupSpec) -> torch.Tensor:
     if not isinstance(tensor, torch.Tensor):
         raise LayoutError(f"vLLM gave a {type(tensor).__name__} for the KV of {name}, where kvlift expects a tensor")
-    split, rest = divmod(len(tensor), blocks)
-    if tensor.ndim != 4 or rest or not split or lane.block_size % split or (lane.is_state and split > 1):
+    if not _has_known_shape(tensor, num_blocks, spec):
         raise LayoutError(
-            f"the KV of {name} is not [block, head, token, content] for {blocks} blocks: {describe(tensor)}"
+            f"the KV of {name} is not [block, head, token, content] for {num_blocks} blocks: {describe(tensor)}"
         )
     return tensor
 
 
-def _page_order(config: Any, name: str, spec: Any, tensor: torch.Tensor) -> object:
-    """Nothing for a page that any layout can load. Else all that it must have in common with its loader."""
-    layer = config.compilation_config.static_forward_context.get(name)
-    backend = layer.get_attn_backend().get_name() if hasattr(layer, "get_attn_backend") else type(layer).__name__
-    if backend in _PLAIN_BACKENDS and getattr(spec, "state_content_bytes", None) is None:
+def _has_known_shape(tensor: torch.Tensor, num_blocks: int, spec: KVGroupSpec) -> bool:
+    kernel_blocks_per_block, remainder = divmod(len(tensor), num_blocks)
+    if tensor.ndim != 4 or remainder or not kernel_blocks_per_block:
+        return False
+    if spec.is_state:
+        return kernel_blocks_per_block == 1
+    return spec.block_size % kernel_blocks_per_block == 0
+
+
+def _kv_dtype(vllm_config: Any, name: str) -> str:
+    """A drafter's layers, and those with a sliding window, may have another dtype than the rest."""
+    layer = vllm_config.compilation_config.static_forward_context.get(name)
+    layer_dtype = getattr(layer, "kv_cache_dtype", None)
+    if isinstance(layer_dtype, str) and layer_dtype != "auto":
+        return layer_dtype
+    return str(vllm_config.cache_config.cache_dtype)
+
+
+def _page_order(vllm_config: Any, name: str, layer_spec: Any, tensor: torch.Tensor) -> object:
+    """All that an engine must have in common with this one to load the layer's pages. None if any layout can."""
+    layer = vllm_config.compilation_config.static_forward_context.get(name)
+    backend = type(layer).__name__
+    if hasattr(layer, "get_attn_backend"):
+        backend = layer.get_attn_backend().get_name()
+    if backend in _PLAIN_BACKENDS and getattr(layer_spec, "state_content_bytes", None) is None:
         return None
     return [tensor.device.type, backend, tensor.shape[1:], tensor.stride()[1:]]

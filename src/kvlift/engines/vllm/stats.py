@@ -1,4 +1,4 @@
-"""The declared metrics on their way to vLLM's log line and its /metrics."""
+"""Passing kvlift's metrics on to vLLM's log line and to its /metrics."""
 
 from typing import Any, Self
 
@@ -18,7 +18,7 @@ class ConnectorStats(KVConnectorStats):
         self.data = {}
 
     def aggregate(self, other: Self) -> Self:
-        # Into a new one: vLLM gives the same readings to its log and to Prometheus.
+        # The sum is a new dict, because vLLM gives the same readings to its log and to Prometheus.
         merged: metrics.Readings = {}
         for readings in (self.data, other.data):
             metrics.merge(merged, readings)
@@ -34,12 +34,19 @@ class ConnectorStats(KVConnectorStats):
 
 class ConnectorPromMetrics(KVConnectorPromMetrics):
     def __init__(
-        self, config: Any, classes: dict[Any, Any], labels: list[str], values: dict[int, list[object]]
+        self,
+        vllm_config: Any,
+        metric_types: dict[Any, Any],
+        labelnames: list[str],
+        per_engine_labelvalues: dict[int, list[object]],
     ) -> None:
-        super().__init__(config, classes, labels, values)
-        self._exporter = metrics.Exporter(
-            PREFIX, {"counter": classes[Counter], "gauge": classes[Gauge], "histogram": classes[Histogram]}, labels
-        )
+        super().__init__(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+        metric_classes = {
+            "counter": metric_types[Counter],
+            "gauge": metric_types[Gauge],
+            "histogram": metric_types[Histogram],
+        }
+        self._exporter = metrics.Exporter(PREFIX, metric_classes, labelnames)
 
     def observe(self, transfer_stats_data: metrics.Readings, engine_idx: int = 0) -> None:
         self._exporter.observe(transfer_stats_data, *self.per_engine_labelvalues[engine_idx])

@@ -1,9 +1,10 @@
 """Which of vLLM's environment variables join a model's name. One counts unless it is listed here.
 
-As with the fields in `config_fields`, a harmless one changes no KV beyond rounding. Names are given without "VLLM_".
+A harmless variable changes no KV beyond rounding. The lists give the names without "VLLM_".
 """
 
 import os
+from collections.abc import Callable
 
 from vllm import envs
 
@@ -59,9 +60,11 @@ _HARMLESS = """
 
 
 def is_harmless(variable: str) -> bool:
-    """Those that don't start with "VLLM_" belong to other programs: compilers, drivers and object stores."""
+    # vLLM also reads the variables of other programs: compilers, drivers and object stores.
+    if not variable.startswith("VLLM_"):
+        return True
     name = variable.removeprefix("VLLM_")
-    return name == variable or name in _HARMLESS.split() or name.startswith(tuple(_HARMLESS_PREFIXES.split()))
+    return name in _HARMLESS.split() or name.startswith(tuple(_HARMLESS_PREFIXES.split()))
 
 
 def changed_variables() -> dict[str, object]:
@@ -70,12 +73,15 @@ def changed_variables() -> dict[str, object]:
     for variable, read in envs.environment_variables.items():
         if variable in os.environ and not is_harmless(variable):
             value = read()
-            # vLLM keeps each default inside the function that reads the variable.
-            text = os.environ.pop(variable)
-            try:
-                default = read()
-            finally:
-                os.environ[variable] = text
-            if value != default:
+            if value != _default_of(variable, read):
                 changed[variable] = value
     return changed
+
+
+def _default_of(variable: str, read: Callable[[], object]) -> object:
+    """vLLM keeps each default inside the function that reads the variable, so that is called with it unset."""
+    text = os.environ.pop(variable)
+    try:
+        return read()
+    finally:
+        os.environ[variable] = text

@@ -1,6 +1,7 @@
 """Following an engine's weights from its scheduler, so that KV is keyed by the weights that computed it.
 
-A call into the workers, or a reset, only casts doubt on the weights. They are fingerprinted once, before the next step.
+A call into the workers, or a reset, only marks the weights as possibly updated. They are then fingerprinted once,
+before the next step.
 """
 
 import logging
@@ -8,66 +9,78 @@ from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any
 
-from kvlift.engines.vllm.loaded_model import Fingerprint
+from kvlift.engines.vllm.loaded_model import RankFingerprint
 from kvlift.engines.vllm.patches import FINGERPRINT_METHOD
 
-_HOOKED = "with hooks"
+_EPOCH_WITH_HOOKS = "with hooks"
 # They pass KV from a prefill host to a decode host.
 _CONNECTORS_THAT_KEEP_NO_KV = ("MooncakeConnector", "MoRIIO", "Nixl")
 
 log = logging.getLogger("kvlift")
 
 
-class WeightUpdates:
+class WeightTracker:
+    """Names the present weights by an `epoch`, and knows which of the engine's caches are stale: of earlier weights."""
+
     def __init__(
         self,
         run: str,
-        ranks: Sequence[Fingerprint],
+        fingerprints: Sequence[RankFingerprint],
         named_by_files: bool,
-        caches_prefixes: bool,
+        has_prefix_cache: bool,
         other_connectors: Sequence[str] = (),
     ) -> None:
-        """`ranks` are the fingerprints at the start. `run` names this run of the engine."""
-        self._run, self._named_by_files, self._caches_prefixes = run, named_by_files, caches_prefixes
-        self._first_digest = _digest(ranks)
-        self._doubts = 0
-        self._executor: Any = None
-        """Set while the weights are in doubt."""
-        self.ranks = ranks
-        self.epoch = self._epoch()
+        """`run` names this run of the engine. `fingerprints` are those of all ranks at its start."""
+        self._run = run
+        self._named_by_files = named_by_files
+        self._has_prefix_cache = has_prefix_cache
+        self._has_other_cache = not all(name.startswith(_CONNECTORS_THAT_KEEP_NO_KV) for name in other_connectors)
+        self._first_digest = _combined_digest(fingerprints)
+        self._num_possible_updates = 0
+        self._executor_to_check: Any = None
+        """Set while the weights may differ from `fingerprints`."""
+
+        # What the engine's caches, and those of other connectors, may hold.
+        self._has_kv = False
+        self._has_encoder_outputs = False
+        self._has_stale_kv = False
+        self._has_stale_encoder_outputs = False
+        self._has_stale_media_kv = False
+        """Whether KV was computed from stale encoder outputs."""
+        self._other_cache_is_stale = False
+
+        self.fingerprints = fingerprints
+        self.epoch = self._compute_epoch()
         """What the prefix hashes are seeded with. It is empty while the weights are the checkpoint's."""
         if self.has_hooks:
             self._log_change()
-        # What the engine's own caches may hold.
-        self._has_kv = self._has_encoder_outputs = False
-        self._has_stale_kv = self._has_stale_encoder_outputs = self._has_stale_media_kv = False
-        self._beside_a_cache = not all(name.startswith(_CONNECTORS_THAT_KEEP_NO_KV) for name in other_connectors)
-        self._other_cache_is_stale = False
-
-    def doubt(self, executor: Any) -> None:
-        """The weights may change from now until the next step."""
-        self._executor = executor
-        self._doubts += 1
-
-    def check(self) -> bool:
-        """Fingerprint the weights if they are in doubt, and say whether that was done."""
-        # Sleeping weights may not be in memory.
-        if self._executor is None or self._executor.is_sleeping:
-            return False
-        executor, self._executor = self._executor, None
-        self.ranks = executor.collective_rpc(FINGERPRINT_METHOD)
-        previous, self.epoch = self.epoch, self._epoch()
-        if self.epoch != previous:
-            self._has_stale_kv = self._has_kv and self._caches_prefixes
-            self._has_stale_encoder_outputs = self._has_encoder_outputs
-            self._other_cache_is_stale = self._beside_a_cache
-            self._log_change()
-        return True
 
     @property
     def has_hooks(self) -> bool:
-        """If so, nothing is loaded or saved, since what a hook does can't be named."""
-        return self.epoch == _HOOKED
+        """Whether the user's code runs in the forward pass. What it does can't be named, so nothing is cached."""
+        return self.epoch == _EPOCH_WITH_HOOKS
+
+    def note_possible_update(self, executor: Any) -> None:
+        """The weights may change from now until the next step."""
+        self._executor_to_check = executor
+        self._num_possible_updates += 1
+
+    def refresh(self) -> bool:
+        """Fingerprint the weights if they may have changed, and return whether that was done."""
+        executor = self._executor_to_check
+        # Sleeping weights may not be in memory.
+        if executor is None or executor.is_sleeping:
+            return False
+        self._executor_to_check = None
+        self.fingerprints = executor.collective_rpc(FINGERPRINT_METHOD)
+        previous_epoch = self.epoch
+        self.epoch = self._compute_epoch()
+        if self.epoch != previous_epoch:
+            self._has_stale_kv = self._has_kv and self._has_prefix_cache
+            self._has_stale_encoder_outputs = self._has_encoder_outputs
+            self._other_cache_is_stale = self._has_other_cache
+            self._log_change()
+        return True
 
     def may_save(self, has_media: bool) -> bool:
         """KV that is computed on top of other weights' KV, or of their encoder outputs, belongs to neither model."""
@@ -78,27 +91,34 @@ class WeightUpdates:
     def note_kv(self, has_media: bool) -> None:
         """The engine is about to load or compute KV."""
         self._has_kv = True
-        self._has_encoder_outputs |= has_media
-        self._has_stale_media_kv |= has_media and self._has_stale_encoder_outputs
+        if has_media:
+            self._has_encoder_outputs = True
+            if self._has_stale_encoder_outputs:
+                self._has_stale_media_kv = True
 
     def note_prefix_cache_reset(self) -> None:
-        self._has_kv = self._has_stale_kv = self._has_stale_media_kv = False
+        self._has_kv = False
+        self._has_stale_kv = False
+        self._has_stale_media_kv = False
 
     def note_connector_reset(self) -> None:
         self._other_cache_is_stale = False
 
     def note_encoder_cache_reset(self) -> None:
-        self._has_encoder_outputs = self._has_stale_encoder_outputs = False
+        self._has_encoder_outputs = False
+        self._has_stale_encoder_outputs = False
 
-    def _epoch(self) -> str:
-        # One rank's KV depends on the weights of all.
-        digest = _digest(self.ranks)
-        if any(rank.has_hooks for rank in self.ranks):
-            return _HOOKED
-        if self._doubts and not all(rank.is_whole for rank in self.ranks):
+    def _compute_epoch(self) -> str:
+        if any(fingerprint.has_hooks for fingerprint in self.fingerprints):
+            return _EPOCH_WITH_HOOKS
+        covers_all_weights = all(fingerprint.covers_all_weights for fingerprint in self.fingerprints)
+        if self._num_possible_updates and not covers_all_weights:
             # Data-parallel ranks get the same calls, so counting keeps them on the same keys.
-            return f"{self._run} after {self._doubts} calls"
-        return "" if digest == self._first_digest and self._named_by_files else digest
+            return f"{self._run} after {self._num_possible_updates} calls"
+        digest = _combined_digest(self.fingerprints)
+        if digest == self._first_digest and self._named_by_files:
+            return ""
+        return digest
 
     def _log_change(self) -> None:
         if self.has_hooks:
@@ -118,5 +138,7 @@ class WeightUpdates:
             log.warning("kvlift saves no prompt with media until reset_encoder_cache() has dropped the old outputs")
 
 
-def _digest(ranks: Sequence[Fingerprint]) -> str:
-    return sha256(" ".join(rank.digest for rank in ranks).encode()).hexdigest()
+def _combined_digest(fingerprints: Sequence[RankFingerprint]) -> str:
+    """One digest for all ranks, since the KV of each depends on the weights of all."""
+    digests = " ".join(fingerprint.digest for fingerprint in fingerprints)
+    return sha256(digests.encode()).hexdigest()

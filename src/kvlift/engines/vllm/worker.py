@@ -10,10 +10,10 @@ from kvlift.config import Settings
 from kvlift.core.groups import KVGroupSpec
 from kvlift.core.jobs import StepJobs
 from kvlift.engines.vllm.adapters import list_adapter
-from kvlift.engines.vllm.attachment import engine_name, ranks_on_host
+from kvlift.engines.vllm.engine_config import engine_name, ranks_on_host
 from kvlift.engines.vllm.identity import name_model
 from kvlift.engines.vllm.job_runner import FinishedLoads, JobRunner
-from kvlift.engines.vllm.loaded_model import LoadedModel
+from kvlift.engines.vllm.loaded_model import VllmLoadedModel
 from kvlift.engines.vllm.messages import HandshakeMetadata, StepMetadata, WorkerMetadata
 from kvlift.engines.vllm.plugin import missing_hook
 from kvlift.engines.vllm.shards import shards_of
@@ -60,7 +60,9 @@ class ConnectorWorker:
         # vLLM leaves this above 1 only for ranks that share experts. They step together, so none is ever idle.
         steps_alone = self._vllm_config.parallel_config.data_parallel_size == 1
         for load in step.jobs.loads:
-            self.runner.start_load(load if steps_alone else load._replace(engine_is_idle=False), self._fence)
+            if not steps_alone:
+                load = load._replace(engine_is_idle=False)
+            self.runner.start_load(load, self._fence)
         save = step.jobs.save
         if not save:
             return
@@ -94,16 +96,21 @@ class ConnectorWorker:
 
     def _start(self) -> HandshakeMetadata:
         config = self._vllm_config
-        loaded = LoadedModel.current
+        loaded = VllmLoadedModel.current
         if not loaded:
             raise missing_hook("call of WorkerWrapperBase.init_device")
         loaded.finish_loading()
         fingerprint = loaded.fingerprint()
-        model = name_model(config, loaded, fingerprint.is_whole)
+        model = name_model(config, loaded, fingerprint.covers_all_weights)
         tp_rank = get_tensor_model_parallel_rank()
         shards = shards_of(config, self._kv_cache_config, self._groups, self.kv_caches, model, tp_rank)
         worker = OffloadWorker.for_rank(
-            shards, self._settings, engine_name(config), config.model_config.model, model.origin, ranks_on_host(config)
+            shards,
+            self._settings,
+            engine=engine_name(config),
+            model=config.model_config.model,
+            identity=model.identity,
+            num_ranks=ranks_on_host(config),
         )
         self.runner = JobRunner(worker)
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
