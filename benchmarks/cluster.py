@@ -27,7 +27,7 @@ from kvlift.client import BlockingClient
 from kvlift.client.blocking import POLL_SECONDS
 from kvlift.core.context import NO_REQUEST
 from kvlift.core.tiers import TIER_FLAGS
-from kvlift.tiers.cluster.child import DEFAULT_VARIABLES
+from kvlift.tiers.cluster.process import DEFAULT_VARIABLES
 from kvlift.units import MIB
 from tests.real_mooncake.servers import Cluster
 

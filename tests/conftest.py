@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from kvlift.tiers.clock import Clock, clock
+from kvlift.tiers.clock import AgeClock, clock
 from kvlift.transfer import mover_for
 from tests.support.engines import apart
 from tests.support.kv import Pool
@@ -43,7 +43,7 @@ def device(request):
 @pytest.fixture
 def step_clock(monkeypatch):
     """Sets the system's clock forth or back, as this process sees it. Later tests' stores remember none of it."""
-    for name, value in vars(Clock()).items():
+    for name, value in vars(AgeClock()).items():
         monkeypatch.setattr(clock, name, value)
     system, steps = time.time, []
     monkeypatch.setattr(time, "time", lambda: system() + sum(steps))

@@ -47,7 +47,7 @@ def value(choices, kind, length):
         case inspect.ListType() | inspect.VarTupleType():
             return [value(choices, kind.item_type, length) for _ in range(length + (choices.below(32) == 1))]
         case inspect.TupleType():
-            return [value(choices, own, length) for own in kind.item_types]
+            return [value(choices, item, length) for item in kind.item_types]
         case inspect.DictType():
             return {value(choices, kind.key_type, 0): value(choices, kind.value_type, length) for _ in range(length)}
         case inspect.BytesType():
@@ -76,7 +76,7 @@ def message(choices, lease):
     return LENGTH.pack(len(body)) + body
 
 
-class Peer:
+class InlineClient:
     """A client on the server's own thread, so that what the server raises reaches the fuzzer."""
 
     def __init__(self, server):
@@ -121,18 +121,18 @@ class Stranger:
     """It comes back whenever it is dropped."""
 
     def __init__(self, server):
-        self._server, self._peer, self._lease = server, None, None
+        self._server, self._client, self._lease = server, None, None
 
     def act(self, choices):
-        if not self._peer or self._peer.dropped:
+        if not self._client or self._client.dropped:
             self.close()
-            self._peer = Peer(self._server)
-            self._lease = self._peer.ask(protocol.LeaseRequest([b"a" * 32, b"b" * 32]), protocol.LeaseReply).lease
-        self._peer.send(message(choices, self._lease))
+            self._client = InlineClient(self._server)
+            self._lease = self._client.ask(protocol.LeaseRequest([b"a" * 32, b"b" * 32]), protocol.LeaseReply).lease
+        self._client.send(message(choices, self._lease))
 
     def close(self):
-        if self._peer:
-            self._peer.close()
+        if self._client:
+            self._client.close()
 
 
 class InlineQueue(executor.OperationQueue):
@@ -155,7 +155,7 @@ def target():
         patch("kvlift.store.server.QUARANTINE_SECONDS", 0),
     ):
         server = Server(StoreConfig(64 * PAGE), [DiskTier(Path(folder), MIB)])
-        good = Peer(server)
+        good = InlineClient(server)
 
         def flush():
             ticket = good.ask(protocol.FlushRequest(), int)

@@ -10,9 +10,9 @@ import torch
 
 from kvlift.core.places import PAGE
 from kvlift.layout import Group
-from kvlift.store.index import Index
+from kvlift.store.index import HostIndex
 from kvlift.tiers import checksum
-from kvlift.tiers.tier import Chunk, Damaged
+from kvlift.tiers.tier import ChunkDamaged, ChunkInfo
 from kvlift.transfer.chunk import ChunkFormat
 from kvlift.transfer.cpu import CpuMover
 from tests.fuzz.choices import Choices
@@ -43,16 +43,16 @@ def target():
 
         try:
             checksum.verify(views, bench.KEY)
-        except Damaged:
+        except ChunkDamaged:
             assert arena[:size] != intact.data[:size]
         else:
             assert arena[:size] == intact.data[:size]
 
         checksum.seal(views)
-        with suppress(Damaged):
+        with suppress(ChunkDamaged):
             checksum.verify(views, bench.KEY)
-            index = Index(len(arena), time.monotonic)
-            index.admit(index.make_way(bench.KEY, Chunk(place[1], 0, 0.0)), checksum.kv_bytes(views))
+            index = HostIndex(len(arena), time.monotonic)
+            index.admit(index.pin_new(bench.KEY, ChunkInfo(place[1], 0, 0.0)), checksum.kv_bytes(views))
         bench.load(group, [1], 16, [place])
         assert torch.equal(bits(kv[:, ::2]), bits(before[:, ::2]))
 

@@ -10,13 +10,15 @@ from pathlib import Path
 
 import msgspec
 
+from kvlift.core.context import NO_REQUEST
 from kvlift.core.places import MAX_RUNS, PAGE
 from kvlift.errors import ConfigError
 from kvlift.tiers.disk import DiskTier
-from kvlift.tiers.disk.catalog import RECORD
-from kvlift.tiers.disk.files import DATA, HEADER, INDEX, MAGIC, MODELS
-from kvlift.tiers.disk.tier import OTHER_FILES
-from kvlift.tiers.tier import Chunk
+from kvlift.tiers.disk.files import DATA, INDEX, MODELS
+from kvlift.tiers.disk.header import HEADER, MAGIC
+from kvlift.tiers.disk.opening import OTHER_FILES
+from kvlift.tiers.disk.records import RECORD
+from kvlift.tiers.tier import ChunkInfo
 from tests.fuzz.choices import Choices
 
 PAGES = 48
@@ -26,19 +28,19 @@ QUOTA = OTHER_FILES + PAGES * (PAGE + RECORD.size)
 def record(choices):
     """Most have a good CRC, or nothing else about them would be read."""
     key = bytes([choices.below(16)]) * 32
-    born = choices.one_of([0.0, 1e9, -1.0, 1e308, math.inf, math.nan])
+    saved_at = choices.one_of([0.0, 1e9, -1.0, 1e308, math.inf, math.nan])
     numbers = [choices.number() % (1 << 32) for _ in range(1 + choices.below(2 * MAX_RUNS + 1))]
-    front = RECORD.pack(key, struct.pack(f"<d{len(numbers)}I", born, *numbers), 0, 0)[:-8]
+    front = RECORD.pack(key, struct.pack(f"<d{len(numbers)}I", saved_at, *numbers), 0, 0)[:-8]
     return front + struct.pack("<II", zlib.crc32(front), choices.number() % (1 << 32))
 
 
 def assert_sound(tier):
     catalog = tier._catalog
     pages = [page for key in tier.keys for start, count in catalog.runs(key) for page in range(start, start + count)]
-    assert len(pages) == len({*pages}) == tier.pages - catalog.arena.free == tier.tally.pages.total()
+    assert len(pages) == len({*pages}) == tier.capacity_pages - catalog.allocator.free_pages == tier.tally.pages.total()
     assert all(0 <= page < PAGES for page in pages)
-    assert all(tier.describe(key).pages for key in tier.keys)
-    assert {*tier.born_outside(math.inf, math.inf)} == {*tier.keys}, "max_age would never take it"
+    assert all(tier.describe(key).num_pages for key in tier.keys)
+    assert {*tier.saved_outside(math.inf, math.inf)} == {*tier.keys}, "max_age would never take it"
 
 
 def do(operation):
@@ -70,16 +72,16 @@ def target():
         except ConfigError:
             assert version > 1
             return
-        assert tier.pages == PAGES
-        while tier._shrinking:
+        assert tier.capacity_pages == PAGES
+        while tier._shrinker:
             do(tier.upkeep(durable=False) or tier.upkeep(durable=True))
         assert (folder / DATA).stat().st_size <= PAGES * PAGE
         assert (folder / INDEX).stat().st_size <= PAGE + PAGES * RECORD.size
         assert_sound(tier)
         for key in tier.keys:
-            do(tier.read(key, [memory[: PAGE * tier.describe(key).pages]], ""))
+            do(tier.read(key, [memory[: PAGE * tier.describe(key).num_pages]], NO_REQUEST))
         for number, pages in enumerate(sizes):
-            do(tier.write(bytes([15 + number]) * 32, Chunk(pages, 1, 1.0), [memory[: PAGE * pages]]))
+            do(tier.write(bytes([15 + number]) * 32, ChunkInfo(pages, 1, 1.0), [memory[: PAGE * pages]]))
             do(tier.upkeep(durable=True))
             assert_sound(tier)
         kept = dict(tier._catalog.entries)

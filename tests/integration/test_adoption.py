@@ -8,9 +8,9 @@ import pytest
 from kvlift.core.places import PAGE
 from kvlift.tiers.disk import DiskTier
 from kvlift.tiers.disk.files import ADOPTED, DATA, Files
-from kvlift.tiers.tier import Chunk
+from kvlift.tiers.tier import ChunkInfo
 from kvlift.units import MIB
-from tests.integration.test_disk import flip
+from tests.support.drives import flip
 from tests.support.faulty_tier import serving
 from tests.support.former_names import CHUNKS, Engine, save_with_release
 from tests.support.kv import eventually
@@ -29,8 +29,8 @@ def folder(released, tmp_path):
 
 
 @contextmanager
-def store_of(folder, **blueprint):
-    with serving(DiskTier(folder, 8 * MIB), 4 * MIB, **blueprint) as path:
+def store_of(folder, **config):
+    with serving(DiskTier(folder, 8 * MIB), 4 * MIB, **config) as path:
         yield path
 
 
@@ -50,7 +50,7 @@ def test_the_first_lookup_hits_and_no_chunk_is_written_again(folder):
     assert (folder / DATA).read_bytes() == chunks
 
 
-def test_the_first_taker_wins_for_good(folder):
+def test_the_first_adopter_wins_for_good(folder):
     with store_of(folder) as store:
         assert restored_from(store, "new") is None
         assert restored_from(store, "new", "old") == "disk"
@@ -61,7 +61,7 @@ def test_the_first_taker_wins_for_good(folder):
         assert restored_from(store, "new") == "disk"
 
 
-def test_nothing_hits_before_the_taker_is_on_disk(folder, monkeypatch):
+def test_nothing_hits_before_the_adopter_is_on_disk(folder, monkeypatch):
     def fail(files, name, table):
         if name == ADOPTED:
             raise OSError("an injected fault")
@@ -117,7 +117,7 @@ def test_the_checksum_still_covers_an_adopted_chunk(folder, offset):
 def test_adopting_goes_through_none_of_the_index(tmp_path, monkeypatch):
     former, space, digest = b"f" * 16, b"s" * 16, b"d" * 16
     tier = DiskTier(tmp_path, 8 * MIB)
-    tier.write(former + digest, Chunk(1, 1, 0.0), []).end(True)
+    tier.write(former + digest, ChunkInfo(1, 1, 0.0), []).end(True)
     catalog = tier._catalog
     monkeypatch.setattr(
         catalog, "entries", type("Unlisted", (dict,), {"__iter__": None, "items": None})(catalog.entries)

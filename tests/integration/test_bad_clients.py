@@ -23,7 +23,7 @@ from kvlift.store import server
 from kvlift.store.config import StoreConfig
 from kvlift.tiers.disk import DiskTier
 from kvlift.units import MIB
-from tests.fuzz.frames import Peer
+from tests.fuzz.frames import InlineClient
 from tests.support.faulty_tier import serving
 from tests.support.kv import Pool, eventually
 
@@ -105,7 +105,7 @@ def test_the_store_stops_reading_from_a_client_that_has(connect):
 def test_a_flood_of_requests_takes_turns_with_the_others():
     """Tickets count the flushes that were served."""
     store = server.Server(StoreConfig(MIB), [])
-    with closing(Peer(store)) as bad, closing(Peer(store)) as good:
+    with closing(InlineClient(store)) as bad, closing(InlineClient(store)) as good:
         bad.send(protocol.frame(FlushRequest()) * 200)
         assert good.ask(FlushRequest(), int) < 64
         tickets = [bad.answer(int) for _ in range(200)]

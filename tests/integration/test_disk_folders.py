@@ -16,13 +16,14 @@ from kvlift import ConfigError
 from kvlift.client import BlockingClient
 from kvlift.core.places import PAGE
 from kvlift.store.config import StoreConfig
-from kvlift.store.recording import Recording
+from kvlift.store.trace_recorder import TraceRecorder
 from kvlift.tiers.disk import DiskTier
-from kvlift.tiers.disk.catalog import RECORD, Catalog
+from kvlift.tiers.disk.catalog import DiskCatalog
 from kvlift.tiers.disk.files import DATA, INDEX, MODELS, Files
-from kvlift.tiers.disk.shrinking import Shrinking
-from kvlift.tiers.disk.tier import OTHER_FILES
-from kvlift.tiers.tier import Chunk, Full, Unfinished
+from kvlift.tiers.disk.opening import OTHER_FILES
+from kvlift.tiers.disk.records import RECORD
+from kvlift.tiers.disk.shrinking import FolderShrinker
+from kvlift.tiers.tier import ChunkInfo, TierFull, UpkeepUnfinished
 from kvlift.units import MIB
 from tests.support.commands import kvlift, report
 from tests.support.drives import fill, small_file_system
@@ -36,7 +37,7 @@ PREFIX_PAGES = 4 * 17
 @contextmanager
 def restarted(folders, scratch, prefixes):
     """A store on copies of these folders, since one in this process never lets go of its own. It holds `prefixes`."""
-    copies = [scratch / own.name for own in folders]
+    copies = [scratch / folder.name for folder in folders]
     for folder, copy in zip(folders, copies, strict=True):
         if folder.exists():
             shutil.copytree(folder, copy)
@@ -50,6 +51,12 @@ def save(pool, store, salts, model="test", **settings):
         for salt in salts:
             cache.save(TOKENS, BLOCKS, str(salt)).result()
             cache.flush()
+
+
+def save_to_folder(pool, folder, salts):
+    """Through a store of its own, whose quota has room to spare."""
+    with serving(DiskTier(folder, 8 * MIB), MIB) as store:
+        save(pool, store, salts)
 
 
 def restores(pool, store, salts, model="test", **settings):
@@ -109,8 +116,7 @@ def test_a_lower_quota_keeps_all_that_fits_and_says_what_it_drops(tmp_path, capl
 
 def test_a_further_folder_takes_what_no_longer_fits_in_the_first(tmp_path, caplog):
     pool = Pool()
-    with serving(DiskTier(tmp_path / "a", 8 * MIB), MIB) as store:
-        save(pool, store, range(8))
+    save_to_folder(pool, tmp_path / "a", range(8))
     with restarted([tmp_path / "a", tmp_path / "b"], tmp_path / "two", 8):
         shrunk(tmp_path / "two/a", 4)
     with restarted([tmp_path / "two/a", tmp_path / "two/b"], tmp_path / "again", 8) as store:
@@ -121,14 +127,14 @@ def test_a_further_folder_takes_what_no_longer_fits_in_the_first(tmp_path, caplo
 def stored_keys(folder):
     """What a store would find if this one were killed now."""
     pages = (folder / DATA).stat().st_size // PAGE
-    return {*Catalog(pages, (folder / INDEX).read_bytes()[PAGE:], pages).entries}
+    return {*DiskCatalog(pages, (folder / INDEX).read_bytes()[PAGE:], pages).entries}
 
 
 def write(folder, name, pages=1):
     """Write a chunk as the store would. Returns whether that worked."""
     buffer = memoryview(mmap.mmap(-1, PAGE * pages))
     key = name.encode().ljust(32, b".")
-    return run(folder.write(key, Chunk(pages, 1, time.time()), [buffer]))
+    return run(folder.write(key, ChunkInfo(pages, 1, time.time()), [buffer]))
 
 
 def run(operation):
@@ -136,11 +142,21 @@ def run(operation):
         return False
     try:
         operation.run()
-    except (Full, Unfinished):
+    except (TierFull, UpkeepUnfinished):
         operation.end(False)
         return False
     operation.end(True)
     return True
+
+
+@pytest.fixture
+def folder_of_ten(tmp_path, monkeypatch):
+    """A folder with ten chunks, which tries a full drive again at each upkeep."""
+    monkeypatch.setattr("kvlift.tiers.disk.full_drive.FULL_SECONDS", 0)
+    folder = DiskTier(tmp_path, 8 * MIB)
+    for number in range(10):
+        write(folder, str(number))
+    return folder
 
 
 def no_space(*_):
@@ -148,27 +164,26 @@ def no_space(*_):
 
 
 def test_a_save_during_a_shrink_evicts_nothing_while_there_is_room(tmp_path, monkeypatch):
-    pool, step = Pool(), Shrinking.step
-    with serving(DiskTier(tmp_path / "a", 8 * MIB), MIB) as store:
-        save(pool, store, range(8))
-    monkeypatch.setattr(Shrinking, "step", lambda *_: None)
+    pool, step = Pool(), FolderShrinker.step
+    save_to_folder(pool, tmp_path / "a", range(8))
+    monkeypatch.setattr(FolderShrinker, "step", lambda *_: None)
     with restarted([tmp_path / "a", tmp_path / "b"], tmp_path / "two", 10) as store:
         save(pool, store, [0], "new")
-        monkeypatch.setattr(Shrinking, "step", step)
+        monkeypatch.setattr(FolderShrinker, "step", step)
         shrunk(tmp_path / "two/a", 5)
         restores(pool, store, range(8))
         restores(pool, store, [0], "new")
 
 
 def test_eviction_can_pass_over_chunks_that_wait_to_move():
-    catalog = Catalog(4, b"", 0)
+    catalog = DiskCatalog(4, b"", 0)
     keys = [bytes([number]) * 32 for number in range(4)]
     for key in keys:
-        catalog.add(key, Chunk(1, 1, 0), catalog.take(1))
-    smaller = Catalog(2, b"".join(record for _, record in sorted(catalog.changes.items())), 4)
+        catalog.add(key, ChunkInfo(1, 1, 0), catalog.allocate(1))
+    smaller = DiskCatalog(2, b"".join(record for _, record in sorted(catalog.unsaved_records.items())), 4)
     smaller.touch(keys[:2])
-    assert smaller.take(2, spare_overhanging=True) == [(0, 2)]
-    assert not smaller.take(1, spare_overhanging=True)
+    assert smaller.allocate(2, spare_beyond_quota=True) == [(0, 2)]
+    assert not smaller.allocate(1, spare_beyond_quota=True)
     assert {*smaller.entries} == {*keys[2:]}
 
 
@@ -204,8 +219,7 @@ def test_a_moved_chunks_old_copy_lasts_until_the_new_one_is_synced(tmp_path, mon
 
 def test_chunks_that_a_kill_left_in_two_folders_count_once(tmp_path, caplog):
     pool = Pool()
-    with serving(DiskTier(tmp_path / "a", 8 * MIB), MIB) as store:
-        save(pool, store, range(4))
+    save_to_folder(pool, tmp_path / "a", range(4))
     with restarted([tmp_path / "a", tmp_path / "b"], tmp_path / "two", 4):
         shrunk(tmp_path / "two/a", 2)
     with restarted([tmp_path / "a", tmp_path / "two/b"], tmp_path / "again", 4) as store:
@@ -230,11 +244,8 @@ def test_moving_chunks_evict_none_in_another_folder_and_drops_are_counted(tmp_pa
     assert len(stored_keys(tmp_path / "two/a")) == 4
 
 
-def test_a_full_drive_that_refuses_overwrites_is_not_drained(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvlift.tiers.disk.tier.FULL_SECONDS", 0)
-    folder = DiskTier(tmp_path, 8 * MIB)
-    for number in range(10):
-        write(folder, str(number))
+def test_a_full_drive_that_refuses_overwrites_is_not_drained(folder_of_ten, monkeypatch):
+    folder = folder_of_ten
     with monkeypatch.context() as full:
         full.setattr(os, "pwritev", no_space)
         for _minute in range(3):
@@ -245,13 +256,10 @@ def test_a_full_drive_that_refuses_overwrites_is_not_drained(tmp_path, monkeypat
     assert write(folder, "owed")
 
 
-def test_a_table_that_never_fits_costs_one_chunk(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("kvlift.tiers.disk.tier.FULL_SECONDS", 0)
-    folder = DiskTier(tmp_path, 8 * MIB)
-    for number in range(10):
-        write(folder, str(number))
+def test_a_table_that_never_fits_costs_one_chunk(folder_of_ten, monkeypatch, caplog):
+    folder = folder_of_ten
     monkeypatch.setattr(Files, "write_table", no_space)
-    folder.name_models({b"a space": "a model"})
+    folder.set_model_names({b"a space": "a model"})
     for _minute in range(5):
         run(folder.upkeep(durable=True))
     assert len(folder.keys) == 9
@@ -259,8 +267,7 @@ def test_a_table_that_never_fits_costs_one_chunk(tmp_path, monkeypatch, caplog):
 
 
 def test_a_chunk_that_is_cleared_while_it_moves_does_not_arrive(tmp_path, monkeypatch):
-    with serving(DiskTier(tmp_path / "a", 8 * MIB), MIB) as store:
-        save(marked_pool(), store, range(4))
+    save_to_folder(marked_pool(), tmp_path / "a", range(4))
     moving, go_on, read = threading.Event(), threading.Event(), Files.read
     monkeypatch.setattr(Files, "read", lambda *arguments: (read(*arguments), moving.set(), go_on.wait()))
     with restarted([tmp_path / "a", tmp_path / "b"], tmp_path / "two", 4) as store:
@@ -290,8 +297,7 @@ def test_direct_io_that_opens_and_then_fails_is_given_up(tmp_path, monkeypatch):
     for name in ("preadv", "pwritev"):
         monkeypatch.setattr(os, name, strict(getattr(os, name)))
     pool = Pool()
-    with serving(DiskTier(tmp_path / "kv", 8 * MIB), MIB) as store:
-        save(pool, store, [0])
+    save_to_folder(pool, tmp_path / "kv", [0])
     with restarted([tmp_path / "kv"], tmp_path / "again", 100) as store:
         restores(pool, store, [0])
 
@@ -304,7 +310,7 @@ def test_wide_modes_are_narrowed_but_a_shared_folder_keeps_its_own(tmp_path, oth
         path.touch()
         path.chmod(0o777)
     assert not DiskTier(folder, MIB).problem
-    Recording(tmp_path / "trace", MIB).close()
+    TraceRecorder(tmp_path / "trace", MIB).close()
     assert not any(path.stat().st_mode & 0o077 for path in files)
     assert stat.S_IMODE(folder.stat().st_mode) == folder_mode
 
@@ -317,4 +323,4 @@ def test_a_file_of_another_owner_is_refused(tmp_path, name):
     with pytest.raises(ConfigError, match=f"disk_path: .*{name}' belongs to user 65534"):
         DiskTier(tmp_path, MIB)
     with pytest.raises(ConfigError, match=r"trace_path: .* belongs to user 65534"):
-        Recording(tmp_path / name, MIB)
+        TraceRecorder(tmp_path / name, MIB)

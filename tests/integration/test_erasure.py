@@ -10,8 +10,8 @@ from kvlift.client import BlockingClient
 from kvlift.core.context import NO_REQUEST
 from kvlift.core.namespaces import EngineIdentity
 from kvlift.errors import KVLiftError, UsageError
-from kvlift.tiers.clock import Clock, clock
-from kvlift.tiers.disk import DiskTier, files
+from kvlift.tiers.clock import AgeClock, clock
+from kvlift.tiers.disk import DiskTier, page_io
 from kvlift.tiers.disk.files import DATA
 from kvlift.units import MIB
 from tests.support.commands import report
@@ -56,7 +56,7 @@ def test_a_save_that_overtakes_the_zeroing_keeps_its_bytes(monkeypatch):
     with serving(None, MIB) as store, pool.cache(store=store) as cache:
         save_marked(store, "abc")
         with monkeypatch.context() as patch:
-            patch.setattr("kvlift.store.sweeper.BLOCKS_A_TURN", 0)
+            patch.setattr("kvlift.store.zeroer.BLOCKS_PER_TURN", 0)
             client_of(cache).clear("secret")
             cache.save(TOKENS, BLOCKS).result()
         eventually(lambda: readable(store) == (0, 0))
@@ -69,27 +69,27 @@ def test_clear_fails_while_a_copy_holds_erased_kv_which_goes_when_that_ends(monk
     with (
         serving(None, MIB) as store,
         closing(BlockingClient.connect(store)) as client,
-        client.lease(NO_REQUEST) as holding,
+        client.lease(NO_REQUEST) as lease,
     ):
         with marked_pool().cache(store=store) as cache:
             cache.save(TOKENS, BLOCKS).result()
             keys = keys_of(cache, TOKENS, None)[:4]
-        holding.add(keys if copy == "load" else [bytes(32)])
+        lease.add(keys if copy == "load" else [bytes(32)])
         if copy == "save":
-            assert holding.reserve([bytes(32)], [MIB], 1, lambda: None)[0]
+            assert lease.reserve([bytes(32)], [MIB], 1, lambda: None)[0]
         with pytest.raises(KVLiftError, match="can still be read in host memory"):
             report("clear", "--store", store)
         assert readable(store)[0]
-        holding.__exit__()
-        holding._lease = None
+        lease.__exit__()
+        lease._lease = None
         eventually(lambda: readable(store) == (0, 0))
 
 
 @pytest.mark.parametrize(("kind", "options"), [("ramfs", "defaults"), ("tmpfs", "size=1m")], ids=["no holes", "full"])
 def test_clear_empties_the_file_on_any_drive(tmp_path, monkeypatch, kind, options):
     # Several rounds, as for a large file.
-    monkeypatch.setattr(files, "DESTROY_SECONDS", 0, raising=False)
-    monkeypatch.setattr(files, "ZEROED_PAGES", 100, raising=False)
+    monkeypatch.setattr(page_io, "DESTROY_SECONDS", 0)
+    monkeypatch.setattr(page_io, "ZEROED_PAGES", 100)
     with small_file_system(tmp_path, options, kind), serving(DiskTier(tmp_path, 2 * MIB), MIB) as store:
         save_marked(store, "abcdefgh")
         if kind == "tmpfs":
@@ -130,7 +130,7 @@ def test_a_folder_keeps_its_ages_over_a_step_of_the_clock(tmp_path, step_clock, 
         save_marked(store)
         step_clock(-3600 * (stepped == "up"))
     step_clock(age - 3600 * (stepped == "down"))
-    vars(clock).update(vars(Clock()))
+    vars(clock).update(vars(AgeClock()))
     with serving(DiskTier(copy := shutil.copytree(tmp_path / "kv", tmp_path / "copy"), 2 * MIB), MIB, max_age=600) as s:
         with closing(BlockingClient.connect(s)) as client:
             client.flush()

@@ -51,7 +51,7 @@ def test_a_load_under_way_keeps_its_pages(monkeypatch, mishap):
 
 @pytest.mark.parametrize("mishap", ["hang-up", "killed"])
 def test_room_that_a_save_may_still_write_to_stays_reserved(monkeypatch, mishap):
-    monkeypatch.setattr(server, "QUARANTINE_SECONDS", 600 if mishap == "killed" else 0, raising=False)
+    monkeypatch.setattr(server, "QUARANTINE_SECONDS", 600 if mishap == "killed" else 0)
 
     def reserve_all(store):
         holding = store.lease(NO_REQUEST)

@@ -7,10 +7,10 @@ import pytest
 from kvlift.client import BlockingClient
 from kvlift.core.places import PAGE
 from kvlift.protocol import CommitRequest, LeaseReply, LeaseRequest, LookupRequest, ReserveReply, ReserveRequest
-from kvlift.store.index import Index
+from kvlift.store.index import HostIndex
 from kvlift.tiers.disk import DiskTier
-from kvlift.tiers.disk.catalog import RECORD
-from kvlift.tiers.disk.tier import OTHER_FILES
+from kvlift.tiers.disk.opening import OTHER_FILES
+from kvlift.tiers.disk.records import RECORD
 from kvlift.units import MIB
 from tests.support.faulty_tier import serving
 from tests.support.simulated_engine import Engine, group_spec
@@ -21,8 +21,8 @@ KEYS = [number.to_bytes(32) for number in range(CHUNKS)]
 
 @pytest.mark.parametrize("room", [CHUNKS, 100])
 def test_a_save_that_spills_chunk_by_chunk_is_linear_and_the_disk_keeps_its_head(tmp_path, monkeypatch, room):
-    touched, touch = [], Index.touch
-    monkeypatch.setattr(Index, "touch", lambda index, keys: touched.extend(keys) or touch(index, keys))
+    touched, touch = [], HostIndex.touch
+    monkeypatch.setattr(HostIndex, "touch", lambda index, keys: touched.extend(keys) or touch(index, keys))
     tier = DiskTier(tmp_path, OTHER_FILES + room * (PAGE + RECORD.size))
     with serving(tier, 2 * MIB) as path, closing(BlockingClient.connect(path)) as store:
         lease = None

@@ -132,7 +132,7 @@ def test_namespaces_are_bounded_in_number_and_size(folder):
         for store in stores:
             store.close()
     assert [namespace.fields["n"] for namespace in seen] == [[str(n + 2)] for n in range(names.MAX_NAMESPACES)]
-    assert names.KEPT_BYTES * 0.9 < len(tier.models[b""]) <= names.KEPT_BYTES
+    assert names.KEPT_BYTES * 0.9 < len(tier.model_names[b""]) <= names.KEPT_BYTES
 
 
 def test_a_transformers_model_is_described_as_it_changes(folder, lines):

@@ -15,9 +15,9 @@ from kvlift.client import BlockingClient
 from kvlift.core.places import PAGE, PLACE
 from kvlift.host import numa
 from kvlift.store import nodes
-from kvlift.store.holds import Hold
-from kvlift.store.index import Index
-from kvlift.store.nodes import SplitArena, nodes_for
+from kvlift.store.entries import StoreLease
+from kvlift.store.index import HostIndex
+from kvlift.store.nodes import NumaAllocator, nodes_for
 from kvlift.units import GIB, MIB
 from kvlift.worker import reporter
 from tests.support import faulty_tier
@@ -34,18 +34,18 @@ SAVED = 4 * 68 * 1024
 def placed(monkeypatch):
     """Lets small arenas be split, and lists what the kernel would have been asked."""
     calls = []
-    monkeypatch.setattr(nodes, "LEAST_PART", 2 * MIB)
+    monkeypatch.setattr(nodes, "MIN_NODE_BYTES", 2 * MIB)
     monkeypatch.setattr(numa, "prefer", lambda *call: calls.append(call))
     return calls
 
 
-def save(index, split, node, keys, size=16 * PAGE):
+def save(index, allocator, node, keys, size=16 * PAGE):
     """Returns the node that each chunk went to, of two equal ones."""
-    split.home = node
-    index.lease(hold := Hold(), keys)
-    places = index.reserve(hold, keys, [size] * len(keys), size)
-    index.release(hold, commit=True)
-    return [2 * place[0] // index.pages for place in PLACE.iter_unpack(places)]
+    allocator.client_node = node
+    index.lease(lease := StoreLease(), keys)
+    places = index.reserve(lease, keys, [size] * len(keys), size)
+    index.release(lease, commit=True)
+    return [2 * place[0] // index.capacity_pages for place in PLACE.iter_unpack(places)]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_each_clients_saves_go_to_its_node_and_any_client_loads_them(tmp_path, p
             monkeypatch.setattr(reporter, "numa_node_of", lambda _, node=node: node)
             with pool.cache(store=path) as cache:
                 cache.save(TOKENS, BLOCKS, salt=str(node)).result()
-                assert [own["stored_bytes"] for own in reading("--store", path)["nodes"]] == stored
+                assert [part["stored_bytes"] for part in reading("--store", path)["nodes"]] == stored
                 pool.assert_restores(cache, TOKENS, pool[BLOCKS], salt="2")
                 assert f"cpu node {node}" in kvlift("top", "--store", path)
 
@@ -81,7 +81,7 @@ def test_each_clients_saves_go_to_its_node_and_any_client_loads_them(tmp_path, p
 def test_the_kernel_keeps_the_places_for_the_clients(monkeypatch):
     if not numa.nodes() or numa.refusal(numa.nodes()[0].id):
         pytest.skip("this process can't place memory")
-    monkeypatch.setattr(nodes, "LEAST_PART", 2 * MIB)
+    monkeypatch.setattr(nodes, "MIN_NODE_BYTES", 2 * MIB)
     real = numa.nodes()[0]
     with faulty_tier.serving(None, 4 * MIB, nodes=(real,)) as path, closing(BlockingClient.connect(path)) as store:
         view = store.map_arena()
@@ -101,37 +101,37 @@ def test_one_that_is_small_or_cannot_be_placed_stays_whole(placed, monkeypatch, 
 
 
 def test_a_full_arena_still_gives_each_node_its_own_room():
-    split, chance, local = SplitArena(TWO, 64 * MIB), random.Random(0), []
-    index = Index(64 * MIB, float, split=split)
+    allocator, chance, local = NumaAllocator(TWO, 64 * MIB), random.Random(0), []
+    index = HostIndex(64 * MIB, float, numa_allocator=allocator)
     for _ in range(1000):
         node = chance.randrange(2)
         keys = [chance.randbytes(32) for _ in range(chance.randint(1, 8))]
-        local += [went == node for went in save(index, split, node, keys)]
+        local += [went == node for went in save(index, allocator, node, keys)]
     assert len(local) > 4 * len(index.keys) > 4 * 1000
     assert sum(local[-3000:]) > 0.95 * 3000
 
 
 def test_one_gpu_alone_uses_all_of_it_and_no_node_keeps_stale_chunks():
-    split, keys = SplitArena(TWO, 16 * MIB), [n.to_bytes(32) for n in range(1024)]
-    index = Index(16 * MIB, float, split=split)
-    assert [save(index, split, 1, [key])[0] for key in keys[:256]] == [1] * 128 + [0] * 128
+    allocator, keys = NumaAllocator(TWO, 16 * MIB), [n.to_bytes(32) for n in range(1024)]
+    index = HostIndex(16 * MIB, float, numa_allocator=allocator)
+    assert [save(index, allocator, 1, [key])[0] for key in keys[:256]] == [1] * 128 + [0] * 128
     for key in keys[256:]:
-        save(index, split, 1, [key])
+        save(index, allocator, 1, [key])
     assert len(index.keys) == 256
     assert {*keys[-256 * 7 // 8 :]} <= {*index.keys} <= {*keys[-2 * 256 :]}
 
 
 @given(st.lists(st.tuples(st.sampled_from([None, 0, 1, 2, 9]), st.integers(-9, 400)), max_size=40))
 def test_runs_stay_within_one_node_and_never_overlap(steps):
-    arena, taken = SplitArena([numa.Node(node, GIB) for node in range(3)], 6 * MIB), []
-    for arena.home, step in steps:
+    arena, taken = NumaAllocator([numa.Node(node, GIB) for node in range(3)], 6 * MIB), []
+    for arena.client_node, step in steps:
         if step <= 0 and taken:
-            arena.give(taken.pop(step % len(taken)))
-        elif step > 0 and (runs := arena.take(step)):
+            arena.free(taken.pop(step % len(taken)))
+        elif step > 0 and (runs := arena.allocate(step)):
             assert len({page // 512 for start, size in runs for page in (start, start + size - 1)}) == 1
             taken.append(runs)
         used = [page for runs in taken for start, size in runs for page in range(start, start + size)]
-        assert len({*used}) == len(used) == arena.pages - arena.free
+        assert len({*used}) == len(used) == arena.capacity_pages - arena.free_pages
 
 
 @pytest.mark.gpu

@@ -24,7 +24,7 @@ from kvlift.core.jobs import GroupChunks, LoadJob
 from kvlift.core.keys import MAX_KEYS
 from kvlift.engines.vllm.job_runner import JobRunner
 from kvlift.scheduler.scheduler import OffloadScheduler
-from kvlift.store.runtime import one_at_a_time
+from kvlift.store.runtime import start_lock
 from kvlift.store.server import Server
 from kvlift.units import MIB
 from kvlift.worker import OffloadWorker
@@ -217,7 +217,7 @@ def test_a_store_that_misses_one_deadline_keeps_its_kv(stack):
     freeze(store)
     try:
         # The start-up lock holds the new connection back, so the store has time to notice a closed one.
-        with one_at_a_time(30):
+        with start_lock(30):
             assert worker.store_gauges() == {}
             store.resume()
             time.sleep(0.5)
@@ -286,7 +286,7 @@ def test_the_largest_lookup_needs_few_steps(stack, monkeypatch):
 
 
 def test_the_gauges_count_a_release_that_came_while_the_store_was_busy(monkeypatch):
-    selected, go_on, attend = threading.Event(), threading.Event(), Server._attend
+    selected, go_on, attend = threading.Event(), threading.Event(), Server._serve_client
     with (
         faulty_tier.serving(None, MIB) as path,
         closing(BlockingClient.connect(path)) as worker,
@@ -295,7 +295,7 @@ def test_the_gauges_count_a_release_that_came_while_the_store_was_busy(monkeypat
         eventually(lambda: client.poll() or not client.has_pending_io)
         with worker.lease(NO_REQUEST) as holding:
             holding.add([bytes(32)])
-            monkeypatch.setattr(Server, "_attend", lambda *own: (selected.set(), go_on.wait(30), attend(*own)))
+            monkeypatch.setattr(Server, "_serve_client", lambda *own: (selected.set(), go_on.wait(30), attend(*own)))
             client.touch([bytes(32)], NO_REQUEST)
             client.poll()
             assert selected.wait(30)

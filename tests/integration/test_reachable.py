@@ -45,24 +45,24 @@ def test_ranks_find_one_store_although_a_stopped_process_holds_the_lock(tmpdir, 
         stack.callback(os.close, held := os.open(runtime.runtime_folder(), os.O_RDONLY))
         fcntl.flock(held, fcntl.LOCK_EX)
         started = [ranks.submit(EngineStore("engine", Settings(host_size=MIB)).start) for _ in range(3)]
-        arenas = {os.fstat(stack.enter_context(closing(own.result(20)))._arena_fd).st_ino for own in started}
+        arenas = {os.fstat(stack.enter_context(closing(start.result(20)))._arena_fd).st_ino for start in started}
     assert len(arenas) == 1
     assert "stopped or stuck while starting" in caplog.text
 
 
 def test_a_holder_of_the_lock_that_is_only_slow_is_waited_for(tmpdir, monkeypatch):
-    monkeypatch.setattr(runtime, "BEAT_SECONDS", 0.02)
+    monkeypatch.setattr(runtime, "HEARTBEAT_SECONDS", 0.02)
     monkeypatch.setattr(runtime, "SILENCE_SECONDS", 0.5)
     holds = threading.Event()
 
     def start_slowly():
-        with runtime.one_at_a_time(20):
+        with runtime.start_lock(20):
             holds.set()
             time.sleep(0.7)
 
     threading.Thread(target=start_slowly).start()
     holds.wait()
-    with runtime.one_at_a_time(20) as locked:
+    with runtime.start_lock(20) as locked:
         assert locked
 
 
@@ -91,10 +91,10 @@ def test_a_store_whose_path_was_taken_stays_within_reach_and_spares_its_successo
         assert (tmpdir / "s").is_socket()
 
 
-def test_the_sign_to_a_socket_elsewhere_is_put_up_again(tmpdir):
+def test_the_link_to_a_socket_elsewhere_is_made_again(tmpdir):
     with closing(Listener(listen(path := tmpdir.with_name("s")), signposted=True)) as listener:
         shutil.rmtree(tmpdir)
-        listener.keep()
+        listener.restore()
         assert runtime.sockets(runtime.runtime_folder()) == {path}
 
 

@@ -11,7 +11,7 @@ from kvlift import ConfigError
 from kvlift.cli import app
 from kvlift.config import load_settings
 from kvlift.engines.vllm import transfer_config
-from kvlift.store.names import short
+from kvlift.store.names import shown_name
 from kvlift.tiers.cluster.options import Options
 from kvlift.urls import without_secrets
 
@@ -32,7 +32,7 @@ CLUSTER = ["--cluster-master", "etcd://me:hunter2@a:1", "--cluster-metadata", "r
     ids=lambda value: value[:40],
 )
 def test_a_models_name_shows_no_secret(url, shown):
-    assert short(url) == short(shown) == shown
+    assert shown_name(url) == shown_name(shown) == shown
 
 
 @given(st.lists(st.sampled_from(["://", *"a1:/@?#&= "])).map("".join))

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from kvlift.tiers import executor
+from kvlift.tiers import executor, operation_queue
 from kvlift.units import MIB
 from kvlift.worker import prefix_load
 from tests.support.faulty_tier import FaultyTier, failing, serving, slow
@@ -18,7 +18,7 @@ TOKENS = range(256)
 def rig(tmp_path, monkeypatch):
     """A cache whose RAM holds 15 chunks, with one prefix that is on disk alone."""
     monkeypatch.setattr(executor, "DEADLINE_SECONDS", 1)
-    monkeypatch.setattr(executor, "OPEN_SECONDS", 0.5)
+    monkeypatch.setattr(operation_queue, "OPEN_SECONDS", 0.5)
     monkeypatch.setattr(prefix_load, "STALL_SECONDS", 3)
     pool, tier = Pool(blocks=128), FaultyTier(tmp_path)
     with ExitStack() as stack:
@@ -42,7 +42,7 @@ def test_failing_writes_leave_ram_and_reads_working_and_are_made_up_for(rig):
         cache.flush()
         pool.assert_restores(cache, TOKENS, pool[range(16)], salt)
     # The breaker has spared it most of them.
-    assert executor.FAILURES_TO_OPEN <= cache.stats().disk_errors < 12 <= cache.stats().disk_skipped_chunks
+    assert operation_queue.FAILURES_TO_OPEN <= cache.stats().disk_errors < 12 <= cache.stats().disk_skipped_chunks
     pool.assert_restores(cache, TOKENS, pool[range(16)], tier="disk")
 
     tier.faults.clear()
@@ -67,7 +67,7 @@ def test_a_read_that_fails_is_tried_once(rig):
 def test_memory_that_a_stuck_read_may_still_write_is_not_reused(rig, monkeypatch):
     pool, cache, tier = rig
     # Reads stay paused, or a prefetch could evict the prefix that is checked.
-    monkeypatch.setattr(executor, "OPEN_SECONDS", 600)
+    monkeypatch.setattr(operation_queue, "OPEN_SECONDS", 600)
     tier.faults["read"] = (go_on := threading.Event()).wait
     assert cache.load(TOKENS, range(16, 32)).result().tokens == 0
     assert cache.lookup(TOKENS) == 0
@@ -111,7 +111,7 @@ def test_a_stuck_disk_holds_up_no_flush_for_long(rig):
 
 def test_a_disk_whose_every_thread_is_stuck_stays_out_of_use(rig, monkeypatch):
     _, cache, tier = rig
-    monkeypatch.setattr(executor, "OPEN_SECONDS", 0)
+    monkeypatch.setattr(operation_queue, "OPEN_SECONDS", 0)
     tier.faults["write"] = (go_on := threading.Event()).wait
     try:
         cache.save(range(512), range(32), "stuck").result()

@@ -16,8 +16,8 @@ from kvlift import protocol
 from kvlift.client import BlockingClient, StoreDown, launch
 from kvlift.core.namespaces import EngineIdentity, private
 from kvlift.errors import KVLiftError
-from kvlift.store.activity import MAX_NAMES, RECENT_SECONDS, Activity
-from kvlift.store.names import short
+from kvlift.store.activity import MAX_NAMES, RECENT_SECONDS, ActivityCounters
+from kvlift.store.names import shown_name
 from kvlift.units import MIB
 from tests.integration.test_serve import KVLIFT, serving
 from tests.support import faulty_tier
@@ -154,7 +154,7 @@ def test_bad_input_is_named(folder, monkeypatch, arguments):
 @given(st.lists(st.tuples(st.floats(0, 8), st.integers(0, 9))))
 def test_recent_sums_are_those_of_the_seconds_that_they_claim(steps):
     now, added = 0.0, []
-    activity = Activity(lambda: now)
+    activity = ActivityCounters(lambda: now)
     for wait, amount in steps:
         activity.add({"tokens": amount})
         added.append((now, amount))
@@ -166,7 +166,7 @@ def test_recent_sums_are_those_of_the_seconds_that_they_claim(steps):
 
 
 def test_clients_cannot_make_it_count_without_end():
-    activity = Activity()
+    activity = ActivityCounters()
     activity.add(dict.fromkeys(map(str, range(2 * MAX_NAMES)), 1))
     assert len(activity.totals) == len(activity.recent()[0]) == MAX_NAMES
 
@@ -191,7 +191,7 @@ def test_a_password_in_a_models_name_is_neither_shown_nor_kept(folder):
 
 @pytest.mark.parametrize("name", ["hf://org/gpt2@main", "http://h:80/m@v1", "http://h/m?revision=2", "s3://***@b/m"])
 def test_a_name_without_a_password_stays_as_it_is(name):
-    assert short(name) == name
+    assert shown_name(name) == name
 
 
 @pytest.mark.parametrize(("epoch", "said"), [("weights #1a", "has changed its weights"), (private("a"), "was reset")])

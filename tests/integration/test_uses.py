@@ -10,11 +10,11 @@ import pytest
 from kvlift.core.places import PAGE
 from kvlift.errors import ConfigError
 from kvlift.store import uses
+from kvlift.store.entries import StoreLease
 from kvlift.store.eviction_manager import EvictionManager
-from kvlift.store.holds import Hold
-from kvlift.store.index import Index
-from kvlift.store.recording import Recording
-from kvlift.store.uses import QUIET_SECONDS, Uses
+from kvlift.store.index import HostIndex
+from kvlift.store.trace_recorder import TraceRecorder
+from kvlift.store.uses import QUIET_SECONDS, UseTracker
 from kvlift.tools.plan.trace import read_trace
 from tests.support.kv import Pool, eventually
 from tests.support.trace_replay import by_cache, by_linker, by_scheduler, planned
@@ -70,7 +70,7 @@ def test_each_of_sglangs_requests_counts_once_for_each_rank(tmp_path):
     assert shape(recorded(path, 80)[::2]) == shape(recorded(path)[1::2]) == shape(answered)
 
 
-class Calls(Uses):
+class Calls(UseTracker):
     def __init__(self):
         self.now, self.counted = 0.0, []
         super().__init__(lambda: self.now, self.counted.append)
@@ -83,41 +83,41 @@ def keys(chunks, space=0):
 def test_a_load_that_no_save_follows_counts_after_a_while_however_often_it_is_repeated():
     calls = Calls()
     for calls.now in (0, QUIET_SECONDS - 1):
-        calls.loaded(keys(range(5)), keys(range(3)))
+        calls.on_load(keys(range(5)), keys(range(3)))
     assert not calls.counted
     calls.now += 2
-    calls.ended(keys([9]))
+    calls.on_finish(keys([9]))
     assert calls.counted == [keys(range(3)), keys([9])]
 
 
-def test_the_touches_of_an_earlier_client_count_as_one_though_its_window_moves():
+def test_the_touches_of_a_client_that_reports_no_end_count_as_one_though_its_window_moves():
     calls = Calls()
     for end in (2, 4, 6):
-        calls.touched(last := keys(range(end)) + keys([end - 1], space=1), None)
-    calls.close()
+        calls.on_touch(last := keys(range(end)) + keys([end - 1], space=1), None)
+    calls.count_due()
     assert calls.counted == [last]
 
 
 def test_open_prefixes_are_bounded():
     calls = Calls()
     for number in range(uses.MAX_OPEN + 2):
-        calls.touched(keys([number]), None)
+        calls.on_touch(keys([number]), None)
     assert calls.counted == [keys([0]), keys([1])]
 
 
 def hits_of_two_groups(eviction, windowed):
     """The second group is stored all along. If it is a window, a hit and a use name only its last chunk."""
-    index, hits = Index(2 * CAPACITY * PAGE, lambda: 0.0), 0
-    judging = EvictionManager(index, [], {}, eviction, None)
+    index, hits = HostIndex(2 * CAPACITY * PAGE, lambda: 0.0), 0
+    manager = EvictionManager(index, [], {}, eviction, None)
     for prompt in TRACE:
         chunks = [*zip(keys(prompt), keys(prompt, space=1), strict=True)]
         head = [*takewhile(lambda chunk: chunk[0] in index.keys, chunks)]
         hits += max((end for end, chunk in enumerate(head, 1) if chunk[1] in index.keys), default=0)
-        index.lease(hold := Hold(), every := [key for chunk in chunks for key in chunk])
+        index.lease(lease := StoreLease(), every := [key for chunk in chunks for key in chunk])
         new = [key for key in every if key not in index.keys]
-        index.reserve(hold, new, [1] * len(new), 1)
-        index.release(hold, commit=True)
-        judging.used([*keys(prompt), every[-1]] if windowed else every)
+        index.reserve(lease, new, [1] * len(new), 1)
+        index.release(lease, commit=True)
+        manager.on_use([*keys(prompt), every[-1]] if windowed else every)
     return hits
 
 
@@ -127,20 +127,20 @@ def test_a_model_with_windows_is_evicted_by_lru():
 
 
 def test_a_recorded_block_has_its_windows_and_two_models_share_no_ids(tmp_path):
-    with closing(Recording(path := tmp_path / "trace.jsonl", 1 << 20)) as recording:
+    with closing(TraceRecorder(path := tmp_path / "trace.jsonl", 1 << 20)) as recorder:
         for space in (0, 2):
-            recording.add(keys(range(4), space) + keys([3], space + 1), lambda key: 100)
+            recorder.add(keys(range(4), space) + keys([3], space + 1), lambda key: 100)
     first, second = recorded(path)
     assert not {*first} & {*second}
     assert read_trace(path).block_bytes == 200
 
 
-def test_recordings_share_no_ids_and_stop_at_their_size(tmp_path, caplog):
+def test_traces_share_no_ids_and_stop_at_their_size(tmp_path, caplog):
     path = tmp_path / "trace.jsonl"
     for requests in (1, 100):
-        with closing(Recording(path, 1000)) as recording:
+        with closing(TraceRecorder(path, 1000)) as recorder:
             for _ in range(requests):
-                recording.add(keys(range(2)), len)
+                recorder.add(keys(range(2)), len)
     first, second, *rest = recorded(path)
     assert not {*first} & {*second}
     assert rest == [second] * len(rest)

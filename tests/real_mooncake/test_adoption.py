@@ -21,7 +21,7 @@ def engine(cluster, tmp_path):
         yield lambda *names: engines.enter_context(closing(Engine(*names, host=next(hosts), **cluster.settings())))
 
 
-def test_the_first_taker_hits_on_every_host_and_a_second_on_none(cluster, engine):
+def test_the_first_adopter_hits_on_every_host_and_a_second_on_none(cluster, engine):
     assert engine("new").restored_from() is None
     assert engine("new", "old").restored_from() == "cluster"
     assert engine("another", "old").restored_from() is None
@@ -30,15 +30,15 @@ def test_the_first_taker_hits_on_every_host_and_a_second_on_none(cluster, engine
 
 
 def test_a_claim_that_the_pool_has_lost_is_put_again(cluster, engine):
-    taker = engine("new", "old")
+    adopter = engine("new", "old")
     (claim,) = [name for name in cluster.page("get_all_keys") if name.startswith("kvlift-adopted/")]
     cluster.remove(claim)
     eventually(lambda: claim in cluster.page("get_all_keys"))
     assert engine("another", "old").restored_from() is None
-    assert taker.restored_from() == "cluster"
+    assert adopter.restored_from() == "cluster"
 
 
 def test_clearing_the_model_takes_what_it_adopted(engine):
-    taker = engine("new", "old")
-    assert kvlift("clear", "--store", taker.store, "--model", "shown", "--json")["cluster_chunks"] == CHUNKS
+    adopter = engine("new", "old")
+    assert kvlift("clear", "--store", adopter.store, "--model", "shown", "--json")["cluster_chunks"] == CHUNKS
     assert engine("new", "old").restored_from() is engine("old").restored_from() is None

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from kvlift.tiers.cluster.child import SILENCE_SECONDS
+from kvlift.tiers.cluster.process import SILENCE_SECONDS
 from tests.real_mooncake.hosts import BLOCKS, TOKENS, mooncake_children, publish
 from tests.real_mooncake.servers import CLIENT_TTL, MIB
 from tests.support.kv import eventually

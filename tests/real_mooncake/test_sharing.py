@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from kvlift import ConfigError
+from kvlift.tiers.cluster.known_chunks import STALE_SECONDS
 from kvlift.tiers.cluster.options import RDMA_DEVICES
-from kvlift.tiers.cluster.tier import STALE_SECONDS
 from tests.real_mooncake.hosts import BLOCKS, CHUNK_BYTES, CHUNKS, TOKENS, kvlift, mooncake_children, publish
 from tests.real_mooncake.servers import MIB, Cluster, assert_isolated
 from tests.support import ROOT

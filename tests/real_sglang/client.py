@@ -14,9 +14,9 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvlift.client import BlockingClient
-from kvlift.client.launch import runtime_folder
 from kvlift.core.places import PAGE
 from kvlift.engines.sglang.runtime import PREFIX, REPORT_SECONDS
+from kvlift.store.runtime import runtime_folder
 from kvlift.transfer.chunk import ALIGN, ENTRY, FRONT, MAGIC, round_up
 from tests.support.engines import stores
 from tests.support.kv import eventually

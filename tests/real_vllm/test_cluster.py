@@ -8,9 +8,9 @@ from contextlib import closing
 import pytest
 
 from kvlift.client import BlockingClient
-from kvlift.client.launch import runtime_folder
 from kvlift.engines.vllm import transfer_config
-from kvlift.tiers.executor import OPEN_SECONDS
+from kvlift.store.runtime import runtime_folder
+from kvlift.tiers.operation_queue import OPEN_SECONDS
 from tests.real_mooncake.servers import MIB, Cluster
 from tests.real_vllm.engine import C, Engine, assert_close, elsewhere, eventually, in_child, sampling, tokens
 

@@ -1,5 +1,6 @@
-"""Real file systems that are small, full or limited."""
+"""Real file systems that are small, full or limited, and files that are damaged."""
 
+import os
 import subprocess
 from contextlib import contextmanager, suppress
 
@@ -21,3 +22,10 @@ def fill(drive):
     with suppress(OSError), (drive / "filler").open("ab", buffering=0) as filler:
         while True:
             filler.write(bytes(1 << 20))
+
+
+def flip(path, offset):
+    """Damage one bit of a file."""
+    with path.open("r+b") as file:
+        (byte,) = os.pread(file.fileno(), 1, offset)
+        os.pwrite(file.fileno(), bytes([byte ^ 4]), offset)

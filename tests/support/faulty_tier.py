@@ -48,10 +48,10 @@ def slow(seconds):
 
 
 @contextmanager
-def serving(tier, capacity, **blueprint):
+def serving(tier, capacity, **config):
     with tempfile.TemporaryDirectory() as folder:
         listener = Listener(listen(path := Path(folder, "s")))
-        server = Server(StoreConfig(capacity, **blueprint), tier if isinstance(tier, list) else [tier] * bool(tier))
+        server = Server(StoreConfig(capacity, **config), tier if isinstance(tier, list) else [tier] * bool(tier))
         thread = threading.Thread(target=server.serve, args=(listener,), daemon=True)
         thread.start()
         try:

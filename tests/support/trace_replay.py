@@ -20,8 +20,8 @@ from kvlift.core.places import PAGE
 from kvlift.engines.sglang.linker_scheduler import ChunksToSave, LinkerScheduler
 from kvlift.engines.vllm.job_runner import JobRunner
 from kvlift.scheduler.scheduler import OffloadScheduler
-from kvlift.tiers.disk.catalog import RECORD
-from kvlift.tiers.disk.tier import OTHER_FILES
+from kvlift.tiers.disk.opening import OTHER_FILES
+from kvlift.tiers.disk.records import RECORD
 from kvlift.tools.plan.replay import replay
 from kvlift.worker import OffloadWorker
 from kvlift.worker.shards import engine_shard

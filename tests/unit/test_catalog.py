@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from kvlift.core.places import PAGE
 from kvlift.tiers.disk import DiskTier
-from kvlift.tiers.disk.catalog import RECORD, Catalog
-from kvlift.tiers.tier import Chunk
+from kvlift.tiers.disk.catalog import DiskCatalog
+from kvlift.tiers.disk.records import RECORD
+from kvlift.tiers.tier import ChunkInfo
 from kvlift.units import GIB
 
 PAGES = 40
@@ -22,60 +23,62 @@ def key(number):
 
 
 def assert_sound(catalog):
-    pages = [page for own in catalog.entries for start, n in catalog.runs(own) for page in range(start, start + n)]
-    doomed = sum(n for _, n in catalog.doomed)
-    assert len(pages) == len({*pages}) == PAGES - catalog.arena.free - doomed == catalog.tally.pages.total()
+    pages = [
+        page for stored in catalog.entries for start, n in catalog.runs(stored) for page in range(start, start + n)
+    ]
+    erased = sum(n for _, n in catalog.runs_to_destroy)
+    assert len(pages) == len({*pages}) == PAGES - catalog.allocator.free_pages - erased == catalog.tally.pages.total()
     assert all(0 <= page < PAGES for page in pages)
 
 
 @given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 9), st.booleans())), st.data())
 def test_records_give_the_catalog_back_and_a_crash_or_damage_leaves_it_sound(steps, data):
-    catalog, table, lossy = Catalog(PAGES, b"", 0), bytearray(PAGES * RECORD.size), bytearray(PAGES * RECORD.size)
+    catalog, table, lossy = DiskCatalog(PAGES, b"", 0), bytearray(PAGES * RECORD.size), bytearray(PAGES * RECORD.size)
     for number, pages, reaches_the_disk in steps:
         if not pages:
             catalog.erase([key(number)])
-        elif runs := catalog.take(pages):
-            catalog.add(key(number), Chunk(pages, number, 1.5), runs)
+        elif runs := catalog.allocate(pages):
+            catalog.add(key(number), ChunkInfo(pages, number, 1.5), runs)
         assert_sound(catalog)
-        for slot, record in catalog.changes.items():
+        for slot, record in catalog.unsaved_records.items():
             for target in (table, lossy)[: 1 + reaches_the_disk]:
                 target[slot * RECORD.size : (slot + 1) * RECORD.size] = record
-        catalog.changes.clear()
-    assert Catalog(PAGES, bytes(table), PAGES).entries == catalog.entries
+        catalog.unsaved_records.clear()
+    assert DiskCatalog(PAGES, bytes(table), PAGES).entries == catalog.entries
 
     lossy[data.draw(st.integers(0, 400))] ^= data.draw(st.integers(0, 255))
     assert_sound(
-        Catalog(PAGES, bytes(lossy[: data.draw(st.integers(0, len(lossy)))]), data.draw(st.integers(0, PAGES)))
+        DiskCatalog(PAGES, bytes(lossy[: data.draw(st.integers(0, len(lossy)))]), data.draw(st.integers(0, PAGES)))
     )
 
 
 def test_after_a_restart_a_chat_still_loses_its_tail_first(step_clock):
-    catalog = Catalog(10, b"", 0)
+    catalog = DiskCatalog(10, b"", 0)
     for turn in range(10):
         step_clock(120)
-        catalog.add(key(turn + 1), Chunk(1, 1, 120.0 * turn), catalog.take(1))
+        catalog.add(key(turn + 1), ChunkInfo(1, 1, 120.0 * turn), catalog.allocate(1))
         catalog.touch([key(n + 1) for n in range(turn + 1)])
-    again = Catalog(10, b"".join(catalog.changes[slot] for slot in range(10)), 10)
+    again = DiskCatalog(10, b"".join(catalog.unsaved_records[slot] for slot in range(10)), 10)
     for _ in range(3):
-        again.take(1)
+        again.allocate(1)
     assert sorted(again.entries) == [key(n + 1) for n in range(7)]
 
 
 def test_a_large_chunk_among_shuffled_small_ones_evicts_little():
-    catalog = Catalog(pages := 32_000, b"", 0)
+    catalog = DiskCatalog(pages := 32_000, b"", 0)
     for number in range(pages // 17):
-        catalog.add(key(number), Chunk(17, 1, 0), catalog.take(17))
+        catalog.add(key(number), ChunkInfo(17, 1, 0), catalog.allocate(17))
     catalog.touch(random.Random(0).sample([*catalog.entries], len(catalog.entries)))
-    assert catalog.take(2048)
-    assert catalog.arena.free < 0.2 * pages
+    assert catalog.allocate(2048)
+    assert catalog.allocator.free_pages < 0.2 * pages
 
 
 def test_40_000_chunks_are_three_files_and_few_bytes_of_memory(tmp_path):
     """Case 29. Only their records are written; `benchmarks/disk_index.py` times a million."""
     tier = DiskTier(tmp_path, GIB)
     for number in range(count := 40_000):
-        tier.write(key(number), Chunk(1, 1, 0.0), []).end(True)
-    tier.name_models({bytes(16): "model"})
+        tier.write(key(number), ChunkInfo(1, 1, 0.0), []).end(True)
+    tier.set_model_names({bytes(16): "model"})
     tier.upkeep(durable=False).run()
     os.truncate(tmp_path / "kvlift.chunks", count * PAGE)
     del tier

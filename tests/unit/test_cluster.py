@@ -15,15 +15,15 @@ from hypothesis import strategies as st
 
 from kvlift import ConfigError
 from kvlift.config import load_settings
-from kvlift.tiers.cluster import child
 from kvlift.tiers.cluster import options as module
-from kvlift.tiers.cluster.generations import Generations
-from kvlift.tiers.cluster.messages import Call
-from kvlift.tiers.cluster.notes import Notebook, Notes
-from kvlift.tiers.cluster.objects import Objects
+from kvlift.tiers.cluster import process
+from kvlift.tiers.cluster.generations import ClearGenerations
+from kvlift.tiers.cluster.messages import PoolCall
+from kvlift.tiers.cluster.objects import PoolObjects
 from kvlift.tiers.cluster.options import Options
-from kvlift.tiers.cluster.pool import Pool as MooncakePool
-from kvlift.tiers.cluster.pool import Staging
+from kvlift.tiers.cluster.pool_client import PoolClient
+from kvlift.tiers.cluster.staging import StagingBudget
+from kvlift.tiers.cluster.state import PoolState, PoolStateFiles
 from tests.support.kv import Pool
 
 MASTER = "127.0.0.1:1"
@@ -93,26 +93,28 @@ def test_a_client_that_cannot_be_imported(tmp_path, monkeypatch):
 
 
 def get(pages):
-    return Call(0, "get", [""], [(0, 4096 * pages)], "")
+    return PoolCall(0, "get", [""], [(0, 4096 * pages)], "")
 
 
 @given(st.lists(st.integers(1, 120)), st.floats(0.1, 1))
-def test_batches_are_as_full_as_the_staging_share_allows(pages, ratio):
-    batches = [[call.size // 4096 for call in own] for own in Staging(100 * 4096, ratio).split([*map(get, pages)])]
-    share = int(100 * 4096 * ratio) // 4096
-    assert [own for batch in batches for own in batch] == pages
-    assert all(len(batch) == 1 or sum(batch) + 2 * len(batch) <= share for batch in batches)
-    assert all(sum(a) + 2 * len(a) + b[0] + 2 > share for a, b in pairwise(batches))
+def test_batches_are_as_full_as_the_staging_budget_allows(pages, ratio):
+    batches = [
+        [call.size // 4096 for call in batch] for batch in StagingBudget(100 * 4096, ratio).split([*map(get, pages)])
+    ]
+    budget = int(100 * 4096 * ratio) // 4096
+    assert [size for batch in batches for size in batch] == pages
+    assert all(len(batch) == 1 or sum(batch) + 2 * len(batch) <= budget for batch in batches)
+    assert all(sum(a) + 2 * len(a) + b[0] + 2 > budget for a, b in pairwise(batches))
 
 
 def test_a_get_that_finds_no_usable_replica_is_answered_and_ends_nothing():
     client = SimpleNamespace(batch_get_replica_desc=lambda _: {}, batch_get_into_multi_buffers=lambda *_: [-702])
-    replies = MooncakePool(client, SimpleNamespace, 0, options()).get([get(1)])
+    replies = PoolClient(client, SimpleNamespace, 0, options()).get([get(1)])
     assert [reply.error for batch in replies for reply in batch] == [-702]
 
 
 def test_readers_share_the_staging_buffer():
-    staging = Staging(100 * 4096, 0.9)
+    staging = StagingBudget(100 * 4096, 0.9)
 
     def read(pages):
         with staging.room_for([get(pages)]):
@@ -138,29 +140,29 @@ def test_another_pools_file_is_not_mixed_in(tmp_path, master, size):
 
 def test_a_client_that_hangs_while_it_joins_is_ended_in_good_time(monkeypatch):
     """Found by the soak: it kept the pool out of use for ten minutes."""
-    monkeypatch.setattr(child, "GUEST_JOIN_SECONDS", 0.1)
+    monkeypatch.setattr(process, "GUEST_JOIN_SECONDS", 0.1)
     # In place of Mooncake's client, which must not run outside its namespace.
     start = subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", lambda _, **keywords: start(["sleep", "60"], **keywords))
-    guest, owner = child.Child(options().as_guest), child.Child(options())
+    guest, owner = process.MooncakeProcess(options().as_guest), process.MooncakeProcess(options())
     try:
         assert isinstance(guest.joined.exception(20), TimeoutError)
-        assert not owner.ended
+        assert not owner.exit_error
     finally:
         guest.kill()
         owner.kill()
 
 
-def test_a_wipe_takes_the_former_spaces_that_only_the_notebook_remembers(monkeypatch):
-    monkeypatch.setattr(Notebook, "read", lambda _: Notes(takers={b"old": b"new", b"other": b"another"}))
-    monkeypatch.setattr(Notebook, "write", lambda *_: None)
+def test_a_wipe_takes_the_former_spaces_that_only_the_state_files_remember(monkeypatch):
+    monkeypatch.setattr(PoolStateFiles, "read", lambda _: PoolState(adopters={b"old": b"new", b"other": b"another"}))
+    monkeypatch.setattr(PoolStateFiles, "write", lambda *_: None)
     patterns, scopes = [], []
-    monkeypatch.setattr(Generations, "advance", lambda _, client, cleared: scopes.extend(cleared))
+    monkeypatch.setattr(ClearGenerations, "advance", lambda _, client, cleared: scopes.extend(cleared))
 
     def wipe(asked):
         patterns.extend(asked)
         return SimpleNamespace(error=0, numbers=[0])
 
-    Objects(options(), SimpleNamespace(wipe=wipe, client=None), ()).wipe([b"new"])
+    PoolObjects(options(), SimpleNamespace(wipe=wipe, client=None), ()).wipe([b"new"])
     assert scopes == [b"new".hex(), b"old".hex()]
     assert patterns[0].endswith(f"({'|'.join(scopes)})")

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from kvlift.core.places import PAGE
 from kvlift.tiers import checksum
 from kvlift.tiers.disk import DiskTier
-from kvlift.tiers.disk.catalog import Catalog
+from kvlift.tiers.disk.catalog import DiskCatalog
 from kvlift.tiers.disk.files import MODELS
-from kvlift.tiers.tier import Chunk
+from kvlift.tiers.tier import ChunkInfo
 from kvlift.transfer.chunk import ENTRY, FRONT
 from kvlift.units import MIB
 from tests.fuzz import frames, headers, index
@@ -45,12 +45,12 @@ def test_a_header_that_cannot_be_right_gives_no_size(layers, side, expected):
     assert checksum.kv_bytes([memoryview(header.ljust(PAGE, b"\0"))]) == expected
 
 
-@pytest.mark.parametrize("born", [math.nan, math.inf])
-def test_a_record_that_would_never_expire_is_dropped(born):
-    catalog = Catalog(2, b"", 0)
-    for key, own in ((b"a" * 32, born), (b"b" * 32, 1.0)):
-        catalog.add(key, Chunk(1, 1, own), catalog.take(1))
-    assert [*Catalog(2, b"".join(catalog.changes.values()), 2).entries] == [b"b" * 32]
+@pytest.mark.parametrize("saved_at", [math.nan, math.inf])
+def test_a_record_that_would_never_expire_is_dropped(saved_at):
+    catalog = DiskCatalog(2, b"", 0)
+    for key, time in ((b"a" * 32, saved_at), (b"b" * 32, 1.0)):
+        catalog.add(key, ChunkInfo(1, 1, time), catalog.allocate(1))
+    assert [*DiskCatalog(2, b"".join(catalog.unsaved_records.values()), 2).entries] == [b"b" * 32]
 
 
 @pytest.mark.parametrize("content", [b"", b"\xc1", b"\x81\xc4\x01a\xa1\xff", struct.pack(">BI", 0xDF, 1 << 31)])
@@ -60,4 +60,4 @@ def test_a_damaged_list_of_models_costs_only_the_names(tmp_path, content):
     with pytest.raises((msgspec.DecodeError, UnicodeDecodeError)):
         msgspec.msgpack.decode(content, type=dict[bytes, str])
     tier = DiskTier(tmp_path, MIB)
-    assert (tier.problem, tier.models) == (None, {})
+    assert (tier.problem, tier.model_names) == (None, {})

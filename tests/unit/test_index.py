@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, invariant, rule
 
 from kvlift.core.places import PAGE, PLACE
-from kvlift.store.holds import Hold
-from kvlift.store.index import PROMISE_SECONDS, Index
+from kvlift.store.entries import StoreLease
+from kvlift.store.index import PROMISE_SECONDS, HostIndex
 
 PAGES = 24
 PREFIXES = st.builds(
@@ -28,31 +28,31 @@ class Clients(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.now = 0.0
-        self.index = Index(PAGES * PAGE, lambda: self.now)
+        self.index = HostIndex(PAGES * PAGE, lambda: self.now)
         self.memory = {}
         self.relied_on = {}
 
     @rule(target=leases, keys=PREFIXES, size=st.integers(0, 5 * PAGE))
     def start_a_job(self, keys, size):
-        hold = Hold()
-        places = dict(zip(keys, PLACE.iter_unpack(self.index.lease(hold, keys)), strict=True))
+        lease = StoreLease()
+        places = dict(zip(keys, PLACE.iter_unpack(self.index.lease(lease, keys)), strict=True))
         missing = [key for key in keys if not places[key][1]]
         if size:
-            reserved = self.index.reserve(hold, missing, [size] * len(missing), size)
+            reserved = self.index.reserve(lease, missing, [size] * len(missing), size)
             for key, place in zip(missing, PLACE.iter_unpack(reserved), strict=False):
                 assert len(pages(place)) == -(-size // PAGE)
                 assert not any(page in others for others in self.relied_on.values() for page in pages(place))
                 self.memory |= dict.fromkeys(pages(place), key)
                 places[key] = place
-        self.relied_on[hold] = {page: key for key, place in places.items() for page in pages(place)}
-        return hold
+        self.relied_on[lease] = {page: key for key, place in places.items() for page in pages(place)}
+        return lease
 
-    @rule(hold=consumes(leases), commit=st.booleans())
-    def end_a_job(self, hold, commit):
-        self.index.release(hold, commit)
-        del self.relied_on[hold]
+    @rule(lease=consumes(leases), commit=st.booleans())
+    def end_a_job(self, lease, commit):
+        self.index.release(lease, commit)
+        del self.relied_on[lease]
         if commit:
-            assert all(self.index.probe([key for key, _ in hold.reserved]))
+            assert all(self.index.lookup([key for key, _ in lease.reserved]))
 
     @rule(keys=PREFIXES)
     def look_up(self, keys):
@@ -61,7 +61,7 @@ class Clients(RuleBasedStateMachine):
     @rule(keys=PREFIXES)
     def find_damage(self, keys):
         self.index.discard(keys[-1])
-        assert self.index.probe(keys[-1:]) == b"\0"
+        assert self.index.lookup(keys[-1:]) == b"\0"
 
     @rule(size=st.integers(0, PAGES * PAGE))
     def make_room(self, size):
@@ -78,14 +78,14 @@ class Clients(RuleBasedStateMachine):
 
     @invariant()
     def promises_hold_at_most_half(self):
-        assert 0 <= self.index.report()["promised_bytes"] <= PAGES * PAGE // 2
+        assert 0 <= self.index.gauges()["promised_bytes"] <= PAGES * PAGE // 2
 
     def teardown(self):
-        for hold in self.relied_on:
-            self.index.release(hold, commit=False)
+        for lease in self.relied_on:
+            self.index.release(lease, commit=False)
         self.now += PROMISE_SECONDS
         self.index.make_room(PAGES * PAGE)
-        assert {name for name, value in self.index.report().items() if value} == {"capacity_bytes"}
+        assert {name for name, value in self.index.gauges().items() if value} == {"capacity_bytes"}
 
 
 TestClients = Clients.TestCase
@@ -93,30 +93,30 @@ TestClients.settings = settings(max_examples=150, stateful_step_count=40)
 
 
 def save(index, keys):
-    index.lease(hold := Hold(), keys)
-    index.reserve(hold, keys, [PAGE] * len(keys), PAGE)
-    index.release(hold, commit=True)
+    index.lease(lease := StoreLease(), keys)
+    index.reserve(lease, keys, [PAGE] * len(keys), PAGE)
+    index.release(lease, commit=True)
 
 
 def test_a_promise_keeps_the_head_that_fits_its_budget_until_it_lapses():
     now = [0.0]
-    index, promised = Index(8 * PAGE, lambda: now[0]), [bytes([n]) for n in range(6)]
+    index, promised = HostIndex(8 * PAGE, lambda: now[0]), [bytes([n]) for n in range(6)]
     save(index, promised)
     index.promise(promised)
     save(index, [bytes([n]) for n in range(10, 18)])
-    assert list(index.probe(promised)) == [1, 1, 1, 1, 0, 0]
+    assert list(index.lookup(promised)) == [1, 1, 1, 1, 0, 0]
     now[0] += PROMISE_SECONDS
     save(index, [bytes([n]) for n in range(20, 28)])
-    assert not any(index.probe(promised))
+    assert not any(index.lookup(promised))
 
 
 def test_a_large_chunk_finds_room_among_scattered_small_ones_in_few_tries(monkeypatch):
-    index, small = Index(4096 * PAGE, clock=float), [n.to_bytes(2) for n in range(4096)]
+    index, small = HostIndex(4096 * PAGE, clock=float), [n.to_bytes(2) for n in range(4096)]
     save(index, small)
     random.Random(0).shuffle(small)
     save(index, small)
     tries, evict = [], index._evict
     monkeypatch.setattr(index, "_evict", lambda pages: tries.append(pages) or evict(pages))
-    index.lease(hold := Hold(), [b"large"])
-    assert index.reserve(hold, [b"large"], [64 * PAGE], PAGE)
+    index.lease(lease := StoreLease(), [b"large"])
+    assert index.reserve(lease, [b"large"], [64 * PAGE], PAGE)
     assert len(tries) < 12

@@ -5,10 +5,10 @@ import threading
 import pytest
 
 from kvlift.core.context import NO_REQUEST
-from kvlift.store.holds import Hold
+from kvlift.store.entries import StoreLease
 from kvlift.store.tiering import TieringManager
-from kvlift.tiers import executor
-from kvlift.tiers.tier import Chunk, Missing, Operation
+from kvlift.tiers import executor, operation_queue
+from kvlift.tiers.tier import ChunkInfo, ChunkMissing, TierOperation
 from kvlift.units import MIB
 from tests.support.kv import eventually
 
@@ -18,7 +18,7 @@ KEYS = [bytes([number]) * 32 for number in range(3)]
 class LyingPool:
     """Its master lists every chunk, and no read finds one."""
 
-    name, threads, pages, problem = "cluster", 1, 1 << 20, None
+    name, num_threads, capacity_pages, problem = "cluster", 1, 1 << 20, None
 
     def __init__(self):
         self.keys, self.finds, self.stalls = set(), 0, 0
@@ -32,17 +32,17 @@ class LyingPool:
             if self.finds <= self.stalls:
                 raise TimeoutError
 
-        return Operation(run, lambda ok: self.keys.update(keys if ok else ()))
+        return TierOperation(run, lambda ok: self.keys.update(keys if ok else ()))
 
     def describe(self, key):
-        return Chunk(1, 0, 0.0)
+        return ChunkInfo(1, 0, 0.0)
 
-    def read(self, key, into, request):
+    def read(self, key, into, context):
         def run():
             self.may_read.wait()
-            raise Missing
+            raise ChunkMissing
 
-        return Operation(run, lambda _: self.keys.discard(key))
+        return TierOperation(run, lambda _: self.keys.discard(key))
 
     def upkeep(self, durable):
         return None
@@ -52,13 +52,15 @@ class LyingPool:
 def rig(monkeypatch):
     monkeypatch.setattr(executor, "LOOKUP_DEADLINE_SECONDS", 60)
     pool, arena = LyingPool(), memoryview(bytearray(MIB))
-    levels = TieringManager(arena, [], pool, {"cluster": "none"}, None, "lru", None, lambda: None, lambda _: None, None)
+    tiering = TieringManager(
+        arena, [], pool, {"cluster": "none"}, None, "lru", None, lambda: None, lambda _: None, None
+    )
 
     def is_gone():
-        levels.pump()
-        return levels.fetch(Hold(), KEYS, NO_REQUEST)[1]
+        tiering.poll()
+        return tiering.fetch(StoreLease(), KEYS, NO_REQUEST)[1]
 
-    yield pool, is_gone, levels
+    yield pool, is_gone, tiering
     pool.may_answer.set()
     pool.may_read.set()
 
@@ -88,25 +90,25 @@ def test_a_chunk_that_is_forgotten_while_it_is_read_is_waited_for(rig):
 
 
 def test_a_load_waits_out_a_stall_of_the_master_and_asks_again(rig, monkeypatch):
-    pool, is_gone, levels = rig
-    monkeypatch.setattr(executor, "OPEN_SECONDS", 0.2)
+    pool, is_gone, tiering = rig
+    monkeypatch.setattr(operation_queue, "OPEN_SECONDS", 0.2)
     pool.stalls = 1
     pool.may_answer.set()
     gone = []
     eventually(lambda: gone.append(is_gone()) or pool.keys)
     assert not any(gone)
-    assert (pool.finds, levels.guards[-1].errors) == (2, 1)
+    assert (pool.finds, tiering.executors[-1].num_errors) == (2, 1)
 
 
 def test_a_load_does_not_wait_for_a_pool_that_cant_be_read(rig):
     pool, is_gone, _ = rig
-    pool.pages = 0
+    pool.capacity_pages = 0
     assert is_gone()
     assert not pool.finds
 
 
 def test_a_chunk_whose_disk_came_back_this_instant_is_waited_for(rig, monkeypatch):
-    pool, is_gone, levels = rig
-    monkeypatch.setattr(levels, "_not_here", lambda keys: [])
+    pool, is_gone, tiering = rig
+    monkeypatch.setattr(tiering.lookup, "_not_on_this_host", lambda keys: [])
     assert not is_gone()
     assert not pool.finds

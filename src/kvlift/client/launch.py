@@ -17,17 +17,19 @@ from kvlift.config import Settings
 from kvlift.host import memory
 from kvlift.store.config import CONFIG_VARIABLE, StoreConfig
 from kvlift.store.listener import listen
-from kvlift.store.runtime import claim_if_runtime_folder, one_at_a_time, socket_name, sockets
-from kvlift.store.runtime import runtime_folder as runtime_folder
+from kvlift.store.runtime import claim_if_runtime_folder, runtime_folder, socket_name, sockets, start_lock
 
-# It reads its disk's index first, at some seconds for each million chunks.
 START_SECONDS = 120.0
+"""A store reads its disk's index before it answers, at some seconds for each million chunks."""
 EXIT_SECONDS = 2.0
+"""A private store that has not exited this long after its connection was closed is killed."""
 
 
 def arena_size(host_size: int | None) -> int:
+    """The size of a new store's arena, given the setting `host_size` and the memory that is left for it."""
     # What running stores have not touched yet, the system still reports as free.
-    return memory.arena_size(host_size, sum(store.untouched_bytes for store in _running_stores()))
+    untouched_bytes = sum(store.untouched_bytes for store in _running_stores())
+    return memory.arena_size(host_size, untouched_bytes)
 
 
 def held_by_stores() -> int:
@@ -36,14 +38,19 @@ def held_by_stores() -> int:
 
 
 def child_environment() -> dict[str, str]:
-    """In which `python -P` imports the very kvlift that we did, however we came by it."""
-    # The script's own folder comes last, or a user's `random.py` or `select.py` would shadow the real one.
-    path = [*sys.path[0 if sys.flags.safe_path else 1 :], *sys.path[:1]]
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
+    """An environment in which `python -P` imports the very kvlift that we did, however we came by it."""
+    search_path = list(sys.path)
+    if not sys.flags.safe_path:
+        # The script's own folder comes last, or a user's `random.py` or `select.py` would shadow the real one.
+        search_path = search_path[1:] + search_path[:1]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(search_path)}
 
 
 class Launcher(Protocol):
+    """How a worker gets its store, at first and after it has lost one."""
+
     path: Path
+    """The store's socket."""
 
     def start(self) -> BlockingClient:
         """Connect, to a new store if need be."""
@@ -53,7 +60,7 @@ class Launcher(Protocol):
 
 
 class NamedStore:
-    """Somebody else's store."""
+    """A store that somebody else runs, such as that of `kvlift serve`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -63,7 +70,7 @@ class NamedStore:
         return BlockingClient.connect(self.path)
 
     def reap(self) -> None:
-        """It is not ours to end."""
+        """The store is not ours to end."""
 
 
 class PrivateStore:
@@ -71,13 +78,16 @@ class PrivateStore:
 
     def __init__(self, settings: Settings) -> None:
         self.path = runtime_folder() / socket_name()
-        self._settings, self._host_size = settings, settings.host_size
+        self._settings = settings
+        self._host_size = settings.host_size
+        """Once a store has started, its size, which any later one gets too."""
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> BlockingClient:
-        with one_at_a_time(2 * START_SECONDS):
+        with start_lock(2 * START_SECONDS):
             self._host_size = arena_size(self._host_size)
-            self._process, sock = _spawn(self.path, StoreConfig.of(self._settings, self._host_size), detached=False)
+            config = StoreConfig.of(self._settings, self._host_size)
+            self._process, sock = _spawn(self.path, config, detached=False)
             return BlockingClient(sock, START_SECONDS)
 
     def reap(self) -> None:
@@ -98,64 +108,75 @@ class EngineStore:
     It leaves its starter's process tree, since engines kill those, and since the other ranks may live on.
     """
 
-    def __init__(self, name: str, settings: Settings, ranks: int = 1) -> None:
-        self.path, self._ranks = runtime_folder() / socket_name(name), ranks
-        self._settings, self._host_size = settings, settings.host_size
+    def __init__(self, name: str, settings: Settings, num_ranks: int = 1) -> None:
+        self.path = runtime_folder() / socket_name(name)
+        self._settings = settings
+        self._num_ranks = num_ranks
+        self._host_size = settings.host_size
+        """Once a store has started, its size, which any later one gets too."""
 
     def start(self) -> BlockingClient:
-        with one_at_a_time(2 * START_SECONDS) as locked:
-            try:
-                # Without the lock, the store may be one that another rank is still starting.
-                connection = (
-                    BlockingClient.connect(self.path) if locked else BlockingClient.connect(self.path, START_SECONDS)
-                )
-            except StoreDown as down:
-                # One that is frozen, or just leaving, still owns the path.
-                if not isinstance(down.__cause__, ConnectionRefusedError | FileNotFoundError):
-                    raise
-                connection = self._start_anew()
-        self._host_size = connection.capacity
-        return connection
+        with start_lock(2 * START_SECONDS) as is_locked:
+            client = self._connect_to_running(is_locked)
+            if client is None:
+                client = self._start_new()
+        self._host_size = client.capacity
+        return client
 
     def reap(self) -> None:
-        """It is nobody's child."""
+        """The store is nobody's child, so there is nothing to wait for."""
 
-    def _start_anew(self) -> BlockingClient:
-        blueprint = StoreConfig.of(self._settings, arena_size(self._host_size), self._ranks)
+    def _connect_to_running(self, is_locked: bool) -> BlockingClient | None:
         try:
-            parent, sock = _spawn(self.path, blueprint, detached=True)
+            if is_locked:
+                return BlockingClient.connect(self.path)
+            # Without the lock, the store may be one that another rank is still starting.
+            return BlockingClient.connect(self.path, START_SECONDS)
+        except StoreDown as error:
+            # A store that is frozen, or just leaving, still owns the path.
+            if not isinstance(error.__cause__, ConnectionRefusedError | FileNotFoundError):
+                raise
+            return None
+
+    def _start_new(self) -> BlockingClient:
+        config = StoreConfig.of(self._settings, arena_size(self._host_size), self._num_ranks)
+        try:
+            parent, sock = _spawn(self.path, config, detached=True)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
             return BlockingClient.connect(self.path, START_SECONDS)
-        connection = BlockingClient(sock, START_SECONDS)
+        client = BlockingClient(sock, START_SECONDS)
+        # It has forked the store, and exits at once.
         parent.wait()
-        return connection
+        return client
 
 
-def _spawn(path: Path, blueprint: StoreConfig, detached: bool) -> tuple["subprocess.Popen[bytes]", socket.socket]:
-    listener = listen(path)
+def _spawn(path: Path, config: StoreConfig, detached: bool) -> tuple["subprocess.Popen[bytes]", socket.socket]:
+    """Start a store that listens at `path`. Return its process, and a socket that is connected to it."""
+    listening_sock = listen(path)
     ours, theirs = socket.socketpair()
-    with theirs, listener:
-        descriptors = [listener.fileno(), theirs.fileno()]
-        arguments = map(str, [int(detached), *descriptors])
+    with theirs, listening_sock:
+        descriptors = [listening_sock.fileno(), theirs.fileno()]
+        arguments = [str(number) for number in (int(detached), *descriptors)]
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "kvlift.store", *arguments],
             pass_fds=descriptors,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             start_new_session=detached,
-            env=child_environment() | {CONFIG_VARIABLE: msgspec.json.encode(blueprint).decode()},
+            env=child_environment() | {CONFIG_VARIABLE: msgspec.json.encode(config).decode()},
         )
     return process, ours
 
 
 def _running_stores() -> Iterator[BlockingClient]:
+    """Connect to each of this user's stores in turn, and remove the sockets that killed ones have left."""
     folder = runtime_folder()
     for path in sockets(folder):
         try:
-            with closing(BlockingClient.connect(path, seconds=1.0)) as other:
-                yield other
-        except StoreDown as down:
-            if path.parent == folder and isinstance(down.__cause__, ConnectionRefusedError):
+            with closing(BlockingClient.connect(path, seconds=1.0)) as client:
+                yield client
+        except StoreDown as error:
+            if path.parent == folder and isinstance(error.__cause__, ConnectionRefusedError):
                 path.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""A store as `launch` starts it: python -m kvlift.store DETACHED LISTENER_FD OWNER_FD."""
+"""A store as `kvlift.client.launch` starts it: python -m kvlift.store DETACHED LISTENER_FD OWNER_FD."""
 
 import logging
 import os
@@ -15,22 +15,27 @@ from kvlift.store.listener import Listener
 from kvlift.store.server import Server
 
 
-def main(blueprint: StoreConfig, detached: int, listener_fd: int, owner_fd: int) -> None:
+def main(config: StoreConfig, detached: bool, listener_fd: int, owner_fd: int) -> None:
+    """The owner is the client that has started the store. A `detached` store leaves its process tree."""
     if detached and os.fork():
         return
     # Ctrl-C reaches the whole process group, and the owner may well survive it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     logging.basicConfig(level=logging.INFO, format="%(message)s")
-    listener, owner = Listener(socket.socket(fileno=listener_fd)), socket.socket(fileno=owner_fd)
+    listener = Listener(socket.socket(fileno=listener_fd))
+    owner = socket.socket(fileno=owner_fd)
     try:
-        server = Server(blueprint, blueprint.open_tiers())
+        server = Server(config, config.open_tiers())
     except ConfigError as error:
         listener.close()
-        owner.sendall(protocol.frame(protocol.Welcome(protocol.VERSION, refusal=str(error))))
+        refusal = protocol.Welcome(protocol.VERSION, refusal=str(error))
+        owner.sendall(protocol.frame(refusal))
         return
     signal.signal(signal.SIGTERM, lambda *_: server.stop())
-    server.serve(listener, owner, outlive_owner=bool(detached))
+    server.serve(listener, owner, outlive_owner=detached)
 
 
 if __name__ == "__main__":
-    main(msgspec.json.decode(os.environ[CONFIG_VARIABLE], type=StoreConfig), *map(int, sys.argv[1:]))
+    config = msgspec.json.decode(os.environ[CONFIG_VARIABLE], type=StoreConfig)
+    detached, listener_fd, owner_fd = map(int, sys.argv[1:])
+    main(config, bool(detached), listener_fd, owner_fd)

@@ -4,55 +4,63 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 
-from kvlift.tiers.tier import Operation
+from kvlift.tiers.tier import TierOperation
 
 RECENT_SECONDS = 10
 MAX_NAMES = 256
+"""Clients name their counters, so the number of names is bounded."""
 
 
-class Activity:
-    """Sums by name and label, as `MetricsRecorder.take_news` has them. For the store's thread."""
+class ActivityCounters:
+    """Sums by name and label, as in "transfers disk_read". Only the store's thread may use it."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock, self._started = clock, clock()
         self.totals: dict[str, float] = defaultdict(float)
-        self._seconds: deque[tuple[int, dict[str, float]]] = deque(maxlen=RECENT_SECONDS + 1)
+        self._clock = clock
+        self._started_at = clock()
+        self._by_second: deque[tuple[int, dict[str, float]]] = deque(maxlen=RECENT_SECONDS + 1)
 
     @property
     def age(self) -> float:
-        return self._clock() - self._started
+        return self._clock() - self._started_at
 
     def add(self, amounts: Mapping[str, float]) -> None:
         second = int(self.age)
-        if not self._seconds or self._seconds[-1][0] != second:
-            self._seconds.append((second, defaultdict(float)))
+        if not self._by_second or self._by_second[-1][0] != second:
+            self._by_second.append((second, defaultdict(float)))
+        _, this_second = self._by_second[-1]
         for name, amount in amounts.items():
             if name in self.totals or len(self.totals) < MAX_NAMES:
                 self.totals[name] += amount
-                self._seconds[-1][1][name] += amount
+                this_second[name] += amount
 
     def recent(self) -> tuple[dict[str, float], float]:
-        """The sums, and the seconds that they cover."""
+        """The sums over about `RECENT_SECONDS`, and the seconds that they cover."""
         age = self.age
-        first, sums = max(0, int(age) - RECENT_SECONDS), defaultdict[str, float](float)
-        for amounts in (amounts for second, amounts in self._seconds if second >= first):
+        first_second = max(0, int(age) - RECENT_SECONDS)
+        sums: dict[str, float] = defaultdict(float)
+        for second, amounts in self._by_second:
+            if second < first_second:
+                continue
             for name, amount in amounts.items():
                 sums[name] += amount
-        return sums, age - first
+        return sums, age - first_second
 
-    def timed(self, operation: Operation, label: str, size: int) -> Operation:
+    def timed(self, operation: TierOperation, label: str, num_bytes: int) -> TierOperation:
         """The same operation, counted as a transfer if it succeeds. Its time in the queue is left out."""
         seconds = 0.0
 
         def run() -> None:
             nonlocal seconds
-            started = self._clock()
+            started_at = self._clock()
             operation.run()
-            seconds = self._clock() - started
+            seconds = self._clock() - started_at
 
-        def end(ok: bool) -> None:
-            operation.end(ok)
-            if ok:
-                self.add({f"transfers {label}": 1, f"transfer_seconds {label}": seconds, f"moved_bytes {label}": size})
+        def end(succeeded: bool) -> None:
+            operation.end(succeeded)
+            if succeeded:
+                self.add(
+                    {f"transfers {label}": 1, f"transfer_seconds {label}": seconds, f"moved_bytes {label}": num_bytes}
+                )
 
-        return Operation(run, end)
+        return TierOperation(run, end)

@@ -9,57 +9,85 @@ import msgspec
 from kvlift.config import Eviction, Settings, Writes
 from kvlift.host.numa import Node
 from kvlift.store.nodes import nodes_for
-from kvlift.store.recording import Recording
 from kvlift.store.tier_writer import WritePolicy
+from kvlift.store.trace_recorder import TraceRecorder
 from kvlift.tiers.cluster import ClusterTier, Options
 from kvlift.tiers.disk import DiskTier
 from kvlift.tiers.tier import LocalTier
 
 CONFIG_VARIABLE = "_KVLIFT_STORE_CONFIG"
-"""It may hold a password, and any user can read a process's arguments."""
+"""The config goes through the environment: it may hold a password, and any user can read a process's arguments."""
 
 
 class StoreConfig(msgspec.Struct, frozen=True):
+    """Paths are bytes, since JSON can't hold a path that isn't valid Unicode."""
+
     capacity: int
+    """The arena's size in bytes."""
     folders: tuple[bytes, ...] = ()
     disk_size: int | None = None
     writes: Writes = "all"
+    """Which chunks go to the disk."""
     max_age: float | None = None
     cluster: Options | None = None
     eviction: Eviction = "learned"
     trace: tuple[bytes, int] | None = None
+    """The trace's path, and its largest size."""
     nodes: tuple[Node, ...] = ()
+    """The NUMA nodes among which to split the arena."""
 
     @classmethod
-    def of(cls, settings: Settings, capacity: int, ranks: int = 1) -> Self:
-        folders = tuple(map(os.fsencode, settings.disk_path or ()))
-        trace = (os.fsencode(settings.trace_path), settings.trace_size) if settings.trace_path else None
-        disk = folders, settings.disk_size, settings.disk_writes
-        return cls(capacity, *disk, settings.max_age, Options.of(settings), settings.eviction, trace, nodes_for(ranks))
+    def of(cls, settings: Settings, capacity: int, num_ranks: int = 1) -> Self:
+        trace = None
+        if settings.trace_path:
+            trace = (os.fsencode(settings.trace_path), settings.trace_size)
+        return cls(
+            capacity=capacity,
+            folders=tuple(os.fsencode(folder) for folder in settings.disk_path or ()),
+            disk_size=settings.disk_size,
+            writes=settings.disk_writes,
+            max_age=settings.max_age,
+            cluster=Options.of(settings),
+            eviction=settings.eviction,
+            trace=trace,
+            nodes=nodes_for(num_ranks),
+        )
 
     @property
     def write_policies(self) -> dict[str, WritePolicy]:
-        return {"disk": self.writes, "cluster": "all" if self.cluster and self.cluster.writes else "none"}
+        """By the name of the tier."""
+        cluster_policy: WritePolicy = "all" if self.cluster and self.cluster.writes else "none"
+        return {"disk": self.writes, "cluster": cluster_policy}
+
+    def open_trace(self) -> TraceRecorder | None:
+        if not self.trace:
+            return None
+        path, max_bytes = self.trace
+        return TraceRecorder(Path(os.fsdecode(path)), max_bytes)
+
+    def join_cluster(self, arena_fd: int, arena: memoryview) -> ClusterTier | None:
+        if not self.cluster:
+            return None
+        return ClusterTier(self.cluster, arena_fd, arena, self._folder_paths)
+
+    def open_tiers(self) -> list[LocalTier]:
+        """Open a disk tier for each folder. They divide `disk_size` evenly."""
+        folders = self._folder_paths
+        if self.disk_size:
+            tiers = [DiskTier(folder, self.disk_size // len(folders)) for folder in folders]
+        else:
+            drives = [_drive_of(folder) for folder in folders]
+            tiers = [DiskTier(folder, None, drives.count(drive)) for folder, drive in zip(folders, drives, strict=True)]
+        for tier in tiers:
+            tier.neighbours = [other for other in tiers if other is not tier]
+        return list(tiers)
 
     @property
     def _folder_paths(self) -> list[Path]:
         return [Path(os.fsdecode(folder)) for folder in self.folders]
 
-    def open_recording(self) -> Recording | None:
-        return Recording(Path(os.fsdecode(self.trace[0])), self.trace[1]) if self.trace else None
 
-    def join_cluster(self, descriptor: int, arena: memoryview) -> ClusterTier | None:
-        return ClusterTier(self.cluster, descriptor, arena, self._folder_paths) if self.cluster else None
-
-    def open_tiers(self) -> list[LocalTier]:
-        quota = self.disk_size and self.disk_size // len(self.folders)
-        folders = self._folder_paths
-        drives = [None if quota else _drive(folder) for folder in folders]
-        tiers = [DiskTier(folder, quota, drives.count(drive)) for folder, drive in zip(folders, drives, strict=True)]
-        for tier in tiers:
-            tier.neighbours = [other for other in tiers if other is not tier]
-        return [*tiers]
-
-
-def _drive(folder: Path) -> int:
-    return next(os.stat(own).st_dev for own in (folder, *folder.parents) if os.path.exists(own))
+def _drive_of(folder: Path) -> int:
+    """The device that a folder is on, or will be on once it is made."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    return os.stat(nearest).st_dev

@@ -5,56 +5,77 @@ from functools import partial
 
 from kvlift.config import Eviction
 from kvlift.eviction import POLICIES, Policy, Verdict, last_chunk
-from kvlift.store.index import Index
-from kvlift.store.recording import Recording
+from kvlift.store.index import HostIndex
 from kvlift.store.tier_writer import TierWriter
+from kvlift.store.trace_recorder import TraceRecorder
 from kvlift.tiers.tier import LocalTier
 
-WARY_USES = 1024
+LRU_USES_AFTER_WINDOW = 1024
 """For so many uses after that of a model with windows, eviction is by LRU."""
 
 
 class EvictionManager:
     def __init__(
         self,
-        index: Index,
-        tiers: Sequence[LocalTier],
-        cascades: Mapping[str, TierWriter],
+        index: HostIndex,
+        local_tiers: Sequence[LocalTier],
+        writers: Mapping[str, TierWriter],
         eviction: Eviction,
-        recording: Recording | None,
+        trace: TraceRecorder | None,
     ) -> None:
-        self._index, self._tiers, self._cascades, self._recording = index, tiers, cascades, recording
-        writes = {cascades[tier.name].policy for tier in tiers}
-        # Writing ahead of eviction needs an order that holds still. A disk that takes only some chunks isn't the
-        # cache that a policy takes it for.
-        self._host_policy = POLICIES["lru" if "evicted" in writes else eviction]()
-        self._disk_policy = POLICIES[eviction if writes == {"all"} else "lru"]()
-        self._wary = 0
+        self._index = index
+        self._local_tiers = local_tiers
+        self._writers = writers
+        self._trace = trace
+        write_policies = {writers[tier.name].policy for tier in local_tiers}
+        # Writing ahead of eviction needs an order that holds still.
+        host_eviction = "lru" if "evicted" in write_policies else eviction
+        # A disk that takes only some chunks isn't the cache that a policy takes it for.
+        disk_eviction = eviction if write_policies == {"all"} else "lru"
+        self._host_policy = POLICIES[host_eviction]()
+        self._disk_policy = POLICIES[disk_eviction]()
+        self._lru_uses_left = 0
 
-    def used(self, prefix: Sequence[bytes]) -> None:
+    def on_use(self, prefix: Sequence[bytes]) -> None:
+        """Call once for each request, with all the keys of its prefix."""
         index = self._index
-        if self._recording:
-            self._recording.add(prefix, lambda key: index.describe(key).kv_bytes if key in index.keys else 0)
-        if not (chunks := len(index.keys)):
+        if self._trace:
+            self._trace.add(prefix, self._kv_bytes_in_host)
+        num_chunks = len(index.keys)
+        if not num_chunks:
             return
-        self._wary = WARY_USES if _is_windowed(prefix) else max(0, self._wary - 1)
-        pages = index.tally.pages.total()
-        index.settle(prefix, self._judge(self._host_policy, prefix, index.pages * chunks // pages))
-        if room := sum(tier.pages for tier in self._tiers):
-            # One verdict for all drives, since a prefix needs them all. It waits for the prefix to be written.
-            verdict = self._judge(self._disk_policy, prefix, room * chunks // pages)
-            for tier in self._tiers:
-                self._cascades[tier.name].after_all(partial(tier.settle, prefix, verdict))
+        if _has_windows(prefix):
+            self._lru_uses_left = LRU_USES_AFTER_WINDOW
+        elif self._lru_uses_left:
+            self._lru_uses_left -= 1
+        # A policy counts in chunks. The average size of those in host memory turns pages into chunks.
+        num_pages = index.tally.pages.total()
+        host_chunks = index.capacity_pages * num_chunks // num_pages
+        index.apply_verdict(prefix, self._decide(self._host_policy, prefix, host_chunks))
+        disk_pages = sum(tier.capacity_pages for tier in self._local_tiers)
+        if not disk_pages:
+            return
+        # One verdict for all drives, since a prefix needs them all. It waits for the prefix to be written.
+        verdict = self._decide(self._disk_policy, prefix, disk_pages * num_chunks // num_pages)
+        for tier in self._local_tiers:
+            self._writers[tier.name].after_pending(partial(tier.apply_verdict, prefix, verdict))
 
-    def _judge(self, policy: Policy, prefix: Sequence[bytes], capacity: int) -> Verdict:
+    def _decide(self, policy: Policy, prefix: Sequence[bytes], capacity_chunks: int) -> Verdict:
         # A hit that ends earlier needs a window that no use names. The policy would keep the rest without it, and
         # count that as a hit, so it can't tell that LRU does better.
-        if self._wary:
-            return policy.judge((), capacity)._replace(trusted=False)
-        return policy.judge(prefix, capacity)
+        if self._lru_uses_left:
+            return policy.judge((), capacity_chunks)._replace(trusted=False)
+        return policy.judge(prefix, capacity_chunks)
+
+    def _kv_bytes_in_host(self, key: bytes) -> int:
+        if key not in self._index.keys:
+            return 0
+        return self._index.describe(key).kv_bytes
 
 
-def _is_windowed(prefix: Sequence[bytes]) -> bool:
-    """Whether some groups are named only at the prefix's end."""
-    width = last_chunk(prefix)
-    return last_chunk(prefix[:width][::-1]) < width
+def _has_windows(prefix: Sequence[bytes]) -> bool:
+    """Whether some groups are named only at the prefix's end, so that its first chunk has fewer keys than its last."""
+    keys_in_last_chunk = last_chunk(prefix)
+    reversed_head = prefix[:keys_in_last_chunk][::-1]
+    keys_in_first_chunk = last_chunk(reversed_head)
+    return keys_in_first_chunk < keys_in_last_chunk

@@ -1,4 +1,4 @@
-"""Making all that was committed durable in the lower tiers. That takes time, so the asker gets a ticket."""
+"""Making all that was committed durable in the lower tiers. That takes time, so the client gets a ticket."""
 
 from collections.abc import Collection
 from functools import partial
@@ -8,38 +8,44 @@ from kvlift.store.tier_writer import TierWriter
 from kvlift.tiers.executor import SharedTierExecutor, TierExecutor
 
 MAX_TICKETS = 1024
+"""An older flush is forgotten, and counts as failed."""
 
 _Outcomes = dict[TierExecutor, bool | None]
+"""Whether each tier has synced. None until it has tried."""
 
 
-class Flushes:
-    def __init__(self, cascades: Collection[TierWriter]) -> None:
-        self._cascades = cascades
+class FlushTracker:
+    def __init__(self, writers: Collection[TierWriter]) -> None:
+        self._writers = writers
         self._tickets = count(1)
-        self._outcomes: dict[int, _Outcomes] = {}
+        self._outcomes_by_ticket: dict[int, _Outcomes] = {}
 
     def start(self) -> int:
-        outcomes: _Outcomes = {guard: None for cascade in self._cascades for guard in cascade.guards}
-        self._outcomes[ticket := next(self._tickets)] = outcomes
-        self._outcomes.pop(ticket - MAX_TICKETS, None)
-        for cascade in self._cascades:
-            cascade.after_all(partial(_catch_up, cascade, outcomes))
+        """Wait for the pending writes, then write what was skipped, then sync. Return a ticket for `succeeded`."""
+        ticket = next(self._tickets)
+        outcomes: _Outcomes = {}
+        self._outcomes_by_ticket[ticket] = outcomes
+        self._outcomes_by_ticket.pop(ticket - MAX_TICKETS, None)
+        for writer in self._writers:
+            outcomes.update(dict.fromkeys(writer.executors))
+            writer.after_pending(partial(_write_skipped_and_sync, writer, outcomes))
         return ticket
 
-    def worked(self, ticket: int) -> bool | None:
-        """Whether every local tier has made it durable, as no cluster would; None until all have tried."""
-        if (outcomes := self._outcomes.get(ticket)) is None:
+    def succeeded(self, ticket: int) -> bool | None:
+        """Whether every local tier has made the flush durable, as no cluster would. None until all have tried."""
+        outcomes = self._outcomes_by_ticket.get(ticket)
+        if outcomes is None:
             return False
         if None in outcomes.values():
             return None
-        return all(ok or isinstance(guard, SharedTierExecutor) for guard, ok in outcomes.items())
+        return all(synced for executor, synced in outcomes.items() if not isinstance(executor, SharedTierExecutor))
 
 
-def _catch_up(cascade: TierWriter, outcomes: _Outcomes) -> None:
-    cascade.catch_up(patient=True)
-    cascade.after_all(partial(_sync, cascade, outcomes))
+def _write_skipped_and_sync(writer: TierWriter, outcomes: _Outcomes) -> None:
+    writer.retry_skipped(patient=True)
+    writer.after_pending(partial(_sync, writer, outcomes))
 
 
-def _sync(cascade: TierWriter, outcomes: _Outcomes) -> None:
-    for guard in cascade.guards:
-        guard.sync(partial(outcomes.__setitem__, guard))
+def _sync(writer: TierWriter, outcomes: _Outcomes) -> None:
+    for executor in writer.executors:
+        executor.sync(partial(outcomes.__setitem__, executor))

@@ -11,44 +11,48 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from kvlift.core.places import NOWHERE, PAGE, PLACE
 from kvlift.eviction import Order, Verdict
-from kvlift.store.holds import RUN, TOTALS, Hold, Pin, chunk_of, pages_of, runs_of
-from kvlift.store.nodes import SplitArena
-from kvlift.store.sweeper import Sweeper
-from kvlift.tiers.arena import Arena, Run
+from kvlift.store.entries import CHUNK_INFO, RUN, ChunkPin, StoreLease, chunk_of, pages_of, runs_of
+from kvlift.store.nodes import NumaAllocator
+from kvlift.store.zeroer import PageZeroer
+from kvlift.tiers.allocator import PageAllocator, Run
 from kvlift.tiers.clock import clock as age_clock
-from kvlift.tiers.tier import Chunk, Tally
+from kvlift.tiers.tier import ChunkInfo, SpaceTally
 
 PROMISE_SECONDS = 5.0
 
 
-class Index:
+class HostIndex:
     def __init__(
         self,
         capacity: int,
         clock: Callable[[], float],
         on_discard: Callable[[bytes], None] = lambda _: None,
-        split: SplitArena | None = None,
-        zero: Callable[[Run], object] = lambda _: None,
+        numa_allocator: NumaAllocator | None = None,
+        zero_run: Callable[[Run], object] = lambda _: None,
     ) -> None:
-        self._arena, self._split = split or Arena(capacity // PAGE), split
-        self._clock, self._on_discard = clock, on_discard
-        self._order = Order[bytes]()
-        self._entries: dict[bytes, bytes] = {}
-        self.pages = self._arena.pages
-        self.sweeper = Sweeper(self.pages, zero)
-        self.unswept: set[bytes] = set()
-        """Entries of no stored chunk that were in use at the last `sweep`. They are zeroed once they are free."""
-        self.tally = Tally()
-        self.pins = 0
+        """`capacity` is in bytes. `on_discard` gets the key of each chunk that is evicted or erased."""
+        self._allocator = numa_allocator or PageAllocator(capacity // PAGE)
+        self._numa_allocator = numa_allocator
+        self._clock = clock
+        self._on_discard = on_discard
+        self.capacity_pages = self._allocator.capacity_pages
+        self.zeroer = PageZeroer(self.capacity_pages, zero_run)
+        self.zero_when_free: set[bytes] = set()
+        """The entries of no stored chunk that were in use at the last `zero_free_pages`."""
+        self.tally = SpaceTally()
+        self.num_pins = 0
         self.must_wait_for: Callable[[bytes], bool] | None = None
         """Eviction stops at a chunk of which this is true, rather than take younger ones."""
+        self._entries: dict[bytes, bytes] = {}
+        self._order = Order[bytes]()
         self._kv_bytes = 0
-        self._holds: set[Hold] = set()
+        self._leases: set[StoreLease] = set()
         # By entry and not by key, because a discarded chunk's pages stay leased while its key is saved anew.
-        self._readers: Counter[bytes] = Counter()
+        self._ref_counts: Counter[bytes] = Counter()
         self._orphans: set[bytes] = set()
-        self._promises: OrderedDict[bytes, float] = OrderedDict()
-        self._promised_to: Counter[bytes] = Counter()
+        """The entries of no stored chunk that are still leased or pinned. The last reference frees them."""
+        self._promise_deadlines: OrderedDict[bytes, float] = OrderedDict()
+        self._promise_counts: Counter[bytes] = Counter()
         self._promised_pages = 0
 
     @property
@@ -57,216 +61,240 @@ class Index:
 
     @property
     def free_pages(self) -> int:
-        return self._arena.free
+        return self._allocator.free_pages
 
-    def describe(self, key: bytes) -> Chunk:
+    @property
+    def num_leases(self) -> int:
+        return len(self._leases)
+
+    def describe(self, key: bytes) -> ChunkInfo:
         return chunk_of(self._entries[key])
 
-    def older_than(self, time: float) -> list[bytes]:
-        return [key for key, entry in self._entries.items() if chunk_of(entry).born < time]
+    def saved_before(self, time: float) -> list[bytes]:
+        return [key for key, entry in self._entries.items() if chunk_of(entry).saved_at < time]
 
     def victims(self) -> Iterator[bytes]:
+        """All keys, the next to be evicted first."""
         return self._order.victims()
 
-    def probe(self, keys: Sequence[bytes]) -> bytes:
+    def lookup(self, keys: Sequence[bytes]) -> bytes:
+        """One byte for each key: 1 if its chunk is stored, else 0."""
         return bytes(map(self._entries.__contains__, keys))
 
     def touch(self, keys: Sequence[bytes]) -> None:
         self._order.touch([key for key in keys if key in self._entries])
 
-    def settle(self, prefix: Sequence[bytes], verdict: Verdict) -> None:
+    def apply_verdict(self, prefix: Sequence[bytes], verdict: Verdict) -> None:
         self._order.settle(prefix, verdict)
 
     def promise(self, keys: Sequence[bytes]) -> None:
+        """Keep these chunks from eviction for a while, as far as half of the arena holds all promised ones."""
         self._expire_promises()
-        stored = [key for key in keys if key in self._entries]
-        self._order.touch(stored)
+        stored_keys = [key for key in keys if key in self._entries]
+        self._order.touch(stored_keys)
         deadline = self._clock() + PROMISE_SECONDS
-        for key in stored:
-            if key in self._promises:
-                self._promises.move_to_end(key)
-            elif self._promised_pages + (pages := pages_of(self._entries[key])) <= self._arena.pages // 2:
-                self._promised_pages += pages
+        for key in stored_keys:
+            if key in self._promise_deadlines:
+                self._promise_deadlines.move_to_end(key)
             else:
-                break
-            self._promises[key] = deadline
-            self._promised_to[key] += 1
+                num_pages = pages_of(self._entries[key])
+                if self._promised_pages + num_pages > self.capacity_pages // 2:
+                    break
+                self._promised_pages += num_pages
+            self._promise_deadlines[key] = deadline
+            self._promise_counts[key] += 1
 
-    def lease(self, hold: Hold, keys: Sequence[bytes]) -> bytes:
-        """Add those of `keys` that are stored to `hold`, and return the place of each key."""
+    def lease(self, lease: StoreLease, keys: Sequence[bytes]) -> bytes:
+        """Add those of `keys` that are stored to `lease`, and return the place of each key."""
         found = [self._entries.get(key, NOWHERE) for key in keys]
         entries = [entry for entry in found if entry is not NOWHERE]
-        self._readers.update(entries)
-        self._holds.add(hold)
-        hold.keys += keys
-        hold.entries += entries
+        self._ref_counts.update(entries)
+        self._leases.add(lease)
+        lease.keys += keys
+        lease.entries += entries
         return b"".join([entry[: PLACE.size] for entry in found])
 
-    def reserve(self, hold: Hold, keys: Sequence[bytes], sizes: Sequence[int], kv_bytes: int) -> bytes:
-        """The places of as many leading chunks as room can be made for."""
+    def reserve(self, lease: StoreLease, keys: Sequence[bytes], sizes: Sequence[int], kv_bytes: int) -> bytes:
+        """Add room for new chunks to `lease`. Return the places of as many leading chunks as room can be made for."""
         self._expire_promises()
-        arena = self._arena
-        needs = [-(-size // PAGE) for size in sizes]
-        if not needs or max(needs) > arena.pages:
+        page_counts = [(size + PAGE - 1) // PAGE for size in sizes]
+        if not page_counts or max(page_counts) > self.capacity_pages:
             return b""
         # Evicting for all at once frees neighbours together, so the new chunks mostly become neighbours too.
-        self._evict(sum(needs) - arena.free)
+        self._evict(sum(page_counts) - self._allocator.free_pages)
         places: list[bytes] = []
-        born = age_clock.now()
-        for key, pages in zip(keys, needs, strict=True):
-            if not (entry := self._allocate(Chunk(pages, kv_bytes, born))):
+        now = age_clock.now()
+        for key, num_pages in zip(keys, page_counts, strict=True):
+            entry = self._allocate(ChunkInfo(num_pages, kv_bytes, now))
+            if not entry:
                 break
             places.append(entry[: PLACE.size])
-            hold.reserved.append((key, entry))
-        hold.sizes += sizes[: len(places)]
+            lease.reserved.append((key, entry))
+        lease.reserved_sizes += sizes[: len(places)]
         return b"".join(places)
 
-    def pin(self, key: bytes) -> Pin:
+    def release(self, lease: StoreLease, commit: bool, goes_on: bool = False) -> None:
+        """End a lease, or with `goes_on` a part that was taken from one. `commit` stores its reserved chunks."""
+        named_keys = set(lease.keys)
+        for key, entry in lease.reserved:
+            # Of two clients that wrote one chunk, the first to finish wins.
+            if commit and key in named_keys and key not in self._entries:
+                self._insert(key, entry)
+                self.zero_when_free.discard(entry)
+            else:
+                self._free(entry)
+        for entry in lease.entries:
+            self._unref(entry)
+        if not goes_on:
+            self._leases.remove(lease)
+        self.touch(lease.keys)
+        if commit:
+            return
+        # A load uses up one promise. Others may have been made the same, and a save was made none.
+        for key in named_keys & self._promise_deadlines.keys():
+            self._promise_counts[key] -= 1
+            if not self._promise_counts[key]:
+                self._end_promise(key)
+
+    def pin(self, key: bytes) -> ChunkPin:
         return self._pin(key, self._entries[key])
 
-    def make_way(self, key: bytes, chunk: Chunk) -> Pin | None:
-        """Room for a chunk from below. It is freed with the pin, unless the chunk has been admitted."""
+    def pin_new(self, key: bytes, chunk: ChunkInfo) -> ChunkPin | None:
+        """Make room for a chunk from a lower tier. It is freed with the pin, unless the chunk has been admitted."""
         self._expire_promises()
-        if chunk.pages > self.pages or not (entry := self._allocate(chunk)):
+        if chunk.num_pages > self.capacity_pages:
+            return None
+        entry = self._allocate(chunk)
+        if not entry:
             return None
         self._orphans.add(entry)
         return self._pin(key, entry)
 
-    def admit(self, pin: Pin, kv_bytes: int) -> bool:
-        """False if it was saved anew meanwhile. It is promised, so that it stays until its load gets to it."""
+    def admit(self, pin: ChunkPin, kv_bytes: int) -> bool:
+        """Store the chunk that was read into the room from `pin_new`. False if it was saved anew meanwhile."""
         if pin.key in self._entries:
             return False
         self._orphans.remove(pin.entry)
-        self.unswept.discard(pin.entry)
-        entry = pin.entry[: PLACE.size] + TOTALS.pack(*pin.chunk._replace(kv_bytes=kv_bytes))
-        self._readers[entry], pin.entry = self._readers.pop(pin.entry), entry
-        self._insert(pin.key, pin.entry)
+        self.zero_when_free.discard(pin.entry)
+        entry = pin.entry[: PLACE.size] + CHUNK_INFO.pack(*pin.chunk._replace(kv_bytes=kv_bytes))
+        self._ref_counts[entry] = self._ref_counts.pop(pin.entry)
+        pin.entry = entry
+        self._insert(pin.key, entry)
+        # It must stay until its load gets to it.
         self.promise([pin.key])
         return True
 
-    def unpin(self, pin: Pin) -> None:
-        self.pins -= 1
-        self._unread(pin.entry)
+    def unpin(self, pin: ChunkPin) -> None:
+        self.num_pins -= 1
+        self._unref(pin.entry)
 
-    def make_room(self, size: int) -> None:
+    def make_room(self, num_bytes: int) -> None:
         self._expire_promises()
-        self._evict(size // PAGE - self._arena.free)
-
-    def release(self, hold: Hold, commit: bool, goes_on: bool = False) -> None:
-        named = set(hold.keys)
-        for key, entry in hold.reserved:
-            # Of two clients that wrote one chunk, the first to finish wins.
-            if commit and key in named and key not in self._entries:
-                self._insert(key, entry)
-                self.unswept.discard(entry)
-            else:
-                self._free(entry)
-        for entry in hold.entries:
-            self._unread(entry)
-        if not goes_on:
-            self._holds.remove(hold)
-        self.touch(hold.keys)
-        # A load uses up one promise. Others may have been made the same, and a save was made none.
-        for key in () if commit else named & self._promises.keys():
-            self._promised_to[key] -= 1
-            if not self._promised_to[key]:
-                self._unpromise(key)
+        self._evict(num_bytes // PAGE - self._allocator.free_pages)
 
     def discard(self, key: bytes) -> None:
         if key not in self._entries:
             return
-        if key in self._promises:
-            self._unpromise(key)
+        if key in self._promise_deadlines:
+            self._end_promise(key)
         entry = self._entries.pop(key)
         self._order.forget(key)
         self._on_discard(key)
-        self._kv_bytes -= chunk_of(entry).kv_bytes
-        self.tally.add(key, -pages_of(entry))
-        if entry in self._readers:
+        num_pages, kv_bytes, _ = CHUNK_INFO.unpack_from(entry, PLACE.size)
+        self._kv_bytes -= kv_bytes
+        self.tally.remove(key, num_pages)
+        if entry in self._ref_counts:
             self._orphans.add(entry)
         else:
             self._free(entry)
 
-    def sweep(self) -> None:
+    def zero_free_pages(self) -> None:
         """Have all pages zeroed that hold no stored chunk: what is left of erased ones, and of evicted ones."""
-        self.unswept = self._orphans | {entry for hold in self._holds for _, entry in hold.reserved}
-        self.sweeper.start(self._arena.holes())
+        reserved_entries = {entry for lease in self._leases for _, entry in lease.reserved}
+        self.zero_when_free = self._orphans | reserved_entries
+        self.zeroer.start(self._allocator.holes())
 
-    @property
-    def leases(self) -> int:
-        return len(self._holds)
-
-    def report(self) -> dict[str, int]:
+    def gauges(self) -> dict[str, int]:
         self._expire_promises()
         return {
-            "capacity_bytes": self._arena.pages * PAGE,
+            "capacity_bytes": self.capacity_pages * PAGE,
             "chunks": len(self._entries),
             "kv_bytes": self._kv_bytes,
-            "stored_bytes": (self._arena.pages - self._arena.free) * PAGE,
+            "stored_bytes": (self.capacity_pages - self.free_pages) * PAGE,
             "promised_bytes": self._promised_pages * PAGE,
-            "leases": self.leases,
+            "leases": self.num_leases,
         }
 
-    def _allocate(self, chunk: Chunk) -> bytes | None:
-        more = max(1, chunk.pages - self._arena.free)
-        while (runs := self._arena.take(chunk.pages)) is None:
-            if not self._evict(more):
+    def _allocate(self, chunk: ChunkInfo) -> bytes | None:
+        """Return a new entry, for which others are evicted if need be."""
+        pages_to_evict = max(1, chunk.num_pages - self._allocator.free_pages)
+        while (runs := self._allocator.allocate(chunk.num_pages)) is None:
+            if not self._evict(pages_to_evict):
                 return None
             # Each try walks past all that is held, so where the holes stay small the tries must be few.
-            more = max(2 * more, chunk.pages // 8)
-        self.sweeper.before_use(runs)
-        return b"".join([RUN.pack(*run) for run in runs]).ljust(PLACE.size, b"\0") + TOTALS.pack(*chunk)
+            pages_to_evict = max(2 * pages_to_evict, chunk.num_pages // 8)
+        self.zeroer.before_use(runs)
+        place = b"".join([RUN.pack(*run) for run in runs]).ljust(PLACE.size, b"\0")
+        return place + CHUNK_INFO.pack(*chunk)
 
     def _free(self, entry: bytes) -> None:
-        self._arena.give(runs := runs_of(entry))
-        if entry in self.unswept:
-            self.unswept.remove(entry)
-            self.sweeper.add(runs)
+        runs = runs_of(entry)
+        self._allocator.free(runs)
+        if entry in self.zero_when_free:
+            self.zero_when_free.remove(entry)
+            self.zeroer.add(runs)
         else:
-            self.sweeper.note_freed(runs)
+            self.zeroer.note_freed(runs)
 
     def _insert(self, key: bytes, entry: bytes) -> None:
         self._entries[key] = entry
-        pages, kv_bytes, _ = TOTALS.unpack_from(entry, PLACE.size)
+        num_pages, kv_bytes, _ = CHUNK_INFO.unpack_from(entry, PLACE.size)
         self._kv_bytes += kv_bytes
-        self.tally.add(key, pages)
+        self.tally.add(key, num_pages)
 
-    def _pin(self, key: bytes, entry: bytes) -> Pin:
-        self.pins += 1
-        self._readers[entry] += 1
-        return Pin(key, entry)
+    def _pin(self, key: bytes, entry: bytes) -> ChunkPin:
+        self.num_pins += 1
+        self._ref_counts[entry] += 1
+        return ChunkPin(key, entry)
 
-    def _unread(self, entry: bytes) -> None:
-        self._readers[entry] -= 1
-        if not self._readers[entry]:
-            del self._readers[entry]
+    def _unref(self, entry: bytes) -> None:
+        self._ref_counts[entry] -= 1
+        if not self._ref_counts[entry]:
+            del self._ref_counts[entry]
             if entry in self._orphans:
                 self._orphans.remove(entry)
                 self._free(entry)
 
-    def _evict(self, pages: int) -> bool:
-        """Free `pages` more pages, or as many as nobody relies on. False if nothing was evicted."""
-        victims, order = [], self.victims()
-        if self._split and pages > 0:
-            order = self._split.nearest_first(
-                order, len(self._entries), lambda key: RUN.unpack_from(self._entries[key])[0]
-            )
-        for key in order:
-            if pages <= 0 or (self.must_wait_for and self.must_wait_for(key)):
+    def _evict(self, num_pages: int) -> bool:
+        """Free so many more pages, or as many as nobody relies on. False if nothing was evicted."""
+        candidates = self.victims()
+        if self._numa_allocator and num_pages > 0:
+            candidates = self._numa_allocator.nearest_first(candidates, len(self._entries), self._first_page)
+        victims = []
+        for key in candidates:
+            if num_pages <= 0 or (self.must_wait_for and self.must_wait_for(key)):
                 break
             entry = self._entries[key]
-            if key not in self._promises and entry not in self._readers:
+            if key not in self._promise_deadlines and entry not in self._ref_counts:
                 victims.append(key)
-                pages -= pages_of(entry)
+                num_pages -= pages_of(entry)
         for key in victims:
             self.discard(key)
         return bool(victims)
 
+    def _first_page(self, key: bytes) -> int:
+        first_page: int = RUN.unpack_from(self._entries[key])[0]
+        return first_page
+
     def _expire_promises(self) -> None:
         now = self._clock()
-        while self._promises and self._promises[oldest := next(iter(self._promises))] <= now:
-            self._unpromise(oldest)
+        while self._promise_deadlines:
+            oldest_key = next(iter(self._promise_deadlines))
+            if self._promise_deadlines[oldest_key] > now:
+                break
+            self._end_promise(oldest_key)
 
-    def _unpromise(self, key: bytes) -> None:
-        del self._promises[key], self._promised_to[key]
+    def _end_promise(self, key: bytes) -> None:
+        del self._promise_deadlines[key]
+        del self._promise_counts[key]
         self._promised_pages -= pages_of(self._entries[key])

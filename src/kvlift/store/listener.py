@@ -1,4 +1,4 @@
-"""A store's socket. Whatever cleans TMPDIR removes it, so the store keeps looking, and listens again."""
+"""A store's socket. Whatever cleans TMPDIR removes its file, so the store keeps checking, and listens again."""
 
 import errno
 import logging
@@ -17,17 +17,27 @@ log = logging.getLogger("kvlift")
 
 
 def listen(path: Path, gid: int | None = None) -> socket.socket:
-    """A socket that a killed store has left is replaced. Anything else there raises an `OSError`."""
+    """Listen for this user, and for the group `gid` if one is given.
+
+    A socket that a killed store has left is replaced. Anything else at the path raises an `OSError`.
+    """
+    if gid is None:
+        folder_mode = 0o700
+        socket_mode = 0o600
+        gid = -1  # `chown` then leaves the group as it is.
+    else:
+        folder_mode = 0o711
+        socket_mode = 0o660
     claim_if_runtime_folder(path.parent)
     with suppress(FileExistsError):
-        path.parent.mkdir(mode=0o700 if gid is None else 0o711, parents=True)
-    _vacate(path)
+        path.parent.mkdir(mode=folder_mode, parents=True)
+    _remove_stale_socket(path)
     sock = socket.socket(socket.AF_UNIX)
     try:
         # Nobody can connect before `listen`, so there is no moment with the wrong mode.
         sock.bind(os.fspath(path))
-        path.chmod(0o600 if gid is None else 0o660)
-        os.chown(path, -1, -1 if gid is None else gid)
+        path.chmod(socket_mode)
+        os.chown(path, -1, gid)
         sock.listen(BACKLOG)
     except OSError:
         sock.close()
@@ -37,24 +47,28 @@ def listen(path: Path, gid: int | None = None) -> socket.socket:
 
 class Listener:
     def __init__(self, sock: socket.socket, gid: int | None = None, signposted: bool = False) -> None:
-        """A sign in the runtime folder lets the commands find a socket that is elsewhere."""
-        self._home, self._gid, self._signposted = Path(sock.getsockname()), gid, signposted
-        self._sign: Path | None = None
+        """With `signposted`, a symlink in the runtime folder lets the commands find a socket that is elsewhere."""
+        self._wanted_path = Path(sock.getsockname())
+        self._gid = gid
+        self._keeps_link = signposted
+        self._link: Path | None = None
         self._use(sock)
-        self._put_up_sign()
+        self._make_link()
 
     @property
-    def displaced(self) -> bool:
+    def is_displaced(self) -> bool:
         """Whether its path has gone to something else, so that it listens in the runtime folder instead."""
-        return self._path != self._home
+        return self._path != self._wanted_path
 
-    def keep(self) -> socket.socket | None:
-        """Listen again if the socket's file is gone. Returns the socket that `sock` has replaced, to be closed."""
-        former_sock, former_path, was_reachable = self.sock, self._path, self._is_reachable()
-        if self.displaced or not was_reachable:
+    def restore(self) -> socket.socket | None:
+        """Listen again if the socket's file is gone. Return the socket that `sock` has replaced, to be closed."""
+        former_sock = self.sock
+        former_path = self._path
+        was_reachable = self._is_reachable()
+        if self.is_displaced or not was_reachable:
             with suppress(OSError, ConfigError):
-                self._use(self._listen_anew(or_elsewhere=not was_reachable))
-        self._put_up_sign()
+                self._use(self._listen_again(or_elsewhere=not was_reachable))
+        self._make_link()
         if self.sock is former_sock:
             return None
         if was_reachable:
@@ -63,50 +77,52 @@ class Listener:
         return former_sock
 
     def close(self) -> None:
-        """A successor may be listening at the path already."""
+        # Another store may be listening at the path already. Its file and the link to it must stay.
         with suppress(OSError):
             if self._is_reachable():
                 self._path.unlink()
-            if self._sign and not self._home.exists():
-                self._sign.unlink()
+            if self._link and not self._wanted_path.exists():
+                self._link.unlink()
         self.sock.close()
 
     def _use(self, sock: socket.socket) -> None:
         sock.setblocking(False)
-        self.sock, self._path = sock, Path(sock.getsockname())
-        self._file = _identity(self._path)
+        self.sock = sock
+        self._path = Path(sock.getsockname())
+        self._file_id = _file_id(self._path)
 
     def _is_reachable(self) -> bool:
-        return self._file is not None and _identity(self._path) == self._file
+        return self._file_id is not None and _file_id(self._path) == self._file_id
 
-    def _listen_anew(self, or_elsewhere: bool) -> socket.socket:
+    def _listen_again(self, or_elsewhere: bool) -> socket.socket:
         try:
-            return listen(self._home, self._gid)
+            return listen(self._wanted_path, self._gid)
         except (OSError, ConfigError):
             if not or_elsewhere:
                 raise
         return listen(runtime_folder() / socket_name())
 
-    def _put_up_sign(self) -> None:
-        """One that a killed store leaves leads nowhere."""
-        if not self._signposted:
+    def _make_link(self) -> None:
+        """A link that a killed store leaves behind leads nowhere, and does no harm."""
+        if not self._keeps_link:
             return
         with suppress(OSError, ConfigError):
             folder = runtime_folder()
-            if not (self._home.suffix == ".sock" and self._home.parent.samefile(folder)):
-                self._sign = folder / f"{digest(str(self._home))}.link"
-                self._sign.symlink_to(self._home.resolve())
+            if self._wanted_path.suffix == ".sock" and self._wanted_path.parent.samefile(folder):
+                return
+            self._link = folder / f"{digest(str(self._wanted_path))}.link"
+            self._link.symlink_to(self._wanted_path.resolve())
 
 
-def _identity(path: Path) -> tuple[int, int] | None:
+def _file_id(path: Path) -> tuple[int, int] | None:
     try:
-        found = path.lstat()
+        status = path.lstat()
     except OSError:
         return None
-    return found.st_dev, found.st_ino
+    return status.st_dev, status.st_ino
 
 
-def _vacate(path: Path) -> None:
+def _remove_stale_socket(path: Path) -> None:
     if not path.is_socket():
         if path.exists():
             raise OSError(errno.EEXIST, "it is not a socket")

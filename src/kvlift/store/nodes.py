@@ -6,17 +6,18 @@ It stays one file with one index, and any client can load any chunk. Only where 
 import ctypes
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, islice, pairwise
+from itertools import islice, pairwise
 from pathlib import Path
+from typing import Self
 
-from kvlift.core import status as observed
 from kvlift.core.places import PAGE
+from kvlift.core.status import NodeStatus
 from kvlift.host import numa
-from kvlift.tiers.arena import Arena, Run
+from kvlift.tiers.allocator import PageAllocator, Run
 from kvlift.units import GIB, MIB
 
-LEAST_PART = GIB + 2 * MIB
-"""The largest chunk must fit in any part."""
+MIN_NODE_BYTES = GIB + 2 * MIB
+"""The largest chunk must fit in any node's part of the arena."""
 HUGE_PAGE = 2 * MIB
 LOOKAHEAD = 1024
 """How many of the chunks that are next to go a save may pass over, for one on its own node. Also at most an eighth."""
@@ -24,41 +25,50 @@ LOOKAHEAD = 1024
 log = logging.getLogger("kvlift")
 
 
-def nodes_for(ranks: int, root: Path = Path("/")) -> tuple[numa.Node, ...]:
+def nodes_for(num_ranks: int, root: Path = Path("/")) -> tuple[numa.Node, ...]:
     """The nodes over which a store for so many ranks spreads its memory.
 
     A policy from `numactl` is obeyed. But an engine may bind each rank to its GPU's node, and the one that starts
     the store passes that on: it says nothing about an engine with more ranks than a node has GPUs.
     """
-    found = numa.nodes(root)
-    if len(found) < 2:
+    nodes = numa.nodes(root)
+    if len(nodes) < 2:
         return ()
-    homes = [node for node in numa.gpus(root).values() if node is not None]
-    spans = ranks > max(map(homes.count, homes), default=ranks)
-    return tuple(found) if spans or not numa.policy(root) else ()
+    gpu_nodes = [node for node in numa.gpus(root).values() if node is not None]
+    most_gpus_on_a_node = max(map(gpu_nodes.count, gpu_nodes), default=num_ranks)
+    if num_ranks <= most_gpus_on_a_node and numa.policy(root):
+        return ()
+    return tuple(nodes)
 
 
-class SplitArena:
-    """Each node has a stretch of the pages, in proportion to its memory. No chunk lies in two."""
+class NumaAllocator:
+    """Each node has a range of the pages, in proportion to its memory. No chunk lies in two."""
 
     def __init__(self, nodes: Sequence[numa.Node], capacity: int) -> None:
-        self.pages = capacity // PAGE
-        self._stretches = dict(zip((node.id for node in nodes), _stretches(nodes, capacity), strict=True))
-        # With the pages before its own in use, each allocator counts from the arena's start.
-        self._parts = {node: Arena(own.stop, [(0, own.start)]) for node, own in self._stretches.items()}
-        self._latest = nodes[0].id
-        self.home: int | None = None
+        self.capacity_pages = capacity // PAGE
+        self.client_node: int | None = None
         """The node of the client that is being served."""
+        self._latest_node = nodes[0].id
+        self._pages_by_node: dict[int, range] = {}
+        self._allocator_by_node: dict[int, PageAllocator] = {}
+        for node, pages in zip(nodes, _page_ranges(nodes, capacity), strict=True):
+            self._pages_by_node[node.id] = pages
+            # With the pages before the node's marked as used, each allocator counts from the arena's start.
+            self._allocator_by_node[node.id] = PageAllocator(pages.stop, used=[(0, pages.start)])
 
     @classmethod
-    def over(cls, nodes: Sequence[numa.Node], memory: memoryview) -> "SplitArena | None":
-        """Place `memory`, which nobody has touched yet. None if it is too small to split, or can't be placed."""
-        if not nodes or PAGE * min(map(len, _stretches(nodes, len(memory)))) < LEAST_PART:
+    def split(cls, nodes: Sequence[numa.Node], arena: memoryview) -> Self | None:
+        """Place an arena that nobody has touched yet. None if it is too small to split, or can't be placed."""
+        if not nodes:
             return None
-        arena, address = cls(nodes, len(memory)), ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        fewest_pages = min(len(pages) for pages in _page_ranges(nodes, len(arena)))
+        if PAGE * fewest_pages < MIN_NODE_BYTES:
+            return None
+        allocator = cls(nodes, len(arena))
+        address = ctypes.addressof(ctypes.c_char.from_buffer(arena))
         try:
-            for node, own in arena._stretches.items():
-                numa.prefer(address + PAGE * own.start, PAGE * len(own), node)
+            for node, pages in allocator._pages_by_node.items():
+                numa.prefer(address + PAGE * pages.start, PAGE * len(pages), node)
         except OSError as error:
             log.warning(
                 "kvlift can't split its host memory among the NUMA nodes (%s), so some GPUs will load more slowly. "
@@ -66,50 +76,69 @@ class SplitArena:
                 error.strerror or error,
             )
             return None
-        return arena
+        return allocator
 
     @property
-    def free(self) -> int:
-        return sum(part.free for part in self._parts.values())
+    def free_pages(self) -> int:
+        return sum(allocator.free_pages for allocator in self._allocator_by_node.values())
 
-    def take(self, pages: int) -> list[Run] | None:
-        """At home, or else where the last chunk went, which it can then follow. Room elsewhere beats an eviction."""
-        for node in dict.fromkeys((self.home, self._latest, *self._parts)):
-            if node in self._parts and (runs := self._parts[node].take(pages)):
-                self._latest = node
+    def allocate(self, num_pages: int) -> list[Run] | None:
+        """Try the client's node, then that of the last chunk, which this one can follow, and then all others.
+
+        Room on another node is better than an eviction.
+        """
+        for node in dict.fromkeys((self.client_node, self._latest_node, *self._allocator_by_node)):
+            if node not in self._allocator_by_node:
+                continue
+            runs = self._allocator_by_node[node].allocate(num_pages)
+            if runs:
+                self._latest_node = node
                 return runs
         return None
 
-    def give(self, runs: list[Run]) -> None:
-        next(self._parts[node] for node, own in self._stretches.items() if runs[0][0] in own).give(runs)
+    def free(self, runs: list[Run]) -> None:
+        first_page, _ = runs[0]
+        for node, pages in self._pages_by_node.items():
+            if first_page in pages:
+                self._allocator_by_node[node].free(runs)
+                return
 
     def holes(self) -> list[Run]:
-        return [hole for part in self._parts.values() for hole in part.holes()]
+        return [hole for allocator in self._allocator_by_node.values() for hole in allocator.holes()]
 
-    def nearest_first(self, victims: Iterator[bytes], chunks: int, page_of: Callable[[bytes], int]) -> Iterator[bytes]:
-        """The same `victims`, of all the `chunks`, with those at home moved up.
+    def nearest_first(
+        self, victims: Iterator[bytes], num_chunks: int, first_page_of: Callable[[bytes], int]
+    ) -> Iterator[bytes]:
+        """The same `victims`, of `num_chunks` in all, with those on the client's node moved up.
 
         A full arena would otherwise have room wherever its oldest chunk happens to be.
         """
-        if self.home in self._stretches:
-            own, passed = self._stretches[self.home], []
-            for key in islice(victims, min(LOOKAHEAD, chunks // 8)):
-                if page_of(key) in own:
+        if self.client_node in self._pages_by_node:
+            near_pages = self._pages_by_node[self.client_node]
+            passed_over = []
+            for key in islice(victims, min(LOOKAHEAD, num_chunks // 8)):
+                if first_page_of(key) in near_pages:
                     yield key
                 else:
-                    passed.append(key)
-            yield from passed
+                    passed_over.append(key)
+            yield from passed_over
         yield from victims
 
-    def observe(self) -> list[observed.NodeStatus]:
-        sizes = {node: len(own) for node, own in self._stretches.items()}
-        return [
-            observed.NodeStatus(node, PAGE * size, PAGE * (size - self._parts[node].free))
-            for node, size in sizes.items()
-        ]
+    def status(self) -> list[NodeStatus]:
+        statuses = []
+        for node, pages in self._pages_by_node.items():
+            used_pages = len(pages) - self._allocator_by_node[node].free_pages
+            statuses.append(NodeStatus(node, PAGE * len(pages), PAGE * used_pages))
+        return statuses
 
 
-def _stretches(nodes: Sequence[numa.Node], capacity: int) -> list[range]:
-    *before, total = accumulate((node.memory for node in nodes), initial=0)
-    starts = [capacity * memory // total // HUGE_PAGE * HUGE_PAGE for memory in before]
+def _page_ranges(nodes: Sequence[numa.Node], capacity: int) -> list[range]:
+    """Each node's pages, which start at a huge page."""
+    total_memory = sum(node.memory for node in nodes)
+    memory_before = 0
+    starts = []
+    for node in nodes:
+        start = capacity * memory_before // total_memory
+        starts.append(start - start % HUGE_PAGE)
+        memory_before += node.memory
     return [range(start // PAGE, end // PAGE) for start, end in pairwise([*starts, capacity])]

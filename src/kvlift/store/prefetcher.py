@@ -10,82 +10,110 @@ from functools import partial
 
 from kvlift.core.context import RequestContext
 from kvlift.core.places import PAGE
-from kvlift.store.activity import Activity
-from kvlift.store.holds import Pin
-from kvlift.store.index import Index
+from kvlift.store.activity import ActivityCounters
+from kvlift.store.entries import ChunkPin
+from kvlift.store.index import HostIndex
 from kvlift.tiers import checksum
-from kvlift.tiers.executor import Cancelled, TierExecutor
-from kvlift.tiers.tier import Damaged, Operation, Views
+from kvlift.tiers.executor import TierExecutor
+from kvlift.tiers.operation_queue import OperationCancelled
+from kvlift.tiers.tier import ChunkDamaged, TierOperation, Views
 from kvlift.units import MIB
 
 MAX_WINDOW = 512 * MIB
+"""In bytes. The window is also at most a quarter of the arena."""
 
 
 class Prefetcher:
     def __init__(
-        self, guards: Sequence[TierExecutor], index: Index, views: Callable[[Pin], Views], activity: Activity
+        self,
+        executors: Sequence[TierExecutor],
+        index: HostIndex,
+        views_of: Callable[[ChunkPin], Views],
+        activity: ActivityCounters,
     ) -> None:
-        self._guards, self._index, self._views, self._activity = guards, index, views, activity
-        self.window = min(MAX_WINDOW // PAGE, index.pages // 4)
-        self._reading: dict[bytes, Pin] = {}
+        """`executors` are those of all lower tiers, the fastest first."""
+        self.window_pages = min(MAX_WINDOW // PAGE, index.capacity_pages // 4)
         self.reading_pages = 0
-        self.fresh: dict[bytes, str] = {}
-        """The tier of each chunk that was promoted and has not been loaded since."""
+        self.source_tiers: dict[bytes, str] = {}
+        """For each chunk that was prefetched and has not been loaded since: the tier that it came from."""
         self.read_bytes: Counter[str] = Counter()
         self.damaged_chunks: Counter[str] = Counter()
+        self._executors = executors
+        self._index = index
+        self._views_of = views_of
+        self._activity = activity
+        self._reading: dict[bytes, ChunkPin] = {}
 
     def is_coming(self, key: bytes) -> bool:
-        """Whether it is being read, or can be."""
-        return key in self._reading or bool(self._source(key))
+        """Whether the chunk is being read, or can be."""
+        return key in self._reading or bool(self._executor_with(key))
 
-    def prefetch(self, keys: Iterable[bytes], awaited: bool, context: RequestContext) -> None:
-        """Start to read the first window of these. A load that is `awaited` isn't kept waiting by lookups."""
-        ahead, most = 0, self.window * (2 if awaited else 1)
+    def prefetch(self, keys: Iterable[bytes], context: RequestContext, for_load: bool) -> None:
+        """Start to read the first window of these chunks, for a load that waits or else after a lookup."""
+        # Lookups can fill only half of what may be read at once, so they never keep a load waiting.
+        max_reading_pages = 2 * self.window_pages if for_load else self.window_pages
+        pages_ahead = 0
         for key in keys:
             if key in self._index.keys:
-                ahead += self._index.describe(key).pages if key in self.fresh else 0
+                if key in self.source_tiers:
+                    pages_ahead += self._index.describe(key).num_pages
                 continue
-            if not (pin := self._reading.get(key)):
-                if not (guard := self._source(key)) or not (chunk := guard.tier.describe(key)).pages:
+            pin = self._reading.get(key)
+            if not pin:
+                executor = self._executor_with(key)
+                if not executor:
                     return
-                fits = ahead + chunk.pages <= self.window and self.reading_pages + chunk.pages <= most
-                if not (fits or (awaited and not ahead)) or not guard.reads.has_room:
+                chunk = executor.tier.describe(key)
+                if not chunk.num_pages or not executor.reads.has_room:
                     return
-                if not (pin := self._index.make_way(key, chunk)):
+                fits_window = pages_ahead + chunk.num_pages <= self.window_pages
+                fits_reads = self.reading_pages + chunk.num_pages <= max_reading_pages
+                is_waited_for = for_load and not pages_ahead
+                if not is_waited_for and not (fits_window and fits_reads):
                     return
-                self._read(guard, pin, context)
-            ahead += pin.chunk.pages
+                pin = self._index.pin_new(key, chunk)
+                if not pin:
+                    return
+                self._start_read(executor, pin, context)
+            pages_ahead += pin.chunk.num_pages
 
-    def cancel(self, doomed: Callable[[bytes], bool]) -> None:
-        self._reading = {key: pin for key, pin in self._reading.items() if not doomed(key)}
+    def cancel(self, is_erased: Callable[[bytes], bool]) -> None:
+        """Have the reads of erased chunks ignored when they end."""
+        self._reading = {key: pin for key, pin in self._reading.items() if not is_erased(key)}
 
-    def _source(self, key: bytes) -> TierExecutor | None:
-        return next((guard for guard in self._guards if key in guard.tier.keys and guard.readable), None)
+    def _executor_with(self, key: bytes) -> TierExecutor | None:
+        for executor in self._executors:
+            if key in executor.tier.keys and executor.is_readable:
+                return executor
+        return None
 
-    def _read(self, guard: TierExecutor, pin: Pin, context: RequestContext) -> None:
-        views = self._views(pin)
-        operation = guard.tier.read(pin.key, views, context)
+    def _start_read(self, executor: TierExecutor, pin: ChunkPin, context: RequestContext) -> None:
+        views = self._views_of(pin)
+        read = executor.tier.read(pin.key, views, context)
         self._reading[pin.key] = pin
-        self.reading_pages += pin.chunk.pages
-        checked = Operation(partial(_then_verify, operation.run, views, pin.key), operation.end)
-        timed = self._activity.timed(checked, f"{guard.tier.name}_read", PAGE * pin.chunk.pages)
-        guard.reads.submit(timed, partial(self._answer, guard, pin), partial(self._index.unpin, pin))
+        self.reading_pages += pin.chunk.num_pages
+        operation = TierOperation(partial(_read_and_verify, read.run, views, pin.key), read.end)
+        operation = self._activity.timed(operation, f"{executor.tier.name}_read", PAGE * pin.chunk.num_pages)
+        executor.reads.submit(operation, partial(self._after_read, executor, pin), partial(self._index.unpin, pin))
 
-    def _answer(self, guard: TierExecutor, pin: Pin, error: Exception | None) -> None:
-        self.reading_pages -= pin.chunk.pages
+    def _after_read(self, executor: TierExecutor, pin: ChunkPin, error: Exception | None) -> None:
+        tier = executor.tier
+        self.reading_pages -= pin.chunk.num_pages
         if self._reading.get(pin.key) is not pin:
             return
         del self._reading[pin.key]
         if not error:
-            self.read_bytes[guard.tier.name] += PAGE * pin.chunk.pages
-            if self._index.admit(pin, pin.chunk.kv_bytes or checksum.kv_bytes(self._views(pin))):
-                self.fresh[pin.key] = guard.tier.name
-        elif not isinstance(error, Cancelled | TimeoutError) and pin.key in guard.tier.keys:
-            # One try is all it gets. The next save of its prefix brings a new copy.
-            self.damaged_chunks[guard.tier.name] += isinstance(error, Damaged)
-            guard.tier.erase([pin.key])
+            self.read_bytes[tier.name] += PAGE * pin.chunk.num_pages
+            kv_bytes = pin.chunk.kv_bytes or checksum.kv_bytes(self._views_of(pin))
+            if self._index.admit(pin, kv_bytes):
+                self.source_tiers[pin.key] = tier.name
+        elif not isinstance(error, OperationCancelled | TimeoutError) and pin.key in tier.keys:
+            if isinstance(error, ChunkDamaged):
+                self.damaged_chunks[tier.name] += 1
+            # A chunk gets one try. The next save of its prefix brings a new copy.
+            tier.erase([pin.key])
 
 
-def _then_verify(run: Callable[[], object], views: Views, key: bytes) -> None:
-    run()
+def _read_and_verify(read: Callable[[], object], views: Views, key: bytes) -> None:
+    read()
     checksum.verify(views, key)

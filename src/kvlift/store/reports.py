@@ -1,4 +1,4 @@
-"""What a store holds and has moved, as gauges."""
+"""What a store holds and has moved, as gauges and by model."""
 
 from collections import Counter, defaultdict
 
@@ -7,29 +7,38 @@ from kvlift.core.status import StoreContents
 from kvlift.store.tiering import TieringManager
 
 
-def report(levels: TieringManager) -> dict[str, int]:
-    gauges, promotion = levels.index.report(), levels.promotion
-    for name, cascade in levels.cascades.items():
-        own = Counter[str]()
-        for guard in cascade.guards:
-            own.update(guard.tier.report(), errors=guard.errors)
-        moved = {
-            "read_bytes": promotion.read_bytes[name],
-            "written_bytes": cascade.written_bytes,
-            "skipped_chunks": cascade.skipped_chunks,
-            "damaged_chunks": promotion.damaged_chunks[name],
+def store_gauges(tiering: TieringManager) -> dict[str, int]:
+    gauges = tiering.index.gauges()
+    prefetcher = tiering.prefetcher
+    for tier_name, writer in tiering.writers.items():
+        tier_gauges = {
+            "read_bytes": prefetcher.read_bytes[tier_name],
+            "written_bytes": writer.written_bytes,
+            "skipped_chunks": writer.skipped_chunks,
+            "damaged_chunks": prefetcher.damaged_chunks[tier_name],
         }
-        gauges |= {f"{name}_{metric}": value for metric, value in (moved | own).items()}
-    return gauges | ({"prefetching_bytes": PAGE * promotion.reading_pages} if levels.layered else {})
+        sums = Counter[str]()
+        for executor in writer.executors:
+            sums.update(executor.tier.gauges())
+            sums["errors"] += executor.num_errors
+        # A tier's figure replaces the store's: only the cluster knows which of its writes sent any bytes.
+        tier_gauges.update(sums)
+        for name, value in tier_gauges.items():
+            gauges[f"{tier_name}_{name}"] = value
+    if tiering.executors:
+        gauges["prefetching_bytes"] = PAGE * prefetcher.reading_pages
+    return gauges
 
 
-def survey(levels: TieringManager) -> StoreContents:
+def store_contents(tiering: TieringManager) -> StoreContents:
     models: dict[str, dict[str, tuple[int, int]]] = defaultdict(dict)
-    names = levels.names.models
-    for tier, tally in levels.tallies():
-        for space, chunks in tally.chunks.items():
-            own = models[names.get(space, "")]
-            before = own.get(tier, (0, 0))
-            own[tier] = before[0] + chunks, before[1] + PAGE * tally.pages[space]
-    problems = levels.problems + [line for own in levels.guards for line in own.pauses]
-    return StoreContents(report(levels), models, problems, levels.unerased)
+    model_by_space = tiering.names.model_by_space
+    for tier_name, tally in tiering.tallies():
+        for space in tally.chunks:
+            by_tier = models[model_by_space.get(space, "")]
+            num_chunks, num_bytes = by_tier.get(tier_name, (0, 0))
+            by_tier[tier_name] = (num_chunks + tally.chunks[space], num_bytes + PAGE * tally.pages[space])
+    problems = tiering.problems
+    for executor in tiering.executors:
+        problems += executor.queue_problems
+    return StoreContents(store_gauges(tiering), models, problems, tiering.eraser.pending())

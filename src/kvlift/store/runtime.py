@@ -14,9 +14,12 @@ from hashlib import sha256
 from pathlib import Path
 
 from kvlift.errors import ConfigError
+from kvlift.tiers.private import GROUP_AND_OTHERS
 
-BEAT_SECONDS, SILENCE_SECONDS = 0.25, 3.0
-"""The lock's holder touches the folder this often. One that hasn't for that long has been stopped."""
+HEARTBEAT_SECONDS = 0.25
+"""The lock's holder touches the folder this often."""
+SILENCE_SECONDS = 3.0
+"""A holder that has not touched the folder for this long has been stopped."""
 _SOCKET_PATH_LIMIT = 107
 
 log = logging.getLogger("kvlift")
@@ -35,72 +38,81 @@ def runtime_folder() -> Path:
 
 
 def claim_if_runtime_folder(folder: Path) -> None:
-    """Make it if it is gone. Whoever can enter it can read the KV, so it must be ours alone."""
+    """Make a runtime folder if it is gone, and check that it is ours alone: whoever can enter it can read the KV."""
     if folder.name != _folder_name():
         return
     try:
         with suppress(FileExistsError):
             folder.mkdir(mode=0o700, parents=True)
-        found = folder.lstat()
+        status = folder.lstat()
     except OSError as error:
         raise ConfigError(f"can't make {str(folder)!r}: {error.strerror}; set TMPDIR") from None
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & GROUP_AND_OTHERS:
         raise ConfigError(f"{str(folder)!r} must be your own folder, with mode 0700: fix it, or set TMPDIR")
 
 
 def socket_name(name: str = "") -> str:
-    """The same for one `name`, and without one random."""
-    return f"{sha256(ascii(name).encode()).hexdigest()[:12] if name else secrets.token_hex(6)}.sock"
+    """A socket's file name. It is the same for one `name`, and random without one."""
+    if not name:
+        return f"{secrets.token_hex(6)}.sock"
+    return f"{sha256(ascii(name).encode()).hexdigest()[:12]}.sock"
 
 
 def sockets(folder: Path) -> set[Path]:
-    """Where this user's stores may listen: in the runtime `folder`, or where a sign in it leads."""
-    paths = {*folder.glob("*.sock")}
-    for sign in folder.glob("*.link"):
+    """Where this user's stores may listen: in the runtime `folder`, or where a link in it leads."""
+    paths = set(folder.glob("*.sock"))
+    for link in folder.glob("*.link"):
         with suppress(OSError):
-            paths.add(sign.readlink())
+            paths.add(link.readlink())
     return paths
 
 
 @contextmanager
-def one_at_a_time(within: float) -> Iterator[bool]:
-    """So that ranks which start together find one store, and stores each count the others' memory.
+def start_lock(wait_seconds: float) -> Iterator[bool]:
+    """Held to start a store, so that ranks which start together find one, and each store counts the others' memory.
 
-    Gives False if it has gone ahead without the lock, whose holder is stopped or has taken longer than `within`.
+    Gives False if it has gone ahead without the lock, whose holder is stopped or has taken more than `wait_seconds`.
     """
-    folder, released = os.open(runtime_folder(), os.O_RDONLY), threading.Event()
-    beats = threading.Thread(target=_beat, args=(folder, released), name="kvlift-start", daemon=True)
+    folder_fd = os.open(runtime_folder(), os.O_RDONLY)
+    released = threading.Event()
+    heartbeat = threading.Thread(target=_send_heartbeats, args=(folder_fd, released), name="kvlift-start", daemon=True)
     try:
-        if locked := _lock(folder, within):
-            beats.start()
+        is_locked = _lock(folder_fd, wait_seconds)
+        if is_locked:
+            heartbeat.start()
         else:
             log.warning("kvlift waits no longer for another process, which is stopped or stuck while starting a store")
-        yield locked
+        yield is_locked
     finally:
         released.set()
-        if beats.is_alive():
-            beats.join()
-        fcntl.flock(folder, fcntl.LOCK_UN)
-        os.close(folder)
+        if heartbeat.is_alive():
+            heartbeat.join()
+        fcntl.flock(folder_fd, fcntl.LOCK_UN)
+        os.close(folder_fd)
 
 
-def _lock(folder: int, within: float) -> bool:
-    started = heard = time.monotonic()
-    last_beat = None
-    while (now := time.monotonic()) < min(started + within, heard + SILENCE_SECONDS):
+def _lock(folder_fd: int, wait_seconds: float) -> bool:
+    now = time.monotonic()
+    deadline = now + wait_seconds
+    heard_at = now
+    last_mtime = None
+    while now < min(deadline, heard_at + SILENCE_SECONDS):
         with suppress(BlockingIOError):
-            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(folder_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True
-        if (beat := os.fstat(folder).st_mtime_ns) != last_beat:
-            last_beat, heard = beat, now
+        mtime = os.fstat(folder_fd).st_mtime_ns
+        if mtime != last_mtime:
+            last_mtime = mtime
+            heard_at = now
         time.sleep(0.01)
+        now = time.monotonic()
     return False
 
 
-def _beat(folder: int, released: threading.Event) -> None:
+def _send_heartbeats(folder_fd: int, released: threading.Event) -> None:
     with suppress(OSError):
-        while not released.wait(BEAT_SECONDS):
-            os.utime(folder)
+        while not released.wait(HEARTBEAT_SECONDS):
+            os.utime(folder_fd)
 
 
 def _folder_name() -> str:

@@ -9,163 +9,201 @@ from typing import Literal
 
 from kvlift.config import Writes
 from kvlift.core.places import PAGE
-from kvlift.store.activity import Activity
-from kvlift.store.holds import Pin
-from kvlift.store.index import Index
+from kvlift.store.activity import ActivityCounters
+from kvlift.store.entries import ChunkPin
+from kvlift.store.index import HostIndex
 from kvlift.tiers import checksum
 from kvlift.tiers.executor import TierExecutor
-from kvlift.tiers.tier import Operation, Views
+from kvlift.tiers.tier import TierOperation, Views
 
-CATCH_UP_SECONDS = 1.0
+RETRY_SECONDS = 1.0
+"""An idle writer tries its skipped chunks again this often."""
 
 WritePolicy = Writes | Literal["none"]
 
 
 @dataclass(eq=False)
-class _Batch:
+class _WriteBatch:
     prefix: Sequence[bytes]
-    waiting: deque[Pin] = field(default_factory=deque)
-    writing: int = 0
-    then: Callable[[], object] | None = None
+    waiting: deque[ChunkPin] = field(default_factory=deque)
+    num_writing: int = 0
+    on_done: Callable[[], object] | None = None
 
 
 class TierWriter:
-    """To one level: tiers of one name, any of which may take a chunk. A chunk is pinned until it is written."""
+    """It serves all tiers of one name, any of which may take a chunk. A chunk is pinned until it is written."""
 
     def __init__(
         self,
-        guards: Sequence[TierExecutor],
+        executors: Sequence[TierExecutor],
         policy: WritePolicy,
-        index: Index,
-        views: Callable[[Pin], Views],
-        activity: Activity,
+        index: HostIndex,
+        views_of: Callable[[ChunkPin], Views],
+        activity: ActivityCounters,
     ) -> None:
-        self.guards, self.policy, self._index, self._views = deque(guards), policy, index, views
+        self.executors = deque(executors)
+        """It rotates with each write, so that the drives take turns."""
+        self.policy = policy
+        self.written_bytes = 0
+        self.skipped_chunks = 0
+        self.keys_to_retry: dict[bytes, None] = {}
+        """The chunks in host memory that were offered but could not be written then, in order."""
+        self._index = index
+        self._views_of = views_of
         self._activity = activity
-        self._batches: deque[_Batch] = deque()
-        self._pending: dict[bytes, Pin] = {}
+        self._batches: deque[_WriteBatch] = deque()
+        self._pending: dict[bytes, ChunkPin] = {}
         self._pending_pages = 0
-        self.written_bytes = self.skipped_chunks = 0
-        self.owed: dict[bytes, None] = {}
-        """Chunks in host memory that were offered but could not be written then."""
-        self._caught_up = 0.0
+        self._retried_at = 0.0
 
     @property
-    def writable(self) -> bool:
-        return any(guard.writable for guard in self.guards)
+    def is_writable(self) -> bool:
+        return any(executor.is_writable for executor in self.executors)
 
-    def offer(self, prefix: Sequence[bytes], patient: bool, after_pages: int = 0) -> None:
-        """Write those chunks that host memory has and this level lacks. They may continue a longer prefix.
+    def offer(self, prefix: Sequence[bytes], patient: bool, pages_before: int = 0) -> None:
+        """Write those chunks that host memory has and these tiers lack. They may continue a longer prefix.
 
         Unless their saver is `patient`, they may pin only half of the arena, so that a slow tier doesn't slow RAM.
         """
-        lacking = set(prefix).difference(self._pending)
-        for guard in self.guards:
-            lacking = {key for key in lacking if key not in guard.tier.keys}
-        if not (lacking := {key for key in lacking if key in self._index.keys}):
+        unwritten = self._unwritten_among(prefix)
+        if not unwritten:
             return
-        batch, room = _Batch(prefix), sum(guard.tier.pages for guard in self.guards if guard.writable)
-        room -= after_pages
+        batch = _WriteBatch(prefix)
+        capacity_pages = sum(executor.tier.capacity_pages for executor in self.executors if executor.is_writable)
+        pages_left = capacity_pages - pages_before
         for key in prefix:
-            # Beyond the level's size, a prefix's tail would only evict its head.
-            room -= (pages := self._pages(key))
-            if room < 0 or not (patient or self._pending_pages + pages <= self._index.pages // 2):
+            num_pages = self._pages_of(key)
+            pages_left -= num_pages
+            if pages_left < 0:
+                # Beyond the tiers' size, a prefix's tail would only evict its head.
                 break
-            if key in lacking:
-                lacking.remove(key)
-                batch.waiting.append(pin := self._index.pin(key))
+            if not patient and self._pending_pages + num_pages > self._index.capacity_pages // 2:
+                break
+            if key in unwritten:
+                unwritten.remove(key)
+                pin = self._index.pin(key)
+                batch.waiting.append(pin)
                 self._pending[key] = pin
-                self._pending_pages += pin.chunk.pages
-        self.skipped_chunks += len(lacking)
-        if room >= 0 or not self.writable:
-            self.owed |= dict.fromkeys(filter(lacking.__contains__, prefix))
+                self._pending_pages += pin.chunk.num_pages
+        self.skipped_chunks += len(unwritten)
+        if pages_left >= 0 or not self.is_writable:
+            self.keys_to_retry |= dict.fromkeys(filter(unwritten.__contains__, prefix))
         if batch.waiting:
             self._batches.append(batch)
 
     def is_pending(self, key: bytes) -> bool:
         return key in self._pending
 
-    def catch_up(self, patient: bool) -> None:
-        if self.owed and self.writable:
-            owed, self.owed, self._caught_up = [*self.owed], {}, time.monotonic()
-            skipped = self.skipped_chunks
-            self.offer(owed, patient)
-            self.skipped_chunks = skipped
+    def retry_skipped(self, patient: bool) -> None:
+        if not self.keys_to_retry or not self.is_writable:
+            return
+        keys = list(self.keys_to_retry)
+        self.keys_to_retry = {}
+        self._retried_at = time.monotonic()
+        # These have been counted as skipped once already.
+        skipped_chunks = self.skipped_chunks
+        self.offer(keys, patient)
+        self.skipped_chunks = skipped_chunks
 
-    def after_all(self, then: Callable[[], object]) -> None:
-        """Call `then` once all that has been offered so far is written or given up."""
-        self._batches.append(_Batch((), then=then))
+    def after_pending(self, on_done: Callable[[], object]) -> None:
+        """Call `on_done` once all that has been offered so far is written or given up."""
+        self._batches.append(_WriteBatch((), on_done=on_done))
 
-    def cancel(self, doomed: Callable[[bytes], bool]) -> None:
-        """These must not arrive. Those already under way count as failed when they end."""
-        self._pending = {key: pin for key, pin in self._pending.items() if not doomed(key)}
+    def cancel(self, is_erased: Callable[[bytes], bool]) -> None:
+        """Keep erased chunks from reaching a tier. Writes that are under way count as failed when they end."""
+        self._pending = {key: pin for key, pin in self._pending.items() if not is_erased(key)}
 
-    def pump(self) -> None:
-        if not self._batches and time.monotonic() > self._caught_up + CATCH_UP_SECONDS:
-            self.catch_up(patient=False)
+    def poll(self) -> None:
+        """Start as many writes as the tiers take, and end the batches that are written."""
+        if not self._batches and time.monotonic() > self._retried_at + RETRY_SECONDS:
+            self.retry_skipped(patient=False)
         for batch in self._batches:
-            while batch.waiting and self._start(batch):
+            while batch.waiting and self._start_next(batch):
                 batch.waiting.popleft()
             if batch.waiting:
                 break
-        while self._batches and not (self._batches[0].waiting or self._batches[0].writing):
-            batch = self._batches.popleft()
-            for guard in self.guards:
-                guard.tier.touch(batch.prefix)
-            if batch.then:
-                batch.then()
+        while self._batches:
+            batch = self._batches[0]
+            if batch.waiting or batch.num_writing:
+                break
+            self._batches.popleft()
+            for executor in self.executors:
+                executor.tier.touch(batch.prefix)
+            if batch.on_done:
+                batch.on_done()
 
-    def _start(self, batch: _Batch) -> bool:
-        """Whether the batch's next chunk is dealt with."""
+    def _unwritten_among(self, prefix: Sequence[bytes]) -> set[bytes]:
+        """The chunks that host memory has, and that are neither in these tiers nor on their way."""
+        keys = set(prefix).difference(self._pending)
+        for executor in self.executors:
+            tier_keys = executor.tier.keys
+            keys = {key for key in keys if key not in tier_keys}
+        host_keys = self._index.keys
+        return {key for key in keys if key in host_keys}
+
+    def _start_next(self, batch: _WriteBatch) -> bool:
+        """Start to write the batch's next chunk, or skip it. False if it has to wait for room."""
         pin = batch.waiting[0]
-        takers = [guard for guard in self.guards if guard.writable and guard.tier.pages >= pin.chunk.pages]
-        if not takers or self._pending.get(pin.key) is not pin:
-            self._give_up(pin)
-            self._release(pin)
-            return True
-        for guard in takers:
-            views = self._views(pin)
-            if guard.writes.has_room and (operation := guard.tier.write(pin.key, pin.chunk, views)):
-                sealed = Operation(partial(_seal_then, views, operation.run), partial(self._end, pin, operation))
-                timed = self._activity.timed(sealed, f"{guard.tier.name}_write", PAGE * pin.chunk.pages)
-                guard.writes.submit(timed, partial(self._answer, batch, pin), partial(self._release, pin))
-                batch.writing += 1
-                self.guards.rotate(-1)
-                return True
-        if any(own.writing for own in self._batches) or any(guard.tier.erasing for guard in takers):
-            return False
-        # It has nothing left to evict: the drive is full, or writes that timed out hold its room.
-        self._give_up(pin)
+        candidates = [
+            executor
+            for executor in self.executors
+            if executor.is_writable and executor.tier.capacity_pages >= pin.chunk.num_pages
+        ]
+        if candidates and self._pending.get(pin.key) is pin:
+            for executor in candidates:
+                if executor.writes.has_room and self._start_write(executor, batch, pin):
+                    return True
+            is_writing = any(other.num_writing for other in self._batches)
+            if is_writing or any(executor.tier.is_erasing for executor in candidates):
+                return False
+            # The tiers have nothing left to evict: the drive is full, or writes that timed out hold their room.
+        self._skip(pin)
         self._release(pin)
         return True
 
-    def _end(self, pin: Pin, operation: Operation, ok: bool) -> None:
-        operation.end(ok and self._pending.get(pin.key) is pin)
+    def _start_write(self, executor: TierExecutor, batch: _WriteBatch, pin: ChunkPin) -> bool:
+        views = self._views_of(pin)
+        write = executor.tier.write(pin.key, pin.chunk, views)
+        if not write:
+            return False
+        operation = TierOperation(partial(_seal_and_write, views, write.run), partial(self._end_write, pin, write))
+        operation = self._activity.timed(operation, f"{executor.tier.name}_write", PAGE * pin.chunk.num_pages)
+        executor.writes.submit(operation, partial(self._after_write, batch, pin), partial(self._release, pin))
+        batch.num_writing += 1
+        self.executors.rotate(-1)
+        return True
 
-    def _answer(self, batch: _Batch, pin: Pin, error: Exception | None) -> None:
-        batch.writing -= 1
+    def _end_write(self, pin: ChunkPin, write: TierOperation, succeeded: bool) -> None:
+        is_still_wanted = self._pending.get(pin.key) is pin
+        write.end(succeeded and is_still_wanted)
+
+    def _after_write(self, batch: _WriteBatch, pin: ChunkPin, error: Exception | None) -> None:
+        batch.num_writing -= 1
         if error:
-            self._give_up(pin)
+            self._skip(pin)
         else:
-            self.written_bytes += PAGE * pin.chunk.pages
+            self.written_bytes += PAGE * pin.chunk.num_pages
 
-    def _give_up(self, pin: Pin) -> None:
+    def _skip(self, pin: ChunkPin) -> None:
         if self._pending.get(pin.key) is pin:
             self.skipped_chunks += 1
-            self.owed[pin.key] = None
+            self.keys_to_retry[pin.key] = None
 
-    def _release(self, pin: Pin) -> None:
+    def _release(self, pin: ChunkPin) -> None:
         if self._pending.get(pin.key) is pin:
             del self._pending[pin.key]
-        self._pending_pages -= pin.chunk.pages
+        self._pending_pages -= pin.chunk.num_pages
         self._index.unpin(pin)
 
-    def _pages(self, key: bytes) -> int:
+    def _pages_of(self, key: bytes) -> int:
         if key in self._index.keys:
-            return self._index.describe(key).pages
-        return next((guard.tier.describe(key).pages for guard in self.guards if key in guard.tier.keys), 0)
+            return self._index.describe(key).num_pages
+        for executor in self.executors:
+            if key in executor.tier.keys:
+                return executor.tier.describe(key).num_pages
+        return 0
 
 
-def _seal_then(views: Views, run: Callable[[], object]) -> None:
+def _seal_and_write(views: Views, write: Callable[[], object]) -> None:
     checksum.seal(views)
-    run()
+    write()

@@ -1,35 +1,34 @@
-"""Host memory and the tiers below it, as one store: what is where, and what moves when."""
+"""Host memory and the tiers below it, as one store: which chunks move between them, and when."""
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 
 from kvlift.config import Eviction
 from kvlift.core.context import RequestContext
-from kvlift.core.keys import SPACE_BYTES
 from kvlift.core.places import PAGE
-from kvlift.core.status import PendingErasure
-from kvlift.core.tiers import TIER_FLAGS
 from kvlift.host.mapping import zero
-from kvlift.store.activity import Activity
+from kvlift.store.activity import ActivityCounters
+from kvlift.store.entries import ChunkPin, StoreLease
+from kvlift.store.eraser import SCANS_PER_AGE, ChunkEraser
 from kvlift.store.eviction_manager import EvictionManager
-from kvlift.store.flushes import Flushes
-from kvlift.store.holds import Hold, Pin
-from kvlift.store.index import Index
-from kvlift.store.names import Names
-from kvlift.store.nodes import SplitArena
+from kvlift.store.flushes import FlushTracker
+from kvlift.store.index import HostIndex
+from kvlift.store.lookup import TierLookup
+from kvlift.store.names import NameRegistry
+from kvlift.store.nodes import NumaAllocator
 from kvlift.store.prefetcher import Prefetcher
-from kvlift.store.recording import Recording
 from kvlift.store.tier_writer import TierWriter, WritePolicy
-from kvlift.store.uses import Uses
-from kvlift.tiers.arena import Run
-from kvlift.tiers.clock import clock
+from kvlift.store.trace_recorder import TraceRecorder
+from kvlift.store.uses import UseTracker
+from kvlift.tiers.allocator import Run
 from kvlift.tiers.executor import SharedTierExecutor, TierExecutor
-from kvlift.tiers.tier import LocalTier, SharedTier, Tally, Views
+from kvlift.tiers.tier import LocalTier, SharedTier, SpaceTally, Views
 
 TICK_SECONDS = 0.1
 EVICTION_LOOKAHEAD = 4096
+"""The most chunks that are written ahead of their eviction at a time."""
 
 log = logging.getLogger("kvlift")
 
@@ -38,262 +37,238 @@ class TieringManager:
     def __init__(
         self,
         arena: memoryview,
-        tiers: Sequence[LocalTier],
-        shared: SharedTier | None,
-        policies: Mapping[str, WritePolicy],
+        local_tiers: Sequence[LocalTier],
+        shared_tier: SharedTier | None,
+        write_policies: Mapping[str, WritePolicy],
         max_age: float | None,
         eviction: Eviction,
-        recording: Recording | None,
+        trace: TraceRecorder | None,
         wake: Callable[[], object],
         on_eviction: Callable[[bytes], None],
-        split: SplitArena | None,
+        numa_allocator: NumaAllocator | None,
     ) -> None:
-        self._arena, self._local, self._max_age, self._on_eviction = arena, tiers, max_age, on_eviction
-        self.index = Index(len(arena), time.monotonic, self._evicted, split, self._zero)
-        self._shared = SharedTierExecutor(shared, wake) if shared else None
-        self.guards = [TierExecutor(tier, wake) for tier in tiers] + ([self._shared] if self._shared else [])
-        self.activity = Activity()
-        self.cascades = {
-            name: TierWriter(guards, policy, self.index, self._views, self.activity)
-            for name, policy in policies.items()
-            if (guards := [guard for guard in self.guards if guard.tier.name == name])
-        }
-        self.promotion = Prefetcher(self.guards, self.index, self._views, self.activity)
-        if late := self._taking("evicted"):
-            self.index.must_wait_for = lambda key: any(own.is_pending(key) for own in late)
-        self._uses = Uses(time.monotonic, EvictionManager(self.index, tiers, self.cascades, eviction, recording).used)
-        self.names = Names(tiers, lambda: {space for _, tally in self.tallies() for space in tally.chunks})
-        self._problems = {guard: guard.tier.problem for guard in self.guards}
-        self.flushes = Flushes(self.cascades.values())
-        self.evictions = 0
-        self._expired = 0.0
-        self._expire()
+        """`wake` is called from any thread when `poll` has work. `on_eviction` gets each key that leaves the arena."""
+        self._arena = arena
+        self._local_tiers = local_tiers
+        self._on_eviction = on_eviction
+        self.num_evictions = 0
+        self.activity = ActivityCounters()
+        self.index = HostIndex(len(arena), time.monotonic, self._after_eviction, numa_allocator, self._zero_run)
 
-    @property
-    def layered(self) -> bool:
-        return bool(self.guards)
+        self.executors = [TierExecutor(tier, wake) for tier in local_tiers]
+        """One for each lower tier, the fastest first."""
+        shared_executor = None
+        if shared_tier:
+            shared_executor = SharedTierExecutor(shared_tier, wake)
+            self.executors.append(shared_executor)
+        self._logged_problems = {executor: executor.tier.problem for executor in self.executors}
 
-    @property
-    def tick(self) -> float | None:
-        """The longest that `pump` may be left uncalled."""
-        return min(TICK_SECONDS, (self._max_age or TICK_SECONDS * 16) / 16) if self.guards or self._max_age else None
+        self.writers: dict[str, TierWriter] = {}
+        """By the name of their tiers."""
+        for tier_name, policy in write_policies.items():
+            executors = [executor for executor in self.executors if executor.tier.name == tier_name]
+            if executors:
+                self.writers[tier_name] = TierWriter(executors, policy, self.index, self._views_of, self.activity)
+        self._write_through = [writer for writer in self.writers.values() if writer.policy == "all"]
+        self._write_back = [writer for writer in self.writers.values() if writer.policy == "evicted"]
+        if self._write_back:
+            self.index.must_wait_for = self._is_being_written_back
+
+        self.prefetcher = Prefetcher(self.executors, self.index, self._views_of, self.activity)
+        self.lookup = TierLookup(self.index, self.prefetcher, self.executors, shared_executor)
+        self.flushes = FlushTracker(self.writers.values())
+        self.names = NameRegistry(local_tiers, self._spaces_with_chunks)
+        self.eraser = ChunkEraser(
+            self.index, local_tiers, shared_tier, self.prefetcher, self.writers.values(), self.names, max_age
+        )
+        eviction_manager = EvictionManager(self.index, local_tiers, self.writers, eviction, trace)
+        self._uses = UseTracker(time.monotonic, eviction_manager.on_use)
+
+        self.tick_seconds: float | None = None
+        """The longest that `poll` may be left uncalled. None if it never needs to be called."""
+        if max_age:
+            self.tick_seconds = min(TICK_SECONDS, max_age / SCANS_PER_AGE)
+        elif self.executors:
+            self.tick_seconds = TICK_SECONDS
+        self.eraser.expire()
 
     @property
     def problems(self) -> list[str]:
-        return [guard.tier.problem for guard in self.guards if guard.tier.problem]
+        """A sentence for each tier that can't be used."""
+        return [executor.tier.problem for executor in self.executors if executor.tier.problem]
 
     @property
     def spills(self) -> bool:
         """Whether a chunk that leaves host memory is still to be had."""
-        return any(cascade.writable for cascade in self._taking("all"))
+        return any(writer.is_writable for writer in self._write_through)
 
-    @property
-    def unerased(self) -> PendingErasure:
-        return PendingErasure(
-            len(self.index.unswept), self.index.sweeper.due_blocks, sum(own.unerased for own in self._local)
-        )
-
-    def look_further(self, keys: Sequence[bytes], then: Callable[[], object]) -> bool:
-        """Whether a `probe` of these should wait for other hosts' word, until `then` is called."""
-        return bool(self._shared and self._shared.find(self._not_here(keys), then))
-
-    def probe(self, keys: Sequence[bytes]) -> bytes:
-        if not self.guards:
-            return self.index.probe(keys)
-        host, fresh = self.index.keys, self.promotion.fresh
-        flags = bytearray([TIER_FLAGS[fresh.get(key, "host")] if key in host else 0 for key in keys])
-        for below, own in ((guard.tier.keys, TIER_FLAGS[guard.tier.name]) for guard in self.guards if guard.findable):
-            flags[:] = [flag or own * (key in below) for key, flag in zip(keys, flags, strict=True)]
-        return bytes(flags)
+    def tallies(self) -> list[tuple[str, SpaceTally]]:
+        """What each tier of this host holds, with its name."""
+        tallies = [("host", self.index.tally)]
+        for tier in self._local_tiers:
+            tallies.append((tier.name, tier.tally))
+        return tallies
 
     def promise(self, keys: Sequence[bytes], context: RequestContext) -> None:
         self.index.promise(keys)
-        if self.guards:
-            self._touch_below(keys)
-            self._prefetch(keys, context, awaited=False)
+        if self.executors:
+            self._touch_lower_tiers(keys)
+            self._prefetch(keys, context, for_load=False)
 
-    def touch(self, keys: Sequence[bytes], ends: bool | None) -> None:
+    def touch(self, keys: Sequence[bytes], finished: bool | None) -> None:
         self.index.touch(keys)
-        self._touch_below(keys)
-        self._offer(keys, "all", patient=False)
-        self._uses.touched(keys, ends)
+        self._touch_lower_tiers(keys)
+        for writer in self._write_through:
+            writer.offer(keys, patient=False)
+        self._uses.on_touch(keys, finished)
 
-    def fetch(self, hold: Hold, keys: Sequence[bytes], context: RequestContext) -> tuple[bytes, bool]:
-        """Lease the leading chunks that are in host memory, and read ahead. See `protocol.FetchRequest`."""
-        ready = pages = 0
-        # A part at a time, so that the window keeps filling while it is copied.
-        while ready < len(keys) and keys[ready] in self.index.keys and pages <= self.promotion.window // 2:
-            pages += self.index.describe(keys[ready]).pages
-            ready += 1
-        places = self.index.lease(hold, keys[:ready])
-        self._prefetch(keys[ready:], context, awaited=True)
-        return places, not (ready or (keys and self._may_come(keys)))
+    def fetch(self, lease: StoreLease, keys: Sequence[bytes], context: RequestContext) -> tuple[bytes, bool]:
+        """Lease the leading chunks that are in host memory, and prefetch the next ones.
 
-    def prefetched_among(self, keys: Sequence[bytes]) -> dict[int, int]:
-        """By index, the flag of the tier that each came from, for those that were prefetched and not yet loaded."""
-        fresh = self.promotion.fresh
-        if not fresh:
-            return {}
-        return {index: TIER_FLAGS[fresh[key]] for index, key in enumerate(keys) if key in fresh}
+        Return the leased chunks' places, and whether the first chunk is gone from all tiers.
+        """
+        host_keys = self.index.keys
+        num_ready = 0
+        ready_pages = 0
+        for key in keys:
+            # Half a window at a time, so that the window keeps filling while those chunks are copied.
+            if key not in host_keys or ready_pages > self.prefetcher.window_pages // 2:
+                break
+            ready_pages += self.index.describe(key).num_pages
+            num_ready += 1
+        places = self.index.lease(lease, keys[:num_ready])
+        self._prefetch(keys[num_ready:], context, for_load=True)
+        if num_ready:
+            return places, False
+        is_gone = not keys or not self.lookup.may_arrive(keys)
+        return places, is_gone
 
-    def end_load(self, hold: Hold, loaded: bool) -> None:
+    def release(self, lease: StoreLease, loaded: bool) -> None:
+        """End the lease of a load, or of a save that is given up."""
         if loaded:
-            for key in hold.prefetched_keys:
-                self.promotion.fresh.pop(key, None)
-        self.index.release(hold, commit=False)
-        if self.guards and not hold.reserved:
-            self._touch_below(hold.keys)
-            self._offer(hold.keys, "all", "hit", "evicted", patient=False)
-        if not hold.reserved:
-            self._uses.loaded(hold.keys, self.index.keys)
+            for key in lease.prefetched_keys:
+                self.prefetcher.source_tiers.pop(key, None)
+        self.index.release(lease, commit=False)
+        if lease.reserved:
+            return
+        self._touch_lower_tiers(lease.keys)
+        for writer in self.writers.values():
+            # A chunk that had a hit is written under every policy that writes at all.
+            if writer.policy != "none":
+                writer.offer(lease.keys, patient=False)
+        self._uses.on_load(lease.keys, self.index.keys)
 
-    def commit(self, hold: Hold, patient: bool, goes_on: bool) -> None:
-        # It may hold another chunk's KV, which erasing that one would not reach.
-        for slack in hold.slack():
-            zero(self._arena[slack.start : slack.stop])
-        hold = hold.take_part() if goes_on else hold
-        self.index.release(hold, commit=True, goes_on=goes_on)
-        self._touch_below(hold.keys)
-        for cascade in self._taking("all"):
-            cascade.offer(hold.keys[:], patient, hold.after_pages)
+    def commit(self, lease: StoreLease, patient: bool, goes_on: bool) -> None:
+        """Store the chunks that a client has written. `protocol.CommitRequest` explains the flags."""
+        # The rest of a last page may hold another chunk's KV, which erasing that one would not reach.
+        for padding in lease.padding():
+            zero(self._arena[padding])
+        if goes_on:
+            lease = lease.take_part()
+        self.index.release(lease, commit=True, goes_on=goes_on)
+        self._touch_lower_tiers(lease.keys)
+        for writer in self._write_through:
+            # The writer keeps the keys, and those of a lease that goes on still grow.
+            writer.offer(lease.keys.copy(), patient, lease.pages_before)
         # Only a `Cache` is patient, and its lease names the whole prefix.
         if patient and not goes_on:
-            self._uses.ended(hold.keys)
-        self.expect(0)
-        for key in hold.keys if self.promotion.fresh else ():
-            self.promotion.fresh.pop(key, None)
+            self._uses.on_finish(lease.keys)
+        self.write_ahead_of_eviction(0)
+        source_tiers = self.prefetcher.source_tiers
+        if source_tiers:
+            for key in lease.keys:
+                source_tiers.pop(key, None)
 
-    def expect(self, pages: int) -> None:
-        """Call before evicting for this many pages. Under that policy, it writes what will go next."""
-        for cascade in self._taking("evicted"):
-            cascade.offer([*self._next_victims(pages)][::-1], patient=True)
+    def write_ahead_of_eviction(self, num_pages: int) -> None:
+        """Call before evicting for so many pages. Tiers that take only evicted chunks get those that will go next."""
+        for writer in self._write_back:
+            writer.offer(self._next_victims(num_pages), patient=True)
 
     def adopt(self, offers: Mapping[bytes, bytes]) -> bool:
-        """See `protocol.Adopt`. A taker that any folder remembers has won in all tiers."""
-        for tier in self._local:
-            takers = tier.takers
-            offers = {former: space for former, space in offers.items() if takers.get(former, space) == space}
-        for guard in self.guards:
-            guard.tier.adopt(offers)
-        return not any(guard.tier.adopting and guard.writable for guard in self.guards)
-
-    def discard(self, key: bytes) -> None:
-        self._erase([key], {key}.__contains__, scrub=False)
-        if self._shared:
-            self._shared.tier.erase([key])
+        """Pass on the offers of a `protocol.AdoptRequest`, and return whether all tiers have decided."""
+        # An adopter that any folder remembers has won in all tiers.
+        for tier in self._local_tiers:
+            adopters = tier.adopters
+            offers = {former: space for former, space in offers.items() if adopters.get(former, space) == space}
+        for executor in self.executors:
+            executor.tier.adopt(offers)
+        return not any(executor.tier.is_adopting and executor.is_writable for executor in self.executors)
 
     def flush(self, leaving: bool = False) -> int:
-        """Returns a ticket for `flushes`. When the store is `leaving`, all in RAM is about to be evicted."""
+        """Return a ticket for `flushes`. When the store is `leaving`, all in host memory is about to be evicted."""
         if leaving:
-            self._uses.close()
-            for cascade in self._taking("evicted"):
-                cascade.offer([*self.index.victims()][::-1], patient=True)
+            self._uses.count_due()
+            for writer in self._write_back:
+                writer.offer(self._most_valuable_first(), patient=True)
         return self.flushes.start()
 
-    def clear(self, models: Sequence[str] | None) -> int:
-        """Erase all chunks, or these models'. Returns how many this host had. It is for good after a flush."""
-        names, wanted = self.names.models, self.names.meant_by(models or ())
+    def poll(self) -> None:
+        """Do the background work: end and start the tiers' operations, and erase chunks that are too old."""
+        for executor in self.executors:
+            executor.poll()
+        for writer in self.writers.values():
+            writer.poll()
+        # The writers may have asked for a sync.
+        for executor in self.executors:
+            executor.poll()
+        for executor in self.executors:
+            if executor.tier.problem != self._logged_problems[executor]:
+                self._after_tier_change(executor)
+        self.eraser.expire()
 
-        def doomed(key: bytes) -> bool:
-            return models is None or names.get(key[:SPACE_BYTES], "") in wanted
+    def _after_tier_change(self, executor: TierExecutor) -> None:
+        """Handle a tier that has gone out of use, or has come back."""
+        tier = executor.tier
+        log.warning("kvlift: %s", tier.problem or f"the {tier.name} can be used again")
+        self._logged_problems[executor] = tier.problem
+        # It may have come back empty, or with chunks that are too old by now.
+        writer = self.writers[tier.name]
+        if writer.policy == "all":
+            writer.keys_to_retry |= dict.fromkeys(self._most_valuable_first())
+        self.eraser.make_scan_due()
 
-        keys = {key for own in (self.index.keys, *(tier.keys for tier in self._local)) for key in own if doomed(key)}
-        self._erase([*keys], doomed)
-        if self._shared:
-            self._shared.tier.wipe(None if models is None else [*filter(doomed, names)])
-        return len(keys)
+    def _after_eviction(self, key: bytes) -> None:
+        self.prefetcher.source_tiers.pop(key, None)
+        for writer in self.writers.values():
+            writer.keys_to_retry.pop(key, None)
+        self._on_eviction(key)
+        self.num_evictions += 1
 
-    def pump(self) -> None:
-        for guard in self.guards:
-            guard.poll()
-        for cascade in self.cascades.values():
-            cascade.pump()
-        for guard in self.guards:
-            guard.poll()
-        for guard in [guard for guard, known in self._problems.items() if guard.tier.problem != known]:
-            log.warning("kvlift: %s", guard.tier.problem or f"the {guard.tier.name} can be used again")
-            # It may have come back empty.
-            if (cascade := self.cascades[guard.tier.name]).policy == "all":
-                cascade.owed |= dict.fromkeys([*self.index.victims()][::-1])
-            self._problems[guard], self._expired = guard.tier.problem, 0
-        self._expire()
+    def _is_being_written_back(self, key: bytes) -> bool:
+        return any(writer.is_pending(key) for writer in self._write_back)
 
-    def tallies(self) -> list[tuple[str, Tally]]:
-        return [("host", self.index.tally), *((tier.name, tier.tally) for tier in self._local)]
+    def _touch_lower_tiers(self, keys: Sequence[bytes]) -> None:
+        for executor in self.executors:
+            executor.tier.touch(keys)
 
-    def _not_here(self, keys: Sequence[bytes]) -> Sequence[bytes]:
-        for here in (self.index.keys, *(guard.tier.keys for guard in self.guards[:-1] if guard.readable)):
-            keys = [key for key in keys if key not in here]
+    def _prefetch(self, keys: Sequence[bytes], context: RequestContext, for_load: bool) -> None:
+        self.write_ahead_of_eviction(self.prefetcher.window_pages)
+        self.prefetcher.prefetch(keys, context, for_load)
+
+    def _next_victims(self, num_pages: int) -> list[bytes]:
+        """The chunks that must go before so many pages, and a quarter of the arena besides, are free. Heads first."""
+        missing_pages = num_pages + self.index.capacity_pages // 4 - self.index.free_pages
+        victims = []
+        for key in islice(self.index.victims(), EVICTION_LOOKAHEAD):
+            if missing_pages <= 0:
+                break
+            missing_pages -= self.index.describe(key).num_pages
+            victims.append(key)
+        victims.reverse()
+        return victims
+
+    def _most_valuable_first(self) -> list[bytes]:
+        """All keys in host memory, in the reverse order of eviction. That puts each prefix's head before its tail."""
+        keys = list(self.index.victims())
+        keys.reverse()
         return keys
 
-    def _may_come(self, keys: Sequence[bytes]) -> bool:
-        """Whether the first of these, which is not in host memory, is worth waiting for."""
-        if self.promotion.is_coming(keys[0]):
-            return True
-        if not self._shared:
-            return False
-        # The load's lookup may be long past, and did not ask about chunks that have left this host since.
-        absent = self._not_here(keys)
-        # A disk's pause ends by the clock, so the first may have come within reach just now.
-        return keys[0] not in absent[:1] or self._shared.inquire(absent)
+    def _spaces_with_chunks(self) -> set[bytes]:
+        return {space for _, tally in self.tallies() for space in tally.chunks}
 
-    def _views(self, pin: Pin) -> Views:
-        return [self._arena[PAGE * start : PAGE * (start + pages)] for start, pages in pin.runs]
+    def _views_of(self, pin: ChunkPin) -> Views:
+        return [self._arena[PAGE * start : PAGE * (start + num_pages)] for start, num_pages in pin.runs]
 
-    def _zero(self, run: Run) -> None:
-        zero(self._arena[PAGE * run[0] : PAGE * sum(run)])
-
-    def _evicted(self, key: bytes) -> None:
-        self.promotion.fresh.pop(key, None)
-        for cascade in self.cascades.values():
-            cascade.owed.pop(key, None)
-        self._on_eviction(key)
-        self.evictions += 1
-
-    def _touch_below(self, keys: Sequence[bytes]) -> None:
-        for guard in self.guards:
-            guard.tier.touch(keys)
-
-    def _taking(self, *policies: WritePolicy) -> list[TierWriter]:
-        return [cascade for cascade in self.cascades.values() if cascade.policy in policies]
-
-    def _offer(self, keys: Sequence[bytes], *policies: WritePolicy, patient: bool) -> None:
-        for cascade in self._taking(*policies):
-            cascade.offer(keys, patient)
-
-    def _next_victims(self, pages: int) -> Iterator[bytes]:
-        """Those that must go before `pages`, and a quarter of the arena besides, are free."""
-        missing = pages + self.index.pages // 4 - self.index.free_pages
-        for key in islice(self.index.victims(), EVICTION_LOOKAHEAD):
-            if missing <= 0:
-                return
-            missing -= self.index.describe(key).pages
-            yield key
-
-    def _prefetch(self, keys: Sequence[bytes], context: RequestContext, awaited: bool) -> None:
-        self.expect(self.promotion.window)
-        self.promotion.prefetch(keys, awaited, context)
-
-    def _erase(self, keys: list[bytes], doomed: Callable[[bytes], bool], scrub: bool = True) -> None:
-        """From this host."""
-        for key in keys:
-            self.index.discard(key)
-        if scrub:
-            self.index.sweep()
-        for tier in self._local:
-            tier.erase(keys)
-            if scrub:
-                tier.scrub()
-        self.promotion.cancel(doomed)
-        for cascade in self.cascades.values():
-            cascade.cancel(doomed)
-
-    def _expire(self) -> None:
-        # A scan every sixteenth of the age, which takes all that would be too old by the next.
-        if not self._max_age or (now := clock.now()) < self._expired + self._max_age / 16:
-            return
-        self._expired, oldest = now, now - self._max_age * 14 / 16
-        keys = self.index.older_than(oldest)
-        # A chunk from the future was saved before the clock was set back, while no store ran. Its age is unknown.
-        keys += [key for tier in self._local for key in tier.born_outside(oldest, now + self._max_age / 16)]
-        self._erase(keys, set(keys).__contains__)
+    def _zero_run(self, run: Run) -> None:
+        start, num_pages = run
+        zero(self._arena[PAGE * start : PAGE * (start + num_pages)])

@@ -13,89 +13,120 @@ come, those would look like a prefix that returns again and again within moments
 
 from collections.abc import Callable, Container, Sequence
 from math import inf
+from typing import NamedTuple
 
 from kvlift.core.keys import MAX_KEYS, SPACE_BYTES
 from kvlift.eviction import last_chunk
 
 QUIET_SECONDS = 30.0
-MAX_OPEN, MAX_PROMPTS, MAX_SPACES = 256, 4096, 4096
+"""A prefix that nothing has extended for this long counts as a use."""
+MAX_OPEN = 256
+MAX_PROMPTS = 4096
+MAX_SPACES = 4096
 
 
-class Uses:
+class _OpenPrefix(NamedTuple):
+    """A prefix whose request may still go on."""
+
+    due_at: float
+    keys: Sequence[bytes]
+
+
+class UseTracker:
     """A state machine: time is an argument."""
 
     def __init__(self, clock: Callable[[], float], on_use: Callable[[Sequence[bytes]], None]) -> None:
-        self._clock, self._on_use = clock, on_use
-        self._open: dict[bytes, tuple[float, Sequence[bytes]]] = {}
-        """By a key that any longer prefix has too: when it will count, and the prefix. The earliest first."""
-        self._open_keys = 0
+        self._clock = clock
+        self._on_use = on_use
+        self._open: dict[bytes, _OpenPrefix] = {}
+        """By `_end_key`, the earliest first."""
+        self._num_open_keys = 0
         self._prompt_ends: dict[bytes, None] = {}
-        """Of lookups that missed."""
-        self._reported: set[bytes] = set()
-        """The spaces of engines that say when a request ends. Their loads tell nothing more."""
+        """The `_end_key` of each recent lookup that missed, the oldest first."""
+        self._finishing_spaces: set[bytes] = set()
+        """The spaces of engines that say when a request has finished. Their loads tell nothing more."""
 
-    def ended(self, prefix: Sequence[bytes]) -> None:
+    def on_finish(self, prefix: Sequence[bytes]) -> None:
+        """A request with this whole prefix has ended."""
         if prefix:
-            self._absorb(prefix)
-            self.close(self._clock())
+            self._drop_shorter(prefix)
+            self.count_due(self._clock())
             self._count(prefix)
 
-    def touched(self, prefix: Sequence[bytes], ends: bool | None) -> None:
+    def on_touch(self, prefix: Sequence[bytes], finished: bool | None) -> None:
+        """`finished` is None if the client can't tell whether its request has ended."""
         if not prefix:
             return
-        if ends is not None:
-            self._reported = self._reported if len(self._reported) < MAX_SPACES else set()
-            self._reported.update(key[:SPACE_BYTES] for key in prefix[-last_chunk(prefix) :])
-        if ends or (ends is None and (self._prompt_ends.keys() & prefix) - {_anchor(prefix)}):
-            self.ended(prefix)
-        elif ends is None:
-            self._extend(prefix)
-        else:
-            self._absorb(prefix)
-
-    def loaded(self, keys: Sequence[bytes], stored: Container[bytes]) -> None:
-        """A load, or one of SGLang's lookups, asked for these."""
-        if not keys or keys[0][:SPACE_BYTES] in self._reported:
+        if finished is None:
+            if self._goes_beyond_a_prompt(prefix):
+                self.on_finish(prefix)
+            else:
+                self._keep_open(prefix)
             return
-        if (end := _anchor(keys)) not in stored:
-            self._prompt_ends[end] = None
+        if len(self._finishing_spaces) >= MAX_SPACES:
+            self._finishing_spaces.clear()
+        self._finishing_spaces.update(key[:SPACE_BYTES] for key in prefix[-last_chunk(prefix) :])
+        if finished:
+            self.on_finish(prefix)
+        else:
+            self._drop_shorter(prefix)
+
+    def on_load(self, keys: Sequence[bytes], stored_keys: Container[bytes]) -> None:
+        """A load, or one of SGLang's lookups, has asked for these chunks."""
+        if not keys or keys[0][:SPACE_BYTES] in self._finishing_spaces:
+            return
+        end_key = _end_key(keys)
+        if end_key not in stored_keys:
+            self._prompt_ends[end_key] = None
             if len(self._prompt_ends) > MAX_PROMPTS:
                 del self._prompt_ends[next(iter(self._prompt_ends))]
-        if hit := [*filter(stored.__contains__, keys)]:
-            self._extend(hit)
+        hit_keys = list(filter(stored_keys.__contains__, keys))
+        if hit_keys:
+            self._keep_open(hit_keys)
 
-    def close(self, until: float = inf) -> None:
-        """Count the prefixes that are due by then, and the oldest of too many."""
+    def count_due(self, now: float = inf) -> None:
+        """Count the open prefixes that are due by `now`, and the oldest of too many. By default that is all."""
         while self._open:
-            anchor, (due, prefix) = next(iter(self._open.items()))
-            if due > until and len(self._open) <= MAX_OPEN and self._open_keys <= MAX_KEYS:
+            end_key, oldest = next(iter(self._open.items()))
+            if oldest.due_at > now and len(self._open) <= MAX_OPEN and self._num_open_keys <= MAX_KEYS:
                 return
-            self._drop(anchor)
-            self._count(prefix)
+            self._drop(end_key)
+            self._count(oldest.keys)
+
+    def _goes_beyond_a_prompt(self, prefix: Sequence[bytes]) -> bool:
+        prompt_ends = self._prompt_ends.keys() & prefix
+        prompt_ends.discard(_end_key(prefix))
+        return bool(prompt_ends)
 
     def _count(self, prefix: Sequence[bytes]) -> None:
-        for key in filter(self._prompt_ends.__contains__, prefix) if self._prompt_ends else ():
-            del self._prompt_ends[key]
+        if self._prompt_ends:
+            for key in filter(self._prompt_ends.__contains__, prefix):
+                del self._prompt_ends[key]
         self._on_use(prefix)
 
-    def _extend(self, prefix: Sequence[bytes]) -> None:
-        anchor = _anchor(prefix)
+    def _keep_open(self, prefix: Sequence[bytes]) -> None:
+        end_key = _end_key(prefix)
         # A mere repeat doesn't put it off, or the most popular prefix would never count.
-        if anchor not in self._open or len(self._open[anchor][1]) < len(prefix):
-            self._absorb(prefix)
-            self._open[anchor] = self._clock() + QUIET_SECONDS, prefix
-            self._open_keys += len(prefix)
-        self.close(self._clock())
+        if end_key not in self._open or len(self._open[end_key].keys) < len(prefix):
+            self._drop_shorter(prefix)
+            self._open[end_key] = _OpenPrefix(self._clock() + QUIET_SECONDS, prefix)
+            self._num_open_keys += len(prefix)
+        self.count_due(self._clock())
 
-    def _absorb(self, prefix: Sequence[bytes]) -> None:
-        for anchor in filter(self._open.__contains__, prefix) if self._open else ():
-            self._drop(anchor)
+    def _drop_shorter(self, prefix: Sequence[bytes]) -> None:
+        """Forget the open prefixes that this one contains, since they were earlier calls for the same request."""
+        if self._open:
+            for end_key in filter(self._open.__contains__, prefix):
+                self._drop(end_key)
 
-    def _drop(self, anchor: bytes) -> None:
-        self._open_keys -= len(self._open.pop(anchor)[1])
+    def _drop(self, end_key: bytes) -> None:
+        self._num_open_keys -= len(self._open.pop(end_key).keys)
 
 
-def _anchor(prefix: Sequence[bytes]) -> bytes:
-    """The last key of the group that leads. A longer prefix has moved on from the windows and states of this one."""
+def _end_key(prefix: Sequence[bytes]) -> bytes:
+    """The last key of the group that leads, which any longer prefix has too.
+
+    The very last key won't do: a longer prefix has moved on from the windows and states of this one.
+    """
     space = prefix[0][:SPACE_BYTES]
     return next(key for key in reversed(prefix) if key.startswith(space))

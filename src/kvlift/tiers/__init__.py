@@ -1,1 +1,1 @@
-"""The places for chunks below host memory, and the allocator and eviction policies that all tiers share."""
+"""The places for chunks below host memory, and the page allocator that the disk shares with host memory."""

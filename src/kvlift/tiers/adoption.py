@@ -10,20 +10,23 @@ from collections.abc import Mapping
 from kvlift.core.keys import SPACE_BYTES
 
 
-class Adoptions:
-    """Immutable, so any thread may read it."""
+class AdoptionTable:
+    """Translates between present and former keys. It is immutable, so any thread may read it."""
 
-    def __init__(self, takers: Mapping[bytes, bytes] | None = None) -> None:
-        self.takers = dict(takers or {})
+    def __init__(self, adopters: Mapping[bytes, bytes] | None = None) -> None:
+        self.adopters = dict(adopters or {})
         """For each former space, the one space that has adopted it."""
         # Copies of one checkpoint had different names, so a space can have several former ones.
         self._former_spaces: dict[bytes, list[bytes]] = defaultdict(list)
-        for former_space, space in self.takers.items():
+        for former_space, space in self.adopters.items():
             self._former_spaces[space].append(former_space)
 
     def former_keys(self, key: bytes) -> list[bytes]:
-        return [space + key[SPACE_BYTES:] for space in self._former_spaces.get(key[:SPACE_BYTES], ())]
+        former_spaces = self._former_spaces.get(key[:SPACE_BYTES], ())
+        return [space + key[SPACE_BYTES:] for space in former_spaces]
 
     def present_key(self, stored_key: bytes) -> bytes:
-        space = self.takers.get(stored_key[:SPACE_BYTES])
-        return space + stored_key[SPACE_BYTES:] if space else stored_key
+        space = self.adopters.get(stored_key[:SPACE_BYTES])
+        if not space:
+            return stored_key
+        return space + stored_key[SPACE_BYTES:]

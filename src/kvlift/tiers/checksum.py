@@ -5,26 +5,31 @@ from math import prod
 
 from xxhash import xxh3_128
 
-from kvlift.tiers.tier import Damaged, Views
+from kvlift.tiers.tier import ChunkDamaged, Views
 
-_LAYERS, _SIZE, _SUM, _KEY = slice(8, 12), slice(12, 16), slice(16, 32), slice(32, 64)
-_SHAPE = struct.Struct("<4xIIIH22x")
-_MAX_HEADER = 1 << 16
+# The fields of a chunk's header. A shape for each layer follows the key.
+_NUM_LAYERS = slice(8, 12)
+_SIZE = slice(12, 16)
+_CHECKSUM = slice(16, 32)
+_KEY = slice(32, 64)
+_LAYER_SHAPE = struct.Struct("<4xIIIH22x")
+_MAX_HEADER_BYTES = 1 << 16
 MAX_KV_BYTES = (1 << 32) - 1
 """What a disk's record can hold, and four times the largest chunk."""
 
 
 def seal(views: Views) -> None:
-    """Readers of the arena ignore both places that this writes to."""
+    """Zero the rest of a chunk's last page and write its checksum. Readers of the arena ignore both places."""
     # The last page's rest may hold some other chunk's old KV.
-    if 0 < (rest := sum(map(len, views)) - _size(views)) <= len(views[-1]):
-        views[-1][-rest:] = bytes(rest)
-    views[0][_SUM] = _digest(views)
+    padding = sum(map(len, views)) - _chunk_size(views)
+    if 0 < padding <= len(views[-1]):
+        views[-1][-padding:] = bytes(padding)
+    views[0][_CHECKSUM] = _checksum(views)
 
 
 def verify(views: Views, key: bytes) -> None:
-    if views[0][_KEY] != key or views[0][_SUM] != _digest(views):
-        raise Damaged
+    if views[0][_KEY] != key or views[0][_CHECKSUM] != _checksum(views):
+        raise ChunkDamaged
 
 
 def rekey(views: Views, stored_key: bytes, key: bytes) -> None:
@@ -32,25 +37,31 @@ def rekey(views: Views, stored_key: bytes, key: bytes) -> None:
     if stored_key != key:
         verify(views, stored_key)
         views[0][_KEY] = key
-        views[0][_SUM] = _digest(views)
+        views[0][_CHECKSUM] = _checksum(views)
 
 
 def kv_bytes(views: Views) -> int:
     """The size on the device, or 0 if the header can't be right: a checksum is made for whatever a client wrote."""
-    end = _KEY.stop + _SHAPE.size * int.from_bytes(views[0][_LAYERS], "little")
-    if end > min(_MAX_HEADER, sum(map(len, views))):
+    num_layers = int.from_bytes(views[0][_NUM_LAYERS], "little")
+    header_end = _KEY.stop + _LAYER_SHAPE.size * num_layers
+    if header_end > min(_MAX_HEADER_BYTES, sum(map(len, views))):
         return 0
-    size: int = sum(map(prod, _SHAPE.iter_unpack(b"".join(view[:end] for view in views)[_KEY.stop : end])))
-    return size if size <= MAX_KV_BYTES else 0
+    header = b"".join(view[:header_end] for view in views)
+    shapes = _LAYER_SHAPE.iter_unpack(header[_KEY.stop : header_end])
+    size: int = sum(map(prod, shapes))
+    if size > MAX_KV_BYTES:
+        return 0
+    return size
 
 
-def _size(views: Views) -> int:
+def _chunk_size(views: Views) -> int:
     return int.from_bytes(views[0][_SIZE], "little")
 
 
-def _digest(views: Views) -> bytes:
-    running, left = xxh3_128(views[0][: _SUM.start]), _size(views) - _SUM.stop
-    for view in (views[0][_SUM.stop :], *views[1:]):
-        running.update(view[: max(0, left)])
-        left -= len(view)
-    return running.digest()
+def _checksum(views: Views) -> bytes:
+    hasher = xxh3_128(views[0][: _CHECKSUM.start])
+    bytes_left = _chunk_size(views) - _CHECKSUM.stop
+    for view in (views[0][_CHECKSUM.stop :], *views[1:]):
+        hasher.update(view[: max(0, bytes_left)])
+        bytes_left -= len(view)
+    return hasher.digest()

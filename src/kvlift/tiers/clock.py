@@ -3,28 +3,32 @@
 import math
 import time
 
-LEAST_STEP_SECONDS = 1.0
+MIN_STEP_SECONDS = 1.0
+"""A smaller step back of the system's clock is not added to `AgeClock.lead`."""
 
 
-class Clock:
-    """For the store's thread."""
+class AgeClock:
+    """Only the store's thread may use it."""
 
     def __init__(self) -> None:
         self.lead = 0.0
-        """How far it is ahead of the system's clock: the sum of that one's steps back. A folder keeps it."""
+        """How far it is ahead of the system's clock: the sum of that one's steps back. A disk folder keeps it."""
         self._boot_time = -math.inf
 
     def now(self) -> float:
-        # Two readings, since the process may be stopped between any two calls.
-        before, system, after = _uptime(), time.time(), _uptime()
-        self._boot_time = max(self._boot_time, system + self.lead - after)
-        if (step := self._boot_time - (system + self.lead - before)) > LEAST_STEP_SECONDS:
-            self.lead += step
-        return self._boot_time + after
+        # The uptime is read twice, since the process may be stopped between any two calls.
+        uptime_before = _uptime()
+        wall_time = time.time() + self.lead
+        uptime_after = _uptime()
+        self._boot_time = max(self._boot_time, wall_time - uptime_after)
+        step_back = self._boot_time - (wall_time - uptime_before)
+        if step_back > MIN_STEP_SECONDS:
+            self.lead += step_back
+        return self._boot_time + uptime_after
 
 
 def _uptime() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
-clock = Clock()
+clock = AgeClock()

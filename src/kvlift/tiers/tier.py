@@ -1,12 +1,12 @@
 """What the store needs of a tier below host memory.
 
-A tier's methods are called by the store's one thread, and must not wait. Whatever may wait, it returns as an
-`Operation`. Threads, deadlines and the handling of faults are `Guard`'s, for all tiers.
+A tier's methods are called by the store's one thread, and must not wait. Whatever may wait, the tier returns as a
+`TierOperation`. `TierExecutor` runs those for all tiers, and takes care of threads, deadlines and faults.
 """
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from kvlift.core.context import RequestContext
 from kvlift.core.keys import SPACE_BYTES
@@ -15,140 +15,162 @@ from kvlift.eviction import Verdict
 Views = Sequence[memoryview]
 """A chunk's pages in the arena, in order."""
 
+T = TypeVar("T")
 
-class Chunk(NamedTuple):
-    pages: int
+
+class ChunkInfo(NamedTuple):
+    num_pages: int
     kv_bytes: int
-    """0 if only the chunk itself can tell."""
-    born: float
-    """When its KV was saved, in seconds since 1970 by `clock`."""
+    """Its size on the device. 0 if only the chunk's header can tell."""
+    saved_at: float
+    """When its KV was saved, in seconds since 1970 by `AgeClock`."""
 
 
-class Operation(NamedTuple):
+class TierOperation(NamedTuple):
     run: Callable[[], object]
     """Called on another thread. It may wait, and fails by raising."""
     end: Callable[[bool], object] = lambda _: None
-    """Called on the store's thread, once `run` has returned or will never be called: did it succeed?"""
+    """Called on the store's thread, once `run` has returned or will never be called, with whether it succeeded."""
 
 
-class Damaged(Exception):
+def operation_with_result(run: Callable[[], T], on_result: Callable[[T], object]) -> TierOperation:
+    """An operation that hands what `run` returns to `on_result`, on the store's thread, unless it fails."""
+    results: list[T] = []
+
+    def run_and_keep() -> None:
+        results.append(run())
+
+    def end(succeeded: bool) -> None:
+        if succeeded:
+            on_result(results.pop())
+
+    return TierOperation(run_and_keep, end)
+
+
+class ChunkDamaged(Exception):
     """The tier works, but this chunk is not what was written."""
 
 
-class Missing(Exception):
+class ChunkMissing(Exception):
     """The tier works, but can't give this chunk."""
 
 
-class Full(Exception):
+class TierFull(Exception):
     """The tier works, but found no room for this chunk. It will make some for the next."""
 
 
-class Unfinished(Exception):
+class UpkeepUnfinished(Exception):
     """Upkeep has made progress, and needs another round."""
 
 
-class Tally:
-    """Chunks and their pages, by the space that their keys are in."""
+class SpaceTally:
+    """The number of chunks and of their pages, by the space that their keys are in."""
 
     def __init__(self) -> None:
         self.chunks: Counter[bytes] = Counter()
         self.pages: Counter[bytes] = Counter()
 
-    def add(self, key: bytes, pages: int) -> None:
-        """Negative `pages` take a chunk away."""
+    def add(self, key: bytes, num_pages: int) -> None:
         space = key[:SPACE_BYTES]
-        self.chunks[space] += 1 if pages > 0 else -1
-        self.pages[space] += pages
+        self.chunks[space] += 1
+        self.pages[space] += num_pages
+
+    def remove(self, key: bytes, num_pages: int) -> None:
+        space = key[:SPACE_BYTES]
+        self.chunks[space] -= 1
+        self.pages[space] -= num_pages
         if not self.chunks[space]:
-            del self.chunks[space], self.pages[space]
+            del self.chunks[space]
+            del self.pages[space]
 
 
 class Tier(Protocol):
     """Keys are given in the order of their prefix, head first."""
 
     name: str
-    """Tiers of one name, such as several drives, share the chunks between them."""
-    threads: int
+    """Tiers of one name, such as several drives, divide the chunks between them."""
+    num_threads: int
     """How many reads, and how many writes, to run at once."""
 
     @property
-    def pages(self) -> int:
-        """Its capacity; 0 while it can't be used."""
+    def capacity_pages(self) -> int:
+        """0 while the tier can't be used."""
 
     @property
     def problem(self) -> str | None:
-        """Why it can't be used, as a sentence for the operator."""
+        """Why the tier can't be used, as a sentence for the operator."""
 
     @property
     def keys(self) -> Collection[bytes]: ...
 
-    def report(self) -> dict[str, int]:
-        """Metrics of its own, without its name in front."""
+    def gauges(self) -> dict[str, int]:
+        """The tier's metrics, without its name in front."""
 
-    def describe(self, key: bytes) -> Chunk:
-        """It has 0 pages for as long as the tier is finding out."""
+    def describe(self, key: bytes) -> ChunkInfo:
+        """The chunk has 0 pages for as long as the tier is finding out its size."""
 
     def touch(self, keys: Sequence[bytes]) -> None: ...
 
-    def read(self, key: bytes, into: Views, context: RequestContext) -> Operation:
-        """`context` says which request it is for."""
+    def read(self, key: bytes, into: Views, context: RequestContext) -> TierOperation:
+        """`context` says which request the chunk is for."""
 
-    def write(self, key: bytes, chunk: Chunk, views: Views) -> Operation | None:
-        """None if it has no room before writes or erasures have ended. The key is among `keys` once this succeeds."""
+    def write(self, key: bytes, chunk: ChunkInfo, views: Views) -> TierOperation | None:
+        """None if there is no room before writes or erasures have ended. On success, the key is among `keys`."""
 
     def erase(self, keys: Sequence[bytes]) -> None:
-        """Forget these at once, and destroy their bytes by the next upkeep."""
+        """Forget these chunks at once, and destroy their bytes by the next upkeep."""
 
     @property
-    def erasing(self) -> bool:
+    def is_erasing(self) -> bool:
         """Whether room is about to become free."""
 
     def adopt(self, offers: Mapping[bytes, bytes]) -> None:
-        """Give each former space's chunks to the space that it maps to, unless another has taken them before."""
+        """Give each former space's chunks to the space that it maps to, unless another has adopted them before."""
 
     @property
-    def adopting(self) -> bool:
+    def is_adopting(self) -> bool:
         """Whether upkeep has yet to decide on an offer."""
 
-    def upkeep(self, durable: bool) -> Operation | None:
-        """Work of its own, if any is due. With `durable`, it ends with all earlier writes and erasures safe."""
+    def upkeep(self, durable: bool) -> TierOperation | None:
+        """The tier's background work, if any is due. With `durable`, it makes all earlier writes and erasures safe."""
 
 
 class LocalTier(Tier, Protocol):
-    """One that is this store's alone, and so knows all that it holds."""
+    """A tier that is this store's alone, and so knows all that it holds."""
 
     @property
-    def tally(self) -> Tally: ...
+    def tally(self) -> SpaceTally: ...
 
     @property
-    def models(self) -> Mapping[bytes, str]:
-        """What it has kept of `name_models`."""
+    def model_names(self) -> Mapping[bytes, str]:
+        """What the tier has kept of `set_model_names`, also over a restart."""
 
     @property
-    def takers(self) -> Mapping[bytes, bytes]:
+    def adopters(self) -> Mapping[bytes, bytes]:
         """The space that has adopted each former one."""
 
     @property
-    def unerased(self) -> bool:
+    def has_unerased_bytes(self) -> bool:
         """Whether bytes of erased chunks are still to be destroyed."""
 
-    def name_models(self, models: Mapping[bytes, str]) -> None:
+    def set_model_names(self, model_names: Mapping[bytes, str]) -> None:
         """Keep the name of each space's model."""
 
-    def settle(self, prefix: Sequence[bytes], verdict: Verdict) -> None:
-        """A request has ended, and the level's policy has judged it."""
+    def apply_verdict(self, prefix: Sequence[bytes], verdict: Verdict) -> None:
+        """Place a prefix in the order of eviction, as the policy has decided at the end of its request."""
 
-    def born_outside(self, earliest: float, latest: float) -> list[bytes]: ...
+    def saved_outside(self, earliest: float, latest: float) -> list[bytes]:
+        """The keys of the chunks that were saved before `earliest` or after `latest`."""
 
     def scrub(self) -> None:
-        """Destroy, by the next upkeep, whatever is left of chunks that it no longer has."""
+        """Destroy, by the next upkeep, whatever is left of chunks that the tier no longer has."""
 
 
 class SharedTier(Tier, Protocol):
-    """One that other hosts fill too."""
+    """A tier that other hosts fill too."""
 
-    def find(self, keys: Sequence[bytes]) -> Operation | None:
-        """Bring `keys` up to date for these. None if it is already."""
+    def find(self, keys: Sequence[bytes]) -> TierOperation | None:
+        """Bring `keys` up to date for these chunks. None if it is already."""
 
     def wipe(self, spaces: Collection[bytes] | None) -> None:
-        """Like `erase`, for all that any host has saved in these spaces, or in any."""
+        """Erase all chunks that any host has saved in these spaces, or with None in any space."""

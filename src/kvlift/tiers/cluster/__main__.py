@@ -1,4 +1,4 @@
-"""A child of the store: python -m kvlift.tiers.cluster OPTIONS PIPE_FD [ARENA_FD].
+"""The process that runs Mooncake's client for a store: python -m kvlift.tiers.cluster PIPE_FD [ARENA_FD].
 
 Calls wait in queues, and a thread takes all that have gathered as one batch.
 """
@@ -18,55 +18,64 @@ from typing import Any
 
 import msgspec
 
-from kvlift.tiers.cluster.messages import NOT_INSTALLED, Call, Reply
+from kvlift.tiers.cluster.messages import NOT_INSTALLED, PoolCall, PoolReply
 from kvlift.tiers.cluster.options import OPTIONS_VARIABLE, Options
-from kvlift.tiers.cluster.pool import Pool, Unsafe
+from kvlift.tiers.cluster.pool_client import PoolClient, TransferUnsettled
 from kvlift.units import MIB
 
-# With four runs a chunk and four threads, that stays within the 1,024 buffers that a peer takes at once.
 BATCH_CHUNKS = 64
+"""With four runs a chunk and four threads, that stays within the 1,024 buffers that a peer takes at once."""
 BATCH_BYTES = 32 * MIB
-LEAST_BUFFER = MIB
-"""Claims go through it."""
+MIN_BUFFER_BYTES = MIB
+"""Of Mooncake's local buffer, which claims go through."""
 NICENESS = 10
 LEAVE_SECONDS = 5
 
-Work = Callable[[list[Call]], Iterator[list[Reply]]]
+RunBatch = Callable[[list[PoolCall]], Iterator[list[PoolReply]]]
+SendReplies = Callable[[list[PoolReply]], None]
 
 
-class Queue:
-    def __init__(self, work: Work, send: Callable[[list[Reply]], None], threads: int, most: int) -> None:
-        self._work, self._send, self._most = work, send, most
-        self._calls: deque[Call] = deque()
+class CallQueue:
+    def __init__(self, run_batch: RunBatch, send: SendReplies, num_threads: int, max_calls: int = 1) -> None:
+        """A batch has at most `max_calls`."""
+        self._run_batch = run_batch
+        self._send = send
+        self._max_calls = max_calls
+        self._calls: deque[PoolCall] = deque()
         self._changed = threading.Condition()
-        for _ in range(threads):
-            threading.Thread(target=self._run, daemon=True).start()
+        for _ in range(num_threads):
+            threading.Thread(target=self._work, daemon=True).start()
 
-    def put(self, call: Call) -> None:
+    def put(self, call: PoolCall) -> None:
         with self._changed:
             self._calls.append(call)
             self._changed.notify()
 
-    def _take(self) -> list[Call]:
+    def _take_batch(self) -> list[PoolCall]:
         with self._changed:
             self._changed.wait_for(lambda: self._calls)
             batch = [self._calls.popleft()]
-            room = BATCH_BYTES - batch[0].size
-            while self._calls and len(batch) < self._most and (room := room - self._calls[0].size) >= 0:
+            num_bytes = batch[0].size
+            while self._calls and len(batch) < self._max_calls:
+                call = self._calls[0]
+                num_bytes += call.size
+                if num_bytes > BATCH_BYTES:
+                    break
                 # Mooncake fills only one buffer of a key that a batch names twice, and reports both as done.
-                if any(own.names == self._calls[0].names for own in batch):
+                if any(other.names == call.names for other in batch):
                     break
                 batch.append(self._calls.popleft())
             return batch
 
-    def _run(self) -> None:
+    def _work(self) -> None:
         # Mooncake spins while it waits for a transfer, at the cost of the very threads that do it. This is per thread.
-        os.nice(NICENESS if self._most > 1 else 0)
+        if self._max_calls > 1:
+            os.nice(NICENESS)
         try:
             while True:
-                for replies in self._work(self._take()):
+                for replies in self._run_batch(self._take_batch()):
                     self._send(replies)
-        except (Unsafe, BrokenPipeError):
+        except (TransferUnsettled, BrokenPipeError):
             pass
         except Exception:  # noqa: BLE001 - a thread that is gone would leave its calls unanswered
             traceback.print_exc()
@@ -74,43 +83,46 @@ class Queue:
 
 
 def main(options: Options, pipe_fd: int, arena_fd: int | None = None) -> None:
-    pipe, sending = Connection(pipe_fd), threading.Lock()
+    pipe = Connection(pipe_fd)
+    send_lock = threading.Lock()
 
-    def send(replies: list[Reply]) -> None:
-        with sending:
+    def send(replies: list[PoolReply]) -> None:
+        with send_lock:
             pipe.send_bytes(msgspec.msgpack.encode(replies))
 
-    def receive() -> Call:
-        return msgspec.msgpack.decode(pipe.recv_bytes(), type=Call)
+    def receive() -> PoolCall:
+        return msgspec.msgpack.decode(pipe.recv_bytes(), type=PoolCall)
 
-    join = receive()
+    join_call = receive()
     try:
         from mooncake import store as mooncake
     except ImportError as error:
-        send([Reply(join.id, NOT_INSTALLED, text=str(error))])
+        send([PoolReply(join_call.id, NOT_INSTALLED, text=str(error))])
         return
-    client, address = mooncake.MooncakeDistributedStore(), 0
+    client = mooncake.MooncakeDistributedStore()
     status = _join(client, options)
+    arena_address = 0
     if not status and arena_fd is not None:
         arena = mmap.mmap(arena_fd, 0)
         arena.madvise(mmap.MADV_DONTDUMP)
-        address = ctypes.addressof(ctypes.c_char.from_buffer(arena))
-        status = client.register_buffer(address, len(arena))
-    send([Reply(join.id, status)])
+        arena_address = ctypes.addressof(ctypes.c_char.from_buffer(arena))
+        status = client.register_buffer(arena_address, len(arena))
+    send([PoolReply(join_call.id, status)])
     if status:
         return
-    pool = Pool(client, mooncake.ReplicateConfig, address, options)
-    chores = Queue(pool.chore, send, 1, 1)
-    queues = {
-        "get": Queue(pool.get, send, 2, BATCH_CHUNKS),
-        "put": Queue(pool.put, send, 2, BATCH_CHUNKS),
-        "claim": Queue(pool.claim, send, 1, 1),
-        "exist": Queue(pool.chore, send, 1, 1),
-        "find": Queue(pool.chore, send, 2, 1),
+    pool = PoolClient(client, mooncake.ReplicateConfig, arena_address, options)
+    default_queue = CallQueue(pool.ask_master, send, num_threads=1)
+    queue_by_verb = {
+        "get": CallQueue(pool.get, send, num_threads=2, max_calls=BATCH_CHUNKS),
+        "put": CallQueue(pool.put, send, num_threads=2, max_calls=BATCH_CHUNKS),
+        "claim": CallQueue(pool.claim, send, num_threads=1),
+        "exist": CallQueue(pool.ask_master, send, num_threads=1),
+        "find": CallQueue(pool.ask_master, send, num_threads=2),
     }
     with suppress(EOFError, ConnectionError):
-        for call in iter(receive, None):
-            queues.get(call.verb, chores).put(call)
+        while True:
+            call = receive()
+            queue_by_verb.get(call.verb, default_queue).put(call)
     if options.segment_size:
         # Leaving properly takes our objects out of the master's index at once. The alarm needs no GIL.
         signal.alarm(LEAVE_SECONDS)
@@ -118,17 +130,27 @@ def main(options: Options, pipe_fd: int, arena_fd: int | None = None) -> None:
 
 
 def _join(client: Any, options: Options) -> int:
-    # Older clients take no keywords, so none is passed that isn't needed.
-    keywords: dict[str, object] = {} if options.tenant == "default" else {"tenant_id": options.tenant}
-    if (
-        options.segment_size
-        and options.offload
-        and (options.offload_path or "MOONCAKE_OFFLOAD_FILE_STORAGE_PATH" in os.environ)
-    ):
-        keywords |= {"enable_ssd_offload": True, "ssd_offload_path": options.offload_path}
-    sizes = options.segment_size, 0 if options.segment_size else max(options.buffer_size, LEAST_BUFFER)
-    network = options.protocol, ",".join(options.devices), options.master
-    return int(client.setup(options.address, options.metadata, *sizes, *network, **keywords))
+    """Return Mooncake's status code."""
+    # Older releases of Mooncake take no keywords, so none is passed that isn't needed.
+    keywords: dict[str, object] = {}
+    if options.tenant != "default":
+        keywords["tenant_id"] = options.tenant
+    has_offload_path = options.offload_path or "MOONCAKE_OFFLOAD_FILE_STORAGE_PATH" in os.environ
+    if options.segment_size and options.offload and has_offload_path:
+        keywords["enable_ssd_offload"] = True
+        keywords["ssd_offload_path"] = options.offload_path
+    buffer_size = 0 if options.segment_size else max(options.buffer_size, MIN_BUFFER_BYTES)
+    status = client.setup(
+        options.address,
+        options.metadata,
+        options.segment_size,
+        buffer_size,
+        options.protocol,
+        ",".join(options.devices),
+        options.master,
+        **keywords,
+    )
+    return int(status)
 
 
 if __name__ == "__main__":

@@ -3,39 +3,31 @@
 import ctypes
 import logging
 import time
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, TypeVar
 
 from kvlift.core.context import RequestContext
 from kvlift.core.places import PAGE
 from kvlift.tiers import checksum
 from kvlift.tiers.clock import clock
 from kvlift.tiers.cluster import messages as codes
-from kvlift.tiers.cluster.membership import Membership, check
-from kvlift.tiers.cluster.messages import FAILED, OUTCOMES, SIZED_AT_ONCE, UNSIZED, Reply
-from kvlift.tiers.cluster.objects import Found, Objects
+from kvlift.tiers.cluster.known_chunks import MAX_KNOWN, KnownChunkCache
+from kvlift.tiers.cluster.membership import Membership
+from kvlift.tiers.cluster.messages import FAILED, OUTCOMES, UNSIZED, PoolReply, Span, raise_on_error
+from kvlift.tiers.cluster.objects import FoundChunks, PoolObjects
 from kvlift.tiers.cluster.options import Options
-from kvlift.tiers.tier import Chunk, Damaged, Missing, Operation, Views
+from kvlift.tiers.tier import ChunkDamaged, ChunkInfo, ChunkMissing, TierOperation, Views, operation_with_result
 from kvlift.units import format_size
 
-MAX_KNOWN = 1 << 19
-MAX_ASKED = 1 << 15
-"""Of a prefix's chunks, by one lookup, which has to end within its deadline."""
-FRESH_SECONDS = 1.0
-"""A chunk that was found isn't asked about again for this long."""
-STALE_SECONDS = 30.0
-"""Older word of a chunk is forgotten: a load asks the pool again, and a use in host memory sends it again."""
-SHUN_SECONDS = 10.0
-"""The master lists a dead owner's objects for this long, so one that could not be read counts as absent."""
-DOUBT_SECONDS = 35.0
-"""For 30 seconds after a put was cut short, another of that object succeeds without storing it."""
 CHECK_SECONDS = 1.0
-_DAMAGE = (codes.BAD_CHECKSUM, codes.CANT_OPEN, codes.CANT_READ)
-_ABSENCE = (
+"""The pool is checked this often, and asked about other hosts' clears."""
+VERIFY_PUTS_SECONDS = 35.0
+"""For 30 seconds after a put was cut short, another of that object succeeds without storing it."""
+_UNLIMITED_PAGES = 1 << 48
+_DAMAGE_ERRORS = (codes.BAD_CHECKSUM, codes.CANT_OPEN, codes.CANT_READ)
+_ABSENCE_ERRORS = (
     codes.MISSING,
     codes.UNFINISHED,
     codes.LEASE_EXPIRED,
@@ -45,26 +37,18 @@ _ABSENCE = (
     codes.NO_REPLICA,
 )
 
-T = TypeVar("T")
-
 log = logging.getLogger("kvlift")
 
 
-class _Known(NamedTuple):
-    pages: int
-    """0 until they are known."""
-    heard: float
-    stored_key: bytes
-    """The chunk's own key, or a former one."""
-
-
 class ClusterTier:
-    name = "cluster"
-    # An operation only waits for the child, which makes its batches from those that wait together.
-    threads = 64
+    """A `SharedTier`, whose docstrings say what the methods do."""
 
-    def __init__(self, options: Options, descriptor: int, arena: memoryview, folders: Sequence[Path] = ()) -> None:
-        """Waits for a first try at joining. A pool that is down is tried again; one that can never work raises.
+    name = "cluster"
+    # An operation only waits for the Mooncake process, which makes its batches from those that wait together.
+    num_threads = 64
+
+    def __init__(self, options: Options, arena_fd: int, arena: memoryview, folders: Sequence[Path] = ()) -> None:
+        """Wait for a first try at joining. A pool that is down is tried again; one that can never work raises.
 
         The disk's `folders` get a copy of what must outlast the pool's memory.
         """
@@ -72,248 +56,241 @@ class ClusterTier:
         for doubt in options.doubts:
             log.warning("kvlift: Mooncake is %s", doubt)
         options.check_host(len(arena))
-        self._options, self._arena_start, self._arena_size = options, _address(arena), len(arena)
-        self._offers: dict[bytes, bytes] = {}
-        self._settled_offers = 0
-        self._membership = Membership(options, descriptor)
-        self._objects = Objects(options, self._membership, folders)
-        self._naming: object = None
-        self._known: OrderedDict[bytes, _Known] = OrderedDict()
-        """What was heard of longest ago comes first."""
-        self._shunned: OrderedDict[bytes, float] = OrderedDict()
-        self._unsized: dict[bytes, None] = {}
-        self._doomed: dict[bytes, None] = {}
-        self._wipes: list[list[bytes] | None] = []
-        self._counts = Counter[str]()
-        self._warned = False
-        self._checked = self._doubt_until = 0.0
         self.problem: str | None = None
-        self._judge(self._objects.checkup({}))
-        self._forget_if_renamed()
+        self._options = options
+        self._arena_address = _address_of(arena)
+        self._arena_size = len(arena)
+        self._membership = Membership(options, arena_fd)
+        self._objects = PoolObjects(options, self._membership, folders)
+        self._known = KnownChunkCache()
+        self._naming: object = None
+        """The `PoolObjects.naming` under which the known chunks were found."""
+        self._offers: dict[bytes, bytes] = {}
+        self._num_decided_offers = 0
+        self._keys_to_erase: dict[bytes, None] = {}
+        self._pending_wipes: list[list[bytes] | None] = []
+        self._counters = Counter[str]()
+        self._has_warned_of_size = False
+        self._checked_at = 0.0
+        self._verify_puts_until = 0.0
+        self._after_check(num_offers=0, failure=self._objects.refresh({}))
         if options.writes and not self.problem:
             self._objects.refuse_unknown_tenant()
 
     @property
-    def pages(self) -> int:
-        return 0 if self.problem or self._membership.client.ended else 1 << 48
+    def capacity_pages(self) -> int:
+        if self.problem or self._membership.client.exit_error:
+            return 0
+        return _UNLIMITED_PAGES
 
     @property
     def keys(self) -> Collection[bytes]:
-        return self._known
+        return self._known.by_key
 
     @property
-    def erasing(self) -> bool:
-        return bool(self._doomed or self._wipes)
+    def is_erasing(self) -> bool:
+        return bool(self._keys_to_erase or self._pending_wipes)
+
+    @property
+    def is_adopting(self) -> bool:
+        return bool(self.capacity_pages) and self._num_decided_offers < len(self._offers)
 
     def adopt(self, offers: Mapping[bytes, bytes]) -> None:
         self._offers = {**offers, **self._offers}
 
-    @property
-    def adopting(self) -> bool:
-        return bool(self.pages) and self._settled_offers < len(self._offers)
+    def gauges(self) -> dict[str, int]:
+        gauges = {"up": int(self.capacity_pages > 0)}
+        read_counters = [f"{outcome}_{unit}" for outcome in OUTCOMES for unit in ("chunks", "bytes")]
+        for name in (*read_counters, "written_bytes", "erased_chunks", "clears", "errors"):
+            gauges[name] = self._counters[name]
+        gauges["restarts"] = self._membership.num_restarts
+        return gauges
 
-    def report(self) -> dict[str, int]:
-        names = [f"{origin}_{unit}" for origin in OUTCOMES for unit in ("chunks", "bytes")]
-        counts = {name: self._counts[name] for name in (*names, "written_bytes", "erased_chunks", "clears", "errors")}
-        return {"up": int(bool(self.pages)), **counts, "restarts": self._membership.restarts}
-
-    def describe(self, key: bytes) -> Chunk:
-        if not (pages := self._known[key].pages):
-            self._unsized[key] = None
-        return Chunk(pages, 0, clock.now())
+    def describe(self, key: bytes) -> ChunkInfo:
+        num_pages = self._known.by_key[key].num_pages
+        if not num_pages:
+            self._known.unsized_keys[key] = None
+        return ChunkInfo(num_pages, 0, clock.now())
 
     def touch(self, keys: Sequence[bytes]) -> None:
-        self._forget_stale()
+        self._known.forget_stale()
 
-    def find(self, keys: Sequence[bytes]) -> Operation | None:
-        now = time.monotonic()
-        while self._shunned and next(iter(self._shunned.values())) < now:
-            self._shunned.popitem(last=False)
-        asked = [
-            key
-            for key in keys
-            if (key not in self._known or self._known[key].heard < now - FRESH_SECONDS)
-            and key not in self._shunned
-            and key not in self._doomed
-        ][:MAX_ASKED]
-        if not asked or self._wipes:
+    def find(self, keys: Sequence[bytes]) -> TierOperation | None:
+        asked_keys = self._known.worth_asking(keys, self._keys_to_erase)
+        if not asked_keys or self._pending_wipes:
             return None
-        return _then(partial(self._objects.find, asked), partial(self._learn, asked))
+        return operation_with_result(partial(self._objects.find, asked_keys), partial(self._learn, asked_keys))
 
-    def read(self, key: bytes, into: Views, context: RequestContext) -> Operation:
-        spans, outcome = self._spans(into), list[Reply | None]()
-        stored_key = self._known[key].stored_key
+    def read(self, key: bytes, into: Views, context: RequestContext) -> TierOperation:
+        spans = self._spans_of(into)
+        stored_key = self._known.by_key[key].stored_key
+        has_started = False
+        reply: PoolReply | None = None
 
         def run() -> None:
-            outcome.append(None)
-            outcome[0] = reply = self._objects.call("get", [stored_key], spans, context.request_id)
-            if reply.error in _DAMAGE:
-                raise Damaged
-            if reply.error in _ABSENCE:
-                raise Missing
-            check(reply)
+            nonlocal has_started, reply
+            has_started = True
+            reply = self._objects.call("get", [stored_key], spans, context.request_id)
+            if reply.error in _DAMAGE_ERRORS:
+                raise ChunkDamaged
+            if reply.error in _ABSENCE_ERRORS:
+                raise ChunkMissing
+            raise_on_error(reply)
             checksum.rekey(into, stored_key, key)
 
-        def end(ok: bool) -> None:
-            for reply in outcome:
-                self._note_read(key, sum(map(len, into)), reply)
+        def end(_: bool) -> None:
+            if has_started:
+                self._after_read(key, sum(map(len, into)), reply)
 
-        return Operation(run, end)
+        return TierOperation(run, end)
 
-    def write(self, key: bytes, chunk: Chunk, views: Views) -> Operation | None:
+    def write(self, key: bytes, chunk: ChunkInfo, views: Views) -> TierOperation | None:
         # A put leaves an object that is there as it is, so the bad one has to go first.
-        if key in self._doomed or self._wipes:
+        if key in self._keys_to_erase or self._pending_wipes:
             return None
-        spans, sent = self._spans(views), list[int]()
+        spans = self._spans_of(views)
+        sent_bytes: int | None = None
 
         def run() -> None:
-            try:
-                size = self._objects.ask("put", [key], spans)
-            except (ConnectionError, TimeoutError):
-                self._doubt_until = time.monotonic() + DOUBT_SECONDS
-                raise
-            if time.monotonic() < self._doubt_until and not any(self._objects.ask("find", [key])):
-                raise Missing
-            sent.extend(size)
+            nonlocal sent_bytes
+            sent_bytes = self._put(key, spans)
 
-        def end(ok: bool) -> None:
-            self._counts["written_bytes"] += sum(sent)
-            if ok:
-                # Another host's copy may be packed where ours is raw.
-                self._remember(key, chunk.pages if any(sent) else 0, key)
-            elif sent:
+        def end(succeeded: bool) -> None:
+            self._counters["written_bytes"] += sent_bytes or 0
+            if succeeded:
+                # If the pool had the chunk, its size is unknown: another host's copy may be packed where ours is raw.
+                num_pages = chunk.num_pages if sent_bytes else 0
+                self._known.remember(key, num_pages, key)
+            elif sent_bytes is not None:
                 # It was erased here while on its way there.
                 self.erase([key])
 
-        return Operation(run, end)
+        return TierOperation(run, end)
 
     def erase(self, keys: Sequence[bytes]) -> None:
         for key in keys:
-            self._known.pop(key, None)
-            self._doomed[key] = None
+            self._known.forget(key)
+            self._keys_to_erase[key] = None
 
     def wipe(self, spaces: Collection[bytes] | None) -> None:
-        """It is tried once. Any later, it would take what other hosts have saved since."""
-        self._known.clear()
-        if spaces:
-            spaces = [*spaces, *(former_space for former_space, space in self._offers.items() if space in spaces)]
-        if spaces is None or spaces:
-            self._wipes.append(None if spaces is None else [*spaces])
+        """A wipe is tried once. Any later, it would take what other hosts have saved since."""
+        self._known.by_key.clear()
+        if spaces is None:
+            self._pending_wipes.append(None)
+        elif spaces:
+            former_spaces = [former_space for former_space, space in self._offers.items() if space in spaces]
+            self._pending_wipes.append([*spaces, *former_spaces])
         else:
-            self._counts["clears"] += 1
+            self._counters["clears"] += 1
 
-    def upkeep(self, durable: bool) -> Operation | None:
-        if not (usable := bool(self.pages)):
-            self._wipes.clear()
-        if not durable and (self.adopting or time.monotonic() > self._checked + CHECK_SECONDS):
-            return self._checkup()
-        if not usable:
+    def upkeep(self, durable: bool) -> TierOperation | None:
+        is_usable = self.capacity_pages > 0
+        if not is_usable:
+            self._pending_wipes.clear()
+        if not durable and (self.is_adopting or time.monotonic() > self._checked_at + CHECK_SECONDS):
+            check = partial(self._objects.refresh, self._offers)
+            return operation_with_result(check, partial(self._after_check, len(self._offers)))
+        if not is_usable:
             return None
-        if durable or self.erasing:
-            return self._erasure()
-        if keys := [*islice(self._unsized, SIZED_AT_ONCE)]:
-            stored_keys = [self._known[key].stored_key if key in self._known else key for key in keys]
-            return _then(partial(self._objects.sizes, stored_keys), partial(self._learn, keys))
-        return None
+        if durable or self.is_erasing:
+            return self._erase_in_pool()
+        if not self._known.unsized_keys:
+            return None
+        keys, stored_keys = self._known.next_unsized()
+        return operation_with_result(partial(self._objects.sizes, stored_keys), partial(self._learn, keys))
 
-    def _checkup(self) -> Operation:
-        offers = self._offers
+    def _put(self, key: bytes, spans: list[Span]) -> int:
+        """Return the bytes that were sent, which are none if the pool had the chunk. This waits for the pool."""
+        try:
+            (sent_bytes,) = self._objects.ask("put", [key], spans)
+        except (ConnectionError, TimeoutError):
+            self._verify_puts_until = time.monotonic() + VERIFY_PUTS_SECONDS
+            raise
+        if time.monotonic() < self._verify_puts_until and not any(self._objects.ask("find", [key])):
+            raise ChunkMissing
+        return sent_bytes
 
-        def take(why: str | None) -> None:
-            self._judge(why)
-            self._settled_offers = len(offers)
-            self._forget_if_renamed()
-
-        return _then(partial(self._objects.checkup, offers), take)
-
-    def _erasure(self) -> Operation:
-        keys, wipes, counts = [*self._doomed], self._wipes[:], list[int]()
+    def _erase_in_pool(self) -> TierOperation:
+        keys = list(self._keys_to_erase)
+        wipes = list(self._pending_wipes)
+        removed_counts: list[int] = []
 
         def run() -> None:
             for spaces in wipes:
-                counts.append(self._objects.wipe(spaces))
+                removed_counts.append(self._objects.wipe(spaces))
             if keys:
                 self._objects.erase(keys)
 
         def end(_: bool) -> None:
-            self._counts["erased_chunks"] += sum(counts)
-            self._counts["clears"] += len(counts)
-            del self._wipes[: len(wipes)]
+            self._counters["erased_chunks"] += sum(removed_counts)
+            self._counters["clears"] += len(removed_counts)
+            del self._pending_wipes[: len(wipes)]
             # Even on failure: one that the master won't remove must not hold up all writes, and is found out again.
             for key in keys:
-                del self._doomed[key]
+                del self._keys_to_erase[key]
             self._forget_if_renamed()
 
-        return Operation(run, end)
+        return TierOperation(run, end)
 
-    def _forget_if_renamed(self) -> None:
-        if (naming := self._objects.naming) != self._naming:
-            self._naming = naming
-            self._known.clear()
-
-    def _judge(self, why: str | None) -> None:
-        self._checked = time.monotonic()
-        if not why:
+    def _after_check(self, num_offers: int, failure: str | None) -> None:
+        self._checked_at = time.monotonic()
+        self._num_decided_offers = num_offers
+        if not failure:
             self.problem = None
         elif not self.problem:
-            self._counts["errors"] += 1
-            self.problem = f"Mooncake at {self._options.shown_master!r} can't be used for now: {why}"
-            self._known.clear()
-            self._unsized.clear()
+            self._counters["errors"] += 1
+            self.problem = f"Mooncake at {self._options.shown_master!r} can't be used for now: {failure}"
+            self._known.by_key.clear()
+            self._known.unsized_keys.clear()
+        self._forget_if_renamed()
 
-    def _learn(self, keys: Sequence[bytes], found: Found) -> None:
+    def _forget_if_renamed(self) -> None:
+        naming = self._objects.naming
+        if naming != self._naming:
+            self._naming = naming
+            self._known.by_key.clear()
+
+    def _learn(self, keys: Sequence[bytes], found: FoundChunks) -> None:
+        known_chunks = self._known.by_key
+        unsized_keys = self._known.unsized_keys
         for key, (stored_key, size) in zip(keys, found, strict=True):
-            self._unsized.pop(key, None)
+            unsized_keys.pop(key, None)
             if size > 0 and size % PAGE:
+                # A chunk is whole pages, so this object is none.
                 self.erase([key])
-            if not size or size > self._arena_size or key in self._doomed or self._wipes:
-                self._known.pop(key, None)
+            if not size or size > self._arena_size or key in self._keys_to_erase or self._pending_wipes:
+                known_chunks.pop(key, None)
                 continue
-            known = self._known.get(key)
-            pages = max(0, size) // PAGE
+            num_pages = max(0, size) // PAGE
+            known = known_chunks.get(key)
             if size == UNSIZED and known and known.stored_key == stored_key:
-                pages = known.pages
-            self._remember(key, pages, stored_key)
-            if not pages and len(self._unsized) < MAX_KNOWN:
-                self._unsized[key] = None
+                num_pages = known.num_pages
+            self._known.remember(key, num_pages, stored_key)
+            if not num_pages and len(unsized_keys) < MAX_KNOWN:
+                unsized_keys[key] = None
 
-    def _remember(self, key: bytes, pages: int, stored_key: bytes) -> None:
-        self._known[key] = _Known(pages, time.monotonic(), stored_key)
-        self._known.move_to_end(key)
-        self._forget_stale()
-
-    def _forget_stale(self) -> None:
-        known, stale = self._known, time.monotonic() - STALE_SECONDS
-        while known and (len(known) > MAX_KNOWN or next(iter(known.values())).heard < stale):
-            known.popitem(last=False)
-
-    def _note_read(self, key: bytes, size: int, reply: Reply | None) -> None:
-        origin = reply.text if reply else FAILED
-        self._counts.update({f"{origin}_chunks": 1, f"{origin}_bytes": size})
+    def _after_read(self, key: bytes, num_bytes: int, reply: PoolReply | None) -> None:
+        """`reply` is None if the call raised."""
+        outcome = reply.text if reply else FAILED
+        self._counters[f"{outcome}_chunks"] += 1
+        self._counters[f"{outcome}_bytes"] += num_bytes
         # A damaged one stays known, for the store to erase. No other failure is a reason to take it from other hosts.
-        if reply and (not reply.error or reply.error in _DAMAGE):
+        if reply and (not reply.error or reply.error in _DAMAGE_ERRORS):
             return
-        self._known.pop(key, None)
+        self._known.forget(key)
         if not reply or reply.error not in (codes.MISSING, codes.WRONG_SIZE):
-            self._shunned.pop(key, None)
-            self._shunned[key] = time.monotonic() + SHUN_SECONDS
-        if reply and reply.error == codes.TOO_LARGE and not self._warned:
-            self._warned = True
+            self._known.mark_unreadable(key)
+        if reply and reply.error == codes.TOO_LARGE and not self._has_warned_of_size:
+            self._has_warned_of_size = True
             log.warning(
                 "kvlift can't read a chunk of %s through an owner's staging buffer: "
                 "raise that and cluster_staging_size, or lower chunk_tokens",
-                format_size(size),
+                format_size(num_bytes),
             )
 
-    def _spans(self, views: Views) -> list[tuple[int, int]]:
-        return [(_address(view) - self._arena_start, len(view)) for view in views]
+    def _spans_of(self, views: Views) -> list[Span]:
+        return [(_address_of(view) - self._arena_address, len(view)) for view in views]
 
 
-def _then(run: Callable[[], T], take: Callable[[T], object]) -> Operation:
-    """An operation whose result, if it has one, is taken on the store's thread."""
-    results: list[T] = []
-    return Operation(lambda: results.append(run()), lambda ok: take(*results) if ok else None)
-
-
-def _address(view: memoryview) -> int:
+def _address_of(view: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(view))

@@ -4,15 +4,16 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from kvlift.core.keys import SPACE_BYTES
-from kvlift.tiers.adoption import Adoptions
-from kvlift.tiers.disk.catalog import Catalog
-from kvlift.tiers.tier import Tally
+from kvlift.tiers.adoption import AdoptionTable
+from kvlift.tiers.disk.catalog import DiskCatalog
+from kvlift.tiers.tier import SpaceTally
 
 
-class Taker(NamedTuple):
-    """An entry of `kvlift.adopted`, which is a map from former spaces to these."""
+class AdoptionRecord(NamedTuple):
+    """An entry of the file `kvlift.adopted`, which is a map from former spaces to these."""
 
     space: bytes
+    """The adopter."""
     since: float
     """What is saved under the former space after this time is another engine's, and is not adopted."""
 
@@ -20,24 +21,26 @@ class Taker(NamedTuple):
 class AdoptedKeys(Collection[bytes]):
     """A view of a catalog, so adopting costs the same for any number of chunks."""
 
-    def __init__(self, catalog: Catalog, table: Mapping[bytes, Taker]) -> None:
-        self._catalog, self.table = catalog, table
-        self._adoptions = Adoptions({former_space: taker.space for former_space, taker in table.items()})
-        self.former_keys, self.present_key = self._adoptions.former_keys, self._adoptions.present_key
+    def __init__(self, catalog: DiskCatalog, records: Mapping[bytes, AdoptionRecord]) -> None:
+        self.records = records
+        self.table = AdoptionTable({former_space: record.space for former_space, record in records.items()})
+        self._catalog = catalog
 
     def stored_key(self, key: bytes) -> bytes:
         """The key under which the catalog has this chunk, or else `key` itself."""
         if key in self._catalog.entries:
             return key
-        for former_key in self.former_keys(key):
+        for former_key in self.table.former_keys(key):
             if former_key in self._catalog.entries and self._is_adopted(former_key):
                 return former_key
         return key
 
-    def tally(self) -> Tally:
-        tally, stored = Tally(), self._catalog.tally
+    def tally(self) -> SpaceTally:
+        """The catalog's tally, with each former space counted for its adopter."""
+        tally = SpaceTally()
+        stored = self._catalog.tally
         for stored_space in stored.chunks:
-            space = self._adoptions.takers.get(stored_space, stored_space)
+            space = self.table.adopters.get(stored_space, stored_space)
             tally.chunks[space] += stored.chunks[stored_space]
             tally.pages[space] += stored.pages[stored_space]
         return tally
@@ -46,10 +49,10 @@ class AdoptedKeys(Collection[bytes]):
         return isinstance(key, bytes) and self.stored_key(key) in self._catalog.entries
 
     def __iter__(self) -> Iterator[bytes]:
-        return map(self.present_key, self._catalog.entries)
+        return map(self.table.present_key, self._catalog.entries)
 
     def __len__(self) -> int:
         return len(self._catalog.entries)
 
     def _is_adopted(self, former_key: bytes) -> bool:
-        return self._catalog.born(former_key) <= self.table[former_key[:SPACE_BYTES]].since
+        return self._catalog.saved_at(former_key) <= self.records[former_key[:SPACE_BYTES]].since

@@ -4,235 +4,259 @@ A chunk's record is written after its bytes, and cleared some time after it is e
 its bytes, which the chunk's checksum shows, but a chunk that was synced is never lost to a crash.
 """
 
-import math
-import struct
-import zlib
-from collections.abc import Iterator, Sequence
-from itertools import filterfalse, islice
+from collections.abc import Sequence
+from itertools import islice
 
-from kvlift.core.places import MAX_RUNS
 from kvlift.eviction import Order
-from kvlift.tiers.arena import Arena, Run
+from kvlift.tiers.allocator import PageAllocator, Run
 from kvlift.tiers.clock import clock
-from kvlift.tiers.tier import Chunk, Tally
+from kvlift.tiers.disk.records import (
+    BODY_OFFSET,
+    EMPTY_RECORD,
+    ENTRY_FRONT,
+    MINUTE_OFFSET,
+    RECORD,
+    entry_runs,
+    entry_saved_at,
+    entry_slot,
+    is_plausible,
+    pack_entry,
+    pack_record,
+    parse_records,
+)
+from kvlift.tiers.tier import ChunkInfo, SpaceTally
 
-RECORD = struct.Struct(f"<32s{12 + 8 * MAX_RUNS}sII")
-"""The key; the birth, the KV's bytes and the runs; a CRC of those; and the minute of the last use.
-
-The CRC leaves the last out, so that a crash halfway through updating it spoils nothing.
-"""
-EMPTY = bytes(RECORD.size)
 MAX_SKIPPED = 1024
-"""How many overhanging chunks the search for a victim passes over, since the store waits for it."""
-
-# An entry is plain bytes, which are small and which the garbage collector doesn't track: the slot of its
-# record, the last use, then the record's middle without its unused runs.
-_FRONT, _RUN = struct.Struct("<IIdI"), struct.Struct("<II")
+"""How many chunks beyond the quota the search for a victim passes over, since the store waits for it."""
 
 
-class Catalog:
-    def __init__(self, pages: int, records: bytes, written_pages: int) -> None:
-        """Records that are damaged, overlap or lie beyond the `written_pages` are left out.
+class DiskCatalog:
+    def __init__(self, capacity_pages: int, records: bytes, written_pages: int) -> None:
+        """Records that are damaged, overlap or lie beyond the file's `written_pages` are left out.
 
-        Those that lie beyond `pages` *overhang*: they can be read, but their room is never used again.
+        Chunks past `capacity_pages` are *beyond the quota*: they can be read, but their room is never used again.
         """
-        self.tally = Tally()
-        self.changes: dict[int, bytes] = {}
-        """By slot, the records that differ from those on disk."""
-        self.doomed: list[Run] = []
-        """Erased pages, which must be destroyed before they are used again."""
-        self._littered = True
+        parsed = parse_records(records)
+        self.entries = parsed.entries
+        self.tally = SpaceTally()
         self.order = Order[bytes]()
-        self._slots = len(records) // RECORD.size
-        self._free_slots: list[int] = []
+        self.unsaved_records = dict.fromkeys(parsed.damaged_slots, EMPTY_RECORD)
+        """By slot, the records that differ from those on disk."""
+        self.runs_to_destroy: list[Run] = []
+        """Erased pages, which must be destroyed before they are used again."""
         self.max_slots: int | None = None
-        """While the index can't grow."""
-        self.entries = dict(self._parse(records))
-        used = self._claim_runs(written_pages)
-        self.arena = Arena(pages, _before(pages, used))
-        if written_pages > pages:
-            self.doomed += _beyond(pages, Arena(written_pages, used).holes())
-        # Of those last used in one minute, the younger go first: they are a prefix's tail.
-        fronts = {key: _FRONT.unpack_from(entry) for key, entry in self.entries.items()}
-        self.order.touch(sorted(fronts, key=lambda key: (-fronts[key][1], fronts[key][2])))
+        """It is set while the index file can't grow."""
+        self._num_slots = len(records) // RECORD.size
+        self._free_slots = parsed.free_slots
+        self._free_pages_may_hold_kv = True
+        used_runs = self._drop_bad_entries(written_pages)
+        self.allocator = PageAllocator(capacity_pages, _parts_before(capacity_pages, used_runs))
+        if written_pages > capacity_pages:
+            holes = PageAllocator(written_pages, used_runs).holes()
+            self.runs_to_destroy += _parts_beyond(capacity_pages, holes)
+        for key in self.entries:
+            self.tally.add(key, self.describe(key).num_pages)
+        self.order.touch(sorted(self.entries, key=self._recency_rank))
 
-    def describe(self, key: bytes) -> Chunk:
-        _, _, born, kv_bytes = _FRONT.unpack_from(entry := self.entries[key])
-        return Chunk(sum(pages for _, pages in _runs(entry)), kv_bytes, born)
-
-    def born(self, key: bytes) -> float:
-        return float(_FRONT.unpack_from(self.entries[key])[2])
-
-    def born_outside(self, earliest: float, latest: float) -> list[bytes]:
-        return [key for key, entry in self.entries.items() if not earliest <= _FRONT.unpack_from(entry)[2] <= latest]
-
-    def overhangs(self, key: bytes) -> bool:
-        return key in self.entries and max(map(sum, self.runs(key))) > self.arena.pages
+    def describe(self, key: bytes) -> ChunkInfo:
+        entry = self.entries[key]
+        _, _, saved_at, kv_bytes = ENTRY_FRONT.unpack_from(entry)
+        return ChunkInfo(sum(num_pages for _, num_pages in entry_runs(entry)), kv_bytes, saved_at)
 
     def runs(self, key: bytes) -> list[Run]:
-        return _runs(self.entries[key])
+        return entry_runs(self.entries[key])
+
+    def saved_at(self, key: bytes) -> float:
+        return entry_saved_at(self.entries[key])
+
+    def saved_outside(self, earliest: float, latest: float) -> list[bytes]:
+        keys = []
+        for key, entry in self.entries.items():
+            _, _, saved_at, _ = ENTRY_FRONT.unpack_from(entry)
+            if not earliest <= saved_at <= latest:
+                keys.append(key)
+        return keys
+
+    def is_beyond_quota(self, key: bytes) -> bool:
+        if key not in self.entries:
+            return False
+        end = max(start + num_pages for start, num_pages in self.runs(key))
+        return end > self.allocator.capacity_pages
 
     def touch(self, keys: Sequence[bytes]) -> None:
-        entries, minute = self.entries, _minute().to_bytes(4, "little")
-        self.order.touch(stored := [*filter(entries.__contains__, keys)])
-        for key in stored:
-            if not (entry := entries[key]).startswith(minute, 4):
-                self._record(key, entry[:4] + minute + entry[8:])
+        entries = self.entries
+        stored_keys = list(filter(entries.__contains__, keys))
+        self.order.touch(stored_keys)
+        minute = _current_minute().to_bytes(4, "little")
+        for key in stored_keys:
+            entry = entries[key]
+            if not entry.startswith(minute, MINUTE_OFFSET):
+                self._set_entry(key, entry[:MINUTE_OFFSET] + minute + entry[BODY_OFFSET:])
 
-    def take(self, pages: int, evict: bool = True, spare_overhanging: bool = False) -> list[Run] | None:
+    def allocate(self, num_pages: int, evict: bool = True, spare_beyond_quota: bool = False) -> list[Run] | None:
         """Room for a chunk, by eviction if need be.
 
-        Evicting an overhanging chunk frees no room. That is right only if it has nowhere to move to, since
+        Evicting a chunk beyond the quota frees no room. That is right only if it has nowhere to move to, since
         otherwise it would push out a more recent one.
         """
-        while (runs := self.arena.take(pages)) is None:
-            if not evict or (oldest := self._next_victim(spare_overhanging)) is None or pages > self.arena.pages:
+        allocator = self.allocator
+        while (runs := allocator.allocate(num_pages)) is None:
+            if not evict:
                 return None
-            # Smaller chunks have left only small holes, and going on by age could empty most of the file.
-            shredded = self.arena.free >= max(2 * pages, self.arena.pages // 16)
-            for victim in (shredded and self._beside_largest_hole(pages)) or [oldest]:
-                self._evict(victim)
+            oldest_key = self._next_victim(spare_beyond_quota)
+            if oldest_key is None or num_pages > allocator.capacity_pages:
+                return None
+            victims = []
+            if allocator.free_pages >= max(2 * num_pages, allocator.capacity_pages // 16):
+                # Smaller chunks have left only small holes, and going on by age could empty most of the file.
+                victims = self._beside_largest_hole(num_pages)
+            for key in victims or [oldest_key]:
+                self._evict(key)
         return runs
 
-    def give(self, runs: Sequence[Run]) -> None:
-        self.arena.give(_before(self.arena.pages, runs))
+    def free(self, runs: Sequence[Run]) -> None:
+        self.allocator.free(_parts_before(self.allocator.capacity_pages, runs))
 
-    def add(self, key: bytes, chunk: Chunk, runs: list[Run]) -> None:
-        """A chunk that is here already has moved, and keeps its place in the order."""
+    def add(self, key: bytes, chunk: ChunkInfo, runs: list[Run]) -> None:
+        """Record a chunk that has been written. One that is here already has moved, and keeps its turn for eviction."""
         if key in self.entries:
-            slot, minute, _, _ = _FRONT.unpack_from(self.entries[key])
-            self.tally.add(key, -self.describe(key).pages)
-            self.doomed += self.runs(key)
-        elif (slot := self._take_slot()) is not None:
-            minute = _minute()
-            self.order.touch([key])
+            slot, minute, _, _ = ENTRY_FRONT.unpack_from(self.entries[key])
+            self.tally.remove(key, self.describe(key).num_pages)
+            self.runs_to_destroy += self.runs(key)
         else:
-            self.doomed += runs
-            return
-        front = _FRONT.pack(slot, minute, chunk.born, chunk.kv_bytes)
-        self._record(key, front + b"".join(_RUN.pack(*run) for run in runs))
-        self.tally.add(key, chunk.pages)
+            slot = self._allocate_slot()
+            if slot is None:
+                self.runs_to_destroy += runs
+                return
+            minute = _current_minute()
+            self.order.touch([key])
+        self._set_entry(key, pack_entry(slot, minute, chunk, runs))
+        self.tally.add(key, chunk.num_pages)
 
     def scrub(self) -> None:
-        """Free pages may still hold chunks that were evicted, or whose records were lost."""
-        if self._littered:
-            self.doomed += self.arena.take_all()
-            self._littered = False
+        """Have all free pages destroyed. They may still hold chunks that were evicted, or whose records were lost."""
+        if self._free_pages_may_hold_kv:
+            self.runs_to_destroy += self.allocator.allocate_all()
+            self._free_pages_may_hold_kv = False
 
     def erase(self, keys: Sequence[bytes]) -> None:
         for key in keys:
             if key in self.entries:
-                self.doomed += self._remove(key)
+                self.runs_to_destroy += self._remove(key)
 
-    def drop_oldest(self, pages: int) -> int:
-        """Erase chunks of so many pages, or all. Returns their number."""
+    def erase_oldest(self, num_pages: int) -> int:
+        """Erase chunks of so many pages, or all. Return their number."""
         victims = []
         for key in self.order.victims():
-            if pages <= 0:
+            if num_pages <= 0:
                 break
             victims.append(key)
-            pages -= self.describe(key).pages
+            num_pages -= self.describe(key).num_pages
         self.erase(victims)
         return len(victims)
 
-    def limit_slots(self, count: int) -> bool:
-        """Keep all records in the first `count` slots, by eviction if need be. Returns whether any were beyond."""
-        if self._slots <= count:
+    def limit_slots(self, num_slots: int) -> bool:
+        """Keep all records in the first `num_slots`, by eviction if need be. Return whether there were more slots."""
+        if self._num_slots <= num_slots:
             return False
-        while len(self.entries) > count:
+        while len(self.entries) > num_slots:
             self._evict(next(self.order.victims()))
-        self._slots, self._free_slots = count, [slot for slot in self._free_slots if slot < count]
-        self.changes = {slot: record for slot, record in self.changes.items() if slot < count}
-        for key in [key for key, entry in self.entries.items() if _FRONT.unpack_from(entry)[0] >= count]:
-            self._record(key, self._free_slots.pop().to_bytes(4, "little") + self.entries[key][4:])
+        self._num_slots = num_slots
+        self._free_slots = [slot for slot in self._free_slots if slot < num_slots]
+        self.unsaved_records = {slot: record for slot, record in self.unsaved_records.items() if slot < num_slots}
+        keys_to_move = [key for key, entry in self.entries.items() if entry_slot(entry) >= num_slots]
+        for key in keys_to_move:
+            new_slot = self._free_slots.pop().to_bytes(4, "little")
+            self._set_entry(key, new_slot + self.entries[key][MINUTE_OFFSET:])
         return True
 
-    def _next_victim(self, spare_overhanging: bool) -> bytes | None:
-        candidates = islice(self.order.victims(), MAX_SKIPPED)
-        return next(filterfalse(self.overhangs, candidates) if spare_overhanging else candidates, None)
+    def _recency_rank(self, key: bytes) -> tuple[int, float]:
+        """The last used sort first. Within one minute, the younger are evicted first: they are a prefix's tail."""
+        _, minute, saved_at, _ = ENTRY_FRONT.unpack_from(self.entries[key])
+        return -minute, saved_at
 
-    def _take_slot(self) -> int | None:
-        if not self._free_slots and (self.max_slots is None or self._slots < self.max_slots):
-            self._free_slots.append(self._slots)
-            self._slots += 1
-        if not self._free_slots and self.entries:
+    def _next_victim(self, spare_beyond_quota: bool) -> bytes | None:
+        for key in islice(self.order.victims(), MAX_SKIPPED):
+            if not spare_beyond_quota or not self.is_beyond_quota(key):
+                return key
+        return None
+
+    def _beside_largest_hole(self, num_pages: int) -> list[bytes]:
+        """The chunks whose eviction widens the largest hole enough for a chunk of `num_pages`."""
+        capacity_pages = self.allocator.capacity_pages
+        # This reads every entry, so it makes room for several such chunks at once.
+        wanted_pages = max(num_pages, min(8 * num_pages, capacity_pages // 32))
+        hole_start, _ = self.allocator.largest_hole
+        wanted_start = min(hole_start, capacity_pages - wanted_pages)
+        wanted_end = wanted_start + wanted_pages
+        keys = []
+        for key, entry in self.entries.items():
+            overlaps = any(start < wanted_end and wanted_start < start + size for start, size in entry_runs(entry))
+            if overlaps and not self.is_beyond_quota(key):
+                keys.append(key)
+        return keys
+
+    def _allocate_slot(self) -> int | None:
+        if not self._free_slots:
+            if self.max_slots is None or self._num_slots < self.max_slots:
+                self._num_slots += 1
+                return self._num_slots - 1
+            if not self.entries:
+                return None
             self._evict(next(self.order.victims()))
-        return self._free_slots.pop() if self._free_slots else None
+        return self._free_slots.pop()
+
+    def _set_entry(self, key: bytes, entry: bytes) -> None:
+        self.entries[key] = entry
+        slot, record = pack_record(key, entry)
+        self.unsaved_records[slot] = record
 
     def _evict(self, key: bytes) -> None:
         runs = self._remove(key)
-        self.give(runs)
-        self.doomed += _beyond(self.arena.pages, runs)
-        self._littered = True
-
-    def _record(self, key: bytes, entry: bytes) -> None:
-        self.entries[key] = entry
-        slot, minute = _RUN.unpack_from(entry)
-        crc = zlib.crc32(RECORD.pack(key, entry[8:], 0, 0)[:-8])
-        self.changes[slot] = RECORD.pack(key, entry[8:], crc, minute)
-
-    def _beside_largest_hole(self, pages: int) -> list[bytes]:
-        # This reads every entry, so it makes room for several such chunks at once.
-        size = max(pages, min(8 * pages, self.arena.pages // 32))
-        first = min(self.arena.largest_hole[0], self.arena.pages - size)
-        beside = [key for key in self.entries if any(first - n < at < first + size for at, n in self.runs(key))]
-        return [*filterfalse(self.overhangs, beside)]
+        self.free(runs)
+        self.runs_to_destroy += _parts_beyond(self.allocator.capacity_pages, runs)
+        self._free_pages_may_hold_kv = True
 
     def _remove(self, key: bytes) -> list[Run]:
-        runs = _runs(entry := self.entries.pop(key))
+        entry = self.entries.pop(key)
+        runs = entry_runs(entry)
         self.order.forget(key)
-        self.tally.add(key, -sum(pages for _, pages in runs))
-        self._clear(_FRONT.unpack_from(entry)[0])
+        self.tally.remove(key, sum(num_pages for _, num_pages in runs))
+        self._clear_slot(entry_slot(entry))
         return runs
 
-    def _clear(self, slot: int) -> None:
-        self.changes[slot] = EMPTY
+    def _clear_slot(self, slot: int) -> None:
+        self.unsaved_records[slot] = EMPTY_RECORD
         self._free_slots.append(slot)
 
-    def _parse(self, records: bytes) -> Iterator[tuple[bytes, bytes]]:
-        view, seen = memoryview(records)[: self._slots * RECORD.size], set()
-        for slot, (key, middle, crc, minute) in enumerate(RECORD.iter_unpack(view)):
-            if crc == zlib.crc32(middle, zlib.crc32(key)) and key not in seen:
-                seen.add(key)
-                used = -(-len(middle[12:].rstrip(b"\0")) // _RUN.size)
-                yield key, _RUN.pack(slot, minute) + middle[: 12 + _RUN.size * used]
-            elif crc or any(key):
-                self._clear(slot)
+    def _drop_bad_entries(self, written_pages: int) -> list[Run]:
+        """Drop the entries that can't be right, and return the runs of all others, in order."""
+        bad_keys = {key for key, entry in self.entries.items() if not is_plausible(entry)}
+        runs = sorted((start, size, key) for key, entry in self.entries.items() for start, size in entry_runs(entry))
+        previous_end = 0
+        for start, size, key in runs:
+            if size and start >= previous_end and start + size <= written_pages:
+                previous_end = start + size
             else:
-                self._free_slots.append(slot)
-
-    def _claim_runs(self, written_pages: int) -> list[Run]:
-        """The runs in use, in order."""
-        runs = sorted((start, pages, key) for key, entry in self.entries.items() for start, pages in _runs(entry))
-        bad, end = {key for key, entry in self.entries.items() if not _is_plausible(entry)}, 0
-        for start, pages, key in runs:
-            if start < end or not start < start + pages <= written_pages:
-                bad.add(key)
-            else:
-                end = start + pages
-        for key in bad:
-            self._clear(_FRONT.unpack_from(self.entries.pop(key))[0])
-        for key in self.entries:
-            self.tally.add(key, self.describe(key).pages)
-        return [(start, pages) for start, pages, key in runs if key not in bad]
+                bad_keys.add(key)
+        for key in bad_keys:
+            self._clear_slot(entry_slot(self.entries.pop(key)))
+        return [(start, size) for start, size, key in runs if key not in bad_keys]
 
 
-def _is_plausible(entry: bytes) -> bool:
-    """One without a time of birth would never expire."""
-    return len(entry) > _FRONT.size and math.isfinite(_FRONT.unpack_from(entry)[2])
+def _parts_before(limit: int, runs: Sequence[Run]) -> list[Run]:
+    return [(start, min(size, limit - start)) for start, size in runs if start < limit]
 
 
-def _before(end: int, runs: Sequence[Run]) -> list[Run]:
-    return [(start, min(pages, end - start)) for start, pages in runs if start < end]
+def _parts_beyond(limit: int, runs: Sequence[Run]) -> list[Run]:
+    parts = []
+    for start, size in runs:
+        end = start + size
+        if end > limit:
+            part_start = max(start, limit)
+            parts.append((part_start, end - part_start))
+    return parts
 
 
-def _beyond(end: int, runs: Sequence[Run]) -> list[Run]:
-    return [(max(start, end), start + pages - max(start, end)) for start, pages in runs if start + pages > end]
-
-
-def _minute() -> int:
+def _current_minute() -> int:
     return int(clock.now() // 60)
-
-
-def _runs(entry: bytes) -> list[Run]:
-    return [*_RUN.iter_unpack(entry[_FRONT.size :])]

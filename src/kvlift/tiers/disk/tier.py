@@ -1,142 +1,121 @@
 """One folder as a tier. It opens, and opens again after any trouble, as part of its upkeep."""
 
-import logging
-import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from kvlift.core.context import RequestContext
 from kvlift.core.places import PAGE
-from kvlift.errors import ConfigError
 from kvlift.eviction import Verdict
 from kvlift.tiers import checksum
-from kvlift.tiers.arena import Run
 from kvlift.tiers.clock import clock
-from kvlift.tiers.disk.adopted import AdoptedKeys, Taker
-from kvlift.tiers.disk.catalog import RECORD, Catalog
-from kvlift.tiers.disk.files import ADOPTED, MODELS, Files, Held
-from kvlift.tiers.disk.shrinking import Shrinking
-from kvlift.tiers.disk.upkeep import Upkeep
-from kvlift.tiers.tier import Chunk, Full, Operation, Tally, Views
-from kvlift.units import KIB
+from kvlift.tiers.disk.adopted import AdoptedKeys, AdoptionRecord
+from kvlift.tiers.disk.catalog import DiskCatalog
+from kvlift.tiers.disk.files import Files
+from kvlift.tiers.disk.full_drive import FullDrivePolicy
+from kvlift.tiers.disk.opening import FolderOpener, OpenFolder
+from kvlift.tiers.disk.shrinking import FolderShrinker
+from kvlift.tiers.disk.upkeep import UpkeepRound
+from kvlift.tiers.tier import ChunkInfo, SpaceTally, TierFull, TierOperation, Views, operation_with_result
 
 CHECK_SECONDS = 1.0
-WAIT_SECONDS = 3.0
-"""For a store that is just leaving the folder."""
-OPEN_SECONDS = 60.0
-FULL_SECONDS = 60.0
-"""After the drive was full, for this long the file doesn't grow, and chunks take the place of others."""
-OTHER_FILES = 512 * KIB
-"""The index's header and the models' names."""
-MAX_PAGES = (1 << 32) - 1
-
-log = logging.getLogger("kvlift")
-
-
-class _Contents(NamedTuple):
-    files: Files
-    catalog: Catalog
-    models: dict[bytes, str]
-    takers: dict[bytes, Taker]
-    exceeds_quota: bool
-
-
-_Opened = _Contents | Exception
-_Tables = tuple[Mapping[bytes, str], Mapping[bytes, bytes]]
-"""The models' names, and the offers."""
+"""An idle folder checks this often that its files are still there, and one that is out of use tries to open."""
 
 
 class DiskTier:
+    """A `LocalTier`, whose docstrings say what the methods do."""
+
     name = "disk"
-    threads = 8
+    num_threads = 8
 
-    def __init__(self, folder: Path, quota: int | None, sharers: int = 1) -> None:
-        """Waits until the folder is open, or is found to be unusable for now. A folder that never will be raises.
+    def __init__(self, folder: Path, quota: int | None, folders_on_drive: int = 1) -> None:
+        """Wait until the folder is open, or is found to be unusable for now. A folder that never will be raises.
 
-        Without a `quota`, it takes its part of half the drive, which `sharers` folders are on.
+        Without a `quota`, the folders on one drive divide half of its room.
         """
-        self._folder, self._quota, self._sharers = folder, quota, sharers
         self.neighbours: Sequence[DiskTier] = ()
         """The other folders of the quota, which take what no longer fits in this one."""
-        self._shrinking: Shrinking | None = None
-        self._destroying = self._saved_last = False
-        self._withheld: list[Run] = []
-        self._overwrites_fail = False
-        """A full drive that copies on write refuses even the room of an evicted chunk."""
-        self._room_made_for: _Tables | None = None
-        self._sync_waiters: list[Callable[[bool], object]] = []
-        self._full_until = self._room_made_until = self._tables_wait_until = 0.0
+        self.model_names: Mapping[bytes, str] = {}
+        self.problem: str | None = None
+        self._folder = folder
+        self._opener = FolderOpener(folder, quota, folders_on_drive)
+        self._full_drive = FullDrivePolicy(folder)
         self._files: Files | None = None
-        self._catalog = Catalog(0, b"", 0)
+        self._catalog = DiskCatalog(0, b"", 0)
         self._adopted = AdoptedKeys(self._catalog, {})
+        self._shrinker: FolderShrinker | None = None
         self._offers: dict[bytes, bytes] = {}
         """The space that asks for each former one, until that is in the folder's table or has been turned down."""
-        self.models: Mapping[bytes, str] = {}
-        self.problem: str | None = None
-        self._unsaved_models = False
-        self._checked = time.monotonic()
-        while isinstance(opened := self._open_in_time(), Held) and time.monotonic() < self._checked + WAIT_SECONDS:
-            time.sleep(0.05)
-        if isinstance(opened, ConfigError):
-            raise opened
-        if isinstance(opened, FileExistsError | NotADirectoryError):
-            raise ConfigError(f"disk_path: {str(folder)!r} is not a folder: choose another")
-        self._install(opened)
+        self._sync_callbacks: list[Callable[[bool], object]] = []
+        self._has_unsaved_names = False
+        self._is_destroying = False
+        self._saved_since_shrink_step = False
+        self._checked_at = time.monotonic()
+        self._install(self._opener.open_at_start())
 
     @property
-    def pages(self) -> int:
-        return self._catalog.arena.pages
+    def capacity_pages(self) -> int:
+        return self._catalog.allocator.capacity_pages
 
     @property
     def free_pages(self) -> int:
-        return self._catalog.arena.free
+        return self._catalog.allocator.free_pages
 
     @property
     def keys(self) -> Collection[bytes]:
-        return self._adopted if self._adopted.table else self._catalog.entries
+        if self._adopted.records:
+            return self._adopted
+        return self._catalog.entries
 
     @property
-    def tally(self) -> Tally:
+    def tally(self) -> SpaceTally:
         return self._adopted.tally()
 
     @property
-    def takers(self) -> Mapping[bytes, bytes]:
-        return {former_space: taker.space for former_space, taker in self._adopted.table.items()}
+    def adopters(self) -> Mapping[bytes, bytes]:
+        return self._adopted.table.adopters
+
+    @property
+    def is_adopting(self) -> bool:
+        return bool(self._files and self._offers)
+
+    @property
+    def is_erasing(self) -> bool:
+        return self.has_unerased_bytes or bool(self._shrinker and self._shrinker.is_moving)
+
+    @property
+    def has_unerased_bytes(self) -> bool:
+        return self._is_destroying or bool(self._catalog.runs_to_destroy)
+
+    def gauges(self) -> dict[str, int]:
+        stored_bytes = PAGE * self.tally.pages.total()
+        return {"capacity_bytes": PAGE * self.capacity_pages, "stored_bytes": stored_bytes, "chunks": len(self.keys)}
 
     def adopt(self, offers: Mapping[bytes, bytes]) -> None:
         self._offers = {**offers, **self._offers}
-        self._drop_vain_offers()
+        self._drop_useless_offers()
 
-    @property
-    def adopting(self) -> bool:
-        return bool(self._files and self._offers)
+    def set_model_names(self, model_names: Mapping[bytes, str]) -> None:
+        self._has_unsaved_names |= model_names != self.model_names
+        self.model_names = dict(model_names)
 
-    def report(self) -> dict[str, int]:
-        stored = PAGE * self.tally.pages.total()
-        return {"capacity_bytes": PAGE * self.pages, "stored_bytes": stored, "chunks": len(self.keys)}
-
-    def name_models(self, models: Mapping[bytes, str]) -> None:
-        self._unsaved_models |= models != self.models
-        self.models = dict(models)
-
-    def describe(self, key: bytes) -> Chunk:
+    def describe(self, key: bytes) -> ChunkInfo:
         return self._catalog.describe(self._adopted.stored_key(key))
 
-    def born_outside(self, earliest: float, latest: float) -> list[bytes]:
-        return self._catalog.born_outside(earliest, latest)
+    def saved_outside(self, earliest: float, latest: float) -> list[bytes]:
+        return self._catalog.saved_outside(earliest, latest)
 
     def touch(self, keys: Sequence[bytes]) -> None:
         self._catalog.touch(self._stored_keys(keys))
 
-    def settle(self, prefix: Sequence[bytes], verdict: Verdict) -> None:
+    def apply_verdict(self, prefix: Sequence[bytes], verdict: Verdict) -> None:
         self._catalog.order.settle(self._stored_keys(prefix), verdict)
 
-    def read(self, key: bytes, into: Views, context: RequestContext) -> Operation:
-        files, stored_key = self._files, self._adopted.stored_key(key)
+    def read(self, key: bytes, into: Views, context: RequestContext) -> TierOperation:
+        files = self._files
         assert files
+        stored_key = self._adopted.stored_key(key)
         # Nothing keeps these pages from eviction and reuse meanwhile. It is unlikely, and the checksum would tell.
         self._catalog.touch([stored_key])
         runs = self._catalog.runs(stored_key)
@@ -145,207 +124,182 @@ class DiskTier:
             files.read(runs, into)
             checksum.rekey(into, stored_key, key)
 
-        return Operation(run)
+        return TierOperation(run)
 
-    def write(self, key: bytes, chunk: Chunk, views: Views) -> Operation | None:
-        if not self._shrinking:
+    def write(self, key: bytes, chunk: ChunkInfo, views: Views) -> TierOperation | None:
+        if not self._shrinker:
             return self.place(key, chunk, views, evict=True)
-        room_elsewhere = any(other.free_pages >= chunk.pages or other.erasing for other in self.neighbours)
-        chunks = len(self._catalog.entries)
-        operation = self.place(key, chunk, views, evict=not room_elsewhere)
-        self._shrinking.dropped += chunks - len(self._catalog.entries)
+        fits_elsewhere = any(other.free_pages >= chunk.num_pages or other.is_erasing for other in self.neighbours)
+        num_chunks_before = len(self._catalog.entries)
+        operation = self.place(key, chunk, views, evict=not fits_elsewhere)
+        self._shrinker.num_dropped += num_chunks_before - len(self._catalog.entries)
         return operation
 
-    def place(self, key: bytes, chunk: Chunk, views: Views, evict: bool) -> Operation | None:
-        files, catalog = self._files, self._catalog
-        evicting_is_vain = self._overwrites_fail and bool(self._withheld)
-        evict = evict and not self.erasing and not evicting_is_vain
-        overwrites = not catalog.arena.free
-        # A folder that is out of use for now may have room for the chunks that wait to move.
-        spare_overhanging = not all(other.pages for other in self.neighbours)
-        if not files or (runs := catalog.take(chunk.pages, evict, spare_overhanging)) is None:
+    def place(self, key: bytes, chunk: ChunkInfo, views: Views, evict: bool) -> TierOperation | None:
+        """Write a chunk, into free room alone unless it may `evict`. None if there is no room."""
+        # The folder may have been opened anew by the time that the write ends.
+        files = self._files
+        catalog = self._catalog
+        if not files:
             return None
-        full: list[bool] = []
+        evict = evict and not self.is_erasing and self._full_drive.eviction_helps
+        is_overwrite = not catalog.allocator.free_pages
+        # A folder that is out of use for now may have room for the chunks that wait to move.
+        spare_beyond_quota = not all(other.capacity_pages for other in self.neighbours)
+        runs = catalog.allocate(chunk.num_pages, evict, spare_beyond_quota)
+        if runs is None:
+            return None
+        drive_was_full = False
 
         def run() -> None:
+            nonlocal drive_was_full
             try:
                 files.write(runs, views)
-            except Full:
-                full.append(True)
+            except TierFull:
+                drive_was_full = True
                 raise
 
-        def end(ok: bool) -> None:
-            if ok:
+        def end(succeeded: bool) -> None:
+            if succeeded:
                 catalog.add(key, chunk, runs)
-                self._overwrites_fail = False
-            elif full and catalog is self._catalog:
-                self._withheld += [*runs, *catalog.arena.take_all()]
-                self._overwrites_fail |= overwrites
-                self._note_full()
+                self._full_drive.overwrites_fail = False
+            elif drive_was_full and catalog is self._catalog:
+                self._full_drive.after_full_write(catalog, runs, is_overwrite)
             else:
-                catalog.doomed += runs
+                catalog.runs_to_destroy += runs
 
-        return Operation(run, end)
+        return TierOperation(run, end)
 
-    def after_sync(self, then: Callable[[bool], object]) -> None:
-        self._sync_waiters.append(then)
+    def after_sync(self, on_synced: Callable[[bool], object]) -> None:
+        self._sync_callbacks.append(on_synced)
 
     def erase(self, keys: Sequence[bytes]) -> None:
         self._catalog.erase(keys)
-        if self._adopted.table:
-            self._catalog.erase([former_key for key in keys for former_key in self._adopted.former_keys(key)])
+        if self._adopted.records:
+            for key in keys:
+                self._catalog.erase(self._adopted.table.former_keys(key))
 
     def scrub(self) -> None:
-        self._give_back_withheld()
+        self._full_drive.release_withheld(self._catalog)
         self._catalog.scrub()
 
-    @property
-    def erasing(self) -> bool:
-        return self.unerased or bool(self._shrinking and self._shrinking.moving)
-
-    @property
-    def unerased(self) -> bool:
-        return self._destroying or bool(self._catalog.doomed)
-
-    def upkeep(self, durable: bool) -> Operation | None:
-        catalog, now = self._catalog, time.monotonic()
-        durable = durable or bool(self._sync_waiters)
-        if now > self._full_until:
-            self._give_back_withheld()
-            catalog.max_slots = None
-        if (step := None if durable else self._shrink()) is not None:
-            return step
-        offered = self._offers and now > self._tables_wait_until
-        if now < self._checked + CHECK_SECONDS and not (
-            self._files and (durable or catalog.changes or catalog.doomed or offered)
-        ):
+    def upkeep(self, durable: bool) -> TierOperation | None:
+        durable = durable or bool(self._sync_callbacks)
+        self._full_drive.allow_growth_if_due(self._catalog)
+        if not durable:
+            shrink_step = self._next_shrink_step()
+            if shrink_step:
+                return shrink_step
+        now = time.monotonic()
+        must_save = self._files and (durable or self._has_unsaved_work())
+        if not must_save and now < self._checked_at + CHECK_SECONDS:
             return None
-        self._checked = now
-        if self._files:
-            return self._save(self._files, catalog, durable)
-        opened: list[_Opened] = []
-        return Operation(lambda: opened.append(self._open()), lambda ok: self._install(opened.pop()) if ok else None)
+        self._checked_at = now
+        if not self._files:
+            return operation_with_result(self._opener.open, self._install)
+        return self._start_round(self._files, durable)
 
-    def _shrink(self) -> Operation | None:
+    def _has_unsaved_work(self) -> bool:
+        if self._catalog.unsaved_records or self._catalog.runs_to_destroy:
+            return True
+        return bool(self._offers) and self._full_drive.may_retry_tables
+
+    def _next_shrink_step(self) -> TierOperation | None:
         """Steps take turns with saving the catalog."""
-        if self._shrinking and self._shrinking.done:
-            self._shrinking = None
-        if not self._shrinking or not self._saved_last:
+        if self._shrinker and self._shrinker.is_done:
+            self._shrinker = None
+        if not self._shrinker or not self._saved_since_shrink_step:
             return None
-        self._saved_last = False
-        return self._shrinking.step(self.neighbours, self._adopted)
-
-    def _note_full(self) -> None:
-        if not self._full_until:
-            log.warning("kvlift: the drive of %r is full, so new chunks take the place of old ones", str(self._folder))
-        self._full_until = time.monotonic() + FULL_SECONDS
-
-    def _give_back_withheld(self) -> None:
-        self._catalog.doomed += self._withheld
-        self._withheld = []
+        self._saved_since_shrink_step = False
+        return self._shrinker.step(self.neighbours, self._adopted)
 
     def _stored_keys(self, keys: Sequence[bytes]) -> Sequence[bytes]:
-        return [*map(self._adopted.stored_key, keys)] if self._adopted.table else keys
+        if not self._adopted.records:
+            return keys
+        return list(map(self._adopted.stored_key, keys))
 
-    def _drop_vain_offers(self) -> None:
-        """Those for a space that is taken, or of which the folder has nothing."""
+    def _drop_useless_offers(self) -> None:
+        """Drop the offers for a former space that is adopted already, or of which the folder has nothing."""
         if self._files:
-            free = self._catalog.tally.chunks.keys() - self._adopted.table.keys()
-            self._offers = {former_space: space for former_space, space in self._offers.items() if former_space in free}
+            adoptable = self._catalog.tally.chunks.keys() - self._adopted.records.keys()
+            self._offers = {former: space for former, space in self._offers.items() if former in adoptable}
 
-    def _save(self, files: Files, catalog: Catalog, durable: bool) -> Operation:
-        now, offers = clock.now(), self._offers.items()
-        takers = {former_space: Taker(space, now) for former_space, space in offers} | dict(self._adopted.table)
-        tables = self.models, self._offers
-        upkeep = Upkeep(
+    def _start_round(self, files: Files, durable: bool) -> TierOperation:
+        now = clock.now()
+        adoptions = None
+        if self._offers:
+            adoptions = {former_space: AdoptionRecord(space, now) for former_space, space in self._offers.items()}
+            adoptions.update(self._adopted.records)
+        upkeep = UpkeepRound(
             files,
-            catalog.changes,
-            catalog.doomed,
-            self.models if self._unsaved_models else None,
-            takers if offers else None,
-            clock.lead,
-            durable,
-            may_make_room=time.monotonic() > self._room_made_until and tables != self._room_made_for,
-            shrinking=bool(self._shrinking),
+            records=self._catalog.unsaved_records,
+            runs_to_destroy=self._catalog.runs_to_destroy,
+            model_names=self.model_names if self._has_unsaved_names else None,
+            adoptions=adoptions,
+            clock_lead=clock.lead,
+            durable=durable,
+            may_make_room=self._full_drive.may_make_room_for((self.model_names, self._offers)),
+            is_shrinking=bool(self._shrinker),
         )
-        catalog.changes, catalog.doomed, self._unsaved_models = {}, [], False
-        self._destroying = bool(upkeep.doomed)
-        return Operation(upkeep.run, partial(self._end_save, upkeep, upkeep.takers, len(self._sync_waiters)))
+        self._catalog.unsaved_records = {}
+        self._catalog.runs_to_destroy = []
+        self._has_unsaved_names = False
+        self._is_destroying = bool(upkeep.runs_to_destroy)
+        return TierOperation(upkeep.run, partial(self._end_round, upkeep, adoptions, len(self._sync_callbacks)))
 
-    def _end_save(self, upkeep: Upkeep, takers: Mapping[bytes, Taker] | None, waiters: int, ok: bool) -> None:
-        catalog, self._destroying, self._saved_last = self._catalog, False, ok
-        self._unsaved_models |= upkeep.models is not None
+    def _end_round(
+        self, upkeep: UpkeepRound, adoptions: Mapping[bytes, AdoptionRecord] | None, num_callbacks: int, succeeded: bool
+    ) -> None:
+        """Take back what the round has left undone. Only the first `num_callbacks` were waiting when it began."""
+        catalog = self._catalog
+        self._is_destroying = False
+        self._saved_since_shrink_step = succeeded
+        self._has_unsaved_names |= upkeep.model_names is not None
         if upkeep.vanished:
             self._install(upkeep.vanished)
-            self._checked = 0
+            self._checked_at = 0
             return
-        if ok:
-            self._tell_sync_waiters(waiters, synced=True)
-        catalog.give(upkeep.destroyed)
-        catalog.changes, catalog.doomed = upkeep.records | catalog.changes, upkeep.doomed + catalog.doomed
-        # Only once it is written, so that no hit comes from a space that a crash could leave free for another taker.
-        if takers and upkeep.takers is None:
-            self._adopted = AdoptedKeys(catalog, takers)
-            self._drop_vain_offers()
-        if upkeep.index_slots is not None:
-            self._note_full()
-            catalog.limit_slots(upkeep.index_slots)
-            catalog.max_slots = upkeep.index_slots
+        if succeeded:
+            self._call_sync_callbacks(num_callbacks, synced=True)
+        catalog.free(upkeep.destroyed_runs)
+        catalog.unsaved_records = upkeep.records | catalog.unsaved_records
+        catalog.runs_to_destroy = upkeep.runs_to_destroy + catalog.runs_to_destroy
+        # Only once it is written, so that no hit comes from a space that a crash could leave free for another adopter.
+        if adoptions and upkeep.adoptions is None:
+            self._adopted = AdoptedKeys(catalog, adoptions)
+            self._drop_useless_offers()
+        if upkeep.max_slots is not None:
+            self._full_drive.after_full_index(catalog, upkeep.max_slots)
         if upkeep.tables_lack_room and upkeep.may_make_room:
-            self._make_room_for_tables(upkeep.table_pages)
+            self._full_drive.make_room_for((self.model_names, self._offers), catalog, upkeep.table_pages)
         elif upkeep.tables_lack_room:
-            self._tables_wait_until = time.monotonic() + CHECK_SECONDS
+            self._full_drive.postpone_tables()
 
-    def _make_room_for_tables(self, pages: int) -> None:
-        """Only once for the same tables: where holes can't be punched, dropping chunks frees nothing."""
-        self._room_made_until = time.monotonic() + FULL_SECONDS
-        self._room_made_for = self.models, self._offers
-        self._give_back_withheld()
-        if dropped := self._catalog.drop_oldest(pages):
-            log.warning(
-                "kvlift drops %s chunks of %r: its full drive has no room for the models' names",
-                dropped,
-                str(self._folder),
-            )
+    def _call_sync_callbacks(self, num_callbacks: int, synced: bool) -> None:
+        callbacks = self._sync_callbacks[:num_callbacks]
+        del self._sync_callbacks[:num_callbacks]
+        for on_synced in callbacks:
+            on_synced(synced)
 
-    def _tell_sync_waiters(self, count: int, synced: bool) -> None:
-        told, self._sync_waiters = self._sync_waiters[:count], self._sync_waiters[count:]
-        for then in told:
-            then(synced)
-
-    def _open_in_time(self) -> _Opened:
-        opened: list[_Opened] = [TimeoutError("it doesn't answer")]
-        (thread := threading.Thread(target=lambda: opened.append(self._open()), daemon=True)).start()
-        thread.join(OPEN_SECONDS)
-        return opened.pop()
-
-    def _open(self) -> _Opened:
-        try:
-            files = Files(self._folder)
-            # The index has room for as many records as there can be chunks, which are a page or more each.
-            pages = ((self._quota or files.automatic_quota() // self._sharers) - OTHER_FILES) // (PAGE + RECORD.size)
-            pages = min(max(pages, 1 if self._quota else max(1, files.size // PAGE)), MAX_PAGES)
-            exceeds_quota = files.confine(PAGE * pages, RECORD.size * pages)
-            catalog = Catalog(pages, files.read_records(), files.size // PAGE)
-            models = files.read_table(MODELS, dict[bytes, str]) or {}
-            return _Contents(files, catalog, models, files.read_table(ADOPTED, dict[bytes, Taker]) or {}, exceeds_quota)
-        except (OSError, ConfigError) as error:
-            # Its traceback would keep the lock.
-            error.__context__ = None
-            return error.with_traceback(None)
-
-    def _install(self, opened: _Opened) -> None:
-        self._withheld, self._shrinking = [], None
-        self._tell_sync_waiters(len(self._sync_waiters), synced=False)
+    def _install(self, opened: OpenFolder | Exception) -> None:
+        """Start to use a folder that has been opened, or go out of use because of an error."""
+        self._full_drive.withheld_runs = []
+        self._shrinker = None
+        self._call_sync_callbacks(len(self._sync_callbacks), synced=False)
         if isinstance(opened, Exception):
             reason = getattr(opened, "strerror", None) or opened
             self.problem = f"the folder {str(self._folder)!r} can't be used for now: {reason}"
-            self._files, self._catalog, table = None, Catalog(0, b"", 0), dict[bytes, Taker]()
-        else:
-            self._files, self._catalog, found, table, exceeds_quota = opened
-            clock.lead = max(clock.lead, opened.files.clock_lead)
-            if exceeds_quota:
-                self._shrinking = Shrinking(self, opened.files, opened.catalog)
-            self.models, self.problem, self._unsaved_models = found | dict(self.models), None, bool(self.models)
-        self._adopted = AdoptedKeys(self._catalog, table)
-        self._drop_vain_offers()
+            self._files = None
+            self._catalog = DiskCatalog(0, b"", 0)
+            self._adopted = AdoptedKeys(self._catalog, {})
+            return
+        self.problem = None
+        self._files = opened.files
+        self._catalog = opened.catalog
+        self._adopted = AdoptedKeys(opened.catalog, opened.adoptions)
+        self._has_unsaved_names = bool(self.model_names)
+        self.model_names = opened.model_names | dict(self.model_names)
+        clock.lead = max(clock.lead, opened.files.clock_lead)
+        if opened.exceeds_quota:
+            self._shrinker = FolderShrinker(self, opened.files, opened.catalog)
+        self._drop_useless_offers()

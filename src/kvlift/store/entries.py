@@ -1,0 +1,86 @@
+"""The index's entries, and the two ways to hold them: a client's lease and the store's own pin.
+
+An entry is plain bytes, which the garbage collector doesn't track: the chunk's packed `Place`, then its `ChunkInfo`.
+"""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from kvlift.core.places import PAGE, PLACE
+from kvlift.tiers.allocator import Run
+from kvlift.tiers.tier import ChunkInfo
+
+RUN = struct.Struct("<II")
+CHUNK_INFO = struct.Struct("<IQd")
+WHOLE_PREFIX_RATIO = 16
+"""A save in parts commits its whole prefix again each time that a sixteenth of its keys are new."""
+
+
+@dataclass(eq=False)
+class StoreLease:
+    """The store's side of a lease."""
+
+    keys: list[bytes] = field(default_factory=list)
+    """All that the client has named, stored or not, in the order of the prefix."""
+    entries: list[bytes] = field(default_factory=list)
+    """Those of the stored chunks that it holds."""
+    reserved: list[tuple[bytes, bytes]] = field(default_factory=list)
+    """The key and the entry of each chunk that the client is writing."""
+    reserved_sizes: list[int] = field(default_factory=list)
+    """In bytes."""
+    pages_before: int = 0
+    """The pages of the prefix that come before `keys`."""
+    prefetched_keys: list[bytes] = field(default_factory=list)
+    """Those that were leased while they still counted for the lower tier that they came from."""
+    _committed_pages: int = 0
+    _chunks_since_whole_prefix: int = 0
+
+    def padding(self) -> Iterator[slice]:
+        """The arena's bytes between the end of each reserved chunk and that of its last page."""
+        for (_, entry), size in zip(self.reserved, self.reserved_sizes, strict=True):
+            first_page, num_pages = runs_of(entry)[-1]
+            end = PAGE * (first_page + num_pages)
+            num_bytes = -size % PAGE
+            yield slice(end - num_bytes, end)
+
+    def take_part(self) -> "StoreLease":
+        """Move all that this lease holds to a new one, for a commit after which the save goes on.
+
+        The part names the whole prefix only now and then, or a long save would take quadratic time.
+        """
+        self._chunks_since_whole_prefix += len(self.reserved)
+        if self.entries or WHOLE_PREFIX_RATIO * self._chunks_since_whole_prefix >= len(self.keys):
+            part = StoreLease(self.keys, self.entries, self.reserved)
+            self._chunks_since_whole_prefix = 0
+        else:
+            new_keys = [key for key, _ in self.reserved]
+            part = StoreLease(new_keys, [], self.reserved, pages_before=self._committed_pages)
+        self._committed_pages += sum(pages_of(entry) for _, entry in self.reserved)
+        self.entries = []
+        self.reserved = []
+        self.reserved_sizes = []
+        return part
+
+
+class ChunkPin:
+    """Keeps a chunk's pages from reuse while a lower tier reads or writes them."""
+
+    def __init__(self, key: bytes, entry: bytes) -> None:
+        self.key = key
+        self.entry = entry
+        self.chunk = chunk_of(entry)
+        self.runs = runs_of(entry)
+
+
+def runs_of(entry: bytes) -> list[Run]:
+    # A place is padded with runs of no pages.
+    return [run for run in RUN.iter_unpack(entry[: PLACE.size]) if run[1]]
+
+
+def pages_of(entry: bytes) -> int:
+    return int(CHUNK_INFO.unpack_from(entry, PLACE.size)[0])
+
+
+def chunk_of(entry: bytes) -> ChunkInfo:
+    return ChunkInfo(*CHUNK_INFO.unpack_from(entry, PLACE.size))

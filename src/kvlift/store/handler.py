@@ -1,0 +1,180 @@
+"""What the store does for each request of the protocol. `kvlift.protocol` says what each one means."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+from typing import NamedTuple
+
+from kvlift import protocol
+from kvlift.core.keys import MAX_KEYS
+from kvlift.core.places import PAGE, PLACE
+from kvlift.core.status import StoreChanges
+from kvlift.store.client_registry import ClientRegistry
+from kvlift.store.connection import ClientConnection
+from kvlift.store.entries import StoreLease
+from kvlift.store.nodes import NumaAllocator
+from kvlift.store.reports import store_contents, store_gauges
+from kvlift.store.tiering import TieringManager
+
+SPIN_SECONDS = 0.001
+"""A job that takes a lease is back within moments, with the link waiting. Polling saves waking up for it."""
+
+
+class ProtocolViolation(Exception):
+    """A client broke the protocol, which costs it the connection."""
+
+
+class DeferredReply(NamedTuple):
+    client: ClientConnection
+    make_reply: Callable[[], object]
+
+
+class EvictionLog:
+    """For each client that has asked: the keys that have left host memory since it last did."""
+
+    def __init__(self) -> None:
+        self._keys_by_client: dict[ClientConnection, list[bytes]] = {}
+
+    def subscribe(self, client: ClientConnection) -> None:
+        self._keys_by_client[client] = []
+
+    def unsubscribe(self, client: ClientConnection) -> list[bytes] | None:
+        """Return the client's keys. None if it had not subscribed, or if they were too many."""
+        return self._keys_by_client.pop(client, None)
+
+    def add(self, key: bytes) -> None:
+        for client, keys in [*self._keys_by_client.items()]:
+            keys.append(key)
+            if len(keys) > MAX_KEYS:
+                del self._keys_by_client[client]
+
+
+class RequestHandler:
+    def __init__(self, tiering: TieringManager, evictions: EvictionLog, numa_allocator: NumaAllocator | None) -> None:
+        self.spin_until = 0.0
+        """Until then another request is expected at any moment, so the server should not sleep."""
+        self.due_replies: list[DeferredReply] = []
+        """The server sends these at the end of its turn."""
+        self.next_turn_replies: list[DeferredReply] = []
+        """These become due when the server's next turn begins."""
+        self._tiering = tiering
+        self._evictions = evictions
+        self._numa_allocator = numa_allocator
+        self._registry = ClientRegistry(tiering, numa_allocator)
+        self._lease_ids = count()
+
+    def handle(self, client: ClientConnection, request: protocol.AnyRequest) -> object:
+        """Return the reply. None if the request has none, or if it is deferred and the client `awaits_reply`."""
+        tiering = self._tiering
+        leases = client.leases
+        if client.operator_only and not isinstance(request, protocol.OperatorRequest):
+            raise ProtocolViolation
+        if isinstance(request, protocol.PrepareRequest | protocol.LeaseRequest):
+            self.spin_until = time.monotonic() + SPIN_SECONDS
+        if self._numa_allocator:
+            self._numa_allocator.client_node = client.node
+        match request:
+            case protocol.LookupRequest():
+                return self._lookup(client, request)
+            case protocol.LeaseRequest() | protocol.FetchRequest():
+                return self._lease(client, request)
+            case protocol.ReserveRequest(lease_id, keys, sizes) if lease_id in leases and len(keys) == len(sizes):
+                return self._reserve(leases[lease_id], request)
+            case protocol.ReleaseRequest(lease_id, loaded) if lease_id in leases:
+                tiering.release(leases.pop(lease_id), loaded)
+            case protocol.CommitRequest(lease_id, patient, goes_on) if lease_id in leases:
+                lease = leases[lease_id]
+                if not goes_on:
+                    del leases[lease_id]
+                tiering.commit(lease, patient, goes_on)
+            case protocol.PrepareRequest(num_bytes):
+                tiering.write_ahead_of_eviction(num_bytes // PAGE)
+                tiering.index.make_room(num_bytes)
+            case protocol.TouchRequest(keys, finished):
+                tiering.touch(keys, finished)
+            case protocol.PromiseRequest(keys, context):
+                tiering.promise(keys, context)
+            case protocol.DiscardRequest(key):
+                tiering.eraser.discard(key)
+            case protocol.GaugesRequest():
+                return store_gauges(tiering)
+            case protocol.ChangesRequest(wants_evictions):
+                # An idle engine asks no more, so first hear the releases that its workers sent since this turn began.
+                client.awaits_reply = True
+                self.next_turn_replies.append(DeferredReply(client, partial(self._changes, client, wants_evictions)))
+            case protocol.ModelNameRequest():
+                self._registry.set_model(client, request)
+            case protocol.AdoptRequest(offers):
+                return tiering.adopt(offers)
+            case protocol.IntroduceRequest():
+                self._registry.introduce(client, request)
+            case protocol.CountersRequest(counters):
+                self._registry.add_counters(client, counters)
+            case protocol.ActivityRequest():
+                return self._registry.activity()
+            case protocol.FlushRequest(leaving):
+                return tiering.flush(leaving)
+            case protocol.FlushStatusRequest(ticket):
+                succeeded = tiering.flushes.succeeded(ticket)
+                return [] if succeeded is None else [succeeded]
+            case protocol.ClearRequest(model, aliases):
+                models = None if model is None else [model, *aliases]
+                return tiering.eraser.clear(models)
+            case protocol.ContentsRequest():
+                return store_contents(tiering)
+            case _:
+                raise ProtocolViolation
+        return None
+
+    def forget(self, client: ClientConnection) -> None:
+        """Call when a client's connection has ended."""
+        self._registry.remove(client)
+        self._evictions.unsubscribe(client)
+
+    def _lookup(self, client: ClientConnection, request: protocol.LookupRequest) -> bytes | None:
+        lookup = self._tiering.lookup
+        if lookup.has_shared_tier:
+            reply = DeferredReply(client, partial(lookup.tier_flags, request.keys))
+            if lookup.ask_shared_tier(request.keys, partial(self.due_replies.append, reply)):
+                client.awaits_reply = True
+                return None
+        return lookup.tier_flags(request.keys)
+
+    def _lease(
+        self, client: ClientConnection, request: protocol.LeaseRequest | protocol.FetchRequest
+    ) -> protocol.LeaseReply:
+        lease_id = request.extends
+        if not client.may_lease(is_new_lease=lease_id is None):
+            return protocol.LeaseReply(None)
+        if lease_id is None:
+            lease_id = next(self._lease_ids)
+            client.leases[lease_id] = StoreLease()
+        elif lease_id not in client.leases:
+            raise ProtocolViolation
+        lease = client.leases[lease_id]
+        keys = request.keys
+        is_gone = False
+        if isinstance(request, protocol.FetchRequest):
+            places, is_gone = self._tiering.fetch(lease, keys, request.context)
+            keys = keys[: len(places) // PLACE.size]
+        else:
+            places = self._tiering.index.lease(lease, keys)
+        prefetched = self._tiering.lookup.prefetched_among(keys)
+        lease.prefetched_keys += [keys[position] for position in prefetched]
+        return protocol.LeaseReply(lease_id, places, prefetched, is_gone)
+
+    def _reserve(self, lease: StoreLease, request: protocol.ReserveRequest) -> protocol.ReserveReply:
+        index = self._tiering.index
+        # Each chunk is rounded up by less than a page.
+        max_pages = sum(request.sizes) // PAGE + len(request.sizes)
+        self._tiering.write_ahead_of_eviction(max_pages)
+        places = index.reserve(lease, request.keys, request.sizes, request.kv_bytes)
+        is_busy = index.num_leases > 1 or index.num_pins > 0
+        return protocol.ReserveReply(places, is_busy, self._tiering.spills)
+
+    def _changes(self, client: ClientConnection, wants_evictions: bool) -> StoreChanges:
+        evicted_keys = self._evictions.unsubscribe(client)
+        if wants_evictions:
+            self._evictions.subscribe(client)
+        return StoreChanges(store_gauges(self._tiering), evicted_keys)
