@@ -138,8 +138,8 @@ class Stranger:
 class InlineQueue(executor.OperationQueue):
     """Without threads, an input always takes the same path, and much less time."""
 
-    def submit(self, *task):
-        super().submit(*task)
+    def submit(self, *task, **keywords):
+        super().submit(*task, **keywords)
         self._run(self._todo.get())
 
     def _work(self):

@@ -4,8 +4,11 @@ import threading
 
 import pytest
 
-from kvlift.core.context import NO_REQUEST
+from kvlift.core.context import NO_REQUEST, RequestContext
+from kvlift.protocol import FetchRequest, LookupRequest, PromiseRequest
+from kvlift.store.connection import ClientConnection
 from kvlift.store.entries import StoreLease
+from kvlift.store.handler import EvictionLog, RequestHandler
 from kvlift.store.tiering import TieringManager
 from kvlift.tiers import executor, operation_queue
 from kvlift.tiers.tier import ChunkInfo, ChunkMissing, TierOperation
@@ -98,6 +101,26 @@ def test_a_load_waits_out_a_stall_of_the_master_and_asks_again(rig, monkeypatch)
     eventually(lambda: gone.append(is_gone()) or pool.keys)
     assert not any(gone)
     assert (pool.finds, tiering.executors[-1].num_errors) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("request_type", "queue"), [(LookupRequest, "lookups"), (FetchRequest, "lookups"), (PromiseRequest, "reads")]
+)
+def test_the_log_names_the_request_whose_timeout_pauses_a_tier(rig, monkeypatch, caplog, request_type, queue):
+    pool, _, tiering = rig
+
+    def time_out():
+        raise TimeoutError("no answer")
+
+    monkeypatch.setattr(pool, "find", lambda *_: TierOperation(time_out))
+    monkeypatch.setattr(pool, "read", lambda *_: TierOperation(time_out))
+    monkeypatch.setattr(pool, "touch", lambda _: None, raising=False)
+    if queue == "reads":
+        pool.keys.update(KEYS)
+    request = request_type(KEYS, context=RequestContext("chat\n7"))
+    RequestHandler(tiering, EvictionLog(), None).handle(ClientConnection(None, operator_only=False), request)
+    eventually(lambda: tiering.poll() or caplog.messages)
+    assert caplog.messages == [f"kvlift pauses its cluster {queue}: no answer (for request 'chat\\n7')"]
 
 
 def test_a_load_does_not_wait_for_a_pool_that_cant_be_read(rig):

@@ -136,7 +136,7 @@ class RequestHandler:
         lookup = self._tiering.lookup
         if lookup.has_shared_tier:
             reply = DeferredReply(client, partial(lookup.tier_flags, request.keys))
-            if lookup.ask_shared_tier(request.keys, partial(self.due_replies.append, reply)):
+            if lookup.ask_shared_tier(request.keys, request.context, partial(self.due_replies.append, reply)):
                 client.awaits_reply = True
                 return None
         return lookup.tier_flags(request.keys)

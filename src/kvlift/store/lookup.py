@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from kvlift.core.context import RequestContext
 from kvlift.core.tiers import ABSENT, TIER_FLAGS
 from kvlift.store.index import HostIndex
 from kvlift.store.prefetcher import Prefetcher
@@ -42,11 +43,11 @@ class TierLookup:
                     flags[position] = tier_flag
         return bytes(flags)
 
-    def ask_shared_tier(self, keys: Sequence[bytes], on_answer: Callable[[], object]) -> bool:
+    def ask_shared_tier(self, keys: Sequence[bytes], context: RequestContext, on_answer: Callable[[], object]) -> bool:
         """Ask about the chunks that this host lacks. If it returns True, `tier_flags` should wait for `on_answer`."""
         if not self._shared_executor:
             return False
-        return self._shared_executor.find(self._not_on_this_host(keys), on_answer)
+        return self._shared_executor.find(self._not_on_this_host(keys), context, on_answer)
 
     def prefetched_among(self, keys: Sequence[bytes]) -> dict[int, int]:
         """For each chunk that was prefetched and not yet loaded: its position, and the flag of its tier."""
@@ -55,7 +56,7 @@ class TierLookup:
             return {}
         return {position: TIER_FLAGS[source_tiers[key]] for position, key in enumerate(keys) if key in source_tiers}
 
-    def may_arrive(self, keys: Sequence[bytes]) -> bool:
+    def may_arrive(self, keys: Sequence[bytes], context: RequestContext) -> bool:
         """Whether the first of a load's chunks, which is not in host memory, is worth waiting for."""
         if self._prefetcher.is_coming(keys[0]):
             return True
@@ -66,7 +67,7 @@ class TierLookup:
         if not absent_keys or absent_keys[0] != keys[0]:
             # A disk's pause ends by the clock, so the first chunk may have come within reach just now.
             return True
-        return self._shared_executor.inquire(absent_keys)
+        return self._shared_executor.inquire(absent_keys, context)
 
     def _not_on_this_host(self, keys: Sequence[bytes]) -> list[bytes]:
         host_keys = self._index.keys

@@ -94,7 +94,9 @@ class Prefetcher:
         self.reading_pages += pin.chunk.num_pages
         operation = TierOperation(partial(_read_and_verify, read.run, views, pin.key), read.end)
         operation = self._activity.timed(operation, f"{executor.tier.name}_read", PAGE * pin.chunk.num_pages)
-        executor.reads.submit(operation, partial(self._after_read, executor, pin), partial(self._index.unpin, pin))
+        on_answer = partial(self._after_read, executor, pin)
+        on_release = partial(self._index.unpin, pin)
+        executor.reads.submit(operation, on_answer, on_release, context)
 
     def _after_read(self, executor: TierExecutor, pin: ChunkPin, error: Exception | None) -> None:
         tier = executor.tier

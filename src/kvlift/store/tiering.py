@@ -140,7 +140,7 @@ class TieringManager:
         self._prefetch(keys[num_ready:], context, for_load=True)
         if num_ready:
             return places, False
-        is_gone = not keys or not self.lookup.may_arrive(keys)
+        is_gone = not keys or not self.lookup.may_arrive(keys, context)
         return places, is_gone
 
     def release(self, lease: StoreLease, loaded: bool) -> None:

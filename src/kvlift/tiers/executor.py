@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from kvlift.core.context import RequestContext
 from kvlift.tiers.operation_queue import OperationCancelled, OperationQueue
 from kvlift.tiers.tier import SharedTier, Tier, UpkeepUnfinished
 
@@ -108,17 +109,17 @@ class SharedTierExecutor(TierExecutor):
     def serves_lookups(self) -> bool:
         return self.is_readable and self._lookups.is_working
 
-    def find(self, keys: Sequence[bytes], on_answer: Callable[[], object]) -> bool:
+    def find(self, keys: Sequence[bytes], context: RequestContext, on_answer: Callable[[], object]) -> bool:
         """Ask about these chunks, and call `on_answer` by the deadline. False if there is nothing to wait for."""
         if not self._can_ask:
             return False
         operation = self.tier.find(keys)
         if not operation:
             return False
-        self._lookups.submit(operation, lambda _: on_answer())
+        self._lookups.submit(operation, lambda _: on_answer(), context=context)
         return True
 
-    def inquire(self, keys: Sequence[bytes]) -> bool:
+    def inquire(self, keys: Sequence[bytes], context: RequestContext) -> bool:
         """Ask about these chunks for a load that polls for the first. Return whether the answer is still to come."""
         first_key = keys[0]
         now = time.monotonic()
@@ -132,7 +133,7 @@ class SharedTierExecutor(TierExecutor):
         operation = self.tier.find(keys)
         if not operation:
             return False
-        self._lookups.submit(operation, partial(self._after_inquiry, first_key))
+        self._lookups.submit(operation, partial(self._after_inquiry, first_key), context=context)
         self._inquired_at[first_key] = now
         self._unanswered.add(first_key)
         return True

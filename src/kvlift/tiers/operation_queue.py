@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
+from kvlift.core.context import NO_REQUEST, RequestContext
 from kvlift.tiers.tier import ChunkDamaged, ChunkMissing, TierFull, TierOperation, UpkeepUnfinished
 
 FAILURES_TO_OPEN = 3
@@ -29,6 +30,7 @@ class _QueuedOperation:
     on_answer: Callable[[Exception | None], object] | None
     """None once it has been called."""
     on_release: Callable[[], object]
+    context: RequestContext
     queued_at: float = field(default_factory=time.monotonic)
     started_at: float | None = None
     start_lock: threading.Lock = field(default_factory=threading.Lock)
@@ -90,9 +92,13 @@ class OperationQueue:
         operation: TierOperation,
         on_answer: Callable[[Exception | None], object],
         on_release: Callable[[], object] = lambda: None,
+        context: RequestContext = NO_REQUEST,
     ) -> None:
-        """`on_answer` is called by the deadline. `on_release` follows once no thread can touch the chunk's memory."""
-        task = _QueuedOperation(operation, on_answer, on_release)
+        """`on_answer` is called by the deadline. `on_release` follows once no thread can touch the chunk's memory.
+
+        If the operation's failure pauses the queue, the log names the request of `context`.
+        """
+        task = _QueuedOperation(operation, on_answer, on_release, context)
         self._tasks.add(task)
         self._todo.put(task)
 
@@ -111,7 +117,7 @@ class OperationQueue:
             task = self._done.get()
             self._last_done_at = now
             if task.on_answer:
-                self._update_breaker(task.error)
+                self._update_breaker(task.error, task.context)
             else:
                 self._num_abandoned -= 1
             self._end(task, task.error)
@@ -124,7 +130,7 @@ class OperationQueue:
             if now <= waiting_since + self._deadline_seconds:
                 continue
             timeout = TimeoutError(f"no answer in {self._deadline_seconds:g} seconds")
-            self._update_breaker(timeout)
+            self._update_breaker(timeout, task.context)
             if task.start_lock.acquire(blocking=False):
                 self._end(task, OperationCancelled())
             else:
@@ -136,7 +142,7 @@ class OperationQueue:
             if task.start_lock.acquire(blocking=False):
                 self._end(task, OperationCancelled())
 
-    def _update_breaker(self, error: Exception | None) -> None:
+    def _update_breaker(self, error: Exception | None, context: RequestContext) -> None:
         if error is None or isinstance(error, ChunkDamaged | ChunkMissing | TierFull | UpkeepUnfinished):
             if isinstance(error, TierFull):
                 self.num_errors += 1
@@ -148,7 +154,8 @@ class OperationQueue:
         if self._failures_in_a_row < FAILURES_TO_OPEN:
             return
         if not self._paused_until or time.monotonic() > self._paused_until + OUTAGE_GAP_SECONDS:
-            log.warning("kvlift pauses its %s: %s", self._title, error)
+            request = f" (for request {context.request_id!r})" if context.request_id else ""
+            log.warning("kvlift pauses its %s: %s%s", self._title, error, request)
         self._paused_until = time.monotonic() + OPEN_SECONDS
 
     def _end(self, task: _QueuedOperation, error: Exception | None) -> None:
