@@ -5,20 +5,20 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from tests.integration.test_ranks import Host, share
+from tests.integration.test_ranks import Host, shard
 from tests.real_mooncake.servers import MIB
 from tests.support.kv import bits, gaussian
 
 
-@pytest.mark.parametrize(("shards", "copies"), [([0, 0, 0, 0], 1), ([0, 1, 2, 3], 4)])
-def test_equal_shards_are_in_the_pool_once(cluster, shards, copies):
+@pytest.mark.parametrize(("parts", "copies"), [([0, 0, 0, 0], 1), ([0, 1, 2, 3], 4)])
+def test_equal_shards_are_in_the_pool_once(cluster, parts, copies):
     """Case 18."""
-    saved = [gaussian((2, 32, 1, 32, 576), seed=shard) for shard in shards]
+    saved = [gaussian((2, 32, 1, 32, 576), seed=part) for part in parts]
     loaded = [*map(torch.zeros_like, saved)]
 
     def engine(name, tensors):
-        shares = [[share(tensors[n], shard, shards.index(shard) == n)] for n, shard in enumerate(shards)]
-        return Host(stack, shares, name, **cluster.settings(cluster_segment_size=32 * MIB))
+        shards = [[shard(tensors[n], part, parts.index(part) == n)] for n, part in enumerate(parts)]
+        return Host(stack, shards, name, **cluster.settings(cluster_segment_size=32 * MIB))
 
     with ExitStack() as stack:
         saver, loader = engine("saver", saved), engine("loader", loaded)
