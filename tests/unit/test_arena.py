@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from kvlift.core.places import MAX_RUNS, PAGE, PLACE
 from kvlift.store.entries import StoreLease
 from kvlift.store.index import HostIndex
-from kvlift.tiers.allocator import PageAllocator
+from kvlift.tiers.allocator import RunAllocator
 
 
 def pages_of(runs):
@@ -15,7 +15,7 @@ def pages_of(runs):
 
 @given(st.lists(st.integers(-40, 30).filter(bool), max_size=120))
 def test_runs_never_overlap_and_free_pages_join_up_again(steps):
-    arena, taken = PageAllocator(200), []
+    arena, taken = RunAllocator(200), []
     for step in steps:
         used = pages_of(run for runs in taken for run in runs)
         assert arena.free_pages == 200 - len(used)

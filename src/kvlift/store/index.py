@@ -14,7 +14,7 @@ from kvlift.eviction import Order, Verdict
 from kvlift.store.entries import CHUNK_INFO, RUN, ChunkPin, StoreLease, chunk_of, pages_of, runs_of
 from kvlift.store.nodes import NumaAllocator
 from kvlift.store.zeroer import PageZeroer
-from kvlift.tiers.allocator import PageAllocator, Run
+from kvlift.tiers.allocator import Run, RunAllocator
 from kvlift.tiers.clock import clock as age_clock
 from kvlift.tiers.tier import ChunkInfo, SpaceTally
 
@@ -31,7 +31,7 @@ class HostIndex:
         zero_run: Callable[[Run], object] = lambda _: None,
     ) -> None:
         """`capacity` is in bytes. `on_discard` gets the key of each chunk that is evicted or erased."""
-        self._allocator = numa_allocator or PageAllocator(capacity // PAGE)
+        self._allocator = numa_allocator or RunAllocator(capacity // PAGE)
         self._numa_allocator = numa_allocator
         self._clock = clock
         self._on_discard = on_discard

@@ -13,7 +13,7 @@ from typing import Self
 from kvlift.core.places import PAGE
 from kvlift.core.status import NodeStatus
 from kvlift.host import numa
-from kvlift.tiers.allocator import PageAllocator, Run
+from kvlift.tiers.allocator import Run, RunAllocator
 from kvlift.units import GIB, MIB
 
 MIN_NODE_BYTES = GIB + 2 * MIB
@@ -50,11 +50,11 @@ class NumaAllocator:
         """The node of the client that is being served."""
         self._latest_node = nodes[0].id
         self._pages_by_node: dict[int, range] = {}
-        self._allocator_by_node: dict[int, PageAllocator] = {}
+        self._allocator_by_node: dict[int, RunAllocator] = {}
         for node, pages in zip(nodes, _page_ranges(nodes, capacity), strict=True):
             self._pages_by_node[node.id] = pages
             # With the pages before the node's marked as used, each allocator counts from the arena's start.
-            self._allocator_by_node[node.id] = PageAllocator(pages.stop, used=[(0, pages.start)])
+            self._allocator_by_node[node.id] = RunAllocator(pages.stop, used=[(0, pages.start)])
 
     @classmethod
     def split(cls, nodes: Sequence[numa.Node], arena: memoryview) -> Self | None:

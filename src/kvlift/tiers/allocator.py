@@ -14,7 +14,7 @@ Run = tuple[int, int]
 """Consecutive pages: (first page, number of pages). A run of free pages is a hole."""
 
 
-class PageAllocator:
+class RunAllocator:
     def __init__(self, capacity_pages: int, used: Iterable[Run] = ()) -> None:
         """`used` are the runs that are allocated from the start, in ascending order."""
         self.capacity_pages = capacity_pages

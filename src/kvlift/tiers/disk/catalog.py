@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import islice
 
 from kvlift.eviction import Order
-from kvlift.tiers.allocator import PageAllocator, Run
+from kvlift.tiers.allocator import Run, RunAllocator
 from kvlift.tiers.clock import clock
 from kvlift.tiers.disk.records import (
     BODY_OFFSET,
@@ -50,9 +50,9 @@ class DiskCatalog:
         self._free_slots = parsed.free_slots
         self._free_pages_may_hold_kv = True
         used_runs = self._drop_bad_entries(written_pages)
-        self.allocator = PageAllocator(capacity_pages, _parts_before(capacity_pages, used_runs))
+        self.allocator = RunAllocator(capacity_pages, _parts_before(capacity_pages, used_runs))
         if written_pages > capacity_pages:
-            holes = PageAllocator(written_pages, used_runs).holes()
+            holes = RunAllocator(written_pages, used_runs).holes()
             self.runs_to_destroy += _parts_beyond(capacity_pages, holes)
         for key in self.entries:
             self.tally.add(key, self.describe(key).num_pages)
