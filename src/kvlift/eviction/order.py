@@ -12,82 +12,109 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 Key = TypeVar("Key", bytes, int)
 
+_Rank = tuple[float, int]
+"""Minus the fraction of its TTL for which a key has been idle, and then that TTL. The lowest rank is evicted first."""
+
 
 class Verdict(NamedTuple):
+    """The TTLs that a policy gives one request's prefix."""
+
     now: int = 0
-    usual: int = 1
-    """The lifetime of chunks that were given none: what LRU would give all."""
-    lifetimes: Sequence[tuple[int, int]] = ()
-    """For the prefix from its head on: so many keys, and how long they are worth keeping."""
+    default_ttl: int = 1
+    """The TTL of chunks that were given none. It is how long LRU would keep every chunk."""
+    ttls: Sequence[tuple[int, int]] = ()
+    """The prefix from its head on, as pairs of a number of keys and their TTL."""
     trusted: bool = True
-    """If not, all lifetimes count as equal until a later verdict is."""
+    """If False, the order treats all TTLs as equal, which is LRU, until a later request sets this again."""
 
 
 class Policy(Protocol):
     def judge(self, prefix: Sequence[bytes], capacity: int) -> Verdict:
-        """Called once for each request, with all its keys, stored or not. There is room for `capacity` chunks."""
+        """Give a request's keys their TTLs, in a cache with room for `capacity` chunks.
+
+        It is called once for each request, with all its keys, stored or not.
+        """
 
 
-class LRU:
-    """It has no opinion, which leaves an `Order` as it is."""
+class LRUPolicy:
+    """Gives no TTLs, which leaves an `Order` sorted by last use."""
 
     def judge(self, prefix: Sequence[bytes], capacity: int) -> Verdict:
         return Verdict()
 
 
 class Order(Generic[Key]):
-    """First goes the chunk that has been idle for the largest part of its lifetime, and of one prefix the tail.
+    """Evicts first the chunk that has been idle for the largest fraction of its TTL, and of one prefix the tail.
 
-    Lifetimes are only compared, so the cache is always full whatever they add up to. Where all are equal, that is LRU.
+    TTLs are only compared, so the cache is always full whatever they add up to. Where all are equal, that is LRU.
     """
 
     def __init__(self) -> None:
-        self._now, self._usual, self._trusted = 0, 1, True
-        # Each queue has the time of each key's last use, the oldest first.
-        self._plain: OrderedDict[Key, int] = OrderedDict()
-        self._queues: defaultdict[int, OrderedDict[Key, int]] = defaultdict(OrderedDict)
-        self._lifetimes: dict[Key, int] = {}
+        self._now = 0
+        self._default_ttl = 1
+        self._uses_ttls = True
+        # Each queue maps its keys to the time of their last use, and has the oldest first.
+        self._default_queue: OrderedDict[Key, int] = OrderedDict()
+        self._queues_by_ttl: defaultdict[int, OrderedDict[Key, int]] = defaultdict(OrderedDict)
+        self._ttl_by_key: dict[Key, int] = {}
+        """For the keys that are not in the default queue."""
 
     def touch(self, prefix: Sequence[Key]) -> None:
-        """These stored chunks, given head first, are in use. New ones are admitted. All get the usual lifetime."""
-        plain, lifetimes, queues, now = self._plain, self._lifetimes, self._queues, self._now
-        for key in filter(lifetimes.__contains__, prefix) if lifetimes else ():
-            del queues[lifetimes.pop(key)][key]
+        """Mark these stored chunks, given head first, as in use. New ones are admitted. All get the default TTL."""
+        default_queue = self._default_queue
+        queues_by_ttl = self._queues_by_ttl
+        ttl_by_key = self._ttl_by_key
+        now = self._now
+        if ttl_by_key:
+            for key in filter(ttl_by_key.__contains__, prefix):
+                del queues_by_ttl[ttl_by_key.pop(key)][key]
         for key in reversed(prefix):
-            plain[key] = now
-            plain.move_to_end(key)
+            default_queue[key] = now
+            default_queue.move_to_end(key)
 
-    def settle(self, prefix: Sequence[Key], verdict: Verdict) -> None:
-        """A request has ended. Those of its keys that aren't stored are passed over."""
-        self._now, self._usual, stretches, self._trusted = verdict
-        plain, lifetimes, queues, now = self._plain, self._lifetimes, self._queues, self._now
-        end = sum(keys for keys, _ in stretches)
-        for keys, lifetime in reversed(stretches):
-            queue = queues[lifetime]
-            for key in reversed(prefix[end - keys : end]):
-                if plain.pop(key, None) is None:
-                    if key not in lifetimes:
+    def settle(self, prefix: Sequence[Key], prefix_ttls: Verdict) -> None:
+        """Give the keys of a request that has ended their TTLs. Keys that aren't stored are passed over."""
+        now, self._default_ttl, ttls, self._uses_ttls = prefix_ttls
+        self._now = now
+        default_queue = self._default_queue
+        queues_by_ttl = self._queues_by_ttl
+        ttl_by_key = self._ttl_by_key
+        end = sum(map(itemgetter(0), ttls))
+        for num_keys, ttl in reversed(ttls):
+            queue = queues_by_ttl[ttl]
+            for key in reversed(prefix[end - num_keys : end]):
+                if default_queue.pop(key, None) is None:
+                    if key not in ttl_by_key:
                         continue
-                    del queues[lifetimes[key]][key]
-                lifetimes[key], queue[key] = lifetime, now
-            end -= keys
-        # An empty queue keeps the memory of its longest.
-        for lifetime in [lifetime for lifetime, queue in queues.items() if not queue]:
-            del queues[lifetime]
+                    del queues_by_ttl[ttl_by_key[key]][key]
+                ttl_by_key[key] = ttl
+                queue[key] = now
+            end -= num_keys
+        # An empty queue would hold on to as much memory as it took at its longest.
+        unused_ttls = [ttl for ttl, queue in queues_by_ttl.items() if not queue]
+        for ttl in unused_ttls:
+            del queues_by_ttl[ttl]
 
     def forget(self, key: Key) -> None:
-        lifetime = self._lifetimes.pop(key, None)
-        del (self._plain if lifetime is None else self._queues[lifetime])[key]
+        ttl = self._ttl_by_key.pop(key, None)
+        if ttl is None:
+            del self._default_queue[key]
+        else:
+            del self._queues_by_ttl[ttl][key]
 
     def victims(self) -> Iterator[Key]:
-        """All chunks, the least valuable first. Invalid after any other call."""
-        if not self._lifetimes:
-            return iter(self._plain)
-        judged = [self._spent(lifetime, queue) for lifetime, queue in self._queues.items() if queue]
-        runs = merge(self._spent(self._usual, self._plain), *judged, key=itemgetter(0))
-        return chain.from_iterable(map(itemgetter(1), runs))
+        """Iterate over all chunks, the least valuable first. Any other call makes the iterator invalid."""
+        if not self._ttl_by_key:
+            return iter(self._default_queue)
+        ranked_queues = [self._ranked(queue, ttl) for ttl, queue in self._queues_by_ttl.items() if queue]
+        ranked_default = self._ranked(self._default_queue, self._default_ttl)
+        ranked_groups = merge(ranked_default, *ranked_queues, key=itemgetter(0))
+        return chain.from_iterable(map(itemgetter(1), ranked_groups))
 
-    def _spent(self, lifetime: int, queue: OrderedDict[Key, int]) -> Iterator[tuple[tuple[float, int], Iterator[Key]]]:
-        """Keys that were used together come as one, so that merging costs by the request and not by the chunk."""
-        end, scale = self._now + 1, lifetime if self._trusted else 1
-        return ((((used - end) / scale, lifetime), keys) for used, keys in groupby(queue, queue.__getitem__))
+    def _ranked(self, queue: OrderedDict[Key, int], ttl: int) -> Iterator[tuple[_Rank, Iterator[Key]]]:
+        """Yield the keys that were used together as one group, so that merging costs by request and not by chunk."""
+        next_time = self._now + 1
+        effective_ttl = ttl if self._uses_ttls else 1
+        for last_use_time, keys in groupby(queue, queue.__getitem__):
+            rank = ((last_use_time - next_time) / effective_ttl, ttl)
+            yield rank, keys
