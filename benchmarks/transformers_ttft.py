@@ -14,46 +14,41 @@ from statistics import median
 
 import torch
 import transformers
+from engine_vllm import LLAMA_8B
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from kvlift.engines.transformers import PrefixCache
-from kvlift.engines.transformers.trial import kept_in_place, prefill, repeatable, reply
+from kvlift.engines.transformers.reference_run import kept_in_place, prefill, repeatable, timed_reply
 
-LLAMA_3_8B = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 500000.0},
-    "eos_token_id": None,
-}
-TINY = LLAMA_3_8B | {"vocab_size": 512, "hidden_size": 512, "intermediate_size": 256, "num_hidden_layers": 2}
+# Without an end token, every reply has the same length.
+FULL_SIZE = LLAMA_8B | {"eos_token_id": None}
+TINY = FULL_SIZE | {"vocab_size": 512, "hidden_size": 512, "intermediate_size": 256, "num_hidden_layers": 2}
 RUNS = 3
 NEW_TOKENS = 4
 
 
 def measure(model, cache, length):
     prompt = torch.randint(model.config.vocab_size, (1, length), device=model.device)
-    cold, restored = [], []
+    cold = []
+    restored = []
     for run in range(1 + RUNS):  # The first is the warm-up. A new salt makes each begin cold.
-        cold.append(reply(cache.generate, prompt, NEW_TOKENS, salt=f"run {run}"))
+        cold.append(timed_reply(cache.generate, prompt, NEW_TOKENS, salt=f"run {run}"))
         if cache.last.tokens:
             sys.exit(f"a cold run restored {cache.last}")
-        restored.append(reply(cache.generate, prompt, NEW_TOKENS, salt=f"run {run}"))
+        restored.append(timed_reply(cache.generate, prompt, NEW_TOKENS, salt=f"run {run}"))
         hit = cache.last.tokens
         if not hit or cache.last.by_tier != {"host": hit} or hit < length - 256:
             sys.exit(f"of {length} tokens, only {cache.last} came back: {cache.stats()}")
 
     kv = prefill(model, prompt)
-    kept = [reply(kept_in_place(model, kv, hit), prompt, NEW_TOKENS) for _ in range(1 + RUNS)]
+    kept = [timed_reply(kept_in_place(model, kv, hit), prompt, NEW_TOKENS) for _ in range(1 + RUNS)]
     # Timed with torch's own choice of attention, and compared with one that repeats.
     with repeatable():
         kv = prefill(model, prompt)
-        reference, again = (reply(kept_in_place(model, kv, hit), prompt, NEW_TOKENS) for _ in range(2))
-        _, checked = (reply(cache.generate, prompt, NEW_TOKENS, salt="check") for _ in range(2))
+        reference = timed_reply(kept_in_place(model, kv, hit), prompt, NEW_TOKENS)
+        second_reference = timed_reply(kept_in_place(model, kv, hit), prompt, NEW_TOKENS)
+        timed_reply(cache.generate, prompt, NEW_TOKENS, salt="check")  # This one is cold, and saves the KV.
+        checked = timed_reply(cache.generate, prompt, NEW_TOKENS, salt="check")
     stats = cache.stats()
     return {
         "prompt_tokens": length,
@@ -62,7 +57,7 @@ def measure(model, cache, length):
         "ttft_restored_s": median(run.ttft_s for run in restored[1:]),
         "ttft_kept_in_place_s": median(run.ttft_s for run in kept[1:]),
         "identical": cache.last.by_tier == {"host": hit} and checked.equals(reference),
-        "reference_repeats": again.equals(reference),
+        "reference_repeats": second_reference.equals(reference),
         "packing_ratio": stats.kv_bytes / stats.stored_bytes,
     }
 
@@ -76,18 +71,26 @@ def main():
     device = torch.device(args.device)
     if device.type == "cuda" and not torch.cuda.is_available():
         sys.exit("no GPU found; rehearse with --device cpu --tiny")
-    shape, lengths, host_size = (TINY, (512, 1024), "64MB") if args.tiny else (LLAMA_3_8B, (8192, 32768), "9GB")
+    if args.tiny:
+        config = LlamaConfig(**TINY)
+        lengths = (512, 1024)
+        host_size = "64MB"
+    else:
+        config = LlamaConfig(**FULL_SIZE)
+        lengths = (8192, 32768)
+        host_size = "9GB"
 
     torch.manual_seed(0)
     with device:
-        model = AutoModelForCausalLM.from_config(LlamaConfig(**shape), dtype=torch.bfloat16).eval()
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     print(f"{card}, torch {torch.__version__}, transformers {transformers.__version__}; median of {RUNS}")
     print("  tokens    cold ms  restored ms  in place ms  sooner  packing  identical")
     results = []
     with PrefixCache(model, host_size=host_size) as cache:
         for length in lengths:
-            results.append(row := measure(model, cache, length))
+            row = measure(model, cache, length)
+            results.append(row)
             cold, restored, kept = (row[f"ttft_{run}_s"] * 1e3 for run in ("cold", "restored", "kept_in_place"))
             print(
                 f"{length:8,} {cold:10.1f} {restored:12.1f} {kept:12.1f} {cold / restored:6.1f}x"

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from kvlift.engines.transformers import PrefixCache
-from kvlift.engines.transformers.identity import Identity
+from kvlift.engines.transformers.identity import LiveModelIdentity
+from kvlift.engines.transformers.reference_run import kept_in_place, prefill, repeatable, timed_reply
 from kvlift.engines.transformers.slots import CACHE_ARGUMENT
-from kvlift.engines.transformers.trial import kept_in_place, prefill, repeatable, reply
 from tests.integration.transformers.test_families import (
     MAIN,
     agree,
@@ -54,15 +54,15 @@ def test_zeroed_kv_fails_the_comparison(family):
     model, cache = family
     prompt = ids(65, seed=3).to(DEVICE)
     cache.generate(prompt, max_new_tokens=1)
-    restored = reply(cache.generate, prompt, 3)
+    restored = timed_reply(cache.generate, prompt, 3)
     assert cache.last.by_tier == {"host": 64}
     zeroed = [(keys, torch.zeros_like(values)) for keys, values in prefill(model, prompt)]
-    assert not restored.equals(reply(kept_in_place(model, zeroed, 64), prompt, 3))
+    assert not restored.equals(timed_reply(kept_in_place(model, zeroed, 64), prompt, 3))
 
 
 def test_the_identity_is_the_same_as_on_the_cpu_and_sees_one_changed_weight():
     model = tiny(dtype=torch.bfloat16)
-    identity = Identity(model)
+    identity = LiveModelIdentity(model)
     on_cpu = identity.current()
     model.to(DEVICE)
     assert identity.current() == on_cpu
@@ -75,13 +75,13 @@ def test_the_identity_is_the_same_as_on_the_cpu_and_sees_one_changed_weight():
 def test_state_latents_and_indexer_keys_are_restored_exactly(model_type, monkeypatch):
     model, prompt = build(model_type, dtype=torch.bfloat16).to(DEVICE), ids(70).to(DEVICE)
     kept = model.generate(prompt[:, :64], max_new_tokens=1, return_dict_in_generate=True)[CACHE_ARGUMENT]
-    reference = reply(model.generate, prompt, 3, **{CACHE_ARGUMENT: kept})
+    reference = timed_reply(model.generate, prompt, 3, **{CACHE_ARGUMENT: kept})
     with PrefixCache(model, host_size="64MB") as cache:
         assert restores(cache, prompt[:, :64]) == {}
-        assert reply(cache.generate, prompt, 3).equals(reference)
+        assert timed_reply(cache.generate, prompt, 3).equals(reference)
         assert cache.last.by_tier == {"host": 64}
         zero_on_restore(monkeypatch, lambda slot: slot.kind != "kv" or model_type == "deepseek_v3")
-        assert not reply(cache.generate, prompt, 3).equals(reference)
+        assert not timed_reply(cache.generate, prompt, 3).equals(reference)
 
 
 @pytest.mark.parametrize("model_type", MAIN)

@@ -6,10 +6,10 @@ from transformers import LogitsProcessorList
 
 from kvlift import Cache, PagedKV
 from kvlift.engines.transformers import PrefixCache
-from kvlift.engines.transformers.checks import RESUMABLE
-from kvlift.engines.transformers.recorder import Recorder
+from kvlift.engines.transformers.checks import RESUMABLE_MODEL_TYPES
+from kvlift.engines.transformers.recording_cache import RecordingCache
+from kvlift.engines.transformers.reference_run import timed_reply
 from kvlift.engines.transformers.slots import CACHE_ARGUMENT
-from kvlift.engines.transformers.trial import reply
 from tests.integration.transformers.test_prefix_cache import HYBRID, C, from_host, ids, restores, tiny
 
 PAD = 0
@@ -97,7 +97,7 @@ def assert_as_cold(model, cache, restored, *prompt, salt=None, **arguments):
 
 
 def zero_on_restore(monkeypatch, chosen):
-    restore = Recorder.restore
+    restore = RecordingCache.restore
 
     def restore_zeros(recorder, spans, end):
         for slot in filter(chosen, spans):
@@ -105,7 +105,7 @@ def zero_on_restore(monkeypatch, chosen):
                 tensor.zero_()
         restore(recorder, spans, end)
 
-    monkeypatch.setattr(Recorder, "restore", restore_zeros)
+    monkeypatch.setattr(RecordingCache, "restore", restore_zeros)
 
 
 @pytest.fixture(scope="module")
@@ -157,9 +157,9 @@ def test_a_restore_is_bit_for_bit_a_cache_that_stayed_in_place(family):
     prompt = ids(C + 5, seed=2)
     cache.generate(prompt[:, :C], max_new_tokens=1)
     kept = model.generate(prompt[:, :C], max_new_tokens=1, return_dict_in_generate=True)[CACHE_ARGUMENT]
-    restored = reply(cache.generate, prompt, 3)
+    restored = timed_reply(cache.generate, prompt, 3)
     assert cache.last.by_tier == {"host": C}
-    assert restored.equals(reply(model.generate, prompt, 3, **{CACHE_ARGUMENT: kept}))
+    assert restored.equals(timed_reply(model.generate, prompt, 3, **{CACHE_ARGUMENT: kept}))
 
 
 def test_the_next_turn_restores_the_reply_or_only_the_prompt(family):
@@ -208,7 +208,7 @@ def test_a_streamer_gets_the_prompt_and_each_sampled_token(family):
     assert torch.equal(torch.cat([piece.flatten() for piece in pieces]), streamed[0][0])
 
 
-@pytest.mark.parametrize("model_type", sorted(RESUMABLE - MAIN.keys()))
+@pytest.mark.parametrize("model_type", sorted(RESUMABLE_MODEL_TYPES - MAIN.keys()))
 def test_every_other_type_with_state_or_an_indexer_resumes(attach, monkeypatch, model_type):
     model, prompt = build(model_type), ids(2 * C + 3)
     with attach(model) as cache:
@@ -264,6 +264,6 @@ def test_state_and_indexer_keys_come_back_from_disk_in_bfloat16(tmp_path, model_
         with PrefixCache(model, host_size="64MB", chunk_tokens=C, disk_path=[tmp_path], disk_size="64MB") as cache:
             if tier == "host":
                 assert restores(cache, prompt) == {}
-            replies.append(reply(cache.generate, prompt, 3))
+            replies.append(timed_reply(cache.generate, prompt, 3))
             assert cache.last.by_tier == {tier: 2 * C}
     assert replies[0].equals(replies[1])

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from kvlift.engines.transformers.identity import _parts
+from kvlift.engines.transformers.identity import _modules_and_tensors
 from tests.integration.transformers import test_families as families
 from tests.integration.transformers.test_families import MAIN, assert_as_cold, left_padded, run
 from tests.integration.transformers.test_prefix_cache import HYBRID, SHAPE, C, ids, tiny
@@ -38,7 +38,7 @@ def test_the_names_of_stored_chunks_are_those_of_the_first_release(attach):
         spaces = [shard.space.hex() for shard in cache._cache._layout.shards]
     assert spaces == ["5788c619f2636972c0311ced30ba20aa", "0297edef32231455dd8f341164fce52d"]
     # The rest of a key has Transformers' version in it, so only the order of what it digests can be pinned.
-    modules, tensors = _parts(model)
+    modules, tensors = _modules_and_tensors(model)
     assert [*modules.values()] == list(model.modules())
     assert list(tensors) == [name for name, _ in (*model.named_parameters(), *model.named_buffers())]
 

@@ -8,7 +8,7 @@ import torch
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, DynamicCache
 
 from kvlift import UsageError
-from kvlift.engines.transformers.slots import CACHE_ARGUMENT, read
+from kvlift.engines.transformers.slots import CACHE_ARGUMENT, read_cache
 from kvlift.tools.plan import architectures
 from kvlift.tools.plan.model import read_model
 
@@ -36,7 +36,7 @@ def cached_bytes(model_type, config):
         config.rope_parameters["mrope_section"] = [width // 2 - 2, 1, 1]
     model, cache = AutoModel.from_config(config).eval(), DynamicCache()
     model(input_ids=torch.ones(1, 1, dtype=torch.long), use_cache=True, **{CACHE_ARGUMENT: cache})
-    return sum(tensor.nbytes for tensors in read(cache).values() for tensor in tensors)
+    return sum(tensor.nbytes for tensors in read_cache(cache).values() for tensor in tensors)
 
 
 @pytest.mark.parametrize("model_type", sorted(architectures.TEXT))

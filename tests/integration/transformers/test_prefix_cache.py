@@ -9,10 +9,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from kvlift import Cache, ConfigError, LayoutError, PagedKV, UsageError
 from kvlift.engines.transformers import PrefixCache
-from kvlift.engines.transformers.identity import Identity
-from kvlift.engines.transformers.recorder import Recorder
+from kvlift.engines.transformers.identity import LiveModelIdentity
+from kvlift.engines.transformers.recording_cache import RecordingCache
+from kvlift.engines.transformers.reference_run import kept_in_place, prefill, timed_reply
 from kvlift.engines.transformers.slots import CACHE_ARGUMENT
-from kvlift.engines.transformers.trial import kept_in_place, prefill, reply
 
 C = 16
 SHAPE = {
@@ -62,9 +62,9 @@ def restores(cache, prompt, **arguments):
 
 
 def assert_resumes(cache, model, prompt, kv, tokens, **arguments):
-    restored = reply(cache.generate, prompt, 3, **arguments)
+    restored = timed_reply(cache.generate, prompt, 3, **arguments)
     assert (cache.last.tokens, cache.last.by_tier) == (tokens, from_host(tokens))
-    assert restored.equals(reply(kept_in_place(model, kv, tokens), prompt, 3))
+    assert restored.equals(timed_reply(kept_in_place(model, kv, tokens), prompt, 3))
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -85,9 +85,9 @@ def llama():
 def test_a_repeated_prompt_is_restored_but_for_its_last_token(family, length):
     model, cache = family
     prompt, salt = ids(length), f"repeat {length}"
-    cold = reply(cache.generate, prompt, 3, salt=salt)
+    cold = timed_reply(cache.generate, prompt, 3, salt=salt)
     assert cache.last.by_tier == {}
-    assert cold.equals(reply(model.generate, prompt, 3))
+    assert cold.equals(timed_reply(model.generate, prompt, 3))
     assert_resumes(cache, model, prompt, prefill(model, prompt), (length - 1) // C * C, salt=salt)
 
 
@@ -107,16 +107,16 @@ def test_each_turn_of_a_chat_restores_the_prompts_and_replies_before_it(family):
         known = kept.get_seq_length()
         # Each reply ends one token past a chunk, so the kept cache holds just what can be restored.
         new_tokens = 2 * C - chat.shape[1] % C + 1
-        answer = reply(cache.generate, chat, new_tokens)
+        answer = timed_reply(cache.generate, chat, new_tokens)
         assert cache.last.by_tier == from_host(known)
-        assert answer.equals(reply(model.generate, chat, new_tokens, **{CACHE_ARGUMENT: kept}))
+        assert answer.equals(timed_reply(model.generate, chat, new_tokens, **{CACHE_ARGUMENT: kept}))
         chat = torch.cat([chat, torch.tensor([answer.tokens]), ids(C + 5, seed=turn)], dim=1)
     assert known == 6 * C
 
 
 def test_zeroed_kv_fails_the_comparison(family, monkeypatch):
     model, cache = family
-    prompt, restore = ids(3 * C + 2, seed=2), Recorder.restore
+    prompt, restore = ids(3 * C + 2, seed=2), RecordingCache.restore
 
     def restore_zeros(recorder, spans, end):
         for span in spans.values():
@@ -124,10 +124,10 @@ def test_zeroed_kv_fails_the_comparison(family, monkeypatch):
         restore(recorder, spans, end)
 
     cache.generate(prompt, max_new_tokens=1)
-    monkeypatch.setattr(Recorder, "restore", restore_zeros)
-    zeroed = reply(cache.generate, prompt, 3)
+    monkeypatch.setattr(RecordingCache, "restore", restore_zeros)
+    zeroed = timed_reply(cache.generate, prompt, 3)
     assert cache.last.by_tier == {"host": 3 * C}
-    assert not zeroed.equals(reply(kept_in_place(model, prefill(model, prompt), 3 * C), prompt, 3))
+    assert not zeroed.equals(timed_reply(kept_in_place(model, prefill(model, prompt), 3 * C), prompt, 3))
 
 
 @pytest.mark.parametrize("stored", [0, 2 * C])
@@ -137,11 +137,11 @@ def test_chunks_lost_after_the_lookup_are_recomputed(family, monkeypatch, stored
     first = prompt[:, : stored + 1]
     cache.generate(first, max_new_tokens=1, salt=salt)
     monkeypatch.setattr(Cache, "lookup", lambda *_: 3 * C)
-    restored = reply(cache.generate, prompt, 3, salt=salt)
+    restored = timed_reply(cache.generate, prompt, 3, salt=salt)
     # There was room only for the window before the promised end, so window models get nothing.
     tokens = stored if model.config.model_type == "llama" else 0
     assert cache.last.by_tier == from_host(tokens)
-    assert restored.equals(reply(kept_in_place(model, prefill(model, first), tokens), prompt, 3))
+    assert restored.equals(timed_reply(kept_in_place(model, prefill(model, first), tokens), prompt, 3))
 
 
 def test_bfloat16_is_restored_exactly():
@@ -255,7 +255,7 @@ def test_checkpoints_that_take_turns_at_one_path_differ(tmp_path):
     for change in (0, 0, 1):
         model.model.layers[0].mlp.up_proj.bias.data[-1] += change  # In a last word that it only half fills.
         model.save_pretrained(tmp_path)
-        identities.append(Identity(AutoModelForCausalLM.from_pretrained(tmp_path)).current())
+        identities.append(LiveModelIdentity(AutoModelForCausalLM.from_pretrained(tmp_path)).current())
     assert identities[0] == identities[1] != identities[2]
 
 

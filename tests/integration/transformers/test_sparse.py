@@ -22,7 +22,7 @@ def build(model_type, device, **options):
 
 def zero_the_host_before_each_resolve(monkeypatch):
     resolve = SparseKV.resolve
-    monkeypatch.setattr(SparseKV, "resolve", lambda kv, *own: (kv._core.swapper.host.zero_(), resolve(kv, *own))[1])
+    monkeypatch.setattr(SparseKV, "resolve", lambda kv, *args: (kv._core.swapper.host.zero_(), resolve(kv, *args))[1])
 
 
 @pytest.mark.parametrize("model_type", MODELS)
@@ -47,7 +47,7 @@ def test_drafts_are_verified_as_a_union_and_rolled_back(device, monkeypatch):
     # Every token is followed by some other, so prompt lookup always has a draft, which is then rejected.
     model.lm_head.weight.data[8:] = 0
     prompt, queries, resolve = torch.randint(1, 8, (1, 90), device=device), [], SparseKV.resolve
-    monkeypatch.setattr(SparseKV, "resolve", lambda *own: queries.append(own[2].shape[1]) or resolve(*own))
+    monkeypatch.setattr(SparseKV, "resolve", lambda *args: queries.append(args[2].shape[1]) or resolve(*args))
     with sparse:
         found = sparse.generate(prompt, prompt_lookup_num_tokens=3, **GREEDY)
     assert torch.equal(found.sequences, model.generate(prompt, **GREEDY).sequences)

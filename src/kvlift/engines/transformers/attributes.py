@@ -1,7 +1,7 @@
 """Finds the attributes of a model's modules that are not what its config would give them.
 
-They were set by hand, or the config was changed after the model was built. Numbers, parameters and buffers are always
-in a model's name, so this is about the rest: text, lists, functions, loose tensors and the modules' own configs.
+The user set those, or changed the config after the model was built. Numbers, parameters and buffers are always part
+of a model's identity, so this is about the rest: text, lists, functions, loose tensors and the modules' own configs.
 """
 
 import copy
@@ -14,71 +14,92 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from kvlift.engines.naming.fingerprint import fingerprint
-from kvlift.engines.transformers.adapters import is_peft
+from kvlift.engines.transformers.peft_adapters import is_peft
 
 Attributes = dict[str, object]
-Blueprint = dict[tuple[str, type], Attributes]
-"""The attributes of each module, by its name and class, in a model that is newly built from a config."""
+AttributesByModule = dict[tuple[str, type], Attributes]
+"""By each module's name and class."""
 
-# None of these shapes the KV of a call that is cached. The second line's are for dynamic RoPE and for images.
-_UNUSED = {"all_tied_weights_keys", "generation_config", "loss_type", "name_or_path"}
-_UNUSED |= {"original_inv_freq", "rope_deltas"}
+_ConfigCache = dict[int, object]
+"""The plain data of each config that has been seen, by its `id`. All layers share a few configs."""
+
+# None of these shapes the KV of a call that is cached.
+_IGNORED_ATTRIBUTES = {
+    "all_tied_weights_keys",
+    "generation_config",
+    "loss_type",
+    "name_or_path",
+    "original_inv_freq",  # Only dynamic RoPE reads it, which is refused.
+    "rope_deltas",  # Only images set it, which run uncached.
+}
 
 
-def build_blueprint(model: PreTrainedModel) -> Blueprint:
-    """Takes no memory for weights. Empty if the model's class can't be built from its config alone."""
+def default_attributes(model: PreTrainedModel) -> AttributesByModule:
+    """Return the attributes of a model that is newly built from this one's config. That takes no memory for weights.
+
+    The result is empty if the model's class can't be built from its config alone.
+    """
     try:
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
-            fresh = type(model)(copy.deepcopy(model.config))
+            fresh_model = type(model)(copy.deepcopy(model.config))
     except Exception:  # noqa: BLE001 - a constructor may raise anything, and then every attribute counts
         return {}
-    configs: dict[int, object] = {}
-    return {
-        (f"{name}." if name else "", type(module)): _attributes(module, configs)
-        for name, module in fresh.named_modules()
-    }
+    config_cache: _ConfigCache = {}
+    defaults: AttributesByModule = {}
+    for name, module in fresh_model.named_modules():
+        # This is how `members_in_use` names a module.
+        dotted_name = f"{name}." if name else ""
+        defaults[dotted_name, type(module)] = _read_attributes(module, config_cache)
+    return defaults
 
 
-def departures(modules: Mapping[str, nn.Module], blueprint: Blueprint) -> list[tuple[str, str, object]]:
-    """The module's name, the attribute's and its value. Empty for a model that is as it was loaded."""
-    found = []
-    configs: dict[int, object] = {}
-    for name, module in modules.items():
+def changed_attributes(modules: Mapping[str, nn.Module], defaults: AttributesByModule) -> list[tuple[str, str, object]]:
+    """Return the module's name, the attribute's name and the value of each. Empty for a model that is as it was loaded.
+
+    The result's `repr` is hashed into stored keys, so these must stay plain tuples.
+    """
+    changes = []
+    config_cache: _ConfigCache = {}
+    for module_name, module in modules.items():
         if is_peft(module):
             continue
-        own = _attributes(module, configs)
-        if (expected := blueprint.get((name, type(module)))) is None:
-            expected = dict.fromkeys(own)
+        attributes = _read_attributes(module, config_cache)
+        module_defaults = defaults.get((module_name, type(module)))
+        if module_defaults is None:
+            module_defaults = dict.fromkeys(attributes)
         # A module's code reads only what its constructor sets. Loaders hang other things on it.
-        found += [(name, key, own.get(key)) for key, value in expected.items() if own.get(key) != value]
-    return found
+        for name, default in module_defaults.items():
+            value = attributes.get(name)
+            if value != default:
+                changes.append((module_name, name, value))
+    return changes
 
 
-def _attributes(module: nn.Module, configs: dict[int, object]) -> Attributes:
+def _read_attributes(module: nn.Module, config_cache: _ConfigCache) -> Attributes:
     return {
-        name: _described(value, configs)
+        name: _as_plain_data(value, config_cache)
         for name, value in vars(module).items()
-        if name[0] != "_" and name not in _UNUSED and type(value) not in (bool, int, float)
+        if name[0] != "_" and name not in _IGNORED_ATTRIBUTES and type(value) not in (bool, int, float)
     }
 
 
-def _described(value: Any, configs: dict[int, object]) -> object:
-    """Plain data that is equal in any process. `configs` remembers each config, as all layers share a few."""
+def _as_plain_data(value: Any, config_cache: _ConfigCache) -> object:
+    """Describe a value by data that is equal in any process."""
     match value:
         case None | str() | int() | float() | torch.dtype():
             return value
         case Tensor():
             return fingerprint({"": value})
         case list() | tuple():
-            return [_described(item, configs) for item in value]
+            return [_as_plain_data(item, config_cache) for item in value]
         case set() | frozenset():
-            return sorted(repr(_described(item, configs)) for item in value)
+            return sorted(repr(_as_plain_data(item, config_cache)) for item in value)
         case dict():
-            return sorted((str(key), repr(_described(item, configs))) for key, item in value.items())
+            return sorted((str(key), repr(_as_plain_data(item, config_cache))) for key, item in value.items())
         case PretrainedConfig():
-            if id(value) not in configs:
-                configs[id(value)] = value.to_json_string(use_diff=False), value._attn_implementation
-            return configs[id(value)]
+            if id(value) not in config_cache:
+                config_cache[id(value)] = (value.to_json_string(use_diff=False), value._attn_implementation)
+            return config_cache[id(value)]
         case partial():
-            return _described([value.func, value.args, value.keywords], configs)
+            return _as_plain_data([value.func, value.args, value.keywords], config_cache)
     return getattr(value, "__qualname__", type(value).__qualname__)

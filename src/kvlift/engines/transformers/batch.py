@@ -6,26 +6,33 @@ convolution. So each prompt is restored and prefilled alone, and only decoding i
 
 from torch import Tensor
 
-from kvlift.engines.transformers.slots import Contents, Slot
+from kvlift.engines.transformers.slots import CacheTensors, LayerSlot
 
 
-def padding(template: Contents, rows: int, length: int) -> Contents:
-    """A batch of `length` tokens that are all padding. Zeros are also the state before any token."""
+def make_padded_batch(template: CacheTensors, num_rows: int, num_tokens: int) -> CacheTensors:
+    """Return a batch whose tokens are all padding. It is all zeros, which is also the state before any token."""
 
-    def zeros(slot: Slot, like: Tensor) -> Tensor:
-        shape = like.shape[1:] if slot.is_state else (like.shape[1], slot.kept(length), like.shape[3])
-        return like.new_zeros(rows, *shape)
+    def zeros_like(slot: LayerSlot, example: Tensor) -> Tensor:
+        if slot.is_state:
+            return example.new_zeros(num_rows, *example.shape[1:])
+        _, num_heads, _, width = example.shape
+        return example.new_zeros(num_rows, num_heads, slot.num_kept(num_tokens), width)
 
-    return {slot: tuple(zeros(slot, like) for like in tensors) for slot, tensors in template.items()}
+    batch = {}
+    for slot, examples in template.items():
+        batch[slot] = tuple(zeros_like(slot, example) for example in examples)
+    return batch
 
 
-def fill(batch: Contents, rows: slice, sequence: Contents) -> None:
+def fill_rows(batch: CacheTensors, rows: slice, sequence: CacheTensors) -> None:
     """Copy one sequence into each of `rows`."""
     for slot, tensors in sequence.items():
         for target, source in zip(batch[slot], tensors, strict=True):
             if slot.is_state:
                 target[rows] = source
-            elif slot.kind == "compacted":
-                target[rows, :, : source.shape[2]] = source
+                continue
+            num_tokens = source.shape[2]
+            if slot.kind == "compacted":
+                target[rows, :, :num_tokens] = source
             else:
-                target[rows, :, -source.shape[2] :] = source
+                target[rows, :, -num_tokens:] = source

@@ -1,4 +1,4 @@
-"""Sorts a call of `generate`: served, run uncached because token ids don't name its input, or refused."""
+"""Decides whether a call of `generate` is cached, refused, or run uncached because token ids don't name its input."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
-from kvlift.engines.transformers.forward import accepts
+from kvlift.engines.transformers.forward import forward_accepts
 from kvlift.errors import UsageError
 
 # Arguments of `generate`, outside its GenerationConfig, that leave the KV alone.
@@ -40,85 +40,111 @@ _FIXED_OPTIONS = {
 }
 
 
-class Call(NamedTuple):
-    ids: Tensor
-    mask: Tensor
+class GenerateCall(NamedTuple):
+    """A call that can be cached."""
+
+    input_ids: Tensor
+    attention_mask: Tensor
     prompts: list[Tensor]
     """Each row without its padding, on the CPU."""
-    copies: int
-    """The sequences to return for each prompt."""
+    sequences_per_prompt: int
 
     @property
-    def is_single(self) -> bool:
-        return len(self.prompts) == self.copies == 1 and len(self.prompts[0]) == self.ids.shape[1]
+    def padded_length(self) -> int:
+        return self.input_ids.shape[1]
+
+    @property
+    def is_single_sequence(self) -> bool:
+        """Whether it decodes one sequence, which has no padding."""
+        num_sequences = len(self.prompts) * self.sequences_per_prompt
+        return num_sequences == 1 and len(self.prompts[0]) == self.padded_length
 
 
-def parse(model: PreTrainedModel, ids: object, arguments: dict[str, Any]) -> Call | None:
-    """The call, or None if it must run uncached. Raises UsageError for a way of decoding that can't be served."""
-    given = {"generation_config": None} | arguments
-    options, others = model._prepare_generation_config(**given)  # type: ignore[operator]
-    extra = {name for name, value in others.items() if value is not None} - _HARMLESS_ARGUMENTS
-    if refused := extra & _REFUSED_ARGUMENTS:
-        raise _refusal(f"the argument {min(refused)!r}")
-    # Transformers repeats some options among the inputs.
-    if any(not _marks_only_text(model, name, others[name]) for name in extra.difference(_FIXED_OPTIONS)):
-        return None
+def parse_call(model: PreTrainedModel, inputs: object, arguments: dict[str, Any]) -> GenerateCall | None:
+    """Return None if the call must run uncached. Raises UsageError for a way of decoding that can't be served."""
+    all_arguments = {"generation_config": None, **arguments}
+    options, other_arguments = model._prepare_generation_config(**all_arguments)  # type: ignore[operator]
+    given_names = {name for name, value in other_arguments.items() if value is not None}
+    refused_names = given_names & _REFUSED_ARGUMENTS
+    if refused_names:
+        raise _refusal(f"the argument {min(refused_names)!r}")
+    # Transformers repeats some options among the model's inputs.
+    for name in given_names.difference(_HARMLESS_ARGUMENTS, _FIXED_OPTIONS):
+        if not _marks_only_text(model, name, other_arguments[name]):
+            return None
     _check_options(model, options)
-    ids = _checked_ids(model, ids)
-    mask = others.get("attention_mask")
+    input_ids = _check_input_ids(model, inputs)
+
+    mask = other_arguments.get("attention_mask")
     if mask is None:
-        mask = _default_mask(ids, options)
-    if not isinstance(mask, Tensor) or mask.shape != ids.shape:
+        mask = _default_mask(input_ids, options)
+    if not isinstance(mask, Tensor) or mask.shape != input_ids.shape:
         return None
-    width, flags = ids.shape[1], mask.cpu()
-    pads = (flags == 0).sum(1)
-    left_padded = (flags == (torch.arange(width) >= pads[:, None])).all() and pads.max() < width
+    pad_lengths = _left_padding(mask.cpu())
+    if pad_lengths is None:
+        return None
     # Without position_ids, padding may shift a row's positions.
-    if not left_padded or (pads.any() and not accepts(model, "position_ids")):
+    if any(pad_lengths) and not forward_accepts(model, "position_ids"):
         return None
     # GIT takes any cache to begin with an image, and shifts the mask or the positions for it.
     if model.config.model_type == "git":
         return None
-    prompts = [row[pad:] for row, pad in zip(ids.cpu(), pads.tolist(), strict=True)]
-    return Call(ids, mask, prompts, options.num_return_sequences or 1)
+    prompts = [row[pad_length:] for row, pad_length in zip(input_ids.cpu(), pad_lengths, strict=True)]
+    return GenerateCall(input_ids, mask, prompts, sequences_per_prompt=options.num_return_sequences or 1)
+
+
+def _left_padding(mask: Tensor) -> list[int] | None:
+    """Return the length of each row's padding. Return None if a row is masked elsewhere too, or is all padding."""
+    padded_length = mask.shape[1]
+    pad_lengths = (mask == 0).sum(1)
+    left_padded_mask = torch.arange(padded_length) >= pad_lengths[:, None]
+    if (mask != left_padded_mask).any() or pad_lengths.max() >= padded_length:
+        return None
+    return pad_lengths.tolist()
 
 
 def _marks_only_text(model: PreTrainedModel, name: str, value: object) -> bool:
-    """Processors mark image tokens even where there are none. Elsewhere, token types of 0 do change the KV."""
-    marks = "token_type_ids" if model.config.model_type == "gemma3" else "mm_token_type_ids"
-    return name == marks and isinstance(value, Tensor) and not value.any()
+    """Whether this input is a processor's marks of image tokens, with none marked. It gives those for plain text too.
+
+    Only Gemma 3 calls them `token_type_ids`. In other models, token types of 0 do change the KV.
+    """
+    marks_name = "token_type_ids" if model.config.model_type == "gemma3" else "mm_token_type_ids"
+    return name == marks_name and isinstance(value, Tensor) and not value.any()
 
 
 def _check_options(model: PreTrainedModel, options: GenerationConfig) -> None:
-    for name, served in _FIXED_OPTIONS.items():
-        if (value := getattr(options, name, None)) not in (None, served):
+    for name, supported_value in _FIXED_OPTIONS.items():
+        value = getattr(options, name, None)
+        if value not in (None, supported_value):
             raise _refusal(f"{name}={value!r}")
-    if (mode := options.get_generation_mode().value) not in ("greedy_search", "sample"):
+    mode = options.get_generation_mode().value
+    if mode not in ("greedy_search", "sample"):
         raise _refusal(mode.replace("_", " "))
     if torch.is_autocast_enabled(model.device.type):
         raise _refusal("autocast")
 
 
-def _checked_ids(model: PreTrainedModel, ids: object) -> Tensor:
-    if not isinstance(ids, Tensor):
-        raise UsageError(f"input_ids must be a tensor of shape (prompts, tokens), not {type(ids).__name__}")
-    if ids.ndim != 2 or not ids.numel() or ids.dtype not in (torch.int32, torch.int64):
-        found = f"{ids.dtype} of shape {tuple(ids.shape)}"
-        raise UsageError(f"input_ids must be integers of shape (prompts, tokens), not {found}")
+def _check_input_ids(model: PreTrainedModel, input_ids: object) -> Tensor:
+    if not isinstance(input_ids, Tensor):
+        raise UsageError(f"input_ids must be a tensor of shape (prompts, tokens), not {type(input_ids).__name__}")
+    if input_ids.ndim != 2 or not input_ids.numel() or input_ids.dtype not in (torch.int32, torch.int64):
+        description = f"{input_ids.dtype} of shape {tuple(input_ids.shape)}"
+        raise UsageError(f"input_ids must be integers of shape (prompts, tokens), not {description}")
     # Past this length Phi throws away the cache that it was given, whatever its kind of RoPE.
-    limit = getattr(model.config, "original_max_position_embeddings", None)
-    if limit and model.config.model_type.startswith("phi") and ids.shape[1] > limit:
-        raise _refusal(f"a prompt beyond this model's original_max_position_embeddings of {limit}")
-    return ids
+    max_length = getattr(model.config, "original_max_position_embeddings", None)
+    if max_length and model.config.model_type.startswith("phi") and input_ids.shape[1] > max_length:
+        raise _refusal(f"a prompt beyond this model's original_max_position_embeddings of {max_length}")
+    return input_ids
 
 
-def _default_mask(ids: Tensor, options: GenerationConfig) -> Tensor:
+def _default_mask(input_ids: Tensor, options: GenerationConfig) -> Tensor:
     """Given no mask, Transformers masks the padding token, unless that also ends a sequence."""
-    pad, eos = options.pad_token_id, options.eos_token_id
-    if pad is None or pad in (eos if isinstance(eos, list) else [eos]):
-        return torch.ones_like(ids)
-    return ids.ne(pad).long()
+    pad_id = options.pad_token_id
+    eos_ids = options.eos_token_id if isinstance(options.eos_token_id, list) else [options.eos_token_id]
+    if pad_id is None or pad_id in eos_ids:
+        return torch.ones_like(input_ids)
+    return input_ids.ne(pad_id).long()
 
 
-def _refusal(what: str) -> UsageError:
-    return UsageError(f"PrefixCache can't reuse a prefix with {what}; call model.generate for this request")
+def _refusal(feature: str) -> UsageError:
+    return UsageError(f"PrefixCache can't reuse a prefix with {feature}; call model.generate for this request")

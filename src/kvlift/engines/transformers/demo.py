@@ -19,14 +19,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import set_verbosity
 
 from kvlift.client.launch import child_environment
-from kvlift.engines.transformers.checks import check_model, probe
+from kvlift.engines.transformers.checks import check_model, probe_cache
 from kvlift.engines.transformers.prefix_cache import PrefixCache
-from kvlift.engines.transformers.trial import kept_in_place, prefill, repeatable, reply
+from kvlift.engines.transformers.reference_run import kept_in_place, prefill, repeatable, timed_reply
 from kvlift.errors import KVLiftError, UsageError
+from kvlift.units import MIB
 
 _QUESTION = "What is the name of the lighthouse keeper?"
 _MIN_PROMPT_TOKENS = 2048
 _NEW_TOKENS = 24
+_MIN_HOST_SIZE = 64 * MIB
 
 
 @dataclass(frozen=True)
@@ -49,96 +51,110 @@ Progress = Callable[[str], None]
 
 
 def run(name: str, progress: Progress, disk: bool = False) -> Report:
-    """With `disk`, the second answer is another process's."""
+    """Run the demo on the model `name`. With `disk`, the second answer comes from a new process."""
     if not disk:
         return _answer_twice(name, progress)
     with tempfile.TemporaryDirectory(prefix="kvlift-demo-") as folder:
-        cold = _answer_cold(name, progress, folder)
+        cold_ttft = _answer_and_save_to_disk(name, progress, folder)
         progress("Starting a new process, which has only the disk")
-        command = [sys.executable, "-P", "-m", __name__, name, folder, str(cold)]
+        command = [sys.executable, "-P", "-m", __name__, name, folder, str(cold_ttft)]
         child = subprocess.run(command, stdout=subprocess.PIPE, env=child_environment())
     if child.returncode:
         raise KVLiftError(f"the demo's second process failed with status {child.returncode}")
-    return Report(**json.loads(child.stdout.splitlines()[-1]))
+    last_line = child.stdout.splitlines()[-1]
+    return Report(**json.loads(last_line))
 
 
-class _Stage:
+class _DemoModel:
+    """A loaded model, with the demo's prompt and the KV that a cold run computes for it."""
+
     def __init__(self, name: str, progress: Progress) -> None:
         progress(f"Loading {name}")
-        self.name = name
-        self.tokenizer, self.model = tokenizer, model = _load(name)
-        check_model(model)
-        contents = probe(model)
-        if any(slot.kind != "kv" for slot in contents):
-            raise UsageError(f"the demo's reference run can't keep {name}'s state or indexer; name another model")
-        token_bytes = sum(tensor.nbytes for tensors in contents.values() for tensor in tensors)
-        self.prompt = _prompt(tokenizer).to(model.device)
-        length = self.prompt.shape[1]
-        limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        if limit and limit < length + _NEW_TOKENS:
-            raise UsageError(f"the demo needs a context of {length + _NEW_TOKENS:,} tokens; {name} has {limit:,}")
-        # The default size, a share of all memory, would take a large machine long to pin.
-        self.host_size = max(2 * length * token_bytes, 64 << 20)
-        progress("Warming up, with the run that the answer will be checked against")
-        self.reference = prefill(model, self.prompt)
+        self._name = name
+        self._progress = progress
+        self._tokenizer, self._model = _load_tokenizer_and_model(name)
+        check_model(self._model)
+        token_bytes = 0
+        for slot, tensors in probe_cache(self._model).items():
+            if slot.kind != "kv":
+                raise UsageError(f"the demo's reference run can't keep {name}'s state or indexer; name another model")
+            token_bytes += sum(tensor.nbytes for tensor in tensors)
 
-    def answer_cold(self, cache: PrefixCache, progress: Progress) -> float:
-        reply(cache.generate, self.prompt[:, -128:], 2)
-        progress(f"Answering cold, from {self.prompt.shape[1]:,} tokens")
-        return reply(cache.generate, self.prompt, _NEW_TOKENS).ttft_s
+        self.prompt = _make_prompt(self._tokenizer).to(self._model.device)
+        prompt_tokens = self.prompt.shape[1]
+        needed_context = prompt_tokens + _NEW_TOKENS
+        max_context = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
+        if max_context and max_context < needed_context:
+            raise UsageError(f"the demo needs a context of {needed_context:,} tokens; {name} has {max_context:,}")
+        # The default size, a fraction of all memory, would take a large machine long to pin.
+        self._host_size = max(2 * prompt_tokens * token_bytes, _MIN_HOST_SIZE)
+        progress("Warming up, with the run that the answer will be checked against")
+        self._reference_kv = prefill(self._model, self.prompt)
+
+    def open_cache(self, **settings: object) -> PrefixCache:
+        return PrefixCache(self._model, host_size=self._host_size, cluster_master="off", **settings)
+
+    def answer_cold(self, cache: PrefixCache) -> float:
+        """Return the seconds to the first token."""
+        timed_reply(cache.generate, self.prompt[:, -128:], 2)  # A warm-up, which shares no prefix with the prompt.
+        self._progress(f"Answering cold, from {self.prompt.shape[1]:,} tokens")
+        return timed_reply(cache.generate, self.prompt, _NEW_TOKENS).ttft_s
+
+    def answer_restored(self, cache: PrefixCache, cold_ttft: float) -> Report:
+        model = self._model
+        restored = timed_reply(cache.generate, self.prompt, _NEW_TOKENS)
+        loaded = cache.last
+        self._progress("Checking against a run that kept the KV in place")
+        generate_in_place = kept_in_place(model, self._reference_kv, loaded.tokens)
+        reference = timed_reply(generate_in_place, self.prompt, _NEW_TOKENS)
+        return Report(
+            model=self._name,
+            device=torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else "cpu",
+            dtype=str(model.dtype).removeprefix("torch."),
+            question=_QUESTION,
+            answer=self._tokenizer.decode(restored.tokens, skip_special_tokens=True).strip(),
+            prompt_tokens=self.prompt.shape[1],
+            restored_tokens=loaded.tokens,
+            restored_by_tier=dict(loaded.by_tier),
+            ttft_cold_s=cold_ttft,
+            ttft_restored_s=restored.ttft_s,
+            speedup=cold_ttft / restored.ttft_s,
+            identical=restored.equals(reference),
+        )
 
 
 @repeatable()
 def _answer_twice(name: str, progress: Progress) -> Report:
-    stage = _Stage(name, progress)
-    with PrefixCache(stage.model, host_size=stage.host_size, cluster_master="off") as cache:
-        cold = stage.answer_cold(cache, progress)
+    demo = _DemoModel(name, progress)
+    with demo.open_cache() as cache:
+        cold_ttft = demo.answer_cold(cache)
         progress("Dropping the model's KV, and answering again from kvlift")
-        reply(cache.generate, stage.prompt, 1)  # The warm-up for this run's shapes.
-        return _answer_again(stage, cache, cold, progress)
+        timed_reply(cache.generate, demo.prompt, 1)  # The warm-up for this run's shapes.
+        return demo.answer_restored(cache, cold_ttft)
 
 
 @repeatable()
-def _answer_cold(name: str, progress: Progress, folder: str) -> float:
-    stage = _Stage(name, progress)
-    with PrefixCache(stage.model, host_size=stage.host_size, cluster_master="off", disk_path=[folder]) as cache:
-        return stage.answer_cold(cache, progress)
+def _answer_and_save_to_disk(name: str, progress: Progress, folder: str) -> float:
+    demo = _DemoModel(name, progress)
+    with demo.open_cache(disk_path=[folder]) as cache:
+        return demo.answer_cold(cache)
 
 
 @repeatable()
-def _answer_from_disk(name: str, progress: Progress, folder: str, cold: float) -> Report:
-    stage = _Stage(name, progress)
-    with PrefixCache(stage.model, host_size=stage.host_size, cluster_master="off", disk_path=[folder]) as cache:
-        reply(cache.generate, stage.prompt[:, -32:], 2)
-        return _answer_again(stage, cache, cold, progress)
+def _answer_from_disk(name: str, folder: str, cold_ttft: float) -> Report:
+    demo = _DemoModel(name, progress=lambda _: None)
+    with demo.open_cache(disk_path=[folder]) as cache:
+        timed_reply(cache.generate, demo.prompt[:, -32:], 2)  # A warm-up that leaves the prompt's KV on disk.
+        return demo.answer_restored(cache, cold_ttft)
 
 
-def _answer_again(stage: _Stage, cache: PrefixCache, cold: float, progress: Progress) -> Report:
-    name, tokenizer, model, prompt = stage.name, stage.tokenizer, stage.model, stage.prompt
-    restored = reply(cache.generate, prompt, _NEW_TOKENS)
-    loaded = cache.last
-    progress("Checking against a run that kept the KV in place")
-    kept = reply(kept_in_place(model, stage.reference, loaded.tokens), prompt, _NEW_TOKENS)
-    return Report(
-        model=name,
-        device=torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else "cpu",
-        dtype=str(model.dtype).removeprefix("torch."),
-        question=_QUESTION,
-        answer=tokenizer.decode(restored.tokens, skip_special_tokens=True).strip(),
-        prompt_tokens=prompt.shape[1],
-        restored_tokens=loaded.tokens,
-        restored_by_tier=dict(loaded.by_tier),
-        ttft_cold_s=cold,
-        ttft_restored_s=restored.ttft_s,
-        speedup=cold / restored.ttft_s,
-        identical=restored.equals(kept),
-    )
-
-
-def _load(name: str) -> tuple[Any, Any]:
+def _load_tokenizer_and_model(name: str) -> tuple[Any, Any]:
     set_verbosity(logging.ERROR)
-    # Most CPUs only emulate 16-bit floats, many times slower than float32.
-    device, dtype = ("cuda", "auto") if torch.cuda.is_available() else ("cpu", torch.float32)
+    device = "cuda"
+    dtype: str | torch.dtype = "auto"
+    if not torch.cuda.is_available():
+        device = "cpu"
+        dtype = torch.float32  # Most CPUs only emulate 16-bit floats, which is many times slower.
     try:
         model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -148,8 +164,8 @@ def _load(name: str) -> tuple[Any, Any]:
     return tokenizer, model.to(device)
 
 
-def _prompt(tokenizer: Any) -> Tensor:
-    """The shortest logbook that this tokenizer makes long enough, and the question."""
+def _make_prompt(tokenizer: Any) -> Tensor:
+    """Return the token ids of the shortest logbook that this tokenizer makes long enough, and of the question."""
     weathers = ("clear and calm", "foggy until noon", "cold, with a north wind", "wet and grey", "stormy")
     ships = ("A ferry", "A fishing boat", "A coal barge", "A mail steamer", "A schooner", "A tug")
     chores = ("polished the lens", "trimmed the wick", "painted the rail", "oiled the gears", "swept up")
@@ -161,11 +177,17 @@ def _prompt(tokenizer: Any) -> Tensor:
     text += f"\nSigned, Marta Lindqvist, keeper.\n\n{_QUESTION}"
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": text}]
-        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids
+        input_ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids
     else:
-        ids = tokenizer(f"{text}\nAnswer:").input_ids
-    return torch.tensor([ids])
+        input_ids = tokenizer(f"{text}\nAnswer:").input_ids
+    return torch.tensor([input_ids])
+
+
+def _second_process_main() -> None:
+    name, folder, cold_ttft = sys.argv[1:]
+    report = _answer_from_disk(name, folder, float(cold_ttft))
+    print(json.dumps(asdict(report)))
 
 
 if __name__ == "__main__":
-    print(json.dumps(asdict(_answer_from_disk(sys.argv[1], lambda _: None, sys.argv[2], float(sys.argv[3])))))
+    _second_process_main()

@@ -12,14 +12,16 @@ from transformers import DynamicCache, LogitsProcessorList
 
 from kvlift.cache import Cache, Loaded, Saved
 from kvlift.core.namespaces import EngineIdentity
-from kvlift.engines.transformers import batch, slots
-from kvlift.engines.transformers.adapters import unwrapped
-from kvlift.engines.transformers.calls import Call, parse
-from kvlift.engines.transformers.checks import check_causal, check_model, probe
-from kvlift.engines.transformers.forward import extend, forget_images
-from kvlift.engines.transformers.identity import Identity
-from kvlift.engines.transformers.recorder import Recorder, ReplySnapshots
-from kvlift.engines.transformers.spans import allocate, paged
+from kvlift.engines.transformers import patches
+from kvlift.engines.transformers.batch import fill_rows, make_padded_batch
+from kvlift.engines.transformers.calls import GenerateCall, parse_call
+from kvlift.engines.transformers.checks import check_causal, check_model, probe_cache
+from kvlift.engines.transformers.forward import extend_cache
+from kvlift.engines.transformers.identity import LiveModelIdentity
+from kvlift.engines.transformers.peft_adapters import unwrap
+from kvlift.engines.transformers.recording_cache import RecordingCache, ReplySnapshotter
+from kvlift.engines.transformers.slots import CACHE_ARGUMENT, read_cache, shapes_and_dtypes, write_cache
+from kvlift.engines.transformers.spans import allocate_spans, as_paged_kv
 from kvlift.errors import UsageError
 from kvlift.layout import PagedKV
 from kvlift.logs import announce
@@ -34,33 +36,41 @@ class PrefixStats(Stats):
     """Calls that went straight to the model, because its code or their input has no name."""
 
 
-class _Scope(NamedTuple):
+class _KeyScope(NamedTuple):
     """All that a call's keys hold besides its tokens."""
 
-    model: str
+    model_name: str
     salt: str | None
     variant: str | None
 
     @property
-    def key(self) -> str:
+    def cache_salt(self) -> str:
         # The model can change while the Cache lives, so it goes in the Cache's salt and not in its namespace.
-        return f"{self.model}:{self.salt!r}" + ("" if self.variant is None else f":{self.variant!r}")
+        cache_salt = f"{self.model_name}:{self.salt!r}"
+        if self.variant is not None:
+            cache_salt += f":{self.variant!r}"
+        return cache_salt
 
 
-class _ModelCache(Cache):
-    """One whose store is told what the model is, whenever that changes."""
+class _LiveModelCache(Cache):
+    """A `Cache` that tells its store what the model is, whenever that changes."""
 
-    def __init__(self, kv: PagedKV, model: str, origin: EngineIdentity, /, **settings: object) -> None:
-        self._identity, self._has_announced = origin, False
+    def __init__(self, kv: PagedKV, model: str, identity: EngineIdentity, /, **settings: object) -> None:
+        self._identity = identity
+        self._has_announced_new_weights = False
         super().__init__(kv, model=model, **settings)
 
-    def follow(self, origin: EngineIdentity) -> None:
-        if origin is not self._identity:
-            if "epoch" in origin.model and not self._has_announced:
-                self._has_announced = True
-                announce("the model's weights or adapters have changed: KV hits only under those that made it")
-            self._identity = origin
-            self._worker.set_identity(origin)
+    def set_identity(self, identity: EngineIdentity) -> None:
+        if identity is self._identity:
+            return
+        if "epoch" in identity.model and not self._has_announced_new_weights:
+            self._has_announced_new_weights = True
+            announce("the model's weights or adapters have changed: KV hits only under those that made it")
+        self._identity = identity
+        self._worker.set_identity(identity)
+
+    def count_uncached(self, num_tokens: int) -> None:
+        self._hit_counter.count_uncached(num_tokens)
 
 
 class PrefixCache:
@@ -75,23 +85,32 @@ class PrefixCache:
 
     def __init__(self, model: Any, **settings: Any) -> None:
         check_model(model)
-        self._outer, self._model = model, unwrapped(model)
-        self._placement = (model.device, model.dtype)
-        self._template = probe(self._model)
+        self._given_model = model
+        """It may be a PeftModel around `_model`."""
+        self._model = self._unwrap_model()
+        self._device = model.device
+        self._dtype = model.dtype
+        self._template = probe_cache(self._model)
+        """The model's cache after one token, which shows its slots, shapes and dtypes."""
         check_causal(self._model)
         self._probed_config = self._model.config.to_json_string(use_diff=False)
-        self._reported_patch: str | None = None
-        self._stateful = any(slot.is_state for slot in self._template)
-        self._identity = Identity(self._model)
+        self._has_state = any(slot.is_state for slot in self._template)
+
+        self._identity = LiveModelIdentity(self._model)
         self._identity.current()  # The digest is paid for here, not by the first request.
+        self._reported_user_code: str | None = None
         self._lock = threading.RLock()
-        self._saving: Future[Saved] | None = None
+        self._pending_save: Future[Saved] | None = None
         self._last = Loaded(0, {})
-        self._uncached_calls = 0
-        self._closed = False
-        kv, _ = paged(allocate(self._template, end=1, chunk=1), end=1, chunk=1)
-        self._cache = _ModelCache(kv, f"transformers/{type(self._model).__name__}", self._identity.origin, **settings)
-        self._chunk = self._cache.chunk_tokens
+        self._num_uncached_calls = 0
+        self._is_closed = False
+
+        # Each load and save brings its own tensors. These only show the Cache their layout.
+        example_spans = allocate_spans(self._template, num_tokens=1, chunk_tokens=1)
+        example_kv, _ = as_paged_kv(example_spans, num_tokens=1, chunk_tokens=1)
+        namespace = f"transformers/{type(self._model).__name__}"
+        self._cache = _LiveModelCache(example_kv, namespace, self._identity.engine_identity, **settings)
+        self._chunk_tokens = self._cache.chunk_tokens
 
     def generate(
         self, inputs: Tensor | None = None, *, salt: str | None = None, variant: str | None = None, **arguments: Any
@@ -109,18 +128,21 @@ class PrefixCache:
             inputs = arguments.pop("input_ids", None)
         with self._lock:
             self._check_ready()
-            call = parse(unwrapped(self._outer), inputs, arguments)
+            call = parse_call(self._unwrap_model(), inputs, arguments)
             self._last = Loaded(0, {})
-            scope = call and self._scope(salt, variant)
-            if call is None or scope is None:
-                self._uncached_calls += 1
-                self._cache._hit_counter.count_uncached(inputs.numel() if isinstance(inputs, Tensor) else 0)
-                return self._outer.generate(inputs, **arguments)
-            self._cache.follow(self._identity.origin)
-            forget_images(self._model)
+            if call is None:
+                return self._generate_uncached(inputs, arguments)
+            scope = self._current_scope(salt, variant)
+            if scope is None:
+                return self._generate_uncached(inputs, arguments)
+
+            self._cache.set_identity(self._identity.engine_identity)
+            patches.reset_rope_deltas(self._model)
             # Transformers skips the cached tokens only when the mask is as long as the prompt.
-            arguments["attention_mask"] = call.mask
-            return (self._generate_single if call.is_single else self._generate_batch)(call, scope, arguments)
+            arguments["attention_mask"] = call.attention_mask
+            if call.is_single_sequence:
+                return self._generate_single(call, scope, arguments)
+            return self._generate_batch(call, scope, arguments)
 
     @property
     def last(self) -> Loaded:
@@ -133,15 +155,15 @@ class PrefixCache:
     def stats(self) -> PrefixStats:
         """The cache's counters, with the latest call's save included."""
         with self._lock:
-            self._await_save()
-            return PrefixStats(**asdict(self._cache.stats()), uncached_calls=self._uncached_calls)
+            self._wait_for_save()
+            return PrefixStats(**asdict(self._cache.stats()), uncached_calls=self._num_uncached_calls)
 
     def close(self) -> None:
         """Finish the last save and free the cache. Closing again does nothing."""
         with self._lock:
-            self._closed = True
+            self._is_closed = True
             try:
-                self._await_save()
+                self._wait_for_save()
             finally:
                 self._cache.close()
 
@@ -151,85 +173,125 @@ class PrefixCache:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _unwrap_model(self) -> Any:
+        """Return the Transformers model, ready to generate as the given model would."""
+        model = unwrap(self._given_model)
+        patches.copy_generation_config(self._given_model, model)
+        return model
+
     def _check_ready(self) -> None:
-        if self._closed:
+        """Raise if the cache is closed, or if the model has changed in a way that it can't follow."""
+        if self._is_closed:
             raise UsageError("this PrefixCache is closed")
-        check_model(self._outer)
-        if (now := (self._model.device, self._model.dtype)) != self._placement:
-            before, after = (f"{dtype} on {device}" for device, dtype in (self._placement, now))
+        check_model(self._given_model)
+        model = self._model
+        if model.device != self._device or model.dtype != self._dtype:
+            before = f"{self._dtype} on {self._device}"
+            after = f"{model.dtype} on {model.device}"
             raise UsageError(f"the model went from {before} to {after}; make a new PrefixCache")
-        if (config := self._model.config.to_json_string(use_diff=False)) != self._probed_config:
-            if slots.shapes(probe(self._model)) != slots.shapes(self._template):
+        config = model.config.to_json_string(use_diff=False)
+        if config != self._probed_config:
+            if shapes_and_dtypes(probe_cache(model)) != shapes_and_dtypes(self._template):
                 raise UsageError("the model's config now gives its KV other layers or windows; make a new PrefixCache")
             self._probed_config = config
 
-    def _scope(self, salt: str | None, variant: str | None) -> _Scope | None:
-        """None if the model can't be named."""
-        if variant is None and (patch := self._identity.patch()):
-            if patch != self._reported_patch:
-                self._reported_patch = patch
-                log.warning("kvlift: calls run uncached while the model has %s; variant=NAME caches them", patch)
-            return None
-        return _Scope(self._identity.current(), salt, variant)
+    def _current_scope(self, salt: str | None, variant: str | None) -> _KeyScope | None:
+        """Return None if the model has code of the user's and no `variant` names it."""
+        if variant is None:
+            user_code = self._identity.find_user_code()
+            if user_code:
+                self._warn_of_user_code(user_code)
+                return None
+        return _KeyScope(self._identity.current(), salt, variant)
 
-    def _generate_single(self, call: Call, scope: _Scope, arguments: dict[str, Any]) -> Any:
-        recorder = self._resume(call.prompts[0], scope)
-        if self._stateful:
-            snapshots = ReplySnapshots(recorder, self._chunk, call.ids.shape[1])
-            arguments["logits_processor"] = LogitsProcessorList([*(arguments.get("logits_processor") or ()), snapshots])
-        output = self._model.generate(call.ids, **arguments | {slots.CACHE_ARGUMENT: recorder})
+    def _warn_of_user_code(self, user_code: str) -> None:
+        if user_code != self._reported_user_code:
+            self._reported_user_code = user_code
+            log.warning("kvlift: calls run uncached while the model has %s; variant=NAME caches them", user_code)
+
+    def _generate_uncached(self, inputs: object, arguments: dict[str, Any]) -> Any:
+        self._num_uncached_calls += 1
+        num_tokens = inputs.numel() if isinstance(inputs, Tensor) else 0
+        self._cache.count_uncached(num_tokens)
+        return self._given_model.generate(inputs, **arguments)
+
+    def _generate_single(self, call: GenerateCall, scope: _KeyScope, arguments: dict[str, Any]) -> Any:
+        recording = self._resume(call.prompts[0], scope)
+        if self._has_state:
+            processors = arguments.get("logits_processor") or ()
+            snapshotter = ReplySnapshotter(recording, self._chunk_tokens, call.padded_length)
+            arguments["logits_processor"] = LogitsProcessorList([*processors, snapshotter])
+        arguments[CACHE_ARGUMENT] = recording
+        output = self._model.generate(call.input_ids, **arguments)
         if isinstance(output, Tensor):
-            self._save(recorder, output[0].cpu(), scope)
+            self._start_save(recording, output[0].cpu(), scope)
         else:
-            self._save(recorder, output.sequences[0].cpu(), scope)
-            self._await_save()  # This output holds the KV, and the caller may overwrite it.
+            self._start_save(recording, output.sequences[0].cpu(), scope)
+            self._wait_for_save()  # This output holds the KV, and the caller may overwrite it.
         return output
 
-    def _generate_batch(self, call: Call, scope: _Scope, arguments: dict[str, Any]) -> Any:
+    def _generate_batch(self, call: GenerateCall, scope: _KeyScope, arguments: dict[str, Any]) -> Any:
         """Replies are not saved: only KV that was computed without padding is shared with other calls."""
-        if call.ids.shape[1] > self._chunk:  # Shorter prompts have nothing to share, and prefill sooner together.
-            arguments[slots.CACHE_ARGUMENT] = self._prefill_batch(call, scope)
-        return self._model.generate(call.ids, **arguments)
+        # Shorter prompts have nothing to share, and prefill sooner together.
+        if call.padded_length > self._chunk_tokens:
+            arguments[CACHE_ARGUMENT] = self._prefill_batch(call, scope)
+        return self._model.generate(call.input_ids, **arguments)
 
-    def _prefill_batch(self, call: Call, scope: _Scope) -> DynamicCache:
-        """A cache that lacks only each row's last token. A row hits what the rows before it saved."""
-        cache, length = DynamicCache(config=self._model.config), call.ids.shape[1] - 1
-        contents = batch.padding(self._template, len(call.prompts) * call.copies, length)
-        for row, prompt in enumerate(call.prompts):
-            recorder = self._resume(prompt, scope)
-            extend(self._model, recorder, prompt[:-1])
-            self._save(recorder, prompt, scope)
-            batch.fill(contents, slice(row * call.copies, (row + 1) * call.copies), slots.read(recorder))
-        slots.write(cache, contents, length)
-        return cache
+    def _prefill_batch(self, call: GenerateCall, scope: _KeyScope) -> DynamicCache:
+        """Return a cache that lacks only each row's last token. A row hits what the rows before it saved."""
+        num_rows = len(call.prompts) * call.sequences_per_prompt
+        num_tokens = call.padded_length - 1
+        batch = make_padded_batch(self._template, num_rows, num_tokens)
+        for index, prompt in enumerate(call.prompts):
+            recording = self._resume(prompt, scope)
+            extend_cache(self._model, recording, prompt[:-1])
+            self._start_save(recording, prompt, scope)
+            first_row = index * call.sequences_per_prompt
+            fill_rows(batch, slice(first_row, first_row + call.sequences_per_prompt), read_cache(recording))
+        batch_cache = DynamicCache(config=self._model.config)
+        write_cache(batch_cache, batch, num_tokens)
+        return batch_cache
 
-    def _resume(self, prompt: Tensor, scope: _Scope) -> Recorder:
-        """Restore the longest known prefix. A model with state then goes on to its last snapshot."""
-        self._await_save()
-        recorder = Recorder(self._model, self._chunk)
-        known = prompt[:-1]  # The last token is always computed: its logits give the first new token.
-        if hit := self._cache.lookup(known, scope.key):
-            spans = allocate(self._template, hit, self._chunk)
-            kv, blocks = paged(spans, hit, self._chunk)
-            loaded = self._cache.load(known[:hit], blocks, scope.key, kv=kv).result()
-            if loaded.tokens:  # Fewer than `hit` if chunks were lost since the lookup.
-                recorder.restore(spans, loaded.tokens)
-                by_tier = Counter(self._last.by_tier) + Counter(loaded.by_tier)
-                self._last = Loaded(by_tier.total(), dict(by_tier))
-        if self._stateful:
-            for stop in recorder.stops(len(known)):
-                extend(self._model, recorder, known[:stop])
-                recorder.snapshot(stop)
-        return recorder
+    def _resume(self, prompt: Tensor, scope: _KeyScope) -> RecordingCache:
+        """Return a cache with the longest known prefix. A model with state has also run on to its last snapshot."""
+        self._wait_for_save()
+        recording = RecordingCache(self._model, self._chunk_tokens)
+        tokens = prompt[:-1]  # The last token is always computed: its logits give the first new token.
+        self._load_prefix(recording, tokens, scope)
+        if self._has_state:
+            for position in recording.snapshot_positions(len(tokens)):
+                extend_cache(self._model, recording, tokens[:position])
+                recording.snapshot(position)
+        return recording
 
-    def _save(self, recorder: Recorder, tokens: Tensor, scope: _Scope) -> None:
-        end = int(recorder.get_seq_length()) // self._chunk * self._chunk
+    def _load_prefix(self, recording: RecordingCache, tokens: Tensor, scope: _KeyScope) -> None:
+        hit_tokens = self._cache.lookup(tokens, scope.cache_salt)
+        if not hit_tokens:
+            return
+        spans = allocate_spans(self._template, hit_tokens, self._chunk_tokens)
+        kv, block_tables = as_paged_kv(spans, hit_tokens, self._chunk_tokens)
+        # It loads fewer tokens than the hit if chunks were lost since the lookup.
+        loaded = self._cache.load(tokens[:hit_tokens], block_tables, scope.cache_salt, kv=kv).result()
+        if not loaded.tokens:
+            return
+        recording.restore(spans, loaded.tokens)
+        tokens_by_tier = Counter(self._last.by_tier) + Counter(loaded.by_tier)
+        self._last = Loaded(tokens_by_tier.total(), dict(tokens_by_tier))
+
+    def _start_save(self, recording: RecordingCache, tokens: Tensor, scope: _KeyScope) -> None:
+        num_chunks = int(recording.get_seq_length()) // self._chunk_tokens
+        num_tokens = num_chunks * self._chunk_tokens
+        spans = recording.finish(num_tokens)
+        if not spans:
+            return
         # A callback or another thread may have changed the model meanwhile, and then the KV is of neither.
-        if (spans := recorder.finish(end)) and self._scope(scope.salt, scope.variant) == scope:
-            kv, blocks = paged(spans, end, self._chunk)
-            self._saving = self._cache.save(tokens[:end], blocks, scope.key, kv=kv)
+        if self._current_scope(scope.salt, scope.variant) != scope:
+            return
+        kv, block_tables = as_paged_kv(spans, num_tokens, self._chunk_tokens)
+        self._pending_save = self._cache.save(tokens[:num_tokens], block_tables, scope.cache_salt, kv=kv)
 
-    def _await_save(self) -> None:
-        saving, self._saving = self._saving, None
-        if saving is not None:
-            saving.result()
+    def _wait_for_save(self) -> None:
+        pending_save = self._pending_save
+        self._pending_save = None
+        if pending_save is not None:
+            pending_save.result()

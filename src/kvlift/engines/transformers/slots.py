@@ -11,7 +11,7 @@ from transformers import DynamicCache, GenerationMixin
 _PARAMETERS = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
 CACHE_ARGUMENT = "cache" if "cache" in _PARAMETERS else "past_key_values"
 
-# By name, as no release has them all. A subclass may hold more than would be restored, so none counts.
+# These are names, as no release has all the classes. A subclass may hold more than would be restored, so none counts.
 PLAIN_LAYERS = frozenset({"DummyLayer", "DynamicLayer", "DynamicSlidingWindowLayer"})
 KNOWN_LAYERS = PLAIN_LAYERS | {
     "DynamicCompressedLayer",
@@ -21,71 +21,81 @@ KNOWN_LAYERS = PLAIN_LAYERS | {
 }
 
 
-class Slot(NamedTuple):
-    """One thing that a layer holds.
+class LayerSlot(NamedTuple):
+    """One thing that a cache layer holds: its keys and values, a sparse indexer's keys, or one state.
 
-    `indexer` and `compacted` are both a sparse indexer's keys. Later releases keep the second kind, in which
+    `indexer` and `compacted` are both an indexer's keys. Later releases keep the second kind, in which
     a row starts at its first real token, whatever its padding.
     """
 
     layer: int
     kind: Literal["kv", "indexer", "compacted", "conv", "recurrent"]
-    number: int = 0
+    state_index: int = 0
+    """A layer may have several states of one kind."""
     window: int | None = None
 
     @property
     def is_state(self) -> bool:
         return self.kind in ("conv", "recurrent")
 
-    def kept(self, length: int) -> int:
-        """How many of `length` tokens the layer keeps."""
-        return min(length, self.window - 1) if self.window else length
+    def num_kept(self, num_tokens: int) -> int:
+        """How many tokens the layer still holds after it has seen `num_tokens`."""
+        if self.window:
+            return min(num_tokens, self.window - 1)
+        return num_tokens
 
 
-Contents = dict[Slot, tuple[Tensor, ...]]
+CacheTensors = dict[LayerSlot, tuple[Tensor, ...]]
 """A state has any shape after its axis of rows. All else is (rows, heads, tokens, width)."""
 
 
-def read(cache: DynamicCache) -> Contents:
-    """The layers' own tensors, in the order of the layers. The model overwrites states in place."""
-    return {slot: tensors for index, layer in enumerate(cache.layers) for slot, tensors in _held(index, layer)}
+def read_cache(cache: DynamicCache) -> CacheTensors:
+    """Return the layers' tensors, in the order of the layers. They are no copies, and the model overwrites states."""
+    tensors_by_slot: CacheTensors = {}
+    for index, layer in enumerate(cache.layers):
+        tensors_by_slot.update(_read_layer(index, layer))
+    return tensors_by_slot
 
 
-def shapes(contents: Contents) -> dict[Slot, list[object]]:
-    return {slot: [(tensor.shape, tensor.dtype) for tensor in tensors] for slot, tensors in contents.items()}
+def shapes_and_dtypes(tensors_by_slot: CacheTensors) -> dict[LayerSlot, list[object]]:
+    return {slot: [(tensor.shape, tensor.dtype) for tensor in tensors] for slot, tensors in tensors_by_slot.items()}
 
 
-def write(cache: DynamicCache, contents: Contents, length: int) -> None:
-    """Make an empty cache one that has seen `length` tokens. Only states are copied."""
-    for slot, tensors in contents.items():
+def write_cache(cache: DynamicCache, tensors_by_slot: CacheTensors, num_tokens: int) -> None:
+    """Make an empty cache one that has seen `num_tokens`. It copies states, and takes the other tensors as they are."""
+    for slot, tensors in tensors_by_slot.items():
         layer: Any = cache.layers[slot.layer]
         match slot.kind:
             case "kv":
                 layer.lazy_initialization(*tensors)
                 layer.keys, layer.values = tensors
                 if slot.window:
-                    layer.cumulative_length = length
+                    layer.cumulative_length = num_tokens
             case "indexer":
                 layer.lazy_initialization_indexer(tensors[0])
                 layer.indexer_keys = tensors[0][:, 0]
             case "compacted":
                 layer.compressed_states["indexer"] = tensors[0][:, 0]
             case "conv":
-                layer.update_conv_state(tensors[0], slot.number)
+                layer.update_conv_state(tensors[0], slot.state_index)
                 if hasattr(layer, "cumulative_length_linear"):
-                    layer.cumulative_length_linear.fill_(length)
+                    layer.cumulative_length_linear.fill_(num_tokens)
             case "recurrent":
-                layer.update_recurrent_state(tensors[0], slot.number)
+                layer.update_recurrent_state(tensors[0], slot.state_index)
 
 
-def _held(index: int, layer: Any) -> Iterator[tuple[Slot, tuple[Tensor, ...]]]:
+def _read_layer(index: int, layer: Any) -> Iterator[tuple[LayerSlot, tuple[Tensor, ...]]]:
     if getattr(layer, "keys", None) is not None:
-        yield Slot(index, "kv", window=getattr(layer, "sliding_window", None)), (layer.keys, layer.values)
-    if (keys := getattr(layer, "indexer_keys", None)) is not None:
-        yield Slot(index, "indexer"), (keys[:, None],)
-    if (keys := getattr(layer, "compressed_states", {}).get("indexer")) is not None:
-        yield Slot(index, "compacted"), (keys[:, None],)
+        window = getattr(layer, "sliding_window", None)
+        yield LayerSlot(index, "kv", window=window), (layer.keys, layer.values)
+    # An indexer's keys have no axis of heads, so they are given one.
+    indexer_keys = getattr(layer, "indexer_keys", None)
+    if indexer_keys is not None:
+        yield LayerSlot(index, "indexer"), (indexer_keys[:, None],)
+    compacted_keys = getattr(layer, "compressed_states", {}).get("indexer")
+    if compacted_keys is not None:
+        yield LayerSlot(index, "compacted"), (compacted_keys[:, None],)
     for kind in ("conv", "recurrent"):
-        for number, state in getattr(layer, f"{kind}_states", {}).items():
+        for state_index, state in getattr(layer, f"{kind}_states", {}).items():
             if state is not None:
-                yield Slot(index, kind, number), (state,)
+                yield LayerSlot(index, kind, state_index), (state,)

@@ -1,4 +1,4 @@
-"""Shows one sequence's cache to kvlift as pages, a chunk each, in views of the same tensors."""
+"""Shows one sequence's cache to kvlift as a `PagedKV` whose blocks are whole chunks, in views of the same tensors."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,72 +7,101 @@ import torch
 from torch import Tensor
 
 from kvlift.core.groups import NOT_HELD
-from kvlift.engines.transformers.slots import Contents, Slot
+from kvlift.engines.transformers.slots import CacheTensors, LayerSlot
 from kvlift.layout import Group, PagedKV
 
 
-class Span(NamedTuple):
-    """What a slot holds for some chunks: their tokens in a run, or as rows the state at the end of each."""
+class ChunkSpan(NamedTuple):
+    """What one slot holds for some of a sequence's chunks."""
 
     tensors: tuple[Tensor, ...]
-    chunks: Sequence[int]
+    """The chunks' tokens, one after another. For a state: a row for each chunk, with the state at that chunk's end."""
+    chunk_indexes: Sequence[int]
 
 
-Spans = dict[Slot, Span]
-"""The slots of one group hold the same chunks."""
+Spans = dict[LayerSlot, ChunkSpan]
+"""The slots of one KV group hold the same chunks."""
 
 
-def paged(spans: Spans, end: int, chunk: int) -> tuple[PagedKV, dict[str, list[int]]]:
-    """The spans as groups of pages, each with its block table from token 0 to `end`."""
-    by_group: dict[str, list[Slot]] = {}
+def as_paged_kv(spans: Spans, num_tokens: int, chunk_tokens: int) -> tuple[PagedKV, dict[str, list[int]]]:
+    """Return the spans as KV groups, and each group's block table for the sequence's first `num_tokens`."""
+    slots_by_group: dict[str, list[LayerSlot]] = {}
     for slot in spans:
-        by_group.setdefault(_group(slot), []).append(slot)
-    groups, tables = {}, {}
-    for name, slots in by_group.items():
-        chunks = spans[slots[0]].chunks
+        slots_by_group.setdefault(_group_name(slot), []).append(slot)
+
+    groups = {}
+    block_tables = {}
+    for name, slots in slots_by_group.items():
+        group_spans = [spans[slot] for slot in slots]
         if slots[0].is_state:
-            states = [state.reshape(len(chunks), -1) for slot in slots for state in spans[slot].tensors]
-            groups[name] = Group(states, axes="block opaque:state", state=True, block_size=chunk)
+            groups[name] = _state_group(group_spans, chunk_tokens)
         else:
-            layers = [[_pages(tensor, len(chunks), chunk) for tensor in spans[slot].tensors] for slot in slots]
-            groups[name] = Group(layers, axes="head block token dim", window=slots[0].window)
-        blocks = {number: block for block, number in enumerate(chunks)}
-        tables[name] = [blocks.get(number, NOT_HELD) for number in range(end // chunk)]
-    return PagedKV(groups), tables
+            groups[name] = _attention_group(group_spans, chunk_tokens, slots[0].window)
+        block_by_chunk = {chunk: block for block, chunk in enumerate(group_spans[0].chunk_indexes)}
+        block_tables[name] = [block_by_chunk.get(chunk, NOT_HELD) for chunk in range(num_tokens // chunk_tokens)]
+    return PagedKV(groups), block_tables
 
 
-def allocate(template: Contents, end: int, chunk: int) -> Spans:
-    """Uninitialised room for the chunks that each slot needs in order to go on from token `end`."""
+def allocate_spans(template: CacheTensors, num_tokens: int, chunk_tokens: int) -> Spans:
+    """Return uninitialised room for the chunks that each slot needs in order to go on after `num_tokens`."""
+    num_chunks = num_tokens // chunk_tokens
     spans = {}
-    for slot, tensors in template.items():
+    for slot, examples in template.items():
         if slot.is_state:
-            spans[slot] = Span(tuple(t.new_empty(t.shape) for t in tensors), [end // chunk - 1])
-        else:
-            chunks = range(max(end - (slot.window or end), 0) // chunk, end // chunk)
-            room = (t.new_empty(1, t.shape[1], len(chunks) * chunk, t.shape[3]) for t in tensors)
-            spans[slot] = Span(tuple(room), chunks)
+            states = tuple(example.new_empty(example.shape) for example in examples)
+            spans[slot] = ChunkSpan(states, [num_chunks - 1])
+            continue
+        first_token = 0
+        if slot.window:
+            first_token = max(num_tokens - slot.window, 0)
+        chunk_indexes = range(first_token // chunk_tokens, num_chunks)
+        tensors = []
+        for example in examples:
+            _, num_heads, _, width = example.shape
+            tensors.append(example.new_empty(1, num_heads, len(chunk_indexes) * chunk_tokens, width))
+        spans[slot] = ChunkSpan(tuple(tensors), chunk_indexes)
     return spans
 
 
-def contents_at(spans: Spans, end: int, chunk: int) -> Contents:
-    """Views of what the layers held after `end` tokens."""
-    contents = {}
-    for slot, (tensors, chunks) in spans.items():
+def tensors_after(spans: Spans, num_tokens: int, chunk_tokens: int) -> CacheTensors:
+    """Return views of what the layers held after `num_tokens`."""
+    tensors_by_slot = {}
+    for slot, span in spans.items():
         if slot.is_state:
-            row = chunks.index(end // chunk - 1)
-            contents[slot] = tuple(tensor[row : row + 1] for tensor in tensors)
+            row = span.chunk_indexes.index(num_tokens // chunk_tokens - 1)
+            tensors_by_slot[slot] = tuple(tensor[row : row + 1] for tensor in span.tensors)
         else:
-            stop = end - chunks[0] * chunk
-            contents[slot] = tuple(tensor[:, :, stop - slot.kept(end) : stop] for tensor in tensors)
-    return contents
+            stop = num_tokens - span.chunk_indexes[0] * chunk_tokens
+            start = stop - slot.num_kept(num_tokens)
+            tensors_by_slot[slot] = tuple(tensor[:, :, start:stop] for tensor in span.tensors)
+    return tensors_by_slot
 
 
-def _group(slot: Slot) -> str:
+def _group_name(slot: LayerSlot) -> str:
     # These names, and the order of groups and layers, are in the keys of what users have stored.
-    if slot.kind == "kv":
-        return f"window-{slot.window}" if slot.window else "full"
-    return "state" if slot.is_state else "indexer"
+    if slot.is_state:
+        return "state"
+    if slot.kind != "kv":
+        return "indexer"
+    if slot.window:
+        return f"window-{slot.window}"
+    return "full"
 
 
-def _pages(tensor: Tensor, count: int, chunk: int) -> Tensor:
-    return torch.unflatten(tensor[0, :, : count * chunk], 1, (count, chunk))
+def _state_group(spans: Sequence[ChunkSpan], chunk_tokens: int) -> Group:
+    num_chunks = len(spans[0].chunk_indexes)
+    states: list[Tensor] = []
+    for span in spans:
+        states.extend(state.reshape(num_chunks, -1) for state in span.tensors)
+    return Group(states, axes="block opaque:state", state=True, block_size=chunk_tokens)
+
+
+def _attention_group(spans: Sequence[ChunkSpan], chunk_tokens: int, window: int | None) -> Group:
+    num_chunks = len(spans[0].chunk_indexes)
+
+    def as_blocks(tensor: Tensor) -> Tensor:
+        whole_chunks = tensor[0, :, : num_chunks * chunk_tokens]
+        return torch.unflatten(whole_chunks, 1, (num_chunks, chunk_tokens))
+
+    layers = [list(map(as_blocks, span.tensors)) for span in spans]
+    return Group(layers, axes="head block token dim", window=window)

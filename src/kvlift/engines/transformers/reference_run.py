@@ -17,28 +17,28 @@ from transformers import DynamicCache, PreTrainedModel
 
 from kvlift.engines.transformers.slots import CACHE_ARGUMENT
 
-KV = tuple[Tensor, Tensor]
+LayerKV = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
-class Reply:
+class TimedReply:
     tokens: list[int]
     logits: Tensor
     ttft_s: float
 
-    def equals(self, other: "Reply") -> bool:
+    def equals(self, other: "TimedReply") -> bool:
         return self.tokens == other.tokens and torch.equal(self.logits, other.logits)
 
 
-class _Stopwatch:
-    """A streamer. It is given the prompt, and then each token once that has reached the host."""
+class _TimingStreamer:
+    """Notes when `generate` gives it the prompt, and then each token once that has reached the host."""
 
     def __init__(self) -> None:
         self._start = time.perf_counter()
-        self.laps: list[float] = []
+        self.seconds_elapsed: list[float] = []
 
     def put(self, _: Tensor) -> None:
-        self.laps.append(time.perf_counter() - self._start)
+        self.seconds_elapsed.append(time.perf_counter() - self._start)
 
     def end(self) -> None:
         pass
@@ -46,39 +46,39 @@ class _Stopwatch:
 
 @contextmanager
 def repeatable() -> Iterator[None]:
-    """Attention that gives the same bits twice. cuDNN's, which torch prefers on recent GPUs, does not."""
+    """Use attention that gives the same bits twice. cuDNN's, which torch prefers on recent GPUs, does not."""
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         yield
 
 
-def reply(generate: Callable[..., Any], prompt: Tensor, new_tokens: int, **arguments: Any) -> Reply:
+def timed_reply(generate: Callable[..., Any], prompt: Tensor, new_tokens: int, **arguments: Any) -> TimedReply:
     """Decode greedily. The reply holds no reference to the model's KV."""
-    stopwatch = _Stopwatch()
+    streamer = _TimingStreamer()
     output = generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
         max_new_tokens=new_tokens,
         do_sample=False,
-        streamer=stopwatch,
+        streamer=streamer,
         output_logits=True,
         return_dict_in_generate=True,
         **arguments,
     )
     tokens = output.sequences[0, prompt.shape[1] :].tolist()
-    return Reply(tokens, torch.cat(output.logits).cpu(), ttft_s=stopwatch.laps[1])
+    return TimedReply(tokens, torch.cat(output.logits).cpu(), ttft_s=streamer.seconds_elapsed[1])
 
 
 @torch.no_grad()
-def prefill(model: PreTrainedModel, prompt: Tensor) -> list[KV]:
-    """Every layer's KV for the whole prompt, as a cold run computes it."""
+def prefill(model: PreTrainedModel, prompt: Tensor) -> list[LayerKV]:
+    """Return every layer's KV for the whole prompt, as a cold run computes it."""
     cache: Any = DynamicCache()  # Without a config, no layer drops tokens; the masks still slide.
     model.base_model(input_ids=prompt, use_cache=True, **{CACHE_ARGUMENT: cache})
     return [(layer.keys, layer.values) for layer in cache.layers]
 
 
-def kept_in_place(model: Any, kv: list[KV], tokens: int) -> Callable[..., Any]:
-    """One `generate` that finds the first `tokens` of `kv` in its cache, with no part played by kvlift."""
+def kept_in_place(model: Any, kv: list[LayerKV], num_tokens: int) -> Callable[..., Any]:
+    """Return a `generate`, for one call, whose cache has the first `num_tokens` of `kv`. kvlift plays no part in it."""
     cache = DynamicCache(config=model.config)
     for index, (keys, values) in enumerate(kv):
-        cache.update(keys[:, :, :tokens], values[:, :, :tokens], index)
+        cache.update(keys[:, :, :num_tokens], values[:, :, :num_tokens], index)
     return partial(model.generate, **{CACHE_ARGUMENT: cache})

@@ -12,8 +12,8 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.models.llama import modeling_llama as llama
 
 from kvlift import LayoutError, UsageError
-from kvlift.engines.transformers.attributes import build_blueprint, departures
-from kvlift.engines.transformers.identity import _parts
+from kvlift.engines.transformers.attributes import changed_attributes, default_attributes
+from kvlift.engines.transformers.identity import _modules_and_tensors
 from tests.integration.transformers import test_families as families
 from tests.integration.transformers.test_families import assert_as_cold
 from tests.integration.transformers.test_keys import PROMPT, assert_misses_then_hits, assert_uncached
@@ -115,7 +115,7 @@ def test_transformers_own_hooks_change_nothing(attach):
 def test_a_model_as_loaded_adds_nothing_to_the_name_that_it_was_released_with(tmp_path, model_type):
     families.build(model_type).save_pretrained(tmp_path)
     model = AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert departures(_parts(model)[0], build_blueprint(model)) == []
+    assert changed_attributes(_modules_and_tensors(model)[0], default_attributes(model)) == []
 
 
 def test_edits_that_keep_the_sum_of_the_weights_miss_and_say_so(attach, caplog):
