@@ -93,8 +93,8 @@ def main():
         figures = comparison.figures()
         if peer:
             figures |= {
-                "load_to_sglang": comparison.own.load / peer.load,
-                "save_to_sglang": comparison.own.save / peer.save,
+                "load_to_sglang": comparison.measured.load / peer.load,
+                "save_to_sglang": comparison.measured.save / peer.save,
             }
         results["rows"].append({"name": name, **figures})
         print(f"{name:42}", *(f"{key} {value:.3f}" for key, value in figures.items()), flush=True)
@@ -107,7 +107,7 @@ def main():
     for page, targets in TARGETS.items():
         if options.peers:
             report(f"SGLang, pages of {page}", peer := peers.sglang(link, options.repeats, page))
-            theirs[page] = peer.own
+            theirs[page] = peer.measured
         ours = report(f"kvlift, pages of {page}", linker(link, options, page, 64, options.repeats), theirs.get(page))
         for way, least in zip(("load", "save"), targets, strict=True) if options.peers else ():
             print(f"  {way}: the target of {least}x is {'met' if ours[f'{way}_to_sglang'] >= least else 'MISSED'}")

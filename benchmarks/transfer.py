@@ -23,15 +23,15 @@ from peers import PEERS
 from synthetic import SYNTHETIC
 
 import kvlift
-from kvlift.tools.bench import LLAMA_3_8B, Link, Shape, Workload, timed
+from kvlift.tools.bench import LLAMA_3_8B, KVShape, Link, Workload, timed
 from kvlift.transfer import mover_for
 from kvlift.transfer.chunk import ChunkFormat, StoredChunk
 from kvlift.transfer.mover import ChunkBatch, ChunkRead
 from kvlift.transfer.places import capacity, end_to_end
 from kvlift.units import GIB, parse_size
 
-MLA = Shape(61, 1, 1, 576)
-SMOLLM2 = Shape(30, 2, 3, 64)
+MLA = KVShape(61, 1, 1, 576)
+SMOLLM2 = KVShape(30, 2, 3, 64)
 TURNOVERS = 10
 
 
@@ -239,7 +239,7 @@ class Run:
                         load_gbps=median(rates) / 1e9,
                     )
             with _in_background(lambda: sum(range(1000))):
-                rates = work.compare(cache, self.link, 3).own
+                rates = work.compare(cache, self.link, 3).measured
             self.report("beside", "a busy Python thread", load_gbps=rates.load / 1e9, save_gbps=rates.save / 1e9)
 
 

@@ -11,7 +11,7 @@ import torch
 import kvlift
 from kvlift.cli.bench import _print_report
 from kvlift.cli.bench import bench as command
-from kvlift.tools.bench import Link, Shape, Workload, several
+from kvlift.tools.bench import KVShape, Link, Workload, device_process, several
 from kvlift.transfer.cpu import CpuMover
 from kvlift.units import MIB
 
@@ -39,7 +39,7 @@ def test_a_bad_argument_gets_one_line(argument):
 
 
 def test_a_load_that_restores_nothing_is_not_timed(monkeypatch):
-    work = Workload(Shape(1, 2, 1, 64), 1 << 16, torch.device("cpu"))
+    work = Workload(KVShape(1, 2, 1, 64), 1 << 16, torch.device("cpu"))
     with kvlift.Cache(work.kv, "m", host_size="1MB") as cache:
         monkeypatch.setattr(CpuMover, "_load", lambda *_: None)
         with pytest.raises(kvlift.KVLiftError, match="differs"):
@@ -53,7 +53,7 @@ def test_several_workers_share_one_store_and_add_up(capsys):
     for path in ("link", "raw", "packed"):
         for way in ("load_gbps", "save_gbps"):
             # All together take at least as long as the slowest.
-            assert 0 < report[path][way] <= 2 * min(own[path][way] for own in report["gpus"]) * (1 + 1e-9)
+            assert 0 < report[path][way] <= 2 * min(gpu[path][way] for gpu in report["gpus"]) * (1 + 1e-9)
     assert {*psutil.Process().children()} <= {*before}
 
     _print_report(report | {"disk": {"problem": "left out"}}, on_gpu=True)
@@ -61,29 +61,30 @@ def test_several_workers_share_one_store_and_add_up(capsys):
 
 
 def test_workers_that_take_turns_are_no_faster_than_one():
-    in_turn, at_once = ([[[(0, 1), second]] * 4] for second in ((1, 2), (0, 1)))
-    assert several._compare(in_turn, slice(None), 200).own == (100, 100)
-    assert several._compare(at_once, slice(None), 200).own == (200, 200)
+    in_turn = [dict.fromkeys(several.TIMED_STEPS, ((0, 1), (1, 2)))]
+    at_once = [dict.fromkeys(several.TIMED_STEPS, ((0, 1), (0, 1)))]
+    assert several._compare(in_turn, slice(None), 200).measured == (100, 100)
+    assert several._compare(at_once, slice(None), 200).measured == (200, 200)
     assert several._compare(in_turn, slice(1, 2), 100).link == (100, 100)
 
 
 def test_a_worker_that_dies_or_hangs_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(several, "STEP_SECONDS", 0.5)
+    monkeypatch.setattr(several, "STEP_DEADLINE_SECONDS", 0.5)
     for script, message in (("exit 3", "cpu ended with the status 3"), ("exec sleep 60", "cpu gave no answer")):
         (python := tmp_path / "python").write_text(f"#!/bin/sh\n{script}\n")
         python.chmod(0o700)
         monkeypatch.setattr(sys, "executable", str(python))
-        with closing(several._Worker("cpu", MIB, tmp_path, 0)) as worker:
-            worker.tell("save")
+        with closing(several._DeviceProcess("cpu", MIB, tmp_path, 0)) as worker:
+            worker.send("save")
             with pytest.raises(kvlift.KVLiftError, match=message):
-                worker.hear()
+                worker.receive()
 
 
 def test_the_plain_copys_memory_is_taken_on_its_gpus_node(tmp_path):
     allowed = os.sched_getaffinity(0)
     (tmp_path / f"sys/devices/system/node/node1/cpu{max(allowed)}").mkdir(parents=True)
     for node, cpus in ((1, {max(allowed)}), (0, allowed), (None, allowed)):
-        with several._running_on(node, tmp_path):
+        with device_process._running_on(node, tmp_path):
             assert os.sched_getaffinity(0) == cpus
     assert os.sched_getaffinity(0) == allowed
 
@@ -97,8 +98,8 @@ def test_all_gpus_without_one_is_refused(monkeypatch):
 @pytest.mark.gpu
 def test_all_gpus():
     report = json.loads(bench("--all-gpus", "--size", "256MB", "--json").stdout)
-    assert [own["bytes"] for own in report["gpus"]] == [256 * MIB] * torch.cuda.device_count()
-    assert min(own[path]["load_gbps"] for own in (report, *report["gpus"]) for path in ("link", "raw", "packed")) > 0
+    assert [gpu["bytes"] for gpu in report["gpus"]] == [256 * MIB] * torch.cuda.device_count()
+    assert min(gpu[path]["load_gbps"] for gpu in (report, *report["gpus"]) for path in ("link", "raw", "packed")) > 0
 
 
 @pytest.mark.gpu

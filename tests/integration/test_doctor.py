@@ -24,8 +24,8 @@ from kvlift.errors import ConfigError, KVLiftError
 from kvlift.host import memory, numa
 from kvlift.tiers.disk.files import DATA, INDEX
 from kvlift.tools.doctor import CHECKS, cluster, disk, gpu, host, releases, trip
-from kvlift.tools.doctor.apart import run_apart
 from kvlift.tools.doctor.finding import Finding
+from kvlift.tools.doctor.isolation import run_in_child
 from kvlift.transfer.cpu import CpuMover
 from kvlift.units import GIB, MIB
 from tests.support import ROOT
@@ -42,8 +42,8 @@ def doctor(*arguments):
 
 def text(findings):
     findings = [*findings]
-    assert all(own.advice for own in findings if own.status in ("warning", "failure"))
-    return "\n".join(f"{own.status}: {own.fact} -> {own.advice}" for own in findings)
+    assert all(finding.advice for finding in findings if finding.status in ("warning", "failure"))
+    return "\n".join(f"{finding.status}: {finding.fact} -> {finding.advice}" for finding in findings)
 
 
 def found(check, *root, **settings):
@@ -56,7 +56,9 @@ def test_a_machine_without_a_gpu_passes_and_is_left_as_it_was(tmp_path, monkeypa
     run = doctor("--json", "--host-size", "16MB")
     report = json.loads(run.stdout)
     assert (run.returncode, run.stderr, report["ok"]) == (0, "", True)
-    facts = {check: [own["fact"] for own in report["findings"] if own["check"] == check] for check in CHECKS}
+    facts = {
+        check: [finding["fact"] for finding in report["findings"] if finding["check"] == check] for check in CHECKS
+    }
     assert all(facts.values())
     assert facts["gpu"][0].startswith("no GPU")
     assert facts["memory"][0].startswith("host_size is 16.00 MiB")
@@ -95,7 +97,7 @@ def test_a_check_that_hangs_keeps_its_findings_and_leaves_no_process():
         yield Finding("ok", str(subprocess.Popen(["sleep", "600"]).pid))
         time.sleep(600)
 
-    first, last = run_apart(check, 1.0)
+    first, last = run_in_child(check, 1.0)
     assert (last.status, last.fact) == ("failure", "the check didn't end within 1 seconds")
     with suppress(psutil.NoSuchProcess):
         eventually(lambda: not alive(psutil.Process(int(first.fact))))
@@ -107,7 +109,7 @@ def test_ctrl_c_leaves_no_scratch_folder(tmp_path):
             yield Finding("ok", "made")
             time.sleep(600)
 
-    next(findings := run_apart(check, 60))
+    next(findings := run_in_child(check, 60))
     assert [*tmp_path.iterdir()]
     with pytest.raises(KeyboardInterrupt):
         findings.throw(KeyboardInterrupt())
@@ -127,11 +129,11 @@ def raising(error):
     ],
 )
 def test_a_check_that_dies_is_a_failure(fault, expected):
-    assert text(run_apart(fault, 20)).startswith(f"failure: {expected}")
+    assert text(run_in_child(fault, 20)).startswith(f"failure: {expected}")
 
 
 def test_more_memory_than_there_is():
-    findings = run_apart(lambda: host.memory(load_settings({"host_size": "900TB"})), 20)
+    findings = run_in_child(lambda: host.check_memory(load_settings({"host_size": "900TB"})), 20)
     assert re.fullmatch(r"failure: host_size is 900.00 TiB, but only .* -> .* lower host_size", text(findings))
 
 
@@ -139,11 +141,11 @@ def test_the_settings_of_a_running_store_are_no_failure(monkeypatch):
     monkeypatch.setattr(memory, "_least_free_memory", lambda _: memory._FreeMemory(10 * MIB, None))
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         monkeypatch.setattr(tempfile, "tempdir", folder)
-        assert found(host.memory, host_size="8MB").startswith("ok")
+        assert found(host.check_memory, host_size="8MB").startswith("ok")
         with Pool().cache():
-            assert re.match(r"warning: .* not beside them -> .* --store", found(host.memory, host_size="8MB"))
+            assert re.match(r"warning: .* not beside them -> .* --store", found(host.check_memory, host_size="8MB"))
             with pytest.raises(ConfigError, match="set aside for other"):
-                found(host.memory, host_size="20MB")
+                found(host.check_memory, host_size="20MB")
 
 
 def test_a_running_stores_memory_counts_as_room_for_a_segment(monkeypatch):
@@ -152,13 +154,15 @@ def test_a_running_stores_memory_counts_as_room_for_a_segment(monkeypatch):
     settings = load_settings({"host_size": "64MB", "cluster_master": "127.0.0.1:1", "cluster_segment_size": "32MB"})
     for held, expected in ((0, "available beside host_size"), (64 * MIB, "the master was asked")):
         monkeypatch.setattr(cluster, "held_by_stores", lambda held=held: held)
-        assert expected in text(cluster._pool(settings, cluster.Options.of(settings)))
+        assert expected in text(cluster._check_pool(settings, cluster.Options.of(settings)))
 
 
 def test_a_shared_store_is_the_one_tried_and_gains_one_copy(tmp_path):
-    assert re.match(r"failure: .*No such file.* -> start `kvlift serve`", found(host.memory, store=tmp_path / "s"))
+    assert re.match(
+        r"failure: .*No such file.* -> start `kvlift serve`", found(host.check_memory, store=tmp_path / "s")
+    )
     with Pool().cache() as owner:
-        assert "has 8.00 MiB" in found(host.memory, store=owner.store)
+        assert "has 8.00 MiB" in found(host.check_memory, store=owner.store)
         for _ in range(2):
             assert found(trip.check, store=owner.store).startswith("ok: 256 tokens")
         assert owner.stats().chunks == 4
@@ -186,7 +190,7 @@ def test_locked_memory(tmp_path, monkeypatch, limit, capabilities, protocol, exp
     (tmp_path / "proc/self/status").write_text(f"CapPrm:\tffff\nCapEff:\t{capabilities:016x}\n")
     monkeypatch.setattr(resource, "getrlimit", lambda _: (limit, limit))
     pool = {"cluster_master": "127.0.0.1:1", "cluster_protocol": protocol, "cluster_segment_size": "32MB"}
-    assert found(host.locked_memory, tmp_path, host_size="16MB", **pool).startswith(expected)
+    assert found(host.check_locked_memory, tmp_path, host_size="16MB", **pool).startswith(expected)
 
 
 @pytest.mark.parametrize(
@@ -201,7 +205,7 @@ def test_locked_memory(tmp_path, monkeypatch, limit, capabilities, protocol, exp
 )
 def test_numa(tmp_path, monkeypatch, machine, refusal, expected):
     monkeypatch.setattr(numa, "refusal", lambda _: refusal)
-    assert found(host.nodes, fake_host(tmp_path, **machine)).splitlines()[-1].startswith(expected)
+    assert found(host.check_numa, fake_host(tmp_path, **machine)).splitlines()[-1].startswith(expected)
 
 
 @pytest.mark.parametrize(
@@ -225,7 +229,7 @@ def test_each_gpus_link(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
-    monkeypatch.setattr(gpu, "_rates", lambda: (55e9, 54e9))
+    monkeypatch.setattr(gpu, "_measure_copy_rates", lambda: (55e9, 54e9))
     assert found(gpu.check, tmp_path, pin_memory=False).splitlines() == [
         "ok: GPU 0, H with 1.00 GiB, on 16 lanes of up to 32 GT/s -> None",
         "warning: GPU 1, H with 1.00 GiB, has 8 of its 16 PCIe lanes -> reseat it, or use an x16 slot",
@@ -264,18 +268,18 @@ def test_the_oldest_transformers_is_the_extras():
 
 @pytest.fixture
 def no_trip(monkeypatch):
-    monkeypatch.setattr(trip, "through", lambda *_, **__: [])
+    monkeypatch.setattr(trip, "check_tier", lambda *_, **__: [])
 
 
 def test_a_stores_folder_is_not_touched_whatever_the_quota(tmp_path, no_trip):
     with Pool().cache(disk_path=tmp_path) as cache:
         cache.save(range(256), range(16))
         assert "warning: " + f"{str(tmp_path)!r} is in use" in found(disk.check, disk_path=tmp_path)
-    before = {own: own.read_bytes() for own in tmp_path.iterdir()}
-    assert {INDEX, DATA} <= {own.name for own in before}
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    assert {INDEX, DATA} <= {file.name for file in before}
     assert "in use" not in found(disk.check, disk_path=tmp_path, disk_size="8MB")
     assert "would fill its drive before it has 900.00 TiB" in found(disk.check, disk_path=tmp_path, disk_size="900TB")
-    assert {own: own.read_bytes() for own in tmp_path.iterdir()} == before
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
 def test_a_disk_that_is_unfit(tmp_path, monkeypatch, no_trip):

@@ -34,7 +34,7 @@ TREES = st.lists(
 
 @pytest.fixture
 def trace(tmp_path):
-    (path := tmp_path / "$[red]trace.jsonl").write_text("".join(json.dumps({"hash_ids": own}) + "\n" for own in TRACE))
+    (path := tmp_path / "$[red]trace.jsonl").write_text("".join(json.dumps({"hash_ids": ids}) + "\n" for ids in TRACE))
     return path
 
 
@@ -64,7 +64,9 @@ def test_no_choice_of_what_to_keep_beats_the_optimum(requests, capacity):
             return 0
         choice = {*stored, *requests[number]}
         kept = combinations(sorted(choice), min(capacity, len(choice)))
-        return len([*takewhile(stored.__contains__, requests[number])]) + max(best(number + 1, own) for own in kept)
+        return len([*takewhile(stored.__contains__, requests[number])]) + max(
+            best(number + 1, choice) for choice in kept
+        )
 
     assert sum(optimum(requests, capacity)) == best(0, ())
 
@@ -220,7 +222,7 @@ def test_an_id_after_another_prefix_is_another_block(trace):
     ],
 )
 def test_a_blocks_tokens_are_those_that_the_trace_shows(trace, fields, tokens):
-    write_lines(trace, *({"hash_ids": [*range(40)], **own} for own in fields))
+    write_lines(trace, *({"hash_ids": [*range(40)], **line} for line in fields))
     if isinstance(tokens, int):
         assert report(trace, "--token-size", 1)["block_bytes"] == tokens
     else:

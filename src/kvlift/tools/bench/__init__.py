@@ -1,6 +1,6 @@
-"""Timing a cache beside the link and the disk. `kvlift bench`, `kvlift doctor` and `benchmarks/` are built on this."""
+"""Times a cache against plain copies and the plain disk. `kvlift bench`, `kvlift doctor` and `benchmarks/` use this."""
 
 from kvlift.tools.bench.link import Link, timed
-from kvlift.tools.bench.workload import LLAMA_3_8B, Shape, Workload
+from kvlift.tools.bench.workload import LLAMA_3_8B, KVShape, Workload
 
-__all__ = ["LLAMA_3_8B", "Link", "Shape", "Workload", "timed"]
+__all__ = ["LLAMA_3_8B", "KVShape", "Link", "Workload", "timed"]

@@ -1,97 +1,134 @@
-"""Timing the disk tier beside plain parallel O_DIRECT on the same drive."""
+"""Times the disk tier against plain parallel O_DIRECT on the same drive."""
 
 import mmap
 import os
 import tempfile
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import torch
 
 from kvlift.cache import Cache
 from kvlift.tools.bench.link import timed
-from kvlift.tools.bench.workload import LLAMA_3_8B, Workload
+from kvlift.tools.bench.workload import CHUNK_TOKENS, LLAMA_3_8B, Workload
 from kvlift.transfer.chunk import round_up
 from kvlift.units import MIB
 
-PIECE, THREADS = 4 * MIB, 8
+IO_BYTES = 4 * MIB
+NUM_THREADS = 8
 
 
 class PlainDisk:
     """The ceiling: threads that each move 4 MiB at a time, in one file that is already allocated."""
 
     def __init__(self, path: Path, size: int) -> None:
-        self._path, self.size = path, round_up(size, PIECE)
-        self._memory = memoryview(mmap.mmap(-1, self.size))
+        self._path = path
+        self._size = round_up(size, IO_BYTES)
+        self._memory = memoryview(mmap.mmap(-1, self._size))
         # Random, in case the drive compresses.
-        for at in range(0, self.size, PIECE):
-            self._memory[at : at + PIECE] = os.urandom(PIECE)
+        for offset in range(0, self._size, IO_BYTES):
+            self._memory[offset : offset + IO_BYTES] = os.urandom(IO_BYTES)
 
-    def write(self) -> float:
+    def write_rate(self) -> float:
+        """Write and sync a new file, and return the bytes a second."""
         self._path.unlink(missing_ok=True)
-        return self._seconds(write=True)
+        with self._open() as descriptor:
+            return self._size / timed(partial(self._write_and_sync, descriptor))
 
-    def read(self) -> float:
-        return self._seconds(write=False)
+    def read_rate(self) -> float:
+        """Read the file that was written last, and return the bytes a second."""
+        with self._open() as descriptor:
+            return self._size / timed(partial(self._transfer, os.preadv, descriptor))
 
-    def _seconds(self, write: bool) -> float:
-        descriptor, call = (
-            os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_DIRECT, 0o600),
-            os.pwritev if write else os.preadv,
-        )
-
-        def move() -> None:
-            with ThreadPoolExecutor(THREADS) as pool:
-                list(
-                    pool.map(
-                        lambda at: call(descriptor, [self._memory[at : at + PIECE]], at), range(0, self.size, PIECE)
-                    )
-                )
-            if write:
-                os.fdatasync(descriptor)
-
+    @contextmanager
+    def _open(self) -> Iterator[int]:
+        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_DIRECT, 0o600)
         try:
-            os.posix_fallocate(descriptor, 0, self.size)
-            return timed(move)
+            os.posix_fallocate(descriptor, 0, self._size)
+            yield descriptor
         finally:
             os.close(descriptor)
 
+    def _write_and_sync(self, descriptor: int) -> None:
+        self._transfer(os.pwritev, descriptor)
+        os.fdatasync(descriptor)
+
+    def _transfer(self, read_or_write: Callable[[int, list[memoryview], int], int], descriptor: int) -> None:
+        def transfer_piece(offset: int) -> None:
+            read_or_write(descriptor, [self._memory[offset : offset + IO_BYTES]], offset)
+
+        with ThreadPoolExecutor(NUM_THREADS) as pool:
+            # Taking the results raises any thread's error here.
+            list(pool.map(transfer_piece, range(0, self._size, IO_BYTES)))
+
+
+class _DiskRound(NamedTuple):
+    """The rates are in stored bytes a second."""
+
+    read_rate: float
+    plain_read_rate: float
+    write_rate: float
+    plain_write_rate: float
+    packing_ratio: float
+
 
 def survey_disk(size: int, device: torch.device, folder: Path, repeats: int = 3) -> dict[str, float]:
-    """Stored bytes a second, from a save's call to the end of its flush and from a cold load's call to its result."""
-    work, rounds = Workload(LLAMA_3_8B, size, device), []
+    """Measure stored bytes a second, from a save's call to the end of its flush, and over a whole cold load."""
+    workload = Workload(LLAMA_3_8B, size, device)
     with tempfile.TemporaryDirectory(prefix="kvlift-bench-", dir=folder) as scratch:
-        plain = PlainDisk(Path(scratch, "plain"), work.size)
-        # RAM holds half a prefix, so each way has to stream, and each prefix pushes the one before it out.
-        sizes = {"host_size": max(work.size // 2, 9 * MIB), "disk_size": (repeats + 3) * work.size + 16 * MIB}
-        with Cache(
-            work.kv, "bench", disk_path=[Path(scratch, "kvlift")], chunk_tokens=64, cluster_master="off", **sizes
-        ) as cache:
-            salts = [work.save(cache)]
-            cache.flush()
-
-            def save() -> None:
-                salts.append(work.save(cache))
-                cache.flush()
-
-            for _ in range(repeats):
-                start = cache.stats()
-                plain_write, writing = plain.size / plain.write(), timed(save)
-                plain_read, reading = plain.size / plain.read(), timed(partial(work.load, cache, salts[-2]))
-                end = cache.stats()
-                read, written = (
-                    end.disk_read_bytes - start.disk_read_bytes,
-                    end.disk_written_bytes - start.disk_written_bytes,
-                )
-                rounds.append((read / reading, plain_read, written / writing, plain_write, work.size / written))
-            work.check(partial(work.load, cache, salts[0]))
-    read, plain_read, write, plain_write, packing = map(median, zip(*rounds, strict=True))
+        plain_disk = PlainDisk(Path(scratch, "plain"), workload.size)
+        settings = {
+            # RAM holds half a prefix, so loads and saves have to stream, and each prefix evicts the one before it.
+            "host_size": max(workload.size // 2, 9 * MIB),
+            "disk_size": (repeats + 3) * workload.size + 16 * MIB,
+            "disk_path": [Path(scratch, "kvlift")],
+            "chunk_tokens": CHUNK_TOKENS,
+            "cluster_master": "off",
+        }
+        with Cache(workload.kv, "bench", **settings) as cache:
+            rounds = _run_rounds(workload, cache, plain_disk, repeats)
+    medians = _DiskRound(*map(median, zip(*rounds, strict=True)))
     return {
-        "read_gbps": read / 1e9,
-        "write_gbps": write / 1e9,
-        "read_to_disk": read / plain_read,
-        "write_to_disk": write / plain_write,
-        "packing": packing,
+        "read_gbps": medians.read_rate / 1e9,
+        "write_gbps": medians.write_rate / 1e9,
+        "read_to_disk": medians.read_rate / medians.plain_read_rate,
+        "write_to_disk": medians.write_rate / medians.plain_write_rate,
+        "packing": medians.packing_ratio,
     }
+
+
+def _run_rounds(workload: Workload, cache: Cache, plain_disk: PlainDisk, repeats: int) -> list[_DiskRound]:
+    """Each round saves a new prefix, and then loads the one before it, which is only on disk by then."""
+    salts = []
+
+    def save_and_flush() -> None:
+        salts.append(workload.save(cache))
+        cache.flush()
+
+    save_and_flush()
+    rounds = []
+    for _ in range(repeats):
+        before = cache.stats()
+        plain_write_rate = plain_disk.write_rate()
+        write_seconds = timed(save_and_flush)
+        plain_read_rate = plain_disk.read_rate()
+        read_seconds = timed(partial(workload.load, cache, salts[-2]))
+        after = cache.stats()
+        read_bytes = after.disk_read_bytes - before.disk_read_bytes
+        written_bytes = after.disk_written_bytes - before.disk_written_bytes
+        rounds.append(
+            _DiskRound(
+                read_rate=read_bytes / read_seconds,
+                plain_read_rate=plain_read_rate,
+                write_rate=written_bytes / write_seconds,
+                plain_write_rate=plain_write_rate,
+                packing_ratio=workload.size / written_bytes,
+            )
+        )
+    workload.check(partial(workload.load, cache, salts[0]))
+    return rounds

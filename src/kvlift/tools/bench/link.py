@@ -1,4 +1,4 @@
-"""The link's own speed, and that of a load and a save beside it."""
+"""Measures the link between host and device, and compares a load and a save with it."""
 
 import time
 from collections.abc import Callable
@@ -8,28 +8,30 @@ from typing import NamedTuple
 import torch
 
 
-class Rates(NamedTuple):
-    """Bytes of KV a second."""
+class TransferRates(NamedTuple):
+    """In bytes of KV a second."""
 
     load: float
     save: float
 
 
-class Comparison(NamedTuple):
-    own: Rates
-    link: Rates
+class LinkComparison(NamedTuple):
+    measured: TransferRates
+    link: TransferRates
+    """Of plain copies that were made in turn with the measured ones."""
 
     def figures(self) -> dict[str, float]:
-        own, link = self
+        """One row of a report. A GB is 10**9 bytes here."""
         return {
-            "load_gbps": own.load / 1e9,
-            "save_gbps": own.save / 1e9,
-            "load_to_link": own.load / link.load,
-            "save_to_link": own.save / link.save,
+            "load_gbps": self.measured.load / 1e9,
+            "save_gbps": self.measured.save / 1e9,
+            "load_to_link": self.measured.load / self.link.load,
+            "save_to_link": self.measured.save / self.link.save,
         }
 
 
 def timed(action: Callable[[], object]) -> float:
+    """Call `action`, and return the seconds that it took."""
     start = time.perf_counter()
     action()
     return time.perf_counter() - start
@@ -40,18 +42,27 @@ class Link:
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.host = torch.ones(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
-        self._device = torch.ones(size, dtype=torch.uint8, device=device)
+        self._on_device = torch.ones(size, dtype=torch.uint8, device=device)
 
     def load(self) -> None:
-        self._device.copy_(self.host)
+        self._on_device.copy_(self.host)
 
     def save(self) -> None:
-        self.host.copy_(self._device)
+        self.host.copy_(self._on_device)
 
-    def beside(self, load: Callable[[], object], save: Callable[[], object], size: int, repeats: int) -> Comparison:
-        """Medians after a warm-up. The link's speed drifts, so its copies take turns with the ones compared."""
-        rounds = [[timed(way) for way in (self.save, save, self.load, load)] for _ in range(repeats + 1)]
-        link_saving, saving, link_loading, loading = map(median, zip(*rounds[1:], strict=True))
-        return Comparison(
-            Rates(size / loading, size / saving), Rates(len(self.host) / link_loading, len(self.host) / link_saving)
+    def beside(self, load: Callable[[], object], save: Callable[[], object], size: int, repeats: int) -> LinkComparison:
+        """Time a load and a save of `size` bytes, and return the medians after one round of warm-up.
+
+        The link's speed drifts, so its plain copies take turns with the measured ones.
+        """
+        actions = (self.save, save, self.load, load)
+        rounds = []
+        for _ in range(1 + repeats):
+            rounds.append([timed(action) for action in actions])
+        seconds_by_action = zip(*rounds[1:], strict=True)
+        plain_save_seconds, save_seconds, plain_load_seconds, load_seconds = map(median, seconds_by_action)
+        plain_size = len(self.host)
+        return LinkComparison(
+            measured=TransferRates(load=size / load_seconds, save=size / save_seconds),
+            link=TransferRates(load=plain_size / plain_load_seconds, save=plain_size / plain_save_seconds),
         )

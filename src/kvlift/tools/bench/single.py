@@ -1,4 +1,4 @@
-"""Timing one device, with a store of its own."""
+"""Times one device, with a private store."""
 
 from typing import Any
 
@@ -7,34 +7,44 @@ import torch
 from kvlift.cache import Cache
 from kvlift.errors import UsageError
 from kvlift.host import memory
-from kvlift.tools.bench.link import Comparison, Link
-from kvlift.tools.bench.workload import LLAMA_3_8B, Workload
+from kvlift.tools.bench.link import Link, LinkComparison
+from kvlift.tools.bench.workload import CHUNK_TOKENS, LLAMA_3_8B, Workload
 from kvlift.units import format_size
 
 
-def check_room(size: int, device: torch.device) -> None:
-    room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else memory.available() // 2
-    if 4 * size > room:
-        raise UsageError(f"moving {format_size(size)} takes four times that, of {format_size(room)}: lower --size")
+def survey(size: int, device: torch.device, repeats: int = 5) -> dict[str, Any]:
+    """Return the report of `kvlift bench`: the speed of the link, and of a cache with packing off and on."""
+    check_free_memory(size, device)
+    workload = Workload(LLAMA_3_8B, size, device)
+    link = Link(workload.size, device)
+
+    def measure(packing: str) -> LinkComparison:
+        settings = {"host_size": 2 * size, "packing": packing, "chunk_tokens": CHUNK_TOKENS, "cluster_master": "off"}
+        with Cache(workload.kv, "bench", **settings) as cache:
+            return workload.compare(cache, link, repeats)
+
+    raw = measure(packing="off")
+    packed = measure(packing="on")
+    return {"device": device_name(device), "bytes": workload.size, **report_rows(raw, packed)}
+
+
+def check_free_memory(size: int, device: torch.device) -> None:
+    if device.type == "cuda":
+        free_bytes, _ = torch.cuda.mem_get_info(device)
+    else:
+        free_bytes = memory.available() // 2
+    if 4 * size > free_bytes:
+        raise UsageError(
+            f"moving {format_size(size)} takes four times that, of {format_size(free_bytes)}: lower --size"
+        )
 
 
 def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return "the CPU"
 
 
-def report_rows(raw: Comparison, packed: Comparison) -> dict[str, dict[str, float]]:
-    return {"link": Comparison(raw.link, raw.link).figures(), "raw": raw.figures(), "packed": packed.figures()}
-
-
-def survey(size: int, device: torch.device, repeats: int = 5) -> dict[str, Any]:
-    """What `kvlift bench` reports: the link, and a cache with packing off and on. GB/s are 10**9 bytes."""
-    check_room(size, device)
-    work = Workload(LLAMA_3_8B, size, device)
-    link = Link(work.size, device)
-    comparisons = []
-    for packing in ("off", "on"):
-        with Cache(
-            work.kv, "bench", host_size=2 * size, packing=packing, chunk_tokens=64, cluster_master="off"
-        ) as cache:
-            comparisons.append(work.compare(cache, link, repeats))
-    return {"device": device_name(device), "bytes": work.size} | report_rows(*comparisons)
+def report_rows(raw: LinkComparison, packed: LinkComparison) -> dict[str, dict[str, float]]:
+    link_alone = LinkComparison(measured=raw.link, link=raw.link)
+    return {"link": link_alone.figures(), "raw": raw.figures(), "packed": packed.figures()}

@@ -1,4 +1,4 @@
-"""Mooncake's libraries and, if the settings name one, its pool. Nothing here gives the pool memory."""
+"""Checks Mooncake's libraries and, if the settings name one, its pool. Nothing here gives the pool memory."""
 
 import os
 from collections.abc import Iterator
@@ -11,20 +11,23 @@ from kvlift.errors import ConfigError
 from kvlift.tiers.cluster.membership import Membership
 from kvlift.tiers.cluster.options import Options
 from kvlift.tools.doctor import trip
-from kvlift.tools.doctor.finding import Finding
+from kvlift.tools.doctor.finding import TIER_OF_SHARED_STORE, Finding, Status
 from kvlift.units import MIB
 
 
 def check(settings: Settings) -> Iterator[Finding]:
     if settings.store:
-        yield Finding("note", "it is the store's: run this with that store's settings, and without `store`")
-    elif not (options := Options.of(settings)):
-        yield _libraries()
+        yield TIER_OF_SHARED_STORE
+        return
+    options = Options.of(settings)
+    if options:
+        yield from _check_pool(settings, options)
     else:
-        yield from _pool(settings, options)
+        yield _check_libraries()
 
 
-def _libraries() -> Finding:
+def _check_libraries() -> Finding:
+    """Say whether the cluster tier, which is off, could be turned on."""
     if not find_spec("mooncake"):
         return Finding("note", "off", "to share KV among hosts, install the extra [mooncake] and set cluster_master")
     try:
@@ -35,31 +38,28 @@ def _libraries() -> Finding:
     return Finding("note", "off, and Mooncake's client can be imported", "set cluster_master to share KV among hosts")
 
 
-def _pool(settings: Settings, options: Options) -> Iterator[Finding]:
+def _check_pool(settings: Settings, options: Options) -> Iterator[Finding]:
     for doubt in options.doubts:
         yield Finding("note", doubt)
     try:
+        host_size = settings.host_size or arena_size(None)
         # Whether it also fits beside running stores is for the check of memory to say.
-        options.check_host((settings.host_size or arena_size(None)) - held_by_stores())
+        options.check_host(host_size - held_by_stores())
         problem = _ask_master(options.as_guest)
     except ConfigError as error:
-        yield Finding.of("failure", error)
+        yield Finding.from_error("failure", error)
         return
     if problem:
         advice = "start mooncake_master there, or correct cluster_master"
         yield Finding("failure", f"can't use Mooncake at {options.shown_master!r}: {problem}", advice)
         return
     yield Finding("ok", options.topology)
-    if not options.writes:
-        return
-    given = {name: getattr(settings, name) for name in settings.sources if name.startswith("cluster_")}
-    given |= {"cluster_mode": None, "cluster_segment_size": 0, "cluster_hostname": options.as_guest.hostname}
-    advice = "check that an owner or an embedded store runs, and that this host reaches its ports"
-    # The first embedded host finds a pool without memory.
-    yield from trip.through("cluster", advice, "warning" if options.segment_size else "failure", **given)
+    if options.writes:
+        yield from _check_round_trip(settings, options)
 
 
 def _ask_master(options: Options) -> str | None:
+    """Join the pool for a moment, and return what went wrong, if anything."""
     with open(os.memfd_create("kvlift-doctor"), "wb") as arena:
         arena.truncate(MIB)
         membership = Membership(options, arena.fileno())
@@ -67,3 +67,15 @@ def _ask_master(options: Options) -> str | None:
             return membership.check("kvlift/doctor")
         finally:
             membership.client.kill()
+
+
+def _check_round_trip(settings: Settings, options: Options) -> Iterator[Finding]:
+    """Use the user's cluster settings, but as a guest, which gives the pool no memory."""
+    guest_settings = {name: getattr(settings, name) for name in settings.sources if name.startswith("cluster_")}
+    guest_settings["cluster_mode"] = None
+    guest_settings["cluster_segment_size"] = 0
+    guest_settings["cluster_hostname"] = options.as_guest.hostname
+    advice = "check that an owner or an embedded store runs, and that this host reaches its ports"
+    # The first embedded host finds a pool without memory, which is no failure.
+    status_if_failed: Status = "warning" if options.segment_size else "failure"
+    yield from trip.check_tier("cluster", advice, status_if_failed, **guest_settings)

@@ -16,8 +16,13 @@ class Finding(msgspec.Struct, frozen=True):
     """What to change. Every warning and failure has it."""
 
     @classmethod
-    def of(cls, status: Status, message: object) -> "Finding":
-        """From one of kvlift's own errors, whose last clause is their fix."""
-        if parts := re.fullmatch(r"(.*)[:;] (.*)", str(message), re.DOTALL):
-            return cls(status, *parts.groups())
-        return cls(status, str(message), "put that right, and run this again")
+    def from_error(cls, status: Status, error: Exception) -> "Finding":
+        """Split one of kvlift's errors into fact and advice. Their last clause says how to fix them."""
+        clauses = re.fullmatch(r"(?P<fact>.*)[:;] (?P<advice>.*)", str(error), re.DOTALL)
+        if clauses:
+            return cls(status, clauses["fact"], clauses["advice"])
+        return cls(status, str(error), "put that right, and run this again")
+
+
+TIER_OF_SHARED_STORE = Finding("note", "it is the store's: run this with that store's settings, and without `store`")
+"""What a lower tier's check finds if the settings name a store, whose tiers they don't describe."""

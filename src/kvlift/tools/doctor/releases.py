@@ -1,4 +1,4 @@
-"""The engines that are installed, against those that kvlift supports. None is imported."""
+"""Checks the engines that are installed against the releases that kvlift supports. None is imported."""
 
 from collections.abc import Iterator
 from importlib import metadata
@@ -12,19 +12,21 @@ OLDEST_TRANSFORMERS = "5.17"
 
 
 def check(settings: Settings) -> Iterator[Finding]:
-    findings = [_judge(releases, version) for releases in (VLLM, SGLANG) if (version := releases.installed())]
-    for found in [*metadata.distributions(name="transformers")][:1]:
-        if numbers(found.version) >= numbers(OLDEST_TRANSFORMERS):
-            findings.append(Finding("ok", f"Transformers {found.version}"))
-        else:
-            # An engine may pin it, and doesn't need it to be newer.
-            fact = f"Transformers {found.version} is too old for PrefixCache and `kvlift demo`"
-            findings.append(Finding("note", fact, f"to use those, install {OLDEST_TRANSFORMERS} or later"))
-    advice = "to use one, install kvlift into its environment"
-    yield from findings or [Finding("note", "no vLLM, SGLang or Transformers in this environment", advice)]
+    findings = []
+    for releases in (VLLM, SGLANG):
+        version = releases.installed()
+        if version:
+            findings.append(_check_engine(releases, version))
+    transformers = list(metadata.distributions(name="transformers"))
+    if transformers:
+        findings.append(_check_transformers(transformers[0].version))
+    if not findings:
+        advice = "to use one, install kvlift into its environment"
+        findings.append(Finding("note", "no vLLM, SGLang or Transformers in this environment", advice))
+    yield from findings
 
 
-def _judge(releases: Releases, version: str) -> Finding:
+def _check_engine(releases: Releases, version: str) -> Finding:
     advice = f"install {releases.engine} {releases.supported}"
     try:
         releases.check()
@@ -33,3 +35,11 @@ def _judge(releases: Releases, version: str) -> Finding:
     if releases.untested():
         return Finding("warning", f"kvlift was not tested with {releases.engine} {version}", advice)
     return Finding("ok", f"{releases.engine} {version}")
+
+
+def _check_transformers(version: str) -> Finding:
+    if numbers(version) >= numbers(OLDEST_TRANSFORMERS):
+        return Finding("ok", f"Transformers {version}")
+    # This is only a note, since an engine may pin an old release and doesn't need a newer one.
+    fact = f"Transformers {version} is too old for PrefixCache and `kvlift demo`"
+    return Finding("note", fact, f"to use those, install {OLDEST_TRANSFORMERS} or later")

@@ -1,4 +1,4 @@
-"""A real round trip: four chunks of KV through a `Cache`, compared bit for bit."""
+"""Checks a real round trip: four chunks of KV go through a `Cache`, and are compared bit for bit."""
 
 import logging
 from collections.abc import Iterator
@@ -18,69 +18,84 @@ if TYPE_CHECKING:
     from kvlift.tools.bench import Workload
 
 MODEL = "kvlift doctor"
-KV_BYTES, HOST_SIZE = MIB // 2, 8 * MIB
+KV_BYTES = MIB // 2
+HOST_SIZE = 8 * MIB
 
 
 def check(settings: Settings) -> Iterator[Finding]:
     advice = "see the findings above; if they don't explain it, report it with this output"
-    yield from through("host", advice, store=settings.store, packing=settings.packing, pin_memory=settings.pin_memory)
+    yield from check_tier(
+        "host", advice, store=settings.store, packing=settings.packing, pin_memory=settings.pin_memory
+    )
 
 
-def through(tier: str, advice: str, bad: Status = "failure", **settings: object) -> Iterator[Finding]:
-    """Into a tier and back. Only host memory is tried from a GPU, since no other tier ever sees one."""
+def check_tier(tier: str, advice: str, status_if_failed: Status = "failure", **settings: object) -> Iterator[Finding]:
+    """Save KV into a tier and load it back. Only host memory is tried from a GPU, since no other tier ever sees one."""
     if not find_spec("torch"):
         yield Finding("note", f"no round trip through the {tier} tier, which takes torch")
         return
     import torch
 
-    device = torch.device("cuda" if tier == "host" and torch.cuda.is_available() else "cpu")
-    way = f"from {'GPU 0' if device.type == 'cuda' else 'the CPU'} to the {tier} tier and back"
-    with _warnings() as warnings:
+    if tier == "host" and torch.cuda.is_available():
+        device = torch.device("cuda")
+        route = f"from GPU 0 to the {tier} tier and back"
+    else:
+        device = torch.device("cpu")
+        route = f"from the CPU to the {tier} tier and back"
+    with _captured_warnings() as warnings:
         try:
-            finding = Finding("ok", f"{_go(tier, _workload(device), settings)} tokens went {way}, bit for bit")
+            workload = _make_workload(device)
+            _save_and_load(tier, workload, settings)
+            finding = Finding("ok", f"{len(workload.tokens)} tokens went {route}, bit for bit")
         except KVLiftError as error:
-            finding = Finding(bad, f"KV didn't go {way}: {error}", advice)
+            finding = Finding(status_if_failed, f"KV didn't go {route}: {error}", advice)
     yield finding
-    # A lower tier's check has said all there is to say.
-    for warning in warnings if tier == "host" and finding.status == "ok" else ():
-        yield Finding("warning", warning.getMessage(), advice)
+    # For a lower tier, its own check has already said whatever was logged.
+    if tier == "host" and finding.status == "ok":
+        for warning in warnings:
+            yield Finding("warning", warning.getMessage(), advice)
 
 
-def _workload(device: "torch.device") -> "Workload":
+def _make_workload(device: "torch.device") -> "Workload":
     import torch
 
-    from kvlift.tools.bench import Shape, Workload
+    from kvlift.tools.bench import KVShape, Workload
 
-    # The same on every run, host and release of torch, so that a shared store or pool only ever gains one copy.
-    def values(layer: int, shape: torch.Size) -> torch.Tensor:
-        return ((torch.arange(shape.numel()) * (2 * layer + 37)) % 251 - 125).reshape(shape).to(device) / 64
+    # These are the same on every run, host and release of torch, so a shared store or pool only ever gains one copy.
+    def fixed_values(layer_index: int, shape: torch.Size) -> torch.Tensor:
+        integers = (torch.arange(shape.numel()) * (2 * layer_index + 37)) % 251 - 125
+        return integers.reshape(shape).to(device) / 64
 
-    return Workload(Shape(layers=2, halves=2, heads=4, dim=64), KV_BYTES, device, values=values)
+    return Workload(KVShape(layers=2, halves=2, heads=4, dim=64), KV_BYTES, device, values=fixed_values)
 
 
-def _go(tier: str, work: "Workload", settings: dict[str, object]) -> int:
+def _save_and_load(tier: str, workload: "Workload", settings: dict[str, object]) -> None:
+    """Raises KVLiftError unless all of the KV comes back from that tier, unchanged."""
     from kvlift.cache import Cache
 
     def load() -> None:
-        served = cache.load(work.tokens, work.target, salt).result().by_tier
+        tokens_by_tier = cache.load(workload.tokens, workload.target, salt).result().by_tier
+        is_complete = sum(tokens_by_tier.values()) == len(workload.tokens)
         # A shared store may have moved an earlier run's chunks to a lower tier.
-        if sum(served.values()) != len(work.tokens) or not (settings.get("store") or [*served] == [tier]):
-            raise KVLiftError(f"{served.get(tier, 0)} of {len(work.tokens)} tokens came back")
+        is_from_right_tier = settings.get("store") or list(tokens_by_tier) == [tier]
+        if not is_complete or not is_from_right_tier:
+            raise KVLiftError(f"{tokens_by_tier.get(tier, 0)} of {len(workload.tokens)} tokens came back")
 
     with ExitStack() as stack:
-        cache = stack.enter_context(Cache(work.kv, MODEL, host_size=HOST_SIZE, **settings))
-        salt = work.save(cache)
+        cache = stack.enter_context(Cache(workload.kv, MODEL, host_size=HOST_SIZE, **settings))
+        salt = workload.save(cache)
         if tier != "host":
+            # A new cache starts with nothing in host memory, so it has to read the lower tier.
             cache.close()
-            cache = stack.enter_context(Cache(work.kv, MODEL, host_size=HOST_SIZE, **settings))
-        work.check(load)
-    return len(work.tokens)
+            cache = stack.enter_context(Cache(workload.kv, MODEL, host_size=HOST_SIZE, **settings))
+        workload.check(load)
 
 
 @contextmanager
-def _warnings() -> Iterator[list[logging.LogRecord]]:
-    handler, log = BufferingHandler(capacity=100), logging.getLogger("kvlift")
+def _captured_warnings() -> Iterator[list[logging.LogRecord]]:
+    handler = BufferingHandler(capacity=100)
     handler.setLevel(logging.WARNING)
+    log = logging.getLogger("kvlift")
     log.addHandler(handler)
     try:
         yield handler.buffer

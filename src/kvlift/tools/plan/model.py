@@ -1,4 +1,7 @@
-"""The bytes of KV that a token takes, from a model's config.json."""
+"""Works out the bytes of KV that a token takes from a model's config.json.
+
+The functions below `read_model` raise ValueError with words that follow the file's name in its message.
+"""
 
 import json
 from pathlib import Path
@@ -8,25 +11,52 @@ from kvlift.errors import UsageError
 from kvlift.tools.plan import architectures
 from kvlift.units import MIB, format_size
 
-MAX_CONFIG = 16 * MIB
+MAX_CONFIG_BYTES = 16 * MIB
 
 Config = dict[str, Any]
 
-_FLOAT8 = ("float", "8")
 # A store keeps a window's chunks all along the prefix, so such layers count in full.
-_WINDOWS = ("sliding_attention", "chunked_attention")
-_ATTENTION = ("full_attention", "attention", *_WINDOWS)
+_WINDOW_LAYER_TYPES = ("sliding_attention", "chunked_attention")
+_ATTENTION_LAYER_TYPES = ("full_attention", "attention", *_WINDOW_LAYER_TYPES)
 # A derived model may keep its parent's type, and add state, an indexer, or layers that differ or share their KV.
-_OTHER_SHAPES = (
-    *("mamba", "ssm_", "state_size", "linear_", "hybrid_", "index_", "sparse_attention", "num_kv_shared_layers"),
-    *("per_layer_config", "global_head_dim", "block_types", "block_configs", "full_attn_idxs"),
-    *("cross_attention_layers", "add_cross_attention", "kv_channels"),
+# The fields that do so begin with one of these.
+_UNSUPPORTED_FIELD_PREFIXES = (
+    "add_cross_attention",
+    "block_configs",
+    "block_types",
+    "cross_attention_layers",
+    "full_attn_idxs",
+    "global_head_dim",
+    "hybrid_",
+    "index_",
+    "kv_channels",
+    "linear_",
+    "mamba",
+    "num_kv_shared_layers",
+    "per_layer_config",
+    "sparse_attention",
+    "ssm_",
+    "state_size",
 )
-# All that a config may hold if it names no architecture, as one does that is written by hand.
-_BARE_SHAPE = {
-    *("num_hidden_layers", "n_layer", "hidden_size", "n_embd", "num_attention_heads", "n_head", "head_dim"),
-    *("num_key_value_heads", "v_head_dim", "kv_lora_rank", "qk_rope_head_dim", "layer_types"),
-    *("dtype", "torch_dtype", "quantization_config", "hf_quant_config", "text_config"),
+# All that a config may hold if it names no architecture, like one that a user writes just to give a shape.
+_SHAPE_FIELDS = {
+    "dtype",
+    "head_dim",
+    "hf_quant_config",
+    "hidden_size",
+    "kv_lora_rank",
+    "layer_types",
+    "n_embd",
+    "n_head",
+    "n_layer",
+    "num_attention_heads",
+    "num_hidden_layers",
+    "num_key_value_heads",
+    "qk_rope_head_dim",
+    "quantization_config",
+    "text_config",
+    "torch_dtype",
+    "v_head_dim",
 }
 
 
@@ -37,14 +67,16 @@ class ModelKV(NamedTuple):
 
 
 def read_model(path: Path) -> ModelKV:
-    """`path` is that file or its folder. The KV has the weights' dtype, unless the checkpoint asks for fp8."""
-    path = path / "config.json" if path.is_dir() else path
+    """`path` is a config.json or its folder. The KV has the weights' dtype, unless the checkpoint asks for fp8."""
+    if path.is_dir():
+        path = path / "config.json"
     try:
         config = _read_json(path)
         # ModelOpt's older checkpoints keep this in a file of its own.
-        if (beside := path.with_name("hf_quant_config.json")).is_file():
-            config["hf_quant_config"] = _read_json(beside)
-        return _of_config(config)
+        quant_config_path = path.with_name("hf_quant_config.json")
+        if quant_config_path.is_file():
+            config["hf_quant_config"] = _read_json(quant_config_path)
+        return _size_kv(config)
     except ValueError as problem:
         raise UsageError(f"--model: {str(path)!r} {problem}; give --token-size instead") from None
 
@@ -52,107 +84,142 @@ def read_model(path: Path) -> ModelKV:
 def _read_json(path: Path) -> Config:
     try:
         with path.open("rb") as file:
-            config = json.loads(file.read(MAX_CONFIG))
+            config = json.loads(file.read(MAX_CONFIG_BYTES))
     except OSError as error:
         raise UsageError(f"--model: can't read {str(path)!r}: {error.strerror}; name a config.json") from None
     except (ValueError, RecursionError) as error:
-        where = f" at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
-        raise UsageError(f"--model: {str(path)!r} is not valid JSON{where}; name a config.json") from None
+        location = f" at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+        raise UsageError(f"--model: {str(path)!r} is not valid JSON{location}; name a config.json") from None
     if not isinstance(config, dict):
         raise ValueError("is not a model's config")
     return config
 
 
-def _of_config(outer: Config) -> ModelKV:
-    text = outer["text_config"] if isinstance(outer.get("text_config"), dict) else {}
-    config = outer | text
-    kind = _architecture(outer, text)
-    layers = config["layer_types"] if isinstance(config.get("layer_types"), list) else []
-    unusual = any(value and name.startswith(_OTHER_SHAPES) for name, value in config.items())
-    if unusual or any(layer not in _ATTENTION for layer in layers):
-        raise ValueError("has layers that keep something else than plain KV")
+def _size_kv(outer_config: Config) -> ModelKV:
+    text_config = _field_of_type(outer_config, "text_config", dict)
+    config = outer_config | text_config
+    model_type = _text_model_type(outer_config, text_config)
+    _check_plain_kv(config)
+    num_layers = _positive_int(config, "num_hidden_layers", "n_layer")
+    values_per_token = num_layers * _values_per_layer(config, model_type)
 
-    values = _number(config, "num_hidden_layers", "n_layer") * _values_in_a_layer(config, kind)
     notices = []
-    has_window = config.get("sliding_window") and config.get("use_sliding_window") is not False
-    if any(layer in _WINDOWS for layer in layers) or (has_window and not layers):
+    if _has_sliding_windows(config):
         notices.append("a store evicts by LRU for a model with sliding windows, and hits a few points less than shown")
-    if _asks_for_fp8_kv(outer) or _asks_for_fp8_kv(text):
-        return ModelKV(values, True, [*notices, "the checkpoint asks for fp8 KV, so a value counts as one byte"])
+    if _asks_for_fp8_kv(outer_config) or _asks_for_fp8_kv(text_config):
+        notices.append("the checkpoint asks for fp8 KV, so a value counts as one byte")
+        return ModelKV(values_per_token, is_fp8=True, notices=notices)
     if "float32" in (config.get("dtype"), config.get("torch_dtype")):
         notices.append(
-            f"the weights are float32, so a token counts as {format_size(4 * values)}; vLLM and SGLang run such a "
-            f"model in 16 bits by default, for which give --token-size {2 * values}"
+            f"the weights are float32, so a token counts as {format_size(4 * values_per_token)}; vLLM and SGLang run "
+            f"such a model in 16 bits by default, for which give --token-size {2 * values_per_token}"
         )
-        return ModelKV(4 * values, False, notices)
-    return ModelKV(2 * values, False, notices)
+        return ModelKV(4 * values_per_token, is_fp8=False, notices=notices)
+    return ModelKV(2 * values_per_token, is_fp8=False, notices=notices)
 
 
-def _architecture(outer: Config, text: Config) -> str | None:
-    """The text model's type. None for a bare shape."""
-    if "model_type" not in outer | text:
-        if unknown := (outer | text).keys() - _BARE_SHAPE:
-            raise ValueError(f"has no model_type, and {min(unknown)!r:.80} may change its KV")
+def _text_model_type(outer_config: Config, text_config: Config) -> str | None:
+    """Return None for a config that gives only a shape."""
+    fields = outer_config.keys() | text_config.keys()
+    if "model_type" not in fields:
+        unknown_fields = fields - _SHAPE_FIELDS
+        if unknown_fields:
+            raise ValueError(f"has no model_type, and {min(unknown_fields)!r:.80} may change its KV")
         return None
-    kind = _word(outer.get("model_type"))
-    if kind in architectures.MULTIMODAL:
-        kind = _word(text.get("model_type", architectures.MULTIMODAL[kind]))
-    if kind not in architectures.TEXT:
-        raise ValueError(f"has the model_type {kind!r:.80}, whose KV kvlift can't size")
-    return kind
+    model_type = _normalised(outer_config.get("model_type"))
+    if model_type in architectures.MULTIMODAL:
+        usual_text_type = architectures.MULTIMODAL[model_type]
+        model_type = _normalised(text_config.get("model_type", usual_text_type))
+    if model_type not in architectures.TEXT:
+        raise ValueError(f"has the model_type {model_type!r:.80}, whose KV kvlift can't size")
+    return model_type
 
 
-def _values_in_a_layer(config: Config, kind: str | None) -> int:
-    if kind in architectures.LATENT or config.get("kv_lora_rank"):
-        return _number(config, "kv_lora_rank") + _number(config, "qk_rope_head_dim")
+def _check_plain_kv(config: Config) -> None:
+    layer_types = _field_of_type(config, "layer_types", list)
+    has_other_layer = any(layer_type not in _ATTENTION_LAYER_TYPES for layer_type in layer_types)
+    has_other_field = any(value for name, value in config.items() if name.startswith(_UNSUPPORTED_FIELD_PREFIXES))
+    if has_other_layer or has_other_field:
+        raise ValueError("has layers that keep something else than plain KV")
 
-    heads = _number(config, "num_attention_heads", "n_head")
-    states_width = config.get("head_dim") and kind not in architectures.HEADS_SPLIT_HIDDEN_SIZE
-    if states_width or kind in architectures.NEED_HEAD_DIM:
-        key_width = _number(config, "head_dim")
+
+def _has_sliding_windows(config: Config) -> bool:
+    layer_types = _field_of_type(config, "layer_types", list)
+    if layer_types:
+        return any(layer_type in _WINDOW_LAYER_TYPES for layer_type in layer_types)
+    return bool(config.get("sliding_window")) and config.get("use_sliding_window") is not False
+
+
+def _values_per_layer(config: Config, model_type: str | None) -> int:
+    """Count the values that one layer keeps for one token."""
+    if model_type in architectures.LATENT or config.get("kv_lora_rank"):
+        return _positive_int(config, "kv_lora_rank") + _positive_int(config, "qk_rope_head_dim")
+
+    num_heads = _positive_int(config, "num_attention_heads", "n_head")
+    ignores_head_dim = model_type in architectures.HEADS_SPLIT_HIDDEN_SIZE
+    if model_type in architectures.NEED_HEAD_DIM or (config.get("head_dim") and not ignores_head_dim):
+        key_width = _positive_int(config, "head_dim")
     else:
-        key_width = max(1, _number(config, "hidden_size", "n_embd") // heads)
-    value_width = _number(config, "v_head_dim") if config.get("v_head_dim") else key_width
-    return (key_width + value_width) * _kv_heads(config, kind, heads)
+        key_width = max(1, _positive_int(config, "hidden_size", "n_embd") // num_heads)
+    value_width = key_width
+    if config.get("v_head_dim"):
+        value_width = _positive_int(config, "v_head_dim")
+    return (key_width + value_width) * _num_kv_heads(config, model_type, num_heads)
 
 
-def _kv_heads(config: Config, kind: str | None, heads: int) -> int:
-    if kind in architectures.NEED_MULTI_QUERY:
+def _num_kv_heads(config: Config, model_type: str | None, num_heads: int) -> int:
+    if model_type in architectures.NEED_MULTI_QUERY:
         if config.get("new_decoder_architecture"):
-            return _number(config, "num_kv_heads")
+            return _positive_int(config, "num_kv_heads")
         if not isinstance(config.get("multi_query"), bool):
             raise ValueError("has no usable multi_query")
-        return 1 if config["multi_query"] else heads
-    if not config.get("num_key_value_heads") and (kind is None or kind in architectures.KV_HEADS_DEFAULT_TO_HEADS):
-        return heads
-    return _number(config, "num_key_value_heads")
+        return 1 if config["multi_query"] else num_heads
+    defaults_to_heads = model_type is None or model_type in architectures.KV_HEADS_DEFAULT_TO_HEADS
+    if defaults_to_heads and not config.get("num_key_value_heads"):
+        return num_heads
+    return _positive_int(config, "num_key_value_heads")
 
 
 def _asks_for_fp8_kv(config: Config) -> bool:
-    """vLLM follows such a request with no flag. Raises ValueError for any other format."""
-    tables = [config.get(name) for name in ("quantization_config", "compression_config", "hf_quant_config")]
-    tables += [table.get("quantization") for table in tables if isinstance(table, dict)]
-    requests = [
-        (name, value)
-        for table in tables
-        if isinstance(table, dict)
-        for name, value in table.items()
-        if name.startswith("kv_cache") and value
-    ]
-    for name, value in requests:
-        is_float8 = isinstance(value, dict) and (_word(value.get("type")), _word(value.get("num_bits"))) == _FLOAT8
-        if not is_float8 and _word(value) != "fp8":
-            raise ValueError(f"quantises its KV by {name!r:.80}, in a format that kvlift can't size")
-    return bool(requests)
+    """vLLM follows such a request with no flag. Raises ValueError if the config asks for any other format of KV."""
+    section_names = ("quantization_config", "compression_config", "hf_quant_config")
+    sections = [_field_of_type(config, name, dict) for name in section_names]
+    nested_sections = [_field_of_type(section, "quantization", dict) for section in sections]
+    asks_for_fp8 = False
+    for section in sections + nested_sections:
+        for name, kv_format in section.items():
+            if not name.startswith("kv_cache") or not kv_format:
+                continue
+            if not _is_fp8(kv_format):
+                raise ValueError(f"quantises its KV by {name!r:.80}, in a format that kvlift can't size")
+            asks_for_fp8 = True
+    return asks_for_fp8
 
 
-def _word(value: object) -> str:
-    """The same for 8, 8.0 and "8"."""
+def _is_fp8(kv_format: object) -> bool:
+    if isinstance(kv_format, dict):
+        return _normalised(kv_format.get("type")) == "float" and _normalised(kv_format.get("num_bits")) == "8"
+    return _normalised(kv_format) == "fp8"
+
+
+def _field_of_type(config: Config, name: str, container_type: type[Any]) -> Any:
+    """Return a field that should be a dict or a list. If it is missing or anything else, return an empty one."""
+    value = config.get(name)
+    if isinstance(value, container_type):
+        return value
+    return container_type()
+
+
+def _normalised(value: object) -> str:
+    """Return lower-case text that is the same for 8, 8.0 and "8"."""
     return str(value).strip().lower().removesuffix(".0")
 
 
-def _number(config: Config, *names: str) -> int:
-    value = _word(next(filter(None, map(config.get, names)), None))
-    if not (value.isdecimal() and 0 < int(value) < 1 << 20):
-        raise ValueError(f"has no usable {names[0]}")
-    return int(value)
+def _positive_int(config: Config, *names: str) -> int:
+    """Return the first of these fields that is set."""
+    values = [config[name] for name in names if config.get(name)]
+    if values:
+        digits = _normalised(values[0])
+        if digits.isdecimal() and 0 < int(digits) < 1 << 20:
+            return int(digits)
+    raise ValueError(f"has no usable {names[0]}")

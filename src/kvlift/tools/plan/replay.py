@@ -1,23 +1,31 @@
-"""A trace, through the store's own policies and order of eviction."""
+"""Replays a trace through the store's own policies and order of eviction."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice, takewhile
+from itertools import filterfalse, islice, takewhile
 
 from kvlift.config import Eviction
 from kvlift.eviction import POLICIES, Order
 
 
 def replay(requests: Iterable[Sequence[bytes]], capacity: int, eviction: Eviction) -> Iterator[int]:
-    """Each request's hit, in blocks. Like a store, it saves as much of each as fits, and evicts others for it."""
-    policy, order, stored = POLICIES[eviction](), Order[bytes](), set[bytes]()
+    """Yield each request's hit, in blocks. Like a store, it saves as much of each as fits, and evicts others for it."""
+    policy = POLICIES[eviction]()
+    order = Order[bytes]()
+    stored: set[bytes] = set()
     for prefix in requests:
-        yield len([*takewhile(stored.__contains__, prefix)])
+        hit = list(takewhile(stored.__contains__, prefix))
+        yield len(hit)
+
+        # A store leases the chunks that it has of a prefix, so that saving the rest can't evict them.
         leased = stored.intersection(prefix)
-        new = [*islice((key for key in prefix if key not in leased), capacity - len(leased))]
-        if (excess := len(stored) + len(new) - capacity) > 0:
-            for key in [*islice((key for key in order.victims() if key not in leased), excess)]:
+        missing = filterfalse(leased.__contains__, prefix)
+        admitted = list(islice(missing, capacity - len(leased)))
+        num_excess = len(stored) + len(admitted) - capacity
+        if num_excess > 0:
+            evictable = filterfalse(leased.__contains__, order.victims())
+            for key in list(islice(evictable, num_excess)):
                 order.forget(key)
                 stored.remove(key)
-        stored.update(new)
-        order.touch([*filter(stored.__contains__, prefix)])
+        stored.update(admitted)
+        order.touch(list(filter(stored.__contains__, prefix)))
         order.settle(prefix, policy.judge(prefix, capacity))

@@ -9,15 +9,20 @@ from kvlift.tools.plan.optimum import optimum
 from kvlift.tools.plan.replay import replay
 from kvlift.tools.plan.trace import Trace
 
-REPLAYS: dict[str, Callable[[Sequence[Sequence[bytes]], int], Iterator[int]]] = {
-    **{name: partial(replay, eviction=name) for name in POLICIES},
-    "optimum": optimum,
-}
-POINTS = 7
+Replay = Callable[[Sequence[Sequence[bytes]], int], Iterator[int]]
+"""Takes the requests and a capacity, and yields each request's hit. Both are in blocks."""
+
+REPLAYS: dict[str, Replay] = {name: partial(replay, eviction=name) for name in POLICIES}
+REPLAYS["optimum"] = optimum
+
+MAX_SWEEP_POINTS = 7
+REQUESTS_PER_PROGRESS_CALL = 256
 
 
 @dataclass
 class Row:
+    """The results for one capacity. The fields are keys of the output of `kvlift plan --json`."""
+
     capacity_blocks: int
     """Without packing."""
     capacity_bytes: int | None
@@ -27,29 +32,45 @@ class Row:
 
 
 def doublings(trace: Trace, block_bytes: int | None) -> list[Row]:
-    """Powers of two, in bytes if a block's are known, up to the last that has no room for the whole trace."""
-    unit = block_bytes or 1
-    most = max(1, trace.unique_blocks * unit - 1).bit_length()
-    sizes = [1 << power for power in range(max(0, most - POINTS), most) if 1 << power >= unit] or [unit]
-    return [Row(size // unit, block_bytes and size) for size in sizes]
+    """Return capacities that are powers of two, up to the last that has no room for the whole trace.
+
+    They are powers of two in bytes if a block's size is known, and otherwise in blocks.
+    """
+    block_size = block_bytes or 1
+    trace_size = trace.unique_blocks * block_size
+    end_power = max(1, trace_size - 1).bit_length()
+    first_power = max(0, end_power - MAX_SWEEP_POINTS)
+    sizes = [1 << power for power in range(first_power, end_power) if 1 << power >= block_size]
+    if not sizes:
+        sizes = [block_size]
+    if not block_bytes:
+        return [Row(num_blocks, capacity_bytes=None) for num_blocks in sizes]
+    return [Row(size // block_bytes, capacity_bytes=size) for size in sizes]
 
 
 def measure(
     trace: Trace,
     rows: Sequence[Row],
     policies: Sequence[str],
-    packing: float | None,
+    packing_ratio: float | None,
     on_progress: Callable[[float], object],
 ) -> None:
-    """Fill in the rows, also for chunks that pack by so much. Progress is given as a fraction."""
-    runs = [(row.hit_ratios, row.capacity_blocks) for row in rows]
-    runs += [(row.packed_hit_ratios, int(row.capacity_blocks * packing)) for row in rows] if packing else []
-    done, total = 0, len(runs) * len(policies) * len(trace.requests)
-    for ratios, capacity in runs:
+    """Fill in the rows' hit ratios, and their packed ones if there is a `packing_ratio`.
+
+    `on_progress` is called with the fraction of the work that is done.
+    """
+    # Each case is the dict to fill in, and the capacity to replay at.
+    cases = [(row.hit_ratios, row.capacity_blocks) for row in rows]
+    if packing_ratio:
+        cases += [(row.packed_hit_ratios, int(row.capacity_blocks * packing_ratio)) for row in rows]
+    num_to_replay = len(cases) * len(policies) * len(trace.requests)
+    num_replayed = 0
+    for hit_ratios, capacity in cases:
         for policy in policies:
-            hits = 0
-            for hit in REPLAYS[policy](trace.requests, capacity):
-                hits, done = hits + hit, done + 1
-                if not done % 256:
-                    on_progress(done / total)
-            ratios[policy] = hits / trace.blocks
+            total_hit_blocks = 0
+            for hit_blocks in REPLAYS[policy](trace.requests, capacity):
+                total_hit_blocks += hit_blocks
+                num_replayed += 1
+                if num_replayed % REQUESTS_PER_PROGRESS_CALL == 0:
+                    on_progress(num_replayed / num_to_replay)
+            hit_ratios[policy] = total_hit_blocks / trace.blocks
