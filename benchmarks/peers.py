@@ -4,11 +4,16 @@ These are bare kernels: unlike kvlift's rows, they include no hashing, lookup or
 """
 
 import importlib.util
+from functools import partial
 from pathlib import Path
 
 import torch
 
-LAYERS, HEADS, DIM, BLOCK, TOKENS = 32, 8, 128, 16, 8192
+LAYERS = 32
+HEADS = 8
+DIM = 128
+BLOCK = 16
+TOKENS = 8192
 BLOCKS = TOKENS // BLOCK
 
 
@@ -20,45 +25,54 @@ def lmcache(link, repeats):
     ops = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(ops)
 
-    (pool, blocks), host = _pool(), link.host.clone().pin_memory()
-    chunk_tokens, chunks = 256, TOKENS // 256
-    chunk_bytes, chunk_blocks = host.nbytes // chunks, BLOCKS // chunks
+    pool, blocks = _pool()
+    host = link.host.clone().pin_memory()
+    chunk_tokens = 256
+    num_chunks = TOKENS // chunk_tokens
+    chunk_bytes = host.nbytes // num_chunks
+    chunk_blocks = BLOCKS // num_chunks
     staging = torch.empty(4, chunk_bytes, dtype=torch.uint8, device="cuda")
     slots = [slot.data_ptr() for slot in staging]
-    pointers, ids = torch.tensor([layer.data_ptr() for layer in pool], device="cuda"), blocks.cuda()
+    pointers = torch.tensor([layer.data_ptr() for layer in pool], device="cuda")
+    block_ids = blocks.cuda()
     shape = ops.PageBufferShapeDesc()
     shape.nl, shape.kv_size, shape.nb, shape.bs, shape.nh, shape.hs = pool.shape
-    shape.element_size, shape.block_stride_elems = 2, 0
+    shape.element_size = 2
+    shape.block_stride_elems = 0
     layout = ops.EngineKVFormat.NL_X_TWO_NB_BS_NH_HS
-    group = ops.KernelGroupSpec(pointers.data_ptr(), slots, shape, chunk_tokens, layout, ids.data_ptr(), BLOCKS)
+    group = ops.KernelGroupSpec(pointers.data_ptr(), slots, shape, chunk_tokens, layout, block_ids.data_ptr(), BLOCKS)
 
-    def run(direction, per_step):
+    def transfer(is_save, chunks_per_step):
         steps = []
-        for first in range(0, chunks, per_step):
+        for first_chunk in range(0, num_chunks, chunks_per_step):
             copies = []
-            for slot, offset in zip(
-                slots, range(first * chunk_bytes, (first + per_step) * chunk_bytes, chunk_bytes), strict=False
-            ):
-                ends = slot, host.data_ptr() + offset
-                copies.append(ops.StagingCopy(*(ends[::-1] if direction else ends), chunk_bytes, offset))
-            launch = ops.LaunchVar(0, first * chunk_blocks, per_step * chunk_blocks, per_step, 0)
+            for index in range(chunks_per_step):
+                offset = (first_chunk + index) * chunk_bytes
+                host_address = host.data_ptr() + offset
+                if is_save:
+                    copies.append(ops.StagingCopy(host_address, slots[index], chunk_bytes, offset))
+                else:
+                    copies.append(ops.StagingCopy(slots[index], host_address, chunk_bytes, offset))
+            launch = ops.LaunchVar(0, first_chunk * chunk_blocks, chunks_per_step * chunk_blocks, chunks_per_step, 0)
             steps.append(ops.BatchStep(copies, [launch]))
-        ops.execute_object_group_transfer(ops.TransferDirection(direction), pool.device, 1 << 26, [group], steps)
+        ops.execute_object_group_transfer(ops.TransferDirection(int(is_save)), pool.device, 1 << 26, [group], steps)
 
-    return _compare(pool, blocks, lambda: run(0, 4), lambda: run(1, 1), link, repeats)
+    load = partial(transfer, is_save=False, chunks_per_step=len(slots))
+    save = partial(transfer, is_save=True, chunks_per_step=1)
+    return _compare(pool, blocks, load, save, link, repeats)
 
 
 def sglang(link, repeats, page=BLOCK):
     """SGLang 0.5.23's HiCache at its defaults: page-first host memory, loads by layer, staged saves."""
     from sglang.kernels.ops.kvcache import hicache
 
-    (pool, blocks), host = _pool(page), link.host.clone().pin_memory()
+    pool, blocks = _pool(page)
+    host = link.host.clone().pin_memory()
     device_k, device_v = pool.flatten(2, 3).unbind(1)
     host_k, host_v = host.view(torch.bfloat16).view(2, TOKENS, LAYERS, HEADS, DIM)
-    on_device, on_host = (
-        (ids[:, None] * page + torch.arange(page)).flatten() for ids in (blocks, torch.randperm(len(blocks)))
-    )
-    on_device, on_host_gpu = on_device.cuda(), on_host.cuda()
+    on_device = _token_indexes(blocks, page).cuda()
+    on_host = _token_indexes(torch.randperm(len(blocks)), page)
+    on_host_gpu = on_host.cuda()
     tables = [
         torch.tensor([x.data_ptr() for x in half], dtype=torch.uint64, device="cuda") for half in (device_k, device_v)
     ]
@@ -79,6 +93,10 @@ def sglang(link, repeats, page=BLOCK):
     return _compare(pool, blocks, load, save, link, repeats)
 
 
+def _token_indexes(page_ids, page_tokens):
+    return (page_ids[:, None] * page_tokens + torch.arange(page_tokens)).flatten()
+
+
 def _pool(block=BLOCK):
     blocks = TOKENS // block
     pool = torch.randn(LAYERS, 2, 2 * blocks, block, HEADS, DIM, dtype=torch.bfloat16, device="cuda")
@@ -86,16 +104,21 @@ def _pool(block=BLOCK):
 
 
 def _compare(pool, blocks, load, save, link, repeats):
-    def finished(action):
-        return lambda: (action(), torch.cuda.synchronize())
+    def load_and_wait():
+        load()
+        torch.cuda.synchronize()
+
+    def save_and_wait():
+        save()
+        torch.cuda.synchronize()
 
     expected = pool[:, :, blocks]
     torch.cuda.synchronize()
     # Batched copies refuse the default stream.
     with torch.cuda.stream(torch.cuda.Stream()):
-        comparison = link.beside(finished(load), finished(save), expected.nbytes, repeats)
+        comparison = link.beside(load_and_wait, save_and_wait, expected.nbytes, repeats)
         pool.zero_()
-        finished(load)()
+        load_and_wait()
     if not torch.equal(pool[:, :, blocks], expected):
         raise AssertionError("the peer's round trip was not exact")
     return comparison

@@ -14,8 +14,13 @@ def channel_scales(shape, device):
     return torch.randn(shape, device=device) * torch.exp(2 * torch.randn(shape[0], 1, *shape[2:], device=device))
 
 
-def token_scales(times):
-    return lambda shape, device: torch.randn(shape, device=device) * times ** torch.rand(shape[1], 1, 1, device=device)
+def token_scales(factor):
+    """Return a generator whose tokens differ in scale by up to this factor."""
+
+    def values(shape, device):
+        return torch.randn(shape, device=device) * factor ** torch.rand(shape[1], 1, 1, device=device)
+
+    return values
 
 
 def zeros(shape, device):

@@ -12,85 +12,104 @@ import sys
 from itertools import accumulate, count, islice
 
 
-class Maker(random.Random):
+class TraceRandom(random.Random):
+    """Draws the parts of a trace. Block ids count up, so each block is new."""
+
     def __init__(self, seed):
         super().__init__(seed)
-        self._ids = count()
+        self._block_ids = count()
 
     def blocks(self, median, spread=0.0):
-        """New blocks, of a log-normal number."""
-        return [*islice(self._ids, round(median * self.lognormvariate(0, spread)))]
+        """Return a log-normal number of new blocks."""
+        num_blocks = round(median * self.lognormvariate(0, spread))
+        return list(islice(self._block_ids, num_blocks))
 
     def arrivals(self, seconds, gap):
-        now = 0.0
-        while (now := now + self.expovariate(1 / gap)) < seconds:
+        """Yield the times of a Poisson process with this mean gap."""
+        now = self.expovariate(1 / gap)
+        while now < seconds:
             yield now
+            now += self.expovariate(1 / gap)
 
 
-def agents(make, seconds=3600, gap=30, turns=50, pause=6, context=300):
+def agents(rng, seconds=3600, gap=30, turns=50, pause=6, context=300):
     """Coding agents: long sessions that return within seconds, compact their context, and then end for good."""
-    tools = [make.blocks(25, 0.3) for _ in range(3)]
-    for now in make.arrivals(seconds, gap):
-        head = make.choice(tools)
-        prompt = head + make.blocks(8, 0.8)
-        for _ in range(1 + int(make.expovariate(1 / turns))):
-            yield now, prompt + make.blocks(1)
+    system_prompts = [rng.blocks(25, 0.3) for _ in range(3)]
+    for now in rng.arrivals(seconds, gap):
+        system_prompt = rng.choice(system_prompts)
+        prompt = system_prompt + rng.blocks(8, 0.8)
+        num_turns = 1 + int(rng.expovariate(1 / turns))
+        for _ in range(num_turns):
+            yield now, prompt + rng.blocks(1)
+            delay = rng.lognormvariate(0, 0.8) * pause
             # Now and then a person reads the result, or a build runs.
-            now += make.lognormvariate(0, 0.8) * pause * (20 if make.random() < 0.05 else 1)
-            prompt = prompt + make.blocks(2, 1.1) if len(prompt) < context else head + make.blocks(12, 0.4)
+            if rng.random() < 0.05:
+                delay *= 20
+            now += delay
+            has_room = len(prompt) < context
+            prompt = prompt + rng.blocks(2, 1.1) if has_room else system_prompt + rng.blocks(12, 0.4)
 
 
-def rag(make, seconds=3600, gap=0.5, documents=2000, skew=0.9, each=2):
+def rag(rng, seconds=3600, gap=0.5, documents=2000, skew=0.9, max_per_prompt=2):
     """Questions about documents of Zipf's popularity. Only a prompt's first documents are a prefix of others."""
-    system, library = make.blocks(2), [len(make.blocks(12, 0.7)) for _ in range(documents)]
-    weights, known = [*accumulate(rank**-skew for rank in range(1, documents + 1))], {}
-    for now in make.arrivals(seconds, gap):
-        prompt, chosen = system, ()
-        for document in make.choices(range(documents), cum_weights=weights, k=make.randint(1, each)):
-            chosen += (document,)
-            prompt = prompt + known.setdefault(chosen, make.blocks(library[document]))
-        yield now, prompt + make.blocks(1)
+    system_prompt = rng.blocks(2)
+    document_lengths = [len(rng.blocks(12, 0.7)) for _ in range(documents)]
+    cumulative_weights = list(accumulate(rank**-skew for rank in range(1, documents + 1)))
+    # A document has other blocks after each different sequence of documents.
+    blocks_by_sequence = {}
+    for now in rng.arrivals(seconds, gap):
+        prompt = system_prompt
+        sequence = ()
+        num_documents = rng.randint(1, max_per_prompt)
+        for document in rng.choices(range(documents), cum_weights=cumulative_weights, k=num_documents):
+            sequence += (document,)
+            prompt = prompt + blocks_by_sequence.setdefault(sequence, rng.blocks(document_lengths[document]))
+        yield now, prompt + rng.blocks(1)
 
 
-def chat(make, seconds=3600, gap=1.5, stay=0.6, pause=45):
+def chat(rng, seconds=3600, gap=1.5, stay=0.6, pause=45):
     """Conversations with no memory: after any turn, another is as likely. There is next to nothing to learn."""
-    for now in make.arrivals(seconds, gap):
-        prompt = make.blocks(10, 0.8)
-        yield now, prompt + make.blocks(1)
-        while make.random() < stay:
-            now, prompt = now + make.expovariate(1 / pause), prompt + make.blocks(2, 0.8)
-            yield now, prompt + make.blocks(1)
+    for now in rng.arrivals(seconds, gap):
+        prompt = rng.blocks(10, 0.8)
+        yield now, prompt + rng.blocks(1)
+        while rng.random() < stay:
+            now += rng.expovariate(1 / pause)
+            prompt = prompt + rng.blocks(2, 0.8)
+            yield now, prompt + rng.blocks(1)
 
 
-def scans(make, seconds=3600, every=500, documents=200, size=40):
+def scans(rng, seconds=3600, every=500, documents=200, size=40):
     """Conversations, and bursts of documents that are read once."""
-    yield from chat(make, seconds)
-    for start in make.arrivals(seconds, every):
-        for number in range(documents):
-            yield start + number / 5, make.blocks(size, 0.5) + make.blocks(1)
+    yield from chat(rng, seconds)
+    for start in rng.arrivals(seconds, every):
+        for index in range(documents):
+            yield start + index / 5, rng.blocks(size, 0.5) + rng.blocks(1)
 
 
-def shifting(make, seconds=1800, phases=(rag, agents, scans)):
+def shifting(rng, seconds=1800, phases=(rag, agents, scans)):
     """A load that changes character, so that what was learned turns wrong."""
-    for number, phase in enumerate(phases):
-        yield from ((number * seconds + now, prompt) for now, prompt in phase(make, seconds) if now < seconds)
+    for index, phase in enumerate(phases):
+        for now, prompt in phase(rng, seconds):
+            if now < seconds:
+                yield index * seconds + now, prompt
 
 
-def reversing(make, seconds=3600, gap=0.7, pause=60):
+def reversing(rng, seconds=3600, gap=0.7, pause=60):
     """The worst change: long prompts return once and short ones never, and from midway it is the other way round."""
-    for now in make.arrivals(seconds, gap):
-        long = make.random() < 0.5
-        prompt = make.blocks(32 if long else 10, 0.2)
-        yield now, prompt + make.blocks(1)
-        if long == (now < seconds / 2):
-            yield now + make.expovariate(1 / pause), prompt + make.blocks(2)
+    for now in rng.arrivals(seconds, gap):
+        is_long = rng.random() < 0.5
+        prompt = rng.blocks(32 if is_long else 10, 0.2)
+        yield now, prompt + rng.blocks(1)
+        is_first_half = now < seconds / 2
+        if is_long == is_first_half:
+            yield now + rng.expovariate(1 / pause), prompt + rng.blocks(2)
 
 
-WORKLOADS = {own.__name__: own for own in (agents, rag, chat, scans, shifting, reversing)}
+WORKLOADS = {workload.__name__: workload for workload in (agents, rag, chat, scans, shifting, reversing)}
 
 
 def generate(name, seed=0, **parameters):
-    return sorted(WORKLOADS[name](Maker(seed), **parameters))
+    return sorted(WORKLOADS[name](TraceRandom(seed), **parameters))
 
 
 if __name__ == "__main__":
