@@ -4,6 +4,8 @@ python benchmarks/engine_sglang.py [--peers] [--json FILE]
 
 The linker gets the calls that SGLang's scheduler makes, on pools in its layout, with Gaussian bf16 in
 Llama-3-8B's shape. Only --peers needs SGLang, and of that only its kernels.
+These loads are slower than transfer.py's: one by layer can't start before every chunk is leased and checked, and its
+small pieces cross the link by a kernel, which is slower than DMA.
 """
 
 import argparse
@@ -21,7 +23,7 @@ from kvlift.client.launch import PrivateStore
 from kvlift.config import load_settings
 from kvlift.engines.sglang.linker_methods import LinkerMethods
 from kvlift.engines.sglang.pools import FULL, LayerBuffer, capture_pools
-from kvlift.tools.bench import LLAMA_3_8B, Link, Workload
+from kvlift.tools.bench import LLAMA_3_8B, HostLink, KVWorkload
 from kvlift.units import GIB, parse_size
 from kvlift.worker import OffloadWorker
 
@@ -32,7 +34,7 @@ WARM_UP = 4
 
 def linker(link, options, page, chunk_tokens, repeats):
     """A load is timed from its lookup until every layer has arrived, and a save until it is acknowledged."""
-    work = Workload(LLAMA_3_8B, options.size, options.device, block_size=page)
+    work = KVWorkload(LLAMA_3_8B, options.size, options.device, block_size=page)
     on_gpu = options.device.type == "cuda"
     buffers = [LayerBuffer(FULL, number, tuple(layer)) for number, (layer,) in enumerate(work.kv.groups["kv"]._tensors)]
     captured = capture_pools(buffers, page, None, chunk_tokens, "benchmark", 0, 1)
@@ -86,7 +88,7 @@ def main():
     options = parser.parse_args()
     torch.manual_seed(0)
     card = torch.cuda.get_device_name() if options.device.type == "cuda" else "CPU"
-    link, results = Link(options.size, options.device), {"device": card, "torch": torch.__version__, "rows": []}
+    link, results = HostLink(options.size, options.device), {"device": card, "torch": torch.__version__, "rows": []}
     print(card, "torch", torch.__version__)
 
     def report(name, comparison, peer=None):

@@ -2,6 +2,9 @@
 
 All three engines stay up on one GPU and take turns, so they need about 100 GB of it. The model has Llama-3-8B's
 shape and random weights. Usage: python -m benchmarks.engine_vllm [--only PART ...] [--json FILE]
+
+The cost with no hits is the kernels that measure and pack, Python in each step, and a second lookup for each request
+that has queued for over a second.
 """
 
 import argparse

@@ -27,7 +27,7 @@ from pathlib import Path
 from benchmarks.workloads import agents, chat, generate, rag, reversing, scans
 from kvlift import protocol
 from kvlift.core.places import PAGE
-from kvlift.eviction import POLICIES, Order
+from kvlift.eviction import POLICIES, EvictionOrder
 
 SEEDS = (101, 102)
 CAPACITIES = (1000, 4000, 16000)
@@ -112,7 +112,7 @@ def _print_costs(policy_name, capacity):
 def _time_requests(policy_name, capacity):
     """Run conversations in a full store with a full history. Yield each request's chunks and CPU microseconds."""
     policy = POLICIES[policy_name]()
-    order = Order()
+    order = EvictionOrder()
     stored = set()
     rng = random.Random(0)
     # Only the conversations' ids are kept, so that the keys in memory are the policy's.
@@ -139,7 +139,7 @@ def _time_requests(policy_name, capacity):
         for key in victims:
             order.forget(key)
         order.touch(prefix)
-        order.settle(prefix, policy.judge(prefix, capacity))
+        order.apply_ttls(prefix, policy.assign_ttls(prefix, capacity))
         seconds = time.thread_time() - start
 
         stored.difference_update(victims)
@@ -154,9 +154,9 @@ class _TimedStore:
     def __init__(self, policy_name, capacity):
         from kvlift.store.config import StoreConfig
         from kvlift.store.connection import ClientConnection
-        from kvlift.store.server import Server
+        from kvlift.store.server import StoreServer
 
-        server = Server(StoreConfig(capacity * PAGE, eviction=policy_name), [])
+        server = StoreServer(StoreConfig(capacity * PAGE, eviction=policy_name), [])
         self._handle = partial(server._handler.handle, ClientConnection(None, operator_only=False))
         self.micros_by_label = defaultdict(list)
 

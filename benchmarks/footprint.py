@@ -14,7 +14,7 @@ import psutil
 import torch
 
 import kvlift
-from kvlift.tools.bench import LLAMA_3_8B, Workload, timed
+from kvlift.tools.bench import LLAMA_3_8B, KVWorkload, timed
 from kvlift.units import MIB, parse_size
 
 
@@ -31,7 +31,7 @@ def step():
 
 
 size, device = parse_size(sys.argv[1]), torch.device("cuda")
-work = Workload(LLAMA_3_8B, 32 * MIB, device)
+work = KVWorkload(LLAMA_3_8B, 32 * MIB, device)
 inputs, weight = (torch.randn(rows, 4096, dtype=torch.bfloat16, device=device) for rows in (32, 4096))
 alone = median(timed(step) for _ in range(50))
 torch.cuda.empty_cache()

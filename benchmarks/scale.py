@@ -114,7 +114,7 @@ def disk(length):
 def scheduler(length):
     shard, table = engine_shard(0, SPEC, kvlift.Group(pages(length), AXES), "m", 0, True), [[*range(length // BLOCK)]]
     engine = SimpleNamespace(num_prompt_tokens=length + 1, may_load=True, max_save_tokens=length)
-    engine.digests = partial(keys.of_tokens, np.arange(length, dtype="<u4").tobytes(), CHUNK)
+    engine.digests = partial(keys.token_digests, np.arange(length, dtype="<u4").tobytes(), CHUNK)
     engine.on_saved = engine.on_closed = engine.hold = engine.release = lambda *_: None
     with (
         closing(Store(length)) as store,
@@ -161,7 +161,7 @@ def scheduler(length):
 
 def linker(length):
     shard, blocks = engine_shard(0, SPEC, kvlift.Group(pages(length), AXES), "m", 0, True), np.arange(length // BLOCK)
-    digests = [*keys.of_tokens(np.arange(length, dtype="<u4").tobytes(), CHUNK, None)]
+    digests = [*keys.token_digests(np.arange(length, dtype="<u4").tobytes(), CHUNK, None)]
     with (
         closing(Store(length)) as store,
         closing(OffloadWorker([shard], Settings(), NamedStore(store.path), "m")) as worker,

@@ -1,6 +1,11 @@
-"""kvlift's loads and saves beside the link and the peers, in one run. docs/benchmarks.md has the method.
+"""kvlift's loads and saves beside the link and the peers, in one run.
 
 python benchmarks/transfer.py REAL_KV [--json FILE] [--chart SVG] [--peers] [--only SECTION ...]
+
+The arena is 4 GiB, and has turned over ten times under prefixes of random lengths before anything is timed. The link's
+copies take turns with each row's, since its speed drifts. Restored KV is compared bit for bit. Packing's ceiling for
+bf16 is 1.46x the link: the gap to it is the Python before the first DMA, and the pauses between DMAs.
+LMCache 0.5.3 is its last release that is built for torch 2.11.
 """
 
 import argparse
@@ -23,7 +28,7 @@ from peers import PEERS
 from synthetic import SYNTHETIC
 
 import kvlift
-from kvlift.tools.bench import LLAMA_3_8B, KVShape, Link, Workload, timed
+from kvlift.tools.bench import LLAMA_3_8B, HostLink, KVShape, KVWorkload, timed
 from kvlift.transfer import mover_for
 from kvlift.transfer.chunk import ChunkFormat, StoredChunk
 from kvlift.transfer.mover import ChunkBatch, ChunkRead
@@ -38,7 +43,7 @@ TURNOVERS = 10
 class Run:
     def __init__(self, options):
         self.device, self.size, self.repeats = torch.device(options.device), options.size, options.repeats
-        self.link = Link(self.size, self.device)
+        self.link = HostLink(self.size, self.device)
         self.real = torch.load(options.real_kv).to(self.device)
         card = torch.cuda.get_device_name() if self.device.type == "cuda" else "CPU"
         self.results = {"device": card, "torch": torch.__version__, "bytes": self.size, "rows": []}
@@ -59,7 +64,7 @@ class Run:
         return picked[:, :, torch.arange(tokens) % real.shape[2]].transpose(1, 2).reshape(shape)
 
     def workload(self, shape=LLAMA_3_8B, **options):
-        return Workload(shape, self.size, self.device, **{"values": self.tiled, **options})
+        return KVWorkload(shape, self.size, self.device, **{"values": self.tiled, **options})
 
     @contextmanager
     def aged(self, work, packing, **settings):

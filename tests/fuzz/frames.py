@@ -15,7 +15,7 @@ from kvlift.core.places import NOWHERE, PAGE
 from kvlift.core.status import StoreContents
 from kvlift.protocol import LENGTH
 from kvlift.store.config import StoreConfig
-from kvlift.store.server import Server
+from kvlift.store.server import StoreServer
 from kvlift.tiers import executor
 from kvlift.tiers.disk import DiskTier
 from kvlift.units import MIB
@@ -154,7 +154,7 @@ def target():
         patch.object(executor, "OperationQueue", InlineQueue),
         patch("kvlift.store.server.QUARANTINE_SECONDS", 0),
     ):
-        server = Server(StoreConfig(64 * PAGE), [DiskTier(Path(folder), MIB)])
+        server = StoreServer(StoreConfig(64 * PAGE), [DiskTier(Path(folder), MIB)])
         good = InlineClient(server)
 
         def flush():

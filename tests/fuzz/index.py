@@ -14,7 +14,7 @@ from kvlift.core.context import NO_REQUEST
 from kvlift.core.places import MAX_RUNS, PAGE
 from kvlift.errors import ConfigError
 from kvlift.tiers.disk import DiskTier
-from kvlift.tiers.disk.files import DATA, INDEX, MODELS
+from kvlift.tiers.disk.files import DATA_FILE, INDEX_FILE, MODELS_FILE
 from kvlift.tiers.disk.header import HEADER, MAGIC
 from kvlift.tiers.disk.opening import OTHER_FILES
 from kvlift.tiers.disk.records import RECORD
@@ -63,9 +63,9 @@ def target():
             records += record(choices) if choices.below(8) else choices.blob().ljust(RECORD.size * choices.below(2))
         for file in folder.iterdir():
             file.unlink()
-        (folder / INDEX).write_bytes(header.ljust(PAGE, b"\0") + records)
-        (folder / DATA).write_bytes(bytes(written * PAGE))
-        (folder / MODELS).write_bytes(models)
+        (folder / INDEX_FILE).write_bytes(header.ljust(PAGE, b"\0") + records)
+        (folder / DATA_FILE).write_bytes(bytes(written * PAGE))
+        (folder / MODELS_FILE).write_bytes(models)
 
         try:
             tier = DiskTier(folder, QUOTA)
@@ -75,8 +75,8 @@ def target():
         assert tier.capacity_pages == PAGES
         while tier._shrinker:
             do(tier.upkeep(durable=False) or tier.upkeep(durable=True))
-        assert (folder / DATA).stat().st_size <= PAGES * PAGE
-        assert (folder / INDEX).stat().st_size <= PAGE + PAGES * RECORD.size
+        assert (folder / DATA_FILE).stat().st_size <= PAGES * PAGE
+        assert (folder / INDEX_FILE).stat().st_size <= PAGE + PAGES * RECORD.size
         assert_sound(tier)
         for key in tier.keys:
             do(tier.read(key, [memory[: PAGE * tier.describe(key).num_pages]], NO_REQUEST))

@@ -7,13 +7,13 @@ import pytest
 
 from kvlift.core.places import PAGE
 from kvlift.tiers.disk import DiskTier
-from kvlift.tiers.disk.files import ADOPTED, DATA, Files
+from kvlift.tiers.disk.files import ADOPTED_FILE, DATA_FILE, FolderFiles
 from kvlift.tiers.tier import ChunkInfo
 from kvlift.units import MIB
 from tests.support.drives import flip
 from tests.support.faulty_tier import serving
 from tests.support.former_names import CHUNKS, Engine, save_with_release
-from tests.support.kv import eventually
+from tests.support.waiting import eventually
 
 
 @pytest.fixture(scope="module")
@@ -40,14 +40,14 @@ def restored_from(store, model, former=None):
 
 
 def test_the_first_lookup_hits_and_no_chunk_is_written_again(folder):
-    chunks = (folder / DATA).read_bytes()
+    chunks = (folder / DATA_FILE).read_bytes()
     with closing(Engine("new", "old", disk_path=folder)) as engine:
         assert engine.restored_from() == "disk"
         assert engine.restored_from() == "host"
         engine.save()
         models = engine.client.contents().models
     assert {model: tiers["disk"][0] for model, tiers in models.items()} == {"shown": CHUNKS, "old copy": CHUNKS}
-    assert (folder / DATA).read_bytes() == chunks
+    assert (folder / DATA_FILE).read_bytes() == chunks
 
 
 def test_the_first_adopter_wins_for_good(folder):
@@ -63,11 +63,11 @@ def test_the_first_adopter_wins_for_good(folder):
 
 def test_nothing_hits_before_the_adopter_is_on_disk(folder, monkeypatch):
     def fail(files, name, table):
-        if name == ADOPTED:
+        if name == ADOPTED_FILE:
             raise OSError("an injected fault")
 
     with store_of(folder) as store, monkeypatch.context() as patch:
-        patch.setattr(Files, "write_table", fail)
+        patch.setattr(FolderFiles, "write_table", fail)
         assert restored_from(store, "new", "old") is None
 
 
@@ -92,7 +92,7 @@ def test_cleared_chunks_do_not_come_back_through_any_former_name(folder):
         assert restored_from(store, "new", "old") == "disk"
         with closing(Engine("new", "old copy", store=store)) as engine:
             assert engine.client.clear("shown") == CHUNKS
-    assert not (folder / DATA).read_bytes().strip(b"\0")
+    assert not (folder / DATA_FILE).read_bytes().strip(b"\0")
     with store_of(shutil.copytree(folder, folder.with_name("restarted"))) as store:
         assert restored_from(store, "new", "old") is None
 
@@ -109,7 +109,7 @@ def test_adopted_chunks_keep_their_age(folder, step_clock):
 def test_the_checksum_still_covers_an_adopted_chunk(folder, offset):
     with store_of(folder) as store, closing(Engine("new", "old", store=store)) as engine:
         stored_key = engine.shard.former_space + engine.keys[0][16:]
-        flip(folder / DATA, (folder / DATA).read_bytes().index(stored_key) // PAGE * PAGE + offset)
+        flip(folder / DATA_FILE, (folder / DATA_FILE).read_bytes().index(stored_key) // PAGE * PAGE + offset)
         assert not engine.load().result().tokens
         assert engine.client.contents().gauges["disk_damaged_chunks"] == 1
 

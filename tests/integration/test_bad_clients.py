@@ -25,7 +25,8 @@ from kvlift.tiers.disk import DiskTier
 from kvlift.units import MIB
 from tests.fuzz.frames import InlineClient
 from tests.support.faulty_tier import serving
-from tests.support.kv import Pool, eventually
+from tests.support.kv import Pool
+from tests.support.waiting import eventually
 
 KEY = bytes(32)
 
@@ -104,7 +105,7 @@ def test_the_store_stops_reading_from_a_client_that_has(connect):
 
 def test_a_flood_of_requests_takes_turns_with_the_others():
     """Tickets count the flushes that were served."""
-    store = server.Server(StoreConfig(MIB), [])
+    store = server.StoreServer(StoreConfig(MIB), [])
     with closing(InlineClient(store)) as bad, closing(InlineClient(store)) as good:
         bad.send(protocol.frame(FlushRequest()) * 200)
         assert good.ask(FlushRequest(), int) < 64

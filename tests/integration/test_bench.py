@@ -11,7 +11,7 @@ import torch
 import kvlift
 from kvlift.cli.bench import _print_report
 from kvlift.cli.bench import bench as command
-from kvlift.tools.bench import KVShape, Link, Workload, device_process, several
+from kvlift.tools.bench import HostLink, KVShape, KVWorkload, device_process, multi_device
 from kvlift.transfer.cpu import CpuMover
 from kvlift.units import MIB
 
@@ -39,16 +39,16 @@ def test_a_bad_argument_gets_one_line(argument):
 
 
 def test_a_load_that_restores_nothing_is_not_timed(monkeypatch):
-    work = Workload(KVShape(1, 2, 1, 64), 1 << 16, torch.device("cpu"))
+    work = KVWorkload(KVShape(1, 2, 1, 64), 1 << 16, torch.device("cpu"))
     with kvlift.Cache(work.kv, "m", host_size="1MB") as cache:
         monkeypatch.setattr(CpuMover, "_load", lambda *_: None)
         with pytest.raises(kvlift.KVLiftError, match="differs"):
-            work.compare(cache, Link(work.size, work.device), 1)
+            work.compare(cache, HostLink(work.size, work.device), 1)
 
 
 def test_several_workers_share_one_store_and_add_up(capsys):
     before = psutil.Process().children()
-    report = several.survey_all(8 * MIB, ["cpu", "cpu"], repeats=1)
+    report = multi_device.measure_devices(8 * MIB, ["cpu", "cpu"], repeats=1)
     assert (report["device"], report["bytes"]) == ("2 x the CPU", 16 * MIB)
     for path in ("link", "raw", "packed"):
         for way in ("load_gbps", "save_gbps"):
@@ -61,20 +61,20 @@ def test_several_workers_share_one_store_and_add_up(capsys):
 
 
 def test_workers_that_take_turns_are_no_faster_than_one():
-    in_turn = [dict.fromkeys(several.TIMED_STEPS, ((0, 1), (1, 2)))]
-    at_once = [dict.fromkeys(several.TIMED_STEPS, ((0, 1), (0, 1)))]
-    assert several._compare(in_turn, slice(None), 200).measured == (100, 100)
-    assert several._compare(at_once, slice(None), 200).measured == (200, 200)
-    assert several._compare(in_turn, slice(1, 2), 100).link == (100, 100)
+    in_turn = [dict.fromkeys(multi_device.TIMED_STEPS, ((0, 1), (1, 2)))]
+    at_once = [dict.fromkeys(multi_device.TIMED_STEPS, ((0, 1), (0, 1)))]
+    assert multi_device._compare(in_turn, slice(None), 200).measured == (100, 100)
+    assert multi_device._compare(at_once, slice(None), 200).measured == (200, 200)
+    assert multi_device._compare(in_turn, slice(1, 2), 100).link == (100, 100)
 
 
 def test_a_worker_that_dies_or_hangs_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(several, "STEP_DEADLINE_SECONDS", 0.5)
+    monkeypatch.setattr(multi_device, "STEP_DEADLINE_SECONDS", 0.5)
     for script, message in (("exit 3", "cpu ended with the status 3"), ("exec sleep 60", "cpu gave no answer")):
         (python := tmp_path / "python").write_text(f"#!/bin/sh\n{script}\n")
         python.chmod(0o700)
         monkeypatch.setattr(sys, "executable", str(python))
-        with closing(several._DeviceProcess("cpu", MIB, tmp_path, 0)) as worker:
+        with closing(multi_device._DeviceProcess("cpu", MIB, tmp_path, 0)) as worker:
             worker.send("save")
             with pytest.raises(kvlift.KVLiftError, match=message):
                 worker.receive()
@@ -104,4 +104,4 @@ def test_all_gpus():
 
 @pytest.mark.gpu
 def test_two_workers_on_one_gpu_restore_their_own_kv():
-    assert several.survey_all(256 * MIB, ["cuda:0", "cuda:0"])["bytes"] == 512 * MIB
+    assert multi_device.measure_devices(256 * MIB, ["cuda:0", "cuda:0"])["bytes"] == 512 * MIB

@@ -14,7 +14,8 @@ from kvlift.core import keys
 from kvlift.protocol import LeaseReply, LeaseRequest, ReleaseRequest
 from kvlift.transfer.cpu import CpuMover
 from kvlift.worker import prefix_load
-from tests.support.kv import AXES, Pool, bits, client_of, eventually, gaussian, keys_of
+from tests.support.kv import AXES, Pool, bits, client_of, gaussian, keys_of
+from tests.support.waiting import eventually
 
 TOKENS = list(range(1000, 1256))
 
@@ -317,8 +318,10 @@ def test_a_hit_in_host_memory_starts_before_its_tail_is_hashed_even_with_a_disk(
     pool, events = Pool(), []
     with pool.cache(disk_path=tmp_path) as cache:
         cache.save(TOKENS, range(16)).result()
-        of_tokens, load = keys.of_tokens, CpuMover.load
-        monkeypatch.setattr(keys, "of_tokens", lambda *given: (events.append("hash") or d for d in of_tokens(*given)))
+        token_digests, load = keys.token_digests, CpuMover.load
+        monkeypatch.setattr(
+            keys, "token_digests", lambda *given: (events.append("hash") or d for d in token_digests(*given))
+        )
         monkeypatch.setattr(CpuMover, "load", lambda *given: events.append("copy") or load(*given))
         monkeypatch.setattr(prefix_load, "HEAD_BYTES", 1)
         pool.assert_restores(cache, TOKENS, pool[range(16)])

@@ -13,7 +13,7 @@ from kvlift.cli import main
 from kvlift.engines.transformers import demo
 from tests.support import ROOT
 
-REPORT = demo.Report(
+REPORT = demo.DemoReport(
     model="[bold]org/name[/nothing]",
     device="cpu",
     dtype="float32",

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 import kvlift
-from kvlift.tiers.disk.files import DATA, INDEX, MODELS
+from kvlift.tiers.disk.files import DATA_FILE, INDEX_FILE, MODELS_FILE
 from kvlift.transfer.cpu import CpuMover
 from kvlift.units import KIB
 from tests.support.disk import BLOCKS, TOKENS, stored_before
-from tests.support.kv import Pool, eventually, store_process
+from tests.support.kv import Pool, store_process
+from tests.support.waiting import eventually
 
 
 @pytest.mark.parametrize("packing", ["off", "on"])
@@ -27,7 +28,7 @@ def test_a_prefix_is_there_after_a_restart_and_is_then_in_host_memory(pool, tmp_
         assert stats.disk_read_bytes == stats.disk_stored_bytes == stats.stored_bytes
         assert (stats.disk_written_bytes, stats.kv_bytes, stats.loaded_tokens) == (0, 6 * 64 * KIB, 768)
     modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())}
-    assert modes == {folder.name: 0o700, DATA: 0o600, INDEX: 0o600, MODELS: 0o600}
+    assert modes == {folder.name: 0o700, DATA_FILE: 0o600, INDEX_FILE: 0o600, MODELS_FILE: 0o600}
     with pool.cache("another model", disk_path=[folder]) as cache:
         assert cache.lookup(TOKENS) == 0
 
@@ -139,7 +140,7 @@ def test_old_kv_leaves_ram_and_disk_even_if_it_is_used_or_the_store_was_down(tmp
     pool, marker = Pool(), bytes(range(100))
     pool.tensor.view(torch.uint8)[0, 0, 0, 0, 0, :100] = torch.tensor([*marker])
     stored_before(pool, tmp_path)
-    assert marker in (tmp_path / DATA).read_bytes()
+    assert marker in (tmp_path / DATA_FILE).read_bytes()
     time.sleep(1)
     with pool.cache(disk_path=tmp_path, max_age="1s") as cache:
         assert cache.lookup(TOKENS) == 0
@@ -147,7 +148,7 @@ def test_old_kv_leaves_ram_and_disk_even_if_it_is_used_or_the_store_was_down(tmp
         eventually(lambda: not cache.load(TOKENS, range(32, 56)).result().tokens)
         cache.flush()
         assert (cache.stats().chunks, cache.stats().disk_chunks) == (0, 0)
-    assert marker not in (tmp_path / DATA).read_bytes()
+    assert marker not in (tmp_path / DATA_FILE).read_bytes()
 
 
 @pytest.mark.parametrize(

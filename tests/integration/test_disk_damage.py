@@ -10,23 +10,24 @@ import pytest
 import torch
 
 import kvlift
-from kvlift.tiers.disk.files import DATA, INDEX, MODELS
+from kvlift.tiers.disk.files import DATA_FILE, INDEX_FILE, MODELS_FILE
 from kvlift.units import MIB
 from tests.support.disk import BLOCKS, CHUNK, TOKENS, bytes_used, stored_before
 from tests.support.drives import flip
-from tests.support.kv import AXES, Pool, bits, eventually, gaussian, keys_of, store_process
+from tests.support.kv import AXES, Pool, bits, gaussian, keys_of, store_process
+from tests.support.waiting import eventually
 
 DAMAGE = {
-    "a bit of KV": (lambda folder: flip(folder / DATA, 2 * CHUNK + 9000), 128),
-    "a bit of a key": (lambda folder: flip(folder / DATA, 2 * CHUNK + 40), 128),
-    "a bit of a size": (lambda folder: flip(folder / DATA, 2 * CHUNK + 15), 128),
-    "truncated chunks": (lambda folder: os.truncate(folder / DATA, 3 * CHUNK - 1), 128),
-    "no chunks": (lambda folder: (folder / DATA).unlink(), 0),
-    "no index": (lambda folder: (folder / INDEX).unlink(), 0),
+    "a bit of KV": (lambda folder: flip(folder / DATA_FILE, 2 * CHUNK + 9000), 128),
+    "a bit of a key": (lambda folder: flip(folder / DATA_FILE, 2 * CHUNK + 40), 128),
+    "a bit of a size": (lambda folder: flip(folder / DATA_FILE, 2 * CHUNK + 15), 128),
+    "truncated chunks": (lambda folder: os.truncate(folder / DATA_FILE, 3 * CHUNK - 1), 128),
+    "no chunks": (lambda folder: (folder / DATA_FILE).unlink(), 0),
+    "no index": (lambda folder: (folder / INDEX_FILE).unlink(), 0),
     "no folder": (shutil.rmtree, 0),
-    "a bit of the version": (lambda folder: flip(folder / INDEX, 8), 384),
-    "a random index": (lambda folder: (folder / INDEX).write_bytes(random.Random(0).randbytes(9999)), 0),
-    "random names": (lambda folder: (folder / MODELS).write_bytes(b"\xc1\xff"), 384),
+    "a bit of the version": (lambda folder: flip(folder / INDEX_FILE, 8), 384),
+    "a random index": (lambda folder: (folder / INDEX_FILE).write_bytes(random.Random(0).randbytes(9999)), 0),
+    "random names": (lambda folder: (folder / MODELS_FILE).write_bytes(b"\xc1\xff"), 384),
 }
 
 
@@ -51,7 +52,7 @@ def test_a_folder_that_vanishes_while_in_use_is_filled_again(tmp_path):
         cache.save(TOKENS, BLOCKS)
         cache.flush()
         shutil.rmtree(folder)
-        eventually((folder / MODELS).exists)
+        eventually((folder / MODELS_FILE).exists)
         pool.assert_restores(cache, TOKENS, pool[BLOCKS])
     with pool.cache(disk_path=folder) as cache:
         pool.assert_restores(cache, TOKENS, pool[BLOCKS], tier="disk")
@@ -98,7 +99,7 @@ def test_a_hybrid_falls_back_to_an_earlier_window_when_a_chunk_is_bad(device, tm
     with kvlift.Cache(kv, "m", host_size="1MB", disk_path=tmp_path) as cache:
         cache.save(TOKENS, dict.fromkeys(groups, BLOCKS))
         bad = keys_of(cache, TOKENS, None)[6 * len(groups) - 1]
-    flip(tmp_path / DATA, (tmp_path / DATA).read_bytes().index(bad) + 5000)
+    flip(tmp_path / DATA_FILE, (tmp_path / DATA_FILE).read_bytes().index(bad) + 5000)
     with kvlift.Cache(kv, "m", host_size="1MB", disk_path=tmp_path) as cache:
         assert cache.load(TOKENS, dict.fromkeys(groups, range(24, 48))).result().by_tier == {"disk": 320}
     for tensor, first in zip(map(bits, tensors.values()), (0, 16), strict=True):

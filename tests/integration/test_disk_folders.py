@@ -19,7 +19,7 @@ from kvlift.store.config import StoreConfig
 from kvlift.store.trace_recorder import TraceRecorder
 from kvlift.tiers.disk import DiskTier
 from kvlift.tiers.disk.catalog import DiskCatalog
-from kvlift.tiers.disk.files import DATA, INDEX, MODELS, Files
+from kvlift.tiers.disk.files import DATA_FILE, INDEX_FILE, MODELS_FILE, FolderFiles
 from kvlift.tiers.disk.opening import OTHER_FILES
 from kvlift.tiers.disk.records import RECORD
 from kvlift.tiers.disk.shrinking import FolderShrinker
@@ -28,7 +28,8 @@ from kvlift.units import MIB
 from tests.support.commands import kvlift, report
 from tests.support.drives import fill, small_file_system
 from tests.support.faulty_tier import serving
-from tests.support.kv import MARK, Pool, eventually, marked_pool
+from tests.support.kv import MARK, Pool, marked_pool
+from tests.support.waiting import eventually
 
 TOKENS, BLOCKS = range(256), range(16)
 PREFIX_PAGES = 4 * 17
@@ -66,7 +67,7 @@ def restores(pool, store, salts, model="test", **settings):
 
 
 def shrunk(folder, prefixes):
-    eventually(lambda: (folder / DATA).stat().st_size <= prefixes * PREFIX_PAGES * PAGE, 5)
+    eventually(lambda: (folder / DATA_FILE).stat().st_size <= prefixes * PREFIX_PAGES * PAGE, 5)
 
 
 @pytest.mark.parametrize("chunk_tokens", [64, 16], ids=["the same chunks", "more chunks than the index holds"])
@@ -91,7 +92,7 @@ def test_a_full_drive_gives_up_a_chunk_for_a_models_name(tmp_path):
         fill(tmp_path)
         with pool.cache("a newcomer", store=store) as cache:
             cache.flush()
-            assert b"a newcomer" in (tmp_path / MODELS).read_bytes()
+            assert b"a newcomer" in (tmp_path / MODELS_FILE).read_bytes()
             assert cache.stats().disk_chunks == 3
 
 
@@ -126,8 +127,8 @@ def test_a_further_folder_takes_what_no_longer_fits_in_the_first(tmp_path, caplo
 
 def stored_keys(folder):
     """What a store would find if this one were killed now."""
-    pages = (folder / DATA).stat().st_size // PAGE
-    return {*DiskCatalog(pages, (folder / INDEX).read_bytes()[PAGE:], pages).entries}
+    pages = (folder / DATA_FILE).stat().st_size // PAGE
+    return {*DiskCatalog(pages, (folder / INDEX_FILE).read_bytes()[PAGE:], pages).entries}
 
 
 def write(folder, name, pages=1):
@@ -196,21 +197,21 @@ def test_a_moved_chunks_old_copy_lasts_until_the_new_one_is_synced(tmp_path, mon
         if names == "a":
             kvlift("clear", "--store", store, "--model", "old")
     keys, source = stored_keys(tmp_path / "a"), tmp_path / "two/a"
-    synced, early, sync, destroy = {}, [], Files.sync, Files.destroy
+    synced, early, sync, destroy = {}, [], FolderFiles.sync, FolderFiles.destroy
 
     def noting_sync(files):
         sync(files)
-        synced[files.folder] = (files.folder / INDEX).read_bytes(), stored_keys(files.folder)
+        synced[files.folder] = (files.folder / INDEX_FILE).read_bytes(), stored_keys(files.folder)
 
     def checking_destroy(files, runs):
         if files.folder == source and runs:
             index, _ = synced.get(source, (b"", None))
             _, elsewhere = synced.get(tmp_path / "two/b", (None, set()))
-            early.append(not keys <= stored_keys(source) | elsewhere or index != (source / INDEX).read_bytes())
+            early.append(not keys <= stored_keys(source) | elsewhere or index != (source / INDEX_FILE).read_bytes())
         return destroy(files, runs)
 
-    monkeypatch.setattr(Files, "sync", noting_sync)
-    monkeypatch.setattr(Files, "destroy", checking_destroy)
+    monkeypatch.setattr(FolderFiles, "sync", noting_sync)
+    monkeypatch.setattr(FolderFiles, "destroy", checking_destroy)
     with restarted([tmp_path / name for name in names], tmp_path / "two", 4 * len(names)):
         shrunk(source, 4)
     assert early
@@ -258,7 +259,7 @@ def test_a_full_drive_that_refuses_overwrites_is_not_drained(folder_of_ten, monk
 
 def test_a_table_that_never_fits_costs_one_chunk(folder_of_ten, monkeypatch, caplog):
     folder = folder_of_ten
-    monkeypatch.setattr(Files, "write_table", no_space)
+    monkeypatch.setattr(FolderFiles, "write_table", no_space)
     folder.set_model_names({b"a space": "a model"})
     for _minute in range(5):
         run(folder.upkeep(durable=True))
@@ -268,8 +269,8 @@ def test_a_table_that_never_fits_costs_one_chunk(folder_of_ten, monkeypatch, cap
 
 def test_a_chunk_that_is_cleared_while_it_moves_does_not_arrive(tmp_path, monkeypatch):
     save_to_folder(marked_pool(), tmp_path / "a", range(4))
-    moving, go_on, read = threading.Event(), threading.Event(), Files.read
-    monkeypatch.setattr(Files, "read", lambda *arguments: (read(*arguments), moving.set(), go_on.wait()))
+    moving, go_on, read = threading.Event(), threading.Event(), FolderFiles.read
+    monkeypatch.setattr(FolderFiles, "read", lambda *arguments: (read(*arguments), moving.set(), go_on.wait()))
     with restarted([tmp_path / "a", tmp_path / "b"], tmp_path / "two", 4) as store:
         assert moving.wait(5)
         with closing(BlockingClient.connect(store)) as client:
@@ -305,7 +306,7 @@ def test_direct_io_that_opens_and_then_fails_is_given_up(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("other_file", "folder_mode"), [(None, 0o700), ("notes.txt", 0o777)])
 def test_wide_modes_are_narrowed_but_a_shared_folder_keeps_its_own(tmp_path, other_file, folder_mode):
     (folder := tmp_path / "kv").mkdir()
-    files = [folder / INDEX, folder / DATA, folder / MODELS, tmp_path / "trace"]
+    files = [folder / INDEX_FILE, folder / DATA_FILE, folder / MODELS_FILE, tmp_path / "trace"]
     for path in [folder, *files, *[folder / str(other_file)] * bool(other_file)]:
         path.touch()
         path.chmod(0o777)
@@ -316,7 +317,7 @@ def test_wide_modes_are_narrowed_but_a_shared_folder_keeps_its_own(tmp_path, oth
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="needs the right to give a file away")
-@pytest.mark.parametrize("name", [INDEX, DATA, MODELS, f"{MODELS}.new"])
+@pytest.mark.parametrize("name", [INDEX_FILE, DATA_FILE, MODELS_FILE, f"{MODELS_FILE}.new"])
 def test_a_file_of_another_owner_is_refused(tmp_path, name):
     (tmp_path / name).touch(0o600)
     os.chown(tmp_path / name, 65534, -1)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kvlift
-from kvlift.tiers.disk.files import INDEX
+from kvlift.tiers.disk.files import INDEX_FILE
 from kvlift.tiers.disk.header import HEADER, MAGIC
 from tests.support import ROOT
 from tests.support.kv import AXES, Pool
@@ -28,7 +28,7 @@ def test_a_stored_folder_of_each_format_still_opens(tmp_path):
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     folder = shutil.copytree(FIXTURE, tmp_path / "copy")
     front = HEADER.pack(MAGIC, 2)
-    with (folder / INDEX).open("r+b") as file:
+    with (folder / INDEX_FILE).open("r+b") as file:
         file.write(front + zlib.crc32(front).to_bytes(4, "little"))
     before = {path: path.read_bytes() for path in folder.iterdir()}
     with pytest.raises(kvlift.ConfigError, match=r"disk_path: .* has format 2, and this kvlift knows 1"):

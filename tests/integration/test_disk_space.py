@@ -8,7 +8,8 @@ import pytest
 from kvlift.units import MIB
 from tests.support.disk import BLOCKS, CHUNK, TOKENS, bytes_used, stored_before
 from tests.support.drives import small_file_system
-from tests.support.kv import Pool, client_of, eventually
+from tests.support.kv import Pool, client_of
+from tests.support.waiting import eventually
 
 
 @pytest.mark.parametrize("options", ["size=1m", "ro"])

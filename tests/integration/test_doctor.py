@@ -22,15 +22,16 @@ from kvlift.cli import doctor as command
 from kvlift.config import load_settings
 from kvlift.errors import ConfigError, KVLiftError
 from kvlift.host import memory, numa
-from kvlift.tiers.disk.files import DATA, INDEX
-from kvlift.tools.doctor import CHECKS, cluster, disk, gpu, host, releases, trip
+from kvlift.tiers.disk.files import DATA_FILE, INDEX_FILE
+from kvlift.tools.doctor import CHECKS, cluster, disk, gpu, host, releases, round_trip
 from kvlift.tools.doctor.finding import Finding
 from kvlift.tools.doctor.isolation import run_in_child
 from kvlift.transfer.cpu import CpuMover
 from kvlift.units import GIB, MIB
 from tests.support import ROOT
-from tests.support.kv import Pool, alive, eventually
+from tests.support.kv import Pool, alive
 from tests.support.topology import fake_host
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 
@@ -85,7 +86,7 @@ def test_a_bad_setting_gets_one_line():
 
 def test_a_failure_is_shown_as_text_with_its_fix_and_fails_the_command(monkeypatch, capsys):
     findings = [("disk", Finding("failure", "[red]a\x1b\n", "[/]mend it")), ("gpu", Finding("warning", "b", "c"))]
-    monkeypatch.setattr(command, "examine", lambda _: findings)
+    monkeypatch.setattr(command, "run_checks", lambda _: findings)
     monkeypatch.setattr(command.logging.getLogger("kvlift"), "handlers", [])
     with pytest.raises(KVLiftError, match=r"failed: disk$"):
         command.doctor()
@@ -164,7 +165,7 @@ def test_a_shared_store_is_the_one_tried_and_gains_one_copy(tmp_path):
     with Pool().cache() as owner:
         assert "has 8.00 MiB" in found(host.check_memory, store=owner.store)
         for _ in range(2):
-            assert found(trip.check, store=owner.store).startswith("ok: 256 tokens")
+            assert found(round_trip.check, store=owner.store).startswith("ok: 256 tokens")
         assert owner.stats().chunks == 4
 
 
@@ -172,7 +173,7 @@ def test_a_round_trip_that_restores_nothing_fails(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(CpuMover, "_load", lambda *_: None)
     monkeypatch.setattr("kvlift.transfer.selfcheck.run", lambda *_: None)
-    assert re.match(r"failure: .* differs from what was saved", found(trip.check))
+    assert re.match(r"failure: .* differs from what was saved", found(round_trip.check))
 
 
 @pytest.mark.parametrize(
@@ -204,7 +205,7 @@ def test_locked_memory(tmp_path, monkeypatch, limit, capabilities, protocol, exp
     ],
 )
 def test_numa(tmp_path, monkeypatch, machine, refusal, expected):
-    monkeypatch.setattr(numa, "refusal", lambda _: refusal)
+    monkeypatch.setattr(numa, "placement_error", lambda _: refusal)
     assert found(host.check_numa, fake_host(tmp_path, **machine)).splitlines()[-1].startswith(expected)
 
 
@@ -268,7 +269,7 @@ def test_the_oldest_transformers_is_the_extras():
 
 @pytest.fixture
 def no_trip(monkeypatch):
-    monkeypatch.setattr(trip, "check_tier", lambda *_, **__: [])
+    monkeypatch.setattr(round_trip, "check_tier", lambda *_, **__: [])
 
 
 def test_a_stores_folder_is_not_touched_whatever_the_quota(tmp_path, no_trip):
@@ -276,7 +277,7 @@ def test_a_stores_folder_is_not_touched_whatever_the_quota(tmp_path, no_trip):
         cache.save(range(256), range(16))
         assert "warning: " + f"{str(tmp_path)!r} is in use" in found(disk.check, disk_path=tmp_path)
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
-    assert {INDEX, DATA} <= {file.name for file in before}
+    assert {INDEX_FILE, DATA_FILE} <= {file.name for file in before}
     assert "in use" not in found(disk.check, disk_path=tmp_path, disk_size="8MB")
     assert "would fill its drive before it has 900.00 TiB" in found(disk.check, disk_path=tmp_path, disk_size="900TB")
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before

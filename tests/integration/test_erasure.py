@@ -12,13 +12,14 @@ from kvlift.core.namespaces import EngineIdentity
 from kvlift.errors import KVLiftError, UsageError
 from kvlift.tiers.clock import AgeClock, clock
 from kvlift.tiers.disk import DiskTier, page_io
-from kvlift.tiers.disk.files import DATA
+from kvlift.tiers.disk.files import DATA_FILE
 from kvlift.units import MIB
 from tests.support.commands import report
 from tests.support.drives import fill, small_file_system
 from tests.support.faulty_tier import failing, serving
 from tests.support.former_names import CHUNKS, Engine
-from tests.support.kv import MARK, Pool, client_of, eventually, keys_of, marked_pool
+from tests.support.kv import MARK, Pool, client_of, keys_of, marked_pool
+from tests.support.waiting import eventually
 
 TOKENS, BLOCKS = range(256), range(16)
 
@@ -26,7 +27,7 @@ TOKENS, BLOCKS = range(256), range(16)
 def readable(store, folder=None):
     """How often the mark is in the arena, as a client that comes later sees it, and in the folder's file."""
     with closing(BlockingClient.connect(store)) as newcomer:
-        return bytes(newcomer.map_arena()).count(MARK), (folder / DATA).read_bytes().count(MARK) if folder else 0
+        return bytes(newcomer.map_arena()).count(MARK), (folder / DATA_FILE).read_bytes().count(MARK) if folder else 0
 
 
 def save_marked(store, salts="a"):

@@ -15,7 +15,8 @@ from kvlift.store import server
 from kvlift.transfer.cpu import CpuMover
 from kvlift.units import MIB
 from tests.support.faulty_tier import serving
-from tests.support.kv import Pool, client_of, eventually
+from tests.support.kv import Pool, client_of
+from tests.support.waiting import eventually
 
 TOKENS, KEY = range(256), bytes(32)
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from kvlift import protocol
 from kvlift.cli import top_screen
 from kvlift.client import BlockingClient
-from kvlift.core.namespaces import MAX_FIELDS, EngineIdentity, differing
+from kvlift.core.namespaces import MAX_FIELDS, EngineIdentity, differing_fields
 from kvlift.engines.transformers import PrefixCache
 from kvlift.store import names
 from kvlift.units import MIB
@@ -23,9 +23,10 @@ from tests.integration.test_top import BLOCKS, TOKENS
 from tests.integration.transformers.test_prefix_cache import C, ids, tiny
 from tests.support import ROOT, faulty_tier
 from tests.support.commands import kvlift, namespaces
-from tests.support.kv import Pool, eventually, store_process
+from tests.support.kv import Pool, store_process
 from tests.support.sglang_linker import Linked, hashes
 from tests.support.simulated_engine import Engine, group_spec
+from tests.support.waiting import eventually
 
 folder = test_top.folder
 
@@ -58,13 +59,13 @@ def test_a_store_accepts_the_fields_of_any_model_and_a_change_shows(value):
     said = protocol.IntroduceRequest("run", "cpu", EngineIdentity("engine", "run", {"a": value}).fields())
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(said), type=protocol.AnyRequest) == said
     assert all(text.isascii() and text.isprintable() for texts in said.fields.values() for text in texts)
-    assert differing(said.fields, fields(a=[value, 1]))
+    assert differing_fields(said.fields, fields(a=[value, 1]))
 
 
 def test_a_config_too_large_to_list_still_shows_a_change():
     large = {f"part{n}": dict.fromkeys(map(str, range(100)), 0) for n in range(9)}
     assert len(fields(**large)) <= MAX_FIELDS
-    assert differing(fields(**large, last=1), fields(**large, last=2)) == ["others"]
+    assert differing_fields(fields(**large, last=1), fields(**large, last=2)) == ["others"]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_a_config_too_large_to_list_still_shows_a_change():
 def test_what_may_be_a_secret_is_compared_but_not_shown(holder):
     ours, theirs = fields(**holder("8675309")), fields(**holder("5551212"))
     assert "8675309" not in str(ours)
-    assert len(differing(ours, theirs)) == 1
+    assert len(differing_fields(ours, theirs)) == 1
 
 
 def test_stats_names_the_field_in_which_two_caches_differ(folder):

@@ -25,7 +25,7 @@ from tests.support.commands import kvlift, reading
 from tests.support.kv import Pool
 from tests.support.topology import fake_host
 
-TWO = (numa.Node(0, GIB), numa.Node(1, GIB))
+TWO = (numa.NumaNode(0, GIB), numa.NumaNode(1, GIB))
 TOKENS, BLOCKS = range(256), range(16)
 SAVED = 4 * 68 * 1024
 
@@ -79,7 +79,7 @@ def test_each_clients_saves_go_to_its_node_and_any_client_loads_them(tmp_path, p
 
 
 def test_the_kernel_keeps_the_places_for_the_clients(monkeypatch):
-    if not numa.nodes() or numa.refusal(numa.nodes()[0].id):
+    if not numa.nodes() or numa.placement_error(numa.nodes()[0].id):
         pytest.skip("this process can't place memory")
     monkeypatch.setattr(nodes, "MIN_NODE_BYTES", 2 * MIB)
     real = numa.nodes()[0]
@@ -123,7 +123,7 @@ def test_one_gpu_alone_uses_all_of_it_and_no_node_keeps_stale_chunks():
 
 @given(st.lists(st.tuples(st.sampled_from([None, 0, 1, 2, 9]), st.integers(-9, 400)), max_size=40))
 def test_runs_stay_within_one_node_and_never_overlap(steps):
-    arena, taken = NumaAllocator([numa.Node(node, GIB) for node in range(3)], 6 * MIB), []
+    arena, taken = NumaAllocator([numa.NumaNode(node, GIB) for node in range(3)], 6 * MIB), []
     for arena.client_node, step in steps:
         if step <= 0 and taken:
             arena.free(taken.pop(step % len(taken)))

@@ -25,13 +25,14 @@ from kvlift.core.keys import MAX_KEYS
 from kvlift.engines.vllm.job_runner import JobRunner
 from kvlift.scheduler.scheduler import OffloadScheduler
 from kvlift.store.runtime import start_lock
-from kvlift.store.server import Server
+from kvlift.store.server import StoreServer
 from kvlift.units import MIB
 from kvlift.worker import OffloadWorker
 from kvlift.worker.shards import engine_shard
 from tests.support import faulty_tier
-from tests.support.kv import bits, eventually, gaussian
+from tests.support.kv import bits, gaussian
 from tests.support.simulated_engine import group_spec
+from tests.support.waiting import eventually
 
 SPEC = group_spec(64, 32)
 AXES = "block head token dim"
@@ -286,7 +287,7 @@ def test_the_largest_lookup_needs_few_steps(stack, monkeypatch):
 
 
 def test_the_gauges_count_a_release_that_came_while_the_store_was_busy(monkeypatch):
-    selected, go_on, attend = threading.Event(), threading.Event(), Server._serve_client
+    selected, go_on, attend = threading.Event(), threading.Event(), StoreServer._serve_client
     with (
         faulty_tier.serving(None, MIB) as path,
         closing(BlockingClient.connect(path)) as worker,
@@ -295,7 +296,9 @@ def test_the_gauges_count_a_release_that_came_while_the_store_was_busy(monkeypat
         eventually(lambda: client.poll() or not client.has_pending_io)
         with worker.lease(NO_REQUEST) as holding:
             holding.add([bytes(32)])
-            monkeypatch.setattr(Server, "_serve_client", lambda *own: (selected.set(), go_on.wait(30), attend(*own)))
+            monkeypatch.setattr(
+                StoreServer, "_serve_client", lambda *own: (selected.set(), go_on.wait(30), attend(*own))
+            )
             client.touch([bytes(32)], NO_REQUEST)
             client.poll()
             assert selected.wait(30)

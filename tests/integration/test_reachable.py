@@ -21,13 +21,14 @@ from kvlift.client.launch import EngineStore
 from kvlift.client.nonblocking import NonBlockingClient
 from kvlift.config import Settings
 from kvlift.store import runtime, server
-from kvlift.store.listener import Listener, listen
+from kvlift.store.listener import StoreListener, listen
 from kvlift.units import MIB
 from tests.support.commands import report
 from tests.support.engines import free_port
 from tests.support.faulty_tier import serving
 from tests.support.former_names import CHUNKS, Engine
-from tests.support.kv import Pool, eventually
+from tests.support.kv import Pool
+from tests.support.waiting import eventually
 
 
 @pytest.fixture
@@ -84,7 +85,7 @@ def test_a_store_whose_path_was_taken_stays_within_reach_and_spares_its_successo
         (tmpdir / "same").rename(path)
         eventually(running_stores, 5)
         assert report("stats")["tiers"]["host"]["capacity_bytes"] == MIB
-    first = Listener(listen(tmpdir / "s"))
+    first = StoreListener(listen(tmpdir / "s"))
     (tmpdir / "s").unlink()
     with closing(listen(tmpdir / "s")):
         first.close()
@@ -92,10 +93,10 @@ def test_a_store_whose_path_was_taken_stays_within_reach_and_spares_its_successo
 
 
 def test_the_link_to_a_socket_elsewhere_is_made_again(tmpdir):
-    with closing(Listener(listen(path := tmpdir.with_name("s")), signposted=True)) as listener:
+    with closing(StoreListener(listen(path := tmpdir.with_name("s")), keeps_link=True)) as listener:
         shutil.rmtree(tmpdir)
         listener.restore()
-        assert runtime.sockets(runtime.runtime_folder()) == {path}
+        assert runtime.store_sockets(runtime.runtime_folder()) == {path}
 
 
 def test_at_the_client_limit_only_operators_get_in(monkeypatch):

@@ -20,7 +20,8 @@ from kvlift.transfer.cpu import CpuMover
 from kvlift.transfer.mover import DeviceError
 from kvlift.worker.signals import deferred_signals
 from tests.support import ROOT
-from tests.support.kv import Pool, alive, eventually, keys_of, store_process
+from tests.support.kv import Pool, alive, keys_of, store_process
+from tests.support.waiting import eventually
 
 TOKENS = range(256)
 

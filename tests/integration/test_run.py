@@ -172,7 +172,7 @@ def test_an_old_release_is_refused_and_a_newer_one_warned_of(tmp_path, monkeypat
     ):
         monkeypatch.setattr(VLLM, "installed", lambda version=version: version)
         VLLM.check()
-        assert bool(VLLM.untested()) == warned
+        assert bool(VLLM.untested_warning()) == warned
 
 
 @pytest.mark.parametrize("given", [(FLAG, '{"kv_role": "kv_consumer"}'), (f"{FLAG}.kv_role", "kv_consumer")])

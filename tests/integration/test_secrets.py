@@ -12,7 +12,7 @@ from kvlift.cli import app
 from kvlift.config import load_settings
 from kvlift.engines.vllm import transfer_config
 from kvlift.store.names import shown_name
-from kvlift.tiers.cluster.options import Options
+from kvlift.tiers.cluster.options import ClusterOptions
 from kvlift.urls import without_secrets
 
 CLUSTER = ["--cluster-master", "etcd://me:hunter2@a:1", "--cluster-metadata", "redis://:hunter2@a:2"]
@@ -70,7 +70,7 @@ def test_errors_show_none(key):
 
 
 def test_the_line_at_start_shows_none():
-    options = Options.of(load_settings({"cluster_master": CLUSTER[1]}, {}))
+    options = ClusterOptions.of(load_settings({"cluster_master": CLUSTER[1]}, {}))
     assert "etcd://***@a:1" in options.topology
 
 

@@ -17,13 +17,14 @@ from kvlift import protocol
 from kvlift.client import BlockingClient, StoreDown
 from kvlift.config import Settings
 from kvlift.engines.vllm.job_runner import JobRunner
-from kvlift.tiers.disk.files import DATA
+from kvlift.tiers.disk.files import DATA_FILE
 from kvlift.worker import OffloadWorker
 from kvlift.worker.shards import engine_shard
 from tests.support.commands import report
 from tests.support.engines import free_port
-from tests.support.kv import Pool, eventually
+from tests.support.kv import Pool
 from tests.support.simulated_engine import group_spec
+from tests.support.waiting import eventually
 
 TOKENS, BLOCKS = range(256), range(16)
 KVLIFT = [sys.executable, "-m", "kvlift.cli"]
@@ -114,7 +115,7 @@ def test_stats_and_clear_by_model_and_for_good(folder):
         pool.assert_restores(cache, TOKENS, pool[BLOCKS], tier="disk")
     assert kvlift("clear", "--disk-path", disk).stdout == "Erased 4 chunks.\n"
     assert report("stats", "--disk-path", disk)["tiers"]["disk"]["chunks"] == 0
-    assert not (disk / DATA).read_bytes().strip(b"\0")
+    assert not (disk / DATA_FILE).read_bytes().strip(b"\0")
 
 
 def test_clear_also_destroys_what_the_index_has_lost(folder):
@@ -122,7 +123,7 @@ def test_clear_also_destroys_what_the_index_has_lost(folder):
         cache.save(TOKENS, BLOCKS)
     (folder / "kvlift.index").unlink()
     assert report("clear", "--disk-path", folder) == {"chunks": 0}
-    assert not (folder / DATA).read_bytes().strip(b"\0")
+    assert not (folder / DATA_FILE).read_bytes().strip(b"\0")
 
 
 def test_settings_that_only_the_store_can_keep_are_not_ignored_silently(folder, caplog):

@@ -23,8 +23,9 @@ from kvlift.units import MIB
 from kvlift.worker import OffloadWorker, worker
 from kvlift.worker.shards import engine_shard
 from tests.support.faulty_tier import FaultyTier, failing, serving, slow
-from tests.support.kv import eventually, gaussian
+from tests.support.kv import gaussian
 from tests.support.sglang_linker import Linked, hashes
+from tests.support.waiting import eventually
 
 KEYS = hashes("a", 16)
 

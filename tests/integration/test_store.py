@@ -19,7 +19,8 @@ from kvlift import protocol
 from kvlift.host import memory
 from kvlift.store import runtime
 from kvlift.units import GIB, MIB
-from tests.support.kv import Pool, eventually, store_process
+from tests.support.kv import Pool, store_process
+from tests.support.waiting import eventually
 
 TOKENS = range(256)
 

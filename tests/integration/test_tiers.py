@@ -9,7 +9,8 @@ from kvlift.tiers import executor, operation_queue
 from kvlift.units import MIB
 from kvlift.worker import prefix_load
 from tests.support.faulty_tier import FaultyTier, failing, serving, slow
-from tests.support.kv import Pool, eventually
+from tests.support.kv import Pool
+from tests.support.waiting import eventually
 
 TOKENS = range(256)
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from kvlift import protocol
 from kvlift.client import BlockingClient, StoreDown, launch
-from kvlift.core.namespaces import EngineIdentity, private
+from kvlift.core.namespaces import EngineIdentity, private_epoch
 from kvlift.errors import KVLiftError
 from kvlift.store.activity import MAX_NAMES, RECENT_SECONDS, ActivityCounters
 from kvlift.store.names import shown_name
@@ -22,7 +22,8 @@ from kvlift.units import MIB
 from tests.integration.test_serve import KVLIFT, serving
 from tests.support import faulty_tier
 from tests.support.commands import kvlift, reading, report
-from tests.support.kv import Pool, eventually, store_process
+from tests.support.kv import Pool, store_process
+from tests.support.waiting import eventually
 
 TOKENS, BLOCKS = range(256), range(16)
 KV_BYTES = 4 * 64 * 1024
@@ -85,21 +86,24 @@ def test_several_stores_are_found_wherever_they_listen_even_if_frozen(folder):
     with serving("--store", folder / "elsewhere") as standalone:
         alone = report("stats")
         assert alone.keys() == {"tiers", "models", "problems"}
-        with pool.cache() as private, pool.cache(store=standalone.path):
-            private.save(TOKENS, BLOCKS).result()
+        with pool.cache() as private_epoch, pool.cache(store=standalone.path):
+            private_epoch.save(TOKENS, BLOCKS).result()
             found = {store.pop("store"): store for store in report("stats")["stores"]}
-            assert found == {str(standalone.path): alone, str(private.store): report("stats", "--store", private.store)}
+            assert found == {
+                str(standalone.path): alone,
+                str(private_epoch.store): report("stats", "--store", private_epoch.store),
+            }
             assert "is in two stores, which share nothing" in kvlift("stats")
             with pytest.raises(KVLiftError, match="choose one of your stores"):
                 kvlift("clear")
-            store_process(private).suspend()
+            store_process(private_epoch).suspend()
             try:
                 problems = {store["store"]: store["problems"] for store in report("top")["stores"]}
             finally:
-                store_process(private).resume()
+                store_process(private_epoch).resume()
             assert problems == {
                 str(standalone.path): [],
-                str(private.store): ["it doesn't answer: it missed its deadline"],
+                str(private_epoch.store): ["it doesn't answer: it missed its deadline"],
             }
         assert report("clear") == {"chunks": 0}
     # It was killed, and has left its sign.
@@ -194,7 +198,9 @@ def test_a_name_without_a_password_stays_as_it_is(name):
     assert shown_name(name) == name
 
 
-@pytest.mark.parametrize(("epoch", "said"), [("weights #1a", "has changed its weights"), (private("a"), "was reset")])
+@pytest.mark.parametrize(
+    ("epoch", "said"), [("weights #1a", "has changed its weights"), (private_epoch("a"), "was reset")]
+)
 def test_changed_weights_and_resets_are_named_as_causes_of_misses(folder, epoch, said):
     with faulty_tier.serving(faulty_tier.FaultyTier(folder), MIB) as path, Pool().cache("org/a", store=path) as cache:
         assert reading("--store", path)["miss_causes"] == []

@@ -16,8 +16,9 @@ from kvlift.store.index import HostIndex
 from kvlift.store.trace_recorder import TraceRecorder
 from kvlift.store.uses import QUIET_SECONDS, UseTracker
 from kvlift.tools.plan.trace import read_trace
-from tests.support.kv import Pool, eventually
+from tests.support.kv import Pool
 from tests.support.trace_replay import by_cache, by_linker, by_scheduler, planned
+from tests.support.waiting import eventually
 from tests.unit.test_eviction import prompts
 
 CAPACITY = 300

@@ -1,4 +1,4 @@
-"""KV that has the right shape and could still be the wrong KV, with a real planner and store."""
+"""KV that has the right shape and could still be the wrong KV, with a real scheduler and store."""
 
 import random
 from contextlib import ExitStack, closing

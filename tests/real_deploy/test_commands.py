@@ -10,7 +10,8 @@ import pytest
 
 from tests.real_deploy.programs import confined, get, running
 from tests.support.deploy_files import ENGINE_POD, SERVICE, STORE_POD, instruction, variables
-from tests.support.kv import Pool, eventually
+from tests.support.kv import Pool
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.skipif(os.getuid() != 0, reason="needs the right to change its uid")
 SMALL = {"KVLIFT_HOST_SIZE": "16MB"}

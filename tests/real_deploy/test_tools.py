@@ -11,7 +11,8 @@ import prometheus_client
 from tests.real_deploy.programs import KVLIFT, get, running
 from tests.support import deploy_files
 from tests.support.deploy_files import CHOICES, DEPLOY, SERVICE
-from tests.support.kv import Pool, eventually
+from tests.support.kv import Pool
+from tests.support.waiting import eventually
 
 
 def test_systemd_finds_no_fault_in_the_unit(folder):

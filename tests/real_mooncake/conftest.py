@@ -4,7 +4,8 @@ import pytest
 
 from tests.real_mooncake.hosts import mooncake_children
 from tests.real_mooncake.servers import Cluster
-from tests.support.kv import Pool, alive, eventually
+from tests.support.kv import Pool, alive
+from tests.support.waiting import eventually
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 from tests.real_mooncake.hosts import kvlift
 from tests.real_mooncake.servers import MIB
 from tests.support.former_names import CHUNKS, Engine, save_with_release
-from tests.support.kv import eventually
+from tests.support.waiting import eventually
 
 
 @pytest.fixture

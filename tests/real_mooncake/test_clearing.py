@@ -9,7 +9,7 @@ from kvlift.tiers.cluster.tier import CHECK_SECONDS
 from tests.real_mooncake.hosts import BLOCKS, CHUNKS, TOKENS, kvlift, publish
 from tests.real_mooncake.servers import MIB
 from tests.real_mooncake.test_offload import RAM, SALTS, overfill
-from tests.support.kv import eventually
+from tests.support.waiting import eventually
 
 
 def marks(cluster):

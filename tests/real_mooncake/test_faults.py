@@ -9,7 +9,7 @@ import pytest
 from kvlift.tiers.cluster.process import SILENCE_SECONDS
 from tests.real_mooncake.hosts import BLOCKS, TOKENS, mooncake_children, publish
 from tests.real_mooncake.servers import CLIENT_TTL, MIB
-from tests.support.kv import eventually
+from tests.support.waiting import eventually
 
 DEADLINE = SILENCE_SECONDS + 3
 

@@ -7,7 +7,8 @@ import pytest
 
 from tests.real_mooncake.hosts import BLOCKS, CHUNK_BYTES, CHUNKS, TOKENS, publish
 from tests.real_mooncake.servers import MIB, offload_variables
-from tests.support.kv import Pool, eventually, keys_of
+from tests.support.kv import Pool, keys_of
+from tests.support.waiting import eventually
 
 RAM, STAGING = 16 * MIB, 2 * MIB
 SALTS = [*map(str, range(16))]

@@ -1,7 +1,8 @@
 """A password in a URL stays out of Mooncake's own log, and out of `ps`."""
 
 from tests.real_mooncake.hosts import mooncake_children
-from tests.support.kv import eventually, store_process
+from tests.support.kv import store_process
+from tests.support.waiting import eventually
 
 
 def test_the_password_of_a_metadata_server_that_is_down_is_not_logged(cluster, pool, capfd, monkeypatch):

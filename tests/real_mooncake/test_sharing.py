@@ -19,7 +19,8 @@ from tests.real_mooncake.hosts import BLOCKS, CHUNK_BYTES, CHUNKS, TOKENS, kvlif
 from tests.real_mooncake.servers import MIB, Cluster, assert_isolated
 from tests.support import ROOT
 from tests.support.engines import free_port
-from tests.support.kv import eventually, keys_of, store_process
+from tests.support.kv import keys_of, store_process
+from tests.support.waiting import eventually
 
 
 @pytest.mark.parametrize("packing", ["off", "on"])

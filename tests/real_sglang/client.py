@@ -1,7 +1,6 @@
 """A client of an SGLang server with kvlift attached, and the means to tell what served a request."""
 
 import os
-import random
 import signal
 import tempfile
 import time
@@ -11,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 import requests
-from prometheus_client.parser import text_string_to_metric_families
 
 from kvlift.client import BlockingClient
 from kvlift.core.places import PAGE
@@ -19,7 +17,8 @@ from kvlift.engines.sglang.runtime import PREFIX, REPORT_SECONDS
 from kvlift.store.runtime import runtime_folder
 from kvlift.transfer.chunk import ALIGN, ENTRY, FRONT, MAGIC, round_up
 from tests.support.engines import stores
-from tests.support.kv import eventually
+from tests.support.real_engines import kvlift_metrics
+from tests.support.waiting import eventually
 
 ADMIN_KEY = ["--admin-api-key", "test"]
 ADMIN = {"Authorization": "Bearer test"}
@@ -29,10 +28,6 @@ class Answer(NamedTuple):
     scored: list
     """The greedy tokens with their logprobs."""
     cached: int
-
-
-def tokens(count, seed=0):
-    return random.Random(seed).choices(range(3, 1024), k=count)
 
 
 def kill_store():
@@ -108,12 +103,8 @@ class Client:
 
     def metrics(self):
         time.sleep(2 * REPORT_SECONDS)
-        found = Counter()
-        for family in text_string_to_metric_families(requests.get(f"{self.url}/metrics").text):
-            for name, labels, value, *_ in family.samples if family.name.startswith(PREFIX) else ():
-                own = "".join(f"[{label}]" for key, label in labels.items() if key != "model_name")
-                found[name.removeprefix(PREFIX).removesuffix("_total") + own] += value
-        return found
+        samples = kvlift_metrics(requests.get(f"{self.url}/metrics").text, PREFIX)
+        return Counter({name.replace("_total", ""): value for name, value in samples.items()})
 
     def expect(self, **loaded):
         """Wait until the metrics say that each tier has served so many tokens since the last call, and no more."""

@@ -20,7 +20,7 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 
 from kvlift.engines.releases import SGLANG
 from kvlift.engines.sglang import KVLiftLinker
-from tests.support.kv import eventually
+from tests.support.waiting import eventually
 
 IS_OLDEST = SGLANG.installed() == SGLANG.oldest
 SIZE, LENGTH, WINDOW = 1024, 256, 70

@@ -6,10 +6,11 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.real_sglang import on_cpu
-from tests.real_sglang.client import report, tokens, zero_store
+from tests.real_sglang.client import report, zero_store
 from tests.real_sglang.server import Server, forked
 from tests.support.engines import SIZES, stores
-from tests.support.kv import eventually
+from tests.support.real_engines import tokens
+from tests.support.waiting import eventually
 
 KINDS = {
     "llama": {},

@@ -18,10 +18,11 @@ from transformers import LlamaConfig
 
 from kvlift.engines.sglang import options, patches
 from kvlift.engines.sglang.identity import ModelFiles
-from tests.real_sglang.client import report, tokens
+from tests.real_sglang.client import report
 from tests.real_sglang.server import HICACHE, Server
 from tests.real_sglang.test_engines import TINY, write_model
-from tests.support.kv import eventually
+from tests.support.real_engines import tokens
+from tests.support.waiting import eventually
 
 COUNTED = options.read_names(Path(__file__).with_name("counted.txt"))
 

@@ -27,7 +27,7 @@ from kvlift.engines.sglang import KVLiftLinker, KVLiftStorage, patches
 from kvlift.engines.sglang.epoch import KeyEpoch
 from kvlift.engines.sglang.identity import SGLangModelName
 from kvlift.engines.sglang.process import this_process
-from tests.real_sglang.client import report, tokens
+from tests.real_sglang.client import report
 from tests.real_sglang.pools import (
     COMMON,
     IS_OLDEST,
@@ -46,7 +46,8 @@ from tests.real_sglang.pools import (
     windowed,
 )
 from tests.support.faulty_tier import failing
-from tests.support.kv import eventually
+from tests.support.real_engines import tokens
+from tests.support.waiting import eventually
 
 
 @pytest.fixture

@@ -19,8 +19,8 @@ from kvlift.protocol import DiscardRequest, LeaseReply, LeaseRequest, ReleaseReq
 from kvlift.units import KIB, MIB
 from tests.real_sglang.server import forked
 from tests.support.faulty_tier import FaultyTier, serving, slow
-from tests.support.kv import eventually
 from tests.support.sglang_linker import Linked, hashes
+from tests.support.waiting import eventually
 
 STEPS, PAGES = 1000, 16
 FAULTS = None, "slow disk", "missing chunk", "full pool"

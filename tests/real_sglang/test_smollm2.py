@@ -17,7 +17,7 @@ from tests.real_sglang.client import Client, end, kill_store, rendezvous, report
 from tests.real_sglang.server import HICACHE, ON_CPU, Server
 from tests.support import ROOT
 from tests.support.engines import free_port, stores
-from tests.support.kv import eventually
+from tests.support.waiting import eventually
 
 HIT = 320
 BACKEND_FLAGS = {"linker": [], "storage": HICACHE}

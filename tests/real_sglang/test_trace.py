@@ -2,10 +2,10 @@
 
 import json
 
-from tests.real_sglang.client import tokens
 from tests.real_sglang.server import Server
 from tests.real_sglang.test_engines import TINY, write_model
-from tests.support.kv import eventually
+from tests.support.real_engines import tokens
+from tests.support.waiting import eventually
 
 
 def test_each_turn_counts_once_whoever_served_its_head(tmp_path):

@@ -11,12 +11,13 @@ from safetensors.torch import load_file, save_file
 
 from kvlift.engines.naming.checkpoint import SMALL_BYTES
 from kvlift.engines.releases import SGLANG
-from tests.real_sglang.client import tokens, zero_store
+from tests.real_sglang.client import zero_store
 from tests.real_sglang.server import HICACHE, Server
 from tests.real_sglang.test_engines import TINY, write_model
 from tests.support.engines import stores
-from tests.support.kv import eventually
+from tests.support.real_engines import tokens
 from tests.support.released import unpack_release
+from tests.support.waiting import eventually
 
 pytestmark = [
     pytest.mark.each_release,

@@ -13,11 +13,12 @@ from sglang.srt.runtime_context import get_parallel
 from sglang.srt.utils import MultiprocessingSerializer
 
 from tests.real_sglang import on_cpu
-from tests.real_sglang.client import ADMIN, report, tokens, zero_store
+from tests.real_sglang.client import ADMIN, report, zero_store
 from tests.real_sglang.server import HICACHE, Server, forked
 from tests.real_sglang.test_engines import TINY, write_adapter, write_model
 from tests.support.commands import namespaces, reading
-from tests.support.kv import eventually
+from tests.support.real_engines import tokens
+from tests.support.waiting import eventually
 
 PROMPT, HIT = tokens(330), 320
 CHANGED = "kvlift: the weights have changed"

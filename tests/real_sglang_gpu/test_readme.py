@@ -18,9 +18,10 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.engine_vllm import LLAMA_8B
 from kvlift.units import MIB
-from tests.real_sglang.client import ADMIN_KEY, Client, end, rendezvous, tokens, zero_store
+from tests.real_sglang.client import ADMIN_KEY, Client, end, rendezvous, zero_store
 from tests.support import ROOT
 from tests.support.engines import apart, free_port
+from tests.support.real_engines import LOCAL_ONLY, tokens
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -93,9 +94,8 @@ def serving(model, folder, with_kvlift=True):
     sglang = [sys.executable, *shlex.split(line[2]), str(model), "--port", str(port), *FLAGS, *ADMIN_KEY]
     declare_entry_point(folder)
     client.log, started = folder / "log", time.monotonic()
-    local = {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "DO_NOT_TRACK": "1"}
     with apart(), client.log.open("w") as log:
-        variables = os.environ | local | rendezvous() | {"PYTHONPATH": f"{os.environ['PYTHONPATH']}:{folder}"}
+        variables = os.environ | LOCAL_ONLY | rendezvous() | {"PYTHONPATH": f"{os.environ['PYTHONPATH']}:{folder}"}
         command = [*kvlift, *sglang] if with_kvlift else sglang
         process = subprocess.Popen(command, env=variables, stdout=log, stderr=log, start_new_session=True)
         try:

@@ -6,7 +6,6 @@ import io
 import logging
 import os
 import pickle
-import random
 import time
 import traceback
 from collections import Counter
@@ -64,17 +63,6 @@ def in_child(function):
         return result
 
     return run
-
-
-def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
-
-
-def tokens(count, seed=0):
-    return random.Random(seed).choices(range(3, VOCABULARY), k=count)
 
 
 def sampling(max_tokens=4, **options):

@@ -9,10 +9,10 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tests.real_vllm.engine import eventually
 from tests.support import ROOT
 from tests.support.engines import free_port
 from tests.support.real_engines import kvlift_metrics
+from tests.support.waiting import eventually
 
 
 class Server:

@@ -3,8 +3,9 @@
 import pytest
 from vllm.lora.request import LoRARequest
 
-from tests.real_vllm.engine import C, Engine, in_child, sampling, tokens
+from tests.real_vllm.engine import C, Engine, in_child, sampling
 from tests.real_vllm.models import write_adapter
+from tests.support.real_engines import tokens
 
 pytestmark = pytest.mark.cpu
 PROMPT = tokens(4 * C + 1)

@@ -17,10 +17,12 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from kvlift.engines.naming.checkpoint import SMALL_BYTES
 from kvlift.engines.vllm.config_fields import HARMLESS
 from kvlift.engines.vllm.variables import is_harmless
-from tests.real_vllm.engine import C, Engine, eventually, in_child, tokens
+from tests.real_vllm.engine import C, Engine, in_child
 from tests.support.commands import namespaces
 from tests.support.engines import stores
+from tests.support.real_engines import tokens
 from tests.support.released import unpack_release
+from tests.support.waiting import eventually
 
 PROMPT = tokens(4 * C + 1)
 

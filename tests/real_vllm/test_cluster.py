@@ -12,7 +12,9 @@ from kvlift.engines.vllm import transfer_config
 from kvlift.store.runtime import runtime_folder
 from kvlift.tiers.operation_queue import OPEN_SECONDS
 from tests.real_mooncake.servers import MIB, Cluster
-from tests.real_vllm.engine import C, Engine, assert_close, elsewhere, eventually, in_child, sampling, tokens
+from tests.real_vllm.engine import C, Engine, assert_close, elsewhere, in_child, sampling
+from tests.support.real_engines import tokens
+from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.mooncake, pytest.mark.cpu]
 

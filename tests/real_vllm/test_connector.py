@@ -18,7 +18,8 @@ from kvlift.engines.vllm.groups import groups_of
 from kvlift.engines.vllm.launch import attach
 from kvlift.engines.vllm.shards import shards_of
 from kvlift.transfer import cpu
-from tests.real_vllm.engine import C, Engine, in_child, sampling, tokens
+from tests.real_vllm.engine import C, Engine, in_child, sampling
+from tests.support.real_engines import tokens
 
 pytestmark = pytest.mark.cpu
 

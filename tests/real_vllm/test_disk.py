@@ -6,9 +6,11 @@ from multiprocessing import Pipe, get_context
 
 import pytest
 
-from kvlift.tiers.disk.files import DATA
-from tests.real_vllm.engine import C, Engine, assert_close, eventually, in_child, tokens
+from kvlift.tiers.disk.files import DATA_FILE
+from tests.real_vllm.engine import C, Engine, assert_close, in_child
 from tests.support.engines import stores
+from tests.support.real_engines import tokens
+from tests.support.waiting import eventually
 
 PROMPT = tokens(6 * C + 1)
 
@@ -47,7 +49,7 @@ def test_a_bad_chunk_on_disk_and_a_reset(models, tmp_path):
 
     reference = in_child(lambda: start().answer(PROMPT))()
     eventually(lambda: not stores())
-    with (tmp_path / DATA).open("r+b") as file:
+    with (tmp_path / DATA_FILE).open("r+b") as file:
         file.seek(2 * 132 * 1024 + 9000)
         file.write(b"flipped")
 

@@ -5,9 +5,11 @@ import threading
 import pytest
 
 from kvlift.units import MIB
-from tests.real_vllm.engine import C, Engine, assert_close, eventually, in_child, sampling, tokens
+from tests.real_vllm.engine import C, Engine, assert_close, in_child, sampling
 from tests.support.engines import stores
 from tests.support.faulty_tier import FaultyTier, serving
+from tests.support.real_engines import tokens
+from tests.support.waiting import eventually
 
 # `models` makes pytest's folder before each test gets a TMPDIR of its own.
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("models")]

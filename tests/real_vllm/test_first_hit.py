@@ -11,10 +11,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.real_vllm.engine import eventually
 from tests.real_vllm.server import Server
 from tests.support import ROOT
 from tests.support.engines import free_port
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.cpu
 

@@ -6,7 +6,8 @@ import os
 import pytest
 
 from benchmarks.engine_vllm import LLAMA_8B
-from tests.real_vllm.engine import C, Engine, in_child, sampling, tokens
+from tests.real_vllm.engine import C, Engine, in_child, sampling
+from tests.support.real_engines import tokens
 
 pytestmark = pytest.mark.gpu
 

@@ -10,8 +10,9 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from benchmarks.engine_vllm import LLAMA_8B
-from tests.real_vllm.engine import C, tokens
+from tests.real_vllm.engine import C
 from tests.real_vllm.server import serving
+from tests.support.real_engines import tokens
 
 pytestmark = pytest.mark.gpu
 PROMPT = tokens(128 * C + 1)

@@ -12,8 +12,10 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request
 
 from kvlift.engines.vllm.request import RequestKeys, VllmRequest
-from tests.real_vllm.engine import C, Engine, assert_close, eventually, in_child, sampling, tokens
+from tests.real_vllm.engine import C, Engine, assert_close, in_child, sampling
 from tests.support.commands import kvlift, namespaces, reading
+from tests.support.real_engines import tokens
+from tests.support.waiting import eventually
 
 PROMPT = tokens(4 * C + 1)
 

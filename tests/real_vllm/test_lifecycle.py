@@ -6,8 +6,10 @@ import pytest
 from vllm.v1.request import RequestStatus
 
 from kvlift.scheduler.request import RequestPhase
-from tests.real_vllm.engine import C, Engine, assert_close, eventually, in_child, sampling, tokens
+from tests.real_vllm.engine import C, Engine, assert_close, in_child, sampling
 from tests.support.engines import stores
+from tests.support.real_engines import tokens
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.cpu
 

@@ -14,8 +14,9 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
-from tests.real_vllm.engine import VOCABULARY, C, Engine, in_child, tokens
+from tests.real_vllm.engine import VOCABULARY, C, Engine, in_child
 from tests.real_vllm.models import COMMON
+from tests.support.real_engines import tokens
 
 # `models` makes pytest's folder before each test gets a TMPDIR of its own.
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("models")]

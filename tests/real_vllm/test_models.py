@@ -4,13 +4,14 @@ import os
 
 import pytest
 
-from kvlift.engines.releases import VLLM, numbers
+from kvlift.engines.releases import VLLM, parse_version
 from tests.real_vllm.conftest import ON_GPU
-from tests.real_vllm.engine import C, Engine, in_child, sampling, tokens
+from tests.real_vllm.engine import C, Engine, in_child, sampling
+from tests.support.real_engines import tokens
 
 drafting = pytest.mark.skipif(not ON_GPU and "TRITON_INTERPRET" not in os.environ, reason="drafting needs Triton")
 recurrent = pytest.mark.skipif(
-    not ON_GPU and numbers(VLLM.installed()) >= (0, 36), reason="the CPU kernels are those of an older release"
+    not ON_GPU and parse_version(VLLM.installed()) >= (0, 36), reason="the CPU kernels are those of an older release"
 )
 
 

@@ -5,9 +5,11 @@ import json
 import pytest
 
 from kvlift.metrics import METRICS
-from tests.real_vllm.engine import C, eventually, tokens
+from tests.real_vllm.engine import C
 from tests.real_vllm.server import serving
 from tests.support.engines import stores
+from tests.support.real_engines import tokens
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.cpu
 SMALL = (

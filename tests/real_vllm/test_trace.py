@@ -4,8 +4,10 @@ import json
 
 import pytest
 
-from tests.real_vllm.engine import C, Engine, eventually, in_child, sampling, tokens
+from tests.real_vllm.engine import C, Engine, in_child, sampling
 from tests.support.engines import stores
+from tests.support.real_engines import tokens
+from tests.support.waiting import eventually
 
 
 @pytest.mark.parametrize("kind", ["llama", "window"])

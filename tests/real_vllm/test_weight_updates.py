@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from kvlift.engines.vllm.loaded_model import RankFingerprint
 from kvlift.engines.vllm.weight_updates import WeightTracker
-from tests.real_vllm.engine import C, Engine, elsewhere, in_child, tokens
+from tests.real_vllm.engine import C, Engine, elsewhere, in_child
+from tests.support.real_engines import tokens
 
 PROMPT = tokens(4 * C + 1)
 

@@ -113,7 +113,7 @@ class Request:
         self.phase, self.table, self.computed, self.weights, self.tiers = "waiting", [], 0, "", {}
 
     def digests(self, epoch):
-        return keys.of_tokens(self.tokens.tobytes(), CHUNK, epoch)
+        return keys.token_digests(self.tokens.tobytes(), CHUNK, epoch)
 
     def on_saved(self, *_):
         pass
@@ -123,7 +123,7 @@ class Request:
 
 
 class Scheduler:
-    """A planner and two ranks. Blocks are spoilt as they are freed, so a copy that outlives its hold saves rubbish."""
+    """A scheduler and two ranks. Blocks are spoilt as they are freed, so a copy that outlives its hold saves rubbish."""
 
     STEPS_A_SECOND = 25
 
@@ -276,7 +276,7 @@ class Claimant:
             self.hit = None
         if busy:
             tokens = prompt(self.rng)
-            digests = [*keys.of_tokens(tokens.tobytes(), CHUNK, None)]
+            digests = [*keys.token_digests(tokens.tobytes(), CHUNK, None)]
             with self.slate.timing("claim"):
                 lengths, _ = self.linker.lookup(os.urandom(8).hex(), digests)
             if self.rng.random() < 0.15:

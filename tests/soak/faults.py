@@ -15,13 +15,13 @@ from typing import NamedTuple
 
 import psutil
 
-from kvlift.tiers.disk.files import DATA, INDEX
+from kvlift.tiers.disk.files import DATA_FILE, INDEX_FILE
 from kvlift.units import KIB
 from tests.soak import erasures
 from tests.soak.rig import DISK, MAX_AGE_SECONDS, START_SECONDS
 from tests.soak.slate import GRACE_SECONDS
 from tests.support.drives import fill
-from tests.support.kv import eventually
+from tests.support.waiting import eventually
 
 FILL_SECONDS = 30
 
@@ -101,7 +101,7 @@ def fill_disk(rig, seconds):
 
 def damage_disk(rig, seconds):
     with suppress(FileNotFoundError, ValueError):
-        for name in (DATA, INDEX):
+        for name in (DATA_FILE, INDEX_FILE):
             with (rig.disk / name).open("r+b", buffering=0) as file:
                 for _ in range(40):
                     os.pwrite(file.fileno(), os.urandom(8), random.randrange(os.fstat(file.fileno()).st_size - 8))
@@ -117,7 +117,7 @@ def fill_drive(rig, seconds):
 
     try:
         fill(rig.drive)
-        if (before := written()) is None or (rig.disk / DATA).stat().st_blocks * 512 < DISK // 4:
+        if (before := written()) is None or (rig.disk / DATA_FILE).stat().st_blocks * 512 < DISK // 4:
             return False
         time.sleep(seconds)
         eventually(lambda: abs((written() or before) - before) > DISK // 8, START_SECONDS)
@@ -144,7 +144,7 @@ def step_clock(rig, seconds):
 
 
 def clear(rig, seconds):
-    planted, other = rig.erasures.plant(rig.store), random.choice(["dense", "hybrid", "engine", "solo", None])
+    planted, other = rig.erasures.plant(rig.store), random.choice(["dense", "hybrid", "engine", "linker", None])
     if other:
         erasures.clear(rig.store, other)
     model = other and erasures.MODEL

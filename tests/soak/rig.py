@@ -18,7 +18,8 @@ from tests.real_mooncake.servers import Cluster
 from tests.soak import clients
 from tests.soak.erasures import Erasures
 from tests.soak.slate import Slate
-from tests.support.kv import alive, eventually
+from tests.support.kv import alive
+from tests.support.waiting import eventually
 
 HOST, DISK, POOL = 4 * MIB, 24 * MIB, 192 * MIB
 START_SECONDS, MAX_AGE_SECONDS = 120, 3

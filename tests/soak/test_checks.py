@@ -10,7 +10,8 @@ from kvlift.protocol import LENGTH, MAX_FRAME, LeaseReply, LeaseRequest
 from tests.soak.faults import Fault
 from tests.soak.run import soak
 from tests.soak.slate import CALLS, DEADLINES, GRACE_SECONDS
-from tests.support.kv import MARK, eventually
+from tests.support.kv import MARK
+from tests.support.waiting import eventually
 
 SECONDS = 12
 

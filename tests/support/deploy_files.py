@@ -8,7 +8,7 @@ from string import Template
 import prometheus_client
 import yaml
 
-from kvlift.metrics import METRICS, Exporter
+from kvlift.metrics import METRICS, PrometheusExporter
 from tests.support import ROOT
 
 DEPLOY = ROOT / "deploy"
@@ -51,7 +51,7 @@ class EngineMetrics:
             kind: lambda kind=kind, **given: getattr(prometheus_client, kind.title())(registry=self.registry, **given)
             for kind in ("counter", "gauge", "histogram")
         }
-        self._exporter = Exporter(f"{prefix}_", classes, ["model_name"])
+        self._exporter = PrometheusExporter(f"{prefix}_", classes, ["model_name"])
 
     def advance(self):
         readings = {name: {",".join(own.labels): [0.01] if own.buckets else 64} for name, own in METRICS.items()}

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kvlift.store.config import StoreConfig
-from kvlift.store.listener import Listener, listen
-from kvlift.store.server import Server
+from kvlift.store.listener import StoreListener, listen
+from kvlift.store.server import StoreServer
 from kvlift.tiers.disk import DiskTier
 from kvlift.units import MIB
 
@@ -50,8 +50,8 @@ def slow(seconds):
 @contextmanager
 def serving(tier, capacity, **config):
     with tempfile.TemporaryDirectory() as folder:
-        listener = Listener(listen(path := Path(folder, "s")))
-        server = Server(StoreConfig(capacity, **config), tier if isinstance(tier, list) else [tier] * bool(tier))
+        listener = StoreListener(listen(path := Path(folder, "s")))
+        server = StoreServer(StoreConfig(capacity, **config), tier if isinstance(tier, list) else [tier] * bool(tier))
         thread = threading.Thread(target=server.serve, args=(listener,), daemon=True)
         thread.start()
         try:

@@ -1,7 +1,6 @@
 """What several test files share."""
 
 import mmap
-import time
 from contextlib import suppress
 
 import numpy as np
@@ -25,13 +24,6 @@ def bits(tensor):
 def gaussian(shape, dtype=torch.bfloat16, device="cpu", seed=0):
     values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
     return (values if dtype.is_floating_point else (40 * values).int()).to(dtype).to(device)
-
-
-def eventually(condition, seconds=20):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
 
 
 class Pool:
@@ -78,8 +70,8 @@ class Bench:
 
     def save(self, group, blocks, chunk_tokens, pack, place=end_to_end):
         batch = self._batch(group, blocks, chunk_tokens)
-        outline, write = self.mover.stage(batch, [self.KEY] * len(batch.blocks), pack, self.mover.fence())
-        places = place(outline.sizes)
+        layout, write = self.mover.stage(batch, [self.KEY] * len(batch.blocks), pack, self.mover.fence())
+        places = place(layout.sizes)
         write(places).wait()
         return places
 

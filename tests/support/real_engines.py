@@ -50,7 +50,7 @@ def own_stores(tmp_path):
     # `tmp_path` has made pytest's own folder by now, which must outlast this test's TMPDIR.
     with apart():
         yield
-        eventually(lambda: not stores(), 60)
+        eventually(lambda: not stores())
 
 
 @pytest.fixture

@@ -10,7 +10,8 @@ from kvlift.config import load_settings
 from kvlift.engines.sglang.linker_methods import LinkerMethods
 from kvlift.engines.sglang.pools import FULL, LayerBuffer, capture_pools
 from kvlift.worker import OffloadWorker
-from tests.support.kv import bits, eventually, gaussian
+from tests.support.kv import bits, gaussian
+from tests.support.waiting import eventually
 
 
 def hashes(name, count):

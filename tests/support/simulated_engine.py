@@ -1,4 +1,4 @@
-"""An engine, its ranks and a store in miniature, for driving the planner in any order.
+"""An engine, its ranks and a store in miniature, for driving the scheduler in any order.
 
 A block holds a label for the prefix whose KV is in it. Copies happen as late as they can, when a rank reports,
 so a block that was reused under one shows as a wrong label.

@@ -22,7 +22,7 @@ def lines():
     found = [line for module, own in names.items() for name in own for line in _of(module, name)]
     found += _engine_classes()
     found += [f"setting {name} = {getattr(Settings(), name)!r}" for name in SETTINGS]
-    for name, metric in (metrics.METRICS | metrics.SPARSE).items():
+    for name, metric in (metrics.METRICS | metrics.SPARSE_METRICS).items():
         found.append(f"metric {name} {' '.join([metric.kind, *metric.labels])}")
     for name, command in get_command(app).commands.items():
         found += [f"command {name} {flag}" for own in command.params for flag in (*own.opts, *own.secondary_opts)]

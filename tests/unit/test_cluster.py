@@ -20,7 +20,7 @@ from kvlift.tiers.cluster import process
 from kvlift.tiers.cluster.generations import ClearGenerations
 from kvlift.tiers.cluster.messages import PoolCall
 from kvlift.tiers.cluster.objects import PoolObjects
-from kvlift.tiers.cluster.options import Options
+from kvlift.tiers.cluster.options import ClusterOptions
 from kvlift.tiers.cluster.pool_client import PoolClient
 from kvlift.tiers.cluster.staging import StagingBudget
 from kvlift.tiers.cluster.state import PoolState, PoolStateFiles
@@ -31,8 +31,8 @@ MASTER = "127.0.0.1:1"
 
 def options(**settings):
     named = {f"cluster_{name}": value for name, value in {"master": MASTER, **settings}.items()}
-    made = Options.of(load_settings(named))
-    assert msgspec.json.decode(msgspec.json.encode(made), type=Options) == made
+    made = ClusterOptions.of(load_settings(named))
+    assert msgspec.json.decode(msgspec.json.encode(made), type=ClusterOptions) == made
     return made
 
 
@@ -49,7 +49,7 @@ def options(**settings):
     ],
 )
 def test_doubtful_mixes(settings, doubts):
-    assert [doubt.partition(":")[0] for doubt in options(**settings).doubts] == doubts
+    assert [doubt.partition(":")[0] for doubt in options(**settings).warnings] == doubts
 
 
 def test_the_start_up_line():

@@ -15,7 +15,7 @@ from kvlift.core.places import PAGE
 from kvlift.tiers import checksum
 from kvlift.tiers.disk import DiskTier
 from kvlift.tiers.disk.catalog import DiskCatalog
-from kvlift.tiers.disk.files import MODELS
+from kvlift.tiers.disk.files import MODELS_FILE
 from kvlift.tiers.tier import ChunkInfo
 from kvlift.transfer.chunk import ENTRY, FRONT
 from kvlift.units import MIB
@@ -56,7 +56,7 @@ def test_a_record_that_would_never_expire_is_dropped(saved_at):
 @pytest.mark.parametrize("content", [b"", b"\xc1", b"\x81\xc4\x01a\xa1\xff", struct.pack(">BI", 0xDF, 1 << 31)])
 def test_a_damaged_list_of_models_costs_only_the_names(tmp_path, content):
     """With msgspec 0.19, whose errors are not `ValueError`s, it cost the whole folder."""
-    (tmp_path / MODELS).write_bytes(content)
+    (tmp_path / MODELS_FILE).write_bytes(content)
     with pytest.raises((msgspec.DecodeError, UnicodeDecodeError)):
         msgspec.msgpack.decode(content, type=dict[bytes, str])
     tier = DiskTier(tmp_path, MIB)

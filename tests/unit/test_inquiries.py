@@ -13,7 +13,7 @@ from kvlift.store.tiering import TieringManager
 from kvlift.tiers import executor, operation_queue
 from kvlift.tiers.tier import ChunkInfo, ChunkMissing, TierOperation
 from kvlift.units import MIB
-from tests.support.kv import eventually
+from tests.support.waiting import eventually
 
 KEYS = [bytes([number]) * 32 for number in range(3)]
 

@@ -21,7 +21,7 @@ from tests.support.kv import Pool
 DERIVE = """
 import struct
 from kvlift.core import keys
-*_, last = keys.of_tokens(struct.pack("<128I", *range(128)), 64, "tenant/é")
+*_, last = keys.token_digests(struct.pack("<128I", *range(128)), 64, "tenant/é")
 print((keys.space([1, "org/näme", None, True]) + last).hex())
 """
 EXPECTED = "01752a339c24445e948457b1de3256b6e1a7f5b2c4daae3a018ed5c5e8958446"
@@ -55,12 +55,12 @@ def test_a_caches_keys_follow_the_documented_recipe():
 def test_a_changed_token_changes_every_hash_from_its_chunk_on(tokens, data):
     at = data.draw(st.integers(0, len(tokens) - 1))
     changed = [*tokens[:at], tokens[at] ^ 1, *tokens[at + 1 :]]
-    ours, theirs = (keys.of_tokens(struct.pack(f"<{len(ids)}I", *ids), 4, None) for ids in (tokens, changed))
+    ours, theirs = (keys.token_digests(struct.pack(f"<{len(ids)}I", *ids), 4, None) for ids in (tokens, changed))
     assert [a == b for a, b in zip(ours, theirs, strict=True)] == [n < at // 4 for n in range(len(tokens) // 4)]
 
 
 def test_an_engines_hashes_do_not_run_together():
     ours, theirs = (
-        next(keys.of_hashes(keys.Hashes(values, 32), 64, None)) for values in ([b"ab", b"c"], [b"a", b"bc"])
+        next(keys.hash_digests(keys.Hashes(values, 32), 64, None)) for values in ([b"ab", b"c"], [b"a", b"bc"])
     )
     assert ours != theirs

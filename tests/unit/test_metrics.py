@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvlift import metrics
-from kvlift.metrics import METRICS, Exporter, MetricsRecorder
+from kvlift.metrics import METRICS, MetricsRecorder, PrometheusExporter
 from kvlift.sparse import SparseStats
 from tests.support import ROOT
 
@@ -63,7 +63,7 @@ def test_the_log_line_and_prometheus():
         kind: lambda kind=kind, **options: getattr(prometheus_client, kind.title())(registry=registry, **options)
         for kind in ("counter", "gauge", "histogram")
     }
-    exporter = Exporter("x_", classes, ["engine"])
+    exporter = PrometheusExporter("x_", classes, ["engine"])
     for _ in range(2):
         exporter.observe(readings, "0")
     value = registry.get_sample_value
@@ -74,9 +74,9 @@ def test_the_log_line_and_prometheus():
 
 def test_the_manual_has_the_declared_table_and_every_reason():
     page = (ROOT / "docs/metrics.md").read_text()
-    assert metrics.reference() in page
-    assert metrics.reference(metrics.SPARSE) in page
-    assert {f"sparse_{field.name}" for field in fields(SparseStats)} == metrics.SPARSE.keys()
+    assert metrics.markdown_table() in page
+    assert metrics.markdown_table(metrics.SPARSE_METRICS) in page
+    assert {f"sparse_{field.name}" for field in fields(SparseStats)} == metrics.SPARSE_METRICS.keys()
     source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
     for reason in re.findall(r"^\| `(\w+)` \| [A-Z]", page, re.MULTILINE):
         assert f'"{reason}"' in source

@@ -33,7 +33,7 @@ def test_the_policy_of_numactl_is_seen(tmp_path, named, found):
 
 
 def test_a_preference_reaches_other_mappings_of_the_same_memory():
-    if not numa.nodes() or numa.refusal(node := numa.nodes()[0].id):
+    if not numa.nodes() or numa.placement_error(node := numa.nodes()[0].id):
         pytest.skip("this process can't place memory")
     descriptor = os.memfd_create("placed")
     os.ftruncate(descriptor, 1 << 20)
@@ -45,4 +45,4 @@ def test_a_preference_reaches_other_mappings_of_the_same_memory():
 
 
 def test_a_node_that_does_not_exist_is_refused():
-    assert numa.refusal(1000)
+    assert numa.placement_error(1000)

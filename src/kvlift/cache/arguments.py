@@ -64,14 +64,14 @@ class CacheLayout:
                 raise UsageError(f"tokens_each must divide a chunk's {self.chunk_tokens}, but is {tokens.tokens_each}")
             num_tokens = len(tokens.values) * tokens.tokens_each
             self._check_length(num_tokens)
-            digests = keys.of_hashes(tokens, self.chunk_tokens, salt)
+            digests = keys.hash_digests(tokens, self.chunk_tokens, salt)
         else:
             ids = _integers(tokens, "tokens")
             num_tokens = len(ids)
             self._check_length(num_tokens)
             if not 0 <= int(np.bitwise_or.reduce(ids)) < 1 << 32:
                 raise UsageError(f"tokens must be from 0 to 2**32 - 1, but run from {ids.min()} to {ids.max()}")
-            digests = keys.of_tokens(ids.astype("<u4").tobytes(), self.chunk_tokens, salt)
+            digests = keys.token_digests(ids.astype("<u4").tobytes(), self.chunk_tokens, salt)
         shards = self.shards
         if kv is not self.kv:
             shards = [

@@ -38,9 +38,9 @@ def bench(
 
     import torch
 
-    from kvlift.tools.bench.disk import survey_disk
-    from kvlift.tools.bench.several import survey_all
-    from kvlift.tools.bench.single import survey
+    from kvlift.tools.bench.disk import measure_disk
+    from kvlift.tools.bench.multi_device import measure_devices
+    from kvlift.tools.bench.single_device import measure_device
 
     on_gpu = torch.cuda.is_available()
     if all_gpus and not on_gpu:
@@ -51,11 +51,11 @@ def bench(
     with Console(stderr=True).status("Measuring"):
         if all_gpus:
             gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-            report = survey_all(num_bytes or default_size, gpus)
+            report = measure_devices(num_bytes or default_size, gpus)
         else:
-            report = survey(num_bytes or default_size, device)
+            report = measure_device(num_bytes or default_size, device)
         try:
-            report["disk"] = survey_disk(num_bytes or DEFAULT_DISK_SIZE, device, disk_path.expanduser())
+            report["disk"] = measure_disk(num_bytes or DEFAULT_DISK_SIZE, device, disk_path.expanduser())
         except OSError as error:
             report["disk"] = {"problem": f"can't measure {str(disk_path)!r}: {error.strerror}"}
     if as_json:

@@ -17,7 +17,7 @@ from kvlift.errors import KVLiftError, UsageError
 from kvlift.units import format_size
 
 if TYPE_CHECKING:
-    from kvlift.engines.transformers.demo import Report
+    from kvlift.engines.transformers.demo import DemoReport
     from kvlift.engines.transformers.sparse_demo import SparseReport
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -71,7 +71,7 @@ def _print_progress(step: str) -> None:
     print(f"{one_line(step)} ...", file=sys.stderr)
 
 
-def _restore_rows(report: "Report") -> dict[str, str]:
+def _restore_rows(report: "DemoReport") -> dict[str, str]:
     tiers = ", ".join(report.restored_by_tier) or "no tier"
     return {
         "Model": f"{report.model} ({report.dtype}, {report.device})",

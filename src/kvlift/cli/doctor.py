@@ -11,7 +11,7 @@ from kvlift.cli.flags import AsJson, takes_settings
 from kvlift.cli.terminal import one_line
 from kvlift.config import SETTINGS, load_settings
 from kvlift.errors import KVLiftError
-from kvlift.tools.doctor import CHECKS, examine
+from kvlift.tools.doctor import CHECKS, run_checks
 from kvlift.tools.doctor.finding import Finding
 
 _STATUS_WIDTH = 9
@@ -25,7 +25,7 @@ def doctor(as_json: AsJson = False, **settings: object) -> None:
     logging.getLogger("kvlift").addHandler(logging.NullHandler())
     findings = []
     failed_checks = []
-    for check, finding in examine(load_settings(settings, source="a flag")):
+    for check, finding in run_checks(load_settings(settings, source="a flag")):
         findings.append({"check": check, **msgspec.structs.asdict(finding)})
         if finding.status == "failure" and check not in failed_checks:
             failed_checks.append(check)

@@ -6,9 +6,9 @@ from typing import Any
 
 from kvlift.cli.snapshots import StoreSnapshot
 from kvlift.cli.stores import UNNAMED_MODEL
-from kvlift.core.namespaces import differing
+from kvlift.core.namespaces import differing_fields
 from kvlift.core.status import NamespaceStatus
-from kvlift.tools.doctor import trip
+from kvlift.tools.doctor import round_trip
 
 MAX_SHOWN_DIFFERENCES = 6
 """Two models differ in dozens of fields."""
@@ -26,7 +26,7 @@ def namespace_report(
         "chunks": namespace.chunks,
         "clients": _count_clients(namespace, snapshot),
         "fields": namespace.fields,
-        "differs": {other.id: differing(namespace.fields, other.fields) for other in others},
+        "differs": {other.id: differing_fields(namespace.fields, other.fields) for other in others},
     }
 
 
@@ -60,7 +60,7 @@ def reasons_not_shared(snapshots: Mapping[Path, StoreSnapshot]) -> Iterator[str]
         has_cluster = "cluster_up" in snapshot.contents.gauges
         for namespace in snapshot.activity.namespaces:
             # No engine was meant to share the chunks of `kvlift doctor`.
-            if namespace.model == trip.MODEL:
+            if namespace.model == round_trip.MODEL:
                 continue
             if namespace.id in is_in_cluster:
                 if not (has_cluster and is_in_cluster[namespace.id]):
@@ -85,7 +85,7 @@ def epoch_changes(snapshot: StoreSnapshot) -> Iterator[str]:
 
 
 def _most_similar(namespace: NamespaceStatus, others: list[NamespaceStatus]) -> NamespaceStatus:
-    return min(others, key=lambda other: len(differing(namespace.fields, other.fields)))
+    return min(others, key=lambda other: len(differing_fields(namespace.fields, other.fields)))
 
 
 def _describe_difference(namespace: NamespaceStatus, other: NamespaceStatus) -> str:
@@ -93,7 +93,7 @@ def _describe_difference(namespace: NamespaceStatus, other: NamespaceStatus) -> 
         names = ["engine"]
     else:
         # An engine's own settings come first. They say more than the nested fields that follow from them.
-        names = sorted(differing(namespace.fields, other.fields), key=lambda name: "." in name)
+        names = sorted(differing_fields(namespace.fields, other.fields), key=lambda name: "." in name)
     differences = []
     for name in names[:MAX_SHOWN_DIFFERENCES]:
         ours = _format_values(namespace.fields.get(name))

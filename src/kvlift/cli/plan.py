@@ -21,7 +21,7 @@ from kvlift.cli.terminal import one_line
 from kvlift.config import Settings
 from kvlift.errors import UsageError
 from kvlift.tools.plan.model import read_model
-from kvlift.tools.plan.sweep import REPLAYS, Row, doublings, measure
+from kvlift.tools.plan.sweep import REPLAYS, CapacityResult, default_capacities, measure
 from kvlift.tools.plan.trace import ANY_BLOCK_TOKENS, Trace, read_trace
 from kvlift.units import format_size, parse_size
 
@@ -83,7 +83,7 @@ def plan(
     trace = _read_trace(_expand_home(path))
     block_bytes = _block_bytes(trace, token_bytes, block_tokens)
     requested_rows = _requested_rows(capacity_blocks or [], size_by_flag, block_bytes)
-    rows = requested_rows or doublings(trace, block_bytes)
+    rows = requested_rows or default_capacities(trace, block_bytes)
     is_one_capacity = len(requested_rows) == 1
     policies = list(REPLAYS)
     if policy or (as_json and is_one_capacity):
@@ -180,20 +180,22 @@ def _describe_range(numbers: range) -> str:
     return f"{numbers[0]} to {numbers[-1]}"
 
 
-def _requested_rows(capacity_blocks: list[int], size_by_flag: dict[str, int], block_bytes: int | None) -> list[Row]:
+def _requested_rows(
+    capacity_blocks: list[int], size_by_flag: dict[str, int], block_bytes: int | None
+) -> list[CapacityResult]:
     """A row for each capacity that the flags give, the smallest first."""
     rows = []
     for num_blocks in capacity_blocks:
         if block_bytes:
-            rows.append(Row(num_blocks, num_blocks * block_bytes))
+            rows.append(CapacityResult(num_blocks, num_blocks * block_bytes))
         else:
-            rows.append(Row(num_blocks, None))
+            rows.append(CapacityResult(num_blocks, None))
     for flag, size in size_by_flag.items():
         if not block_bytes:
             raise UsageError(f"{flag} needs --model or --token-size, since the trace doesn't say how large a block is")
         if size < block_bytes:
             raise UsageError(f"{flag} is {format_size(size)}, but one block takes {format_size(block_bytes)}")
-        rows.append(Row(size // block_bytes, size))
+        rows.append(CapacityResult(size // block_bytes, size))
     return sorted(rows, key=lambda row: row.capacity_blocks)
 
 
@@ -206,7 +208,7 @@ def _check_plot_path(path: Path) -> None:
         raise UsageError("--plot needs matplotlib: pip install matplotlib")
 
 
-def _draw(rows: Sequence[Row], trace: Trace, title: str, path: Path) -> None:
+def _draw(rows: Sequence[CapacityResult], trace: Trace, title: str, path: Path) -> None:
     from kvlift.tools.plan.chart import draw
 
     try:
@@ -239,7 +241,7 @@ def _progress(activity: str) -> Iterator[Callable[[float | None], None]]:
 
 
 def _report(
-    trace: Trace, block_bytes: int | None, policy: str, rows: Sequence[Row], is_one_capacity: bool
+    trace: Trace, block_bytes: int | None, policy: str, rows: Sequence[CapacityResult], is_one_capacity: bool
 ) -> dict[str, object]:
     return {
         "requests": len(trace.requests),
@@ -253,7 +255,7 @@ def _report(
     }
 
 
-def _print_table(trace: Trace, rows: Sequence[Row], packing_ratio: float) -> None:
+def _print_table(trace: Trace, rows: Sequence[CapacityResult], packing_ratio: float) -> None:
     print(f"{len(trace.requests):,} requests name {trace.blocks:,} blocks, of which {trace.unique_blocks:,} differ.")
     print(f"With room for them all, {trace.ceiling:.1%} would hit.")
     table = Table(box=None)

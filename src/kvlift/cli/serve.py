@@ -15,9 +15,9 @@ from kvlift.client.launch import arena_size
 from kvlift.config import SETTINGS, load_settings
 from kvlift.errors import ConfigError, KVLiftError
 from kvlift.store.config import StoreConfig
-from kvlift.store.listener import Listener, listen
+from kvlift.store.listener import StoreListener, listen
 from kvlift.store.runtime import runtime_folder
-from kvlift.store.server import Server
+from kvlift.store.server import StoreServer
 from kvlift.units import format_size
 
 _CLUSTER_SETTINGS = [name for name in SETTINGS if name.startswith("cluster_")]
@@ -59,7 +59,7 @@ def serve(
         if http:
             stack.enter_context(monitor(http, path))
         tiers = store_config.open_tiers()
-        server = Server(store_config, tiers)
+        server = StoreServer(store_config, tiers)
         for stop_signal in (signal.SIGTERM, signal.SIGINT):
             signal.signal(stop_signal, lambda *_: server.stop())
         listener = _listen(path, gid)
@@ -71,9 +71,9 @@ def serve(
             raise KVLiftError("the disk could not be flushed, so what was only in RAM is lost")
 
 
-def _listen(path: Path, gid: int | None) -> Listener:
+def _listen(path: Path, gid: int | None) -> StoreListener:
     try:
-        return Listener(listen(path, gid), gid, signposted=True)
+        return StoreListener(listen(path, gid), gid, keeps_link=True)
     except OSError as error:
         raise ConfigError(f"store: can't listen at {str(path)!r}: {error.strerror or error}") from None
 

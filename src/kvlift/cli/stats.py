@@ -15,7 +15,7 @@ from kvlift.cli.namespaces import field_texts, namespace_heading, namespace_repo
 from kvlift.cli.snapshots import FailedSnapshot, Snapshots, StoreSnapshot, successful, take_snapshot, try_snapshot
 from kvlift.cli.stores import UNNAMED_MODEL, connect, select_stores, takes_store_flags
 from kvlift.cli.terminal import one_line
-from kvlift.client.launch import Launcher
+from kvlift.client.launch import StoreLauncher
 from kvlift.core.status import NamespaceStatus
 from kvlift.tiers.cluster.messages import OUTCOMES
 from kvlift.units import format_size
@@ -49,7 +49,7 @@ def stats(
         print(one_line(reason))
 
 
-def _take_snapshots(launchers: list[Launcher]) -> Snapshots:
+def _take_snapshots(launchers: list[StoreLauncher]) -> Snapshots:
     """A single store that doesn't answer is an error. Among several, it is only reported."""
     if len(launchers) > 1:
         return {launcher.path: try_snapshot(launcher.path) for launcher in launchers}

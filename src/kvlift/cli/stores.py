@@ -7,11 +7,11 @@ from pathlib import Path
 
 from kvlift.cli.flags import takes_settings
 from kvlift.client import BlockingClient, ProtocolMismatch, StoreDown
-from kvlift.client.launch import START_SECONDS, Launcher, NamedStore, PrivateStore
+from kvlift.client.launch import START_SECONDS, NamedStore, PrivateStore, StoreLauncher
 from kvlift.config import load_settings
 from kvlift.errors import KVLiftError, UsageError
-from kvlift.store.runtime import runtime_folder, sockets
-from kvlift.tiers.disk.files import DATA, INDEX
+from kvlift.store.runtime import runtime_folder, store_sockets
+from kvlift.tiers.disk.files import DATA_FILE, INDEX_FILE
 from kvlift.units import MIB
 
 UNNAMED_MODEL = "(unnamed)"
@@ -23,7 +23,7 @@ STORE_HELP = "The store's socket. Without it, your running stores are found."
 takes_store_flags = takes_settings(store=STORE_HELP, disk_path="The folders of a store that is not running.")
 
 
-def select_stores(flags: Mapping[str, object]) -> list[Launcher]:
+def select_stores(flags: Mapping[str, object]) -> list[StoreLauncher]:
     """The store that the settings name by its socket or its folders, or else all that are running."""
     settings = load_settings(flags, source="a flag")
     # The flag --disk-path wins over a `store` from a variable or a file.
@@ -33,7 +33,7 @@ def select_stores(flags: Mapping[str, object]) -> list[Launcher]:
     # Settings that name a folder are about that folder, whatever else is running.
     if settings.disk_path:
         for folder in settings.disk_path:
-            if not (folder / INDEX).exists() and not (folder / DATA).exists():
+            if not (folder / INDEX_FILE).exists() and not (folder / DATA_FILE).exists():
                 raise UsageError(f"disk_path: {str(folder)!r} is not a kvlift folder")
         # Without a quota or an age, merely looking drops nothing. Without a cluster, it is about that folder alone.
         return [PrivateStore(replace(settings, host_size=MIB, disk_size=None, max_age=None, cluster_master=None))]
@@ -45,7 +45,7 @@ def select_stores(flags: Mapping[str, object]) -> list[Launcher]:
 
 
 @contextmanager
-def connect(launcher: Launcher) -> Iterator[BlockingClient]:
+def connect(launcher: StoreLauncher) -> Iterator[BlockingClient]:
     """A client for the length of a `with` block, in which losing the store raises a KVLiftError."""
     try:
         with closing(launcher.start()) as client:
@@ -63,7 +63,7 @@ def connect(launcher: Launcher) -> Iterator[BlockingClient]:
 
 def running_stores() -> list[Path]:
     """The sockets of this user's stores, frozen ones included: those are what an operator is looking for."""
-    return sorted(path for path in sockets(runtime_folder()) if _has_listener(path))
+    return sorted(path for path in store_sockets(runtime_folder()) if _has_listener(path))
 
 
 def no_store_error(advice: str) -> UsageError:

@@ -17,7 +17,7 @@ from kvlift.config import Settings
 from kvlift.host import memory
 from kvlift.store.config import CONFIG_VARIABLE, StoreConfig
 from kvlift.store.listener import listen
-from kvlift.store.runtime import claim_if_runtime_folder, runtime_folder, socket_name, sockets, start_lock
+from kvlift.store.runtime import claim_if_runtime_folder, runtime_folder, socket_name, start_lock, store_sockets
 
 START_SECONDS = 120.0
 """A store reads its disk's index before it answers, at some seconds for each million chunks."""
@@ -46,7 +46,7 @@ def child_environment() -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": os.pathsep.join(search_path)}
 
 
-class Launcher(Protocol):
+class StoreLauncher(Protocol):
     """How a worker gets its store, at first and after it has lost one."""
 
     path: Path
@@ -173,7 +173,7 @@ def _spawn(path: Path, config: StoreConfig, detached: bool) -> tuple["subprocess
 def _running_stores() -> Iterator[BlockingClient]:
     """Connect to each of this user's stores in turn, and remove the sockets that killed ones have left."""
     folder = runtime_folder()
-    for path in sockets(folder):
+    for path in store_sockets(folder):
         try:
             with closing(BlockingClient.connect(path, seconds=1.0)) as client:
                 yield client

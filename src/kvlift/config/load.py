@@ -23,8 +23,13 @@ from kvlift.config.entries import Entries, SettingEntry, parse_entries
 from kvlift.config.files import SettingsFile, read_settings_file
 from kvlift.config.foreign import Engine
 from kvlift.config.settings import SETTINGS_WITH_CONFIG, Settings
-from kvlift.config.values import LEAST_DISK
-from kvlift.config.variables import MOONCAKE_FILE, kvlift_variables, read_inherited_mooncake_file, vllm_variables
+from kvlift.config.values import MIN_DISK_SIZE
+from kvlift.config.variables import (
+    MOONCAKE_FILE_VARIABLE,
+    kvlift_variables,
+    read_inherited_mooncake_file,
+    vllm_variables,
+)
 from kvlift.errors import ConfigError
 from kvlift.urls import setting_without_secrets, without_secrets
 
@@ -59,10 +64,10 @@ def load_settings(
         foreign = file.entries
 
     master = (foreign | native).get("cluster_master")
-    if not master and environ.get(MOONCAKE_FILE):
+    if not master and environ.get(MOONCAKE_FILE_VARIABLE):
         notices.append(
-            f"{MOONCAKE_FILE} is set, but kvlift joins that pool only when asked: "
-            f'set KVLIFT_CONFIG="${MOONCAKE_FILE}" to join, or KVLIFT_CLUSTER_MASTER=off to end this warning'
+            f"{MOONCAKE_FILE_VARIABLE} is set, but kvlift joins that pool only when asked: "
+            f'set KVLIFT_CONFIG="${MOONCAKE_FILE_VARIABLE}" to join, or KVLIFT_CLUSTER_MASTER=off to end this warning'
         )
     if master and master.value:
         # Two Mooncake files may describe two pools, so they are never mixed.
@@ -84,7 +89,7 @@ def load_settings(
     )
 
 
-def for_engine(keywords: Mapping[str, object]) -> Any:
+def to_engine_arguments(keywords: Mapping[str, object]) -> Any:
     """Check the keywords, and return those that are given as the plain JSON that an engine's arguments can carry."""
     load_settings(keywords)
     given = {key: value for key, value in keywords.items() if value is not None}
@@ -116,7 +121,7 @@ def _check_disk(given: Entries) -> None:
     folders = given.get("disk_path")
     if not folders:
         raise ConfigError(f"{size} needs a disk_path: name a folder")
-    if size.value < LEAST_DISK * len(folders.value):
+    if size.value < MIN_DISK_SIZE * len(folders.value):
         raise ConfigError(f"{size} must be at least 8MB for each folder")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, get_type_hints
 
 from kvlift.config import values
-from kvlift.config.values import Eviction, Mode, Writes
+from kvlift.config.values import DiskWrites, Eviction, Mode
 from kvlift.units import GIB, MIB
 
 
@@ -59,7 +59,7 @@ class Settings:
         Setting(values.disk_size, "The quota of all those folders together; auto is half of each drive's free space."),
     ] = None
     disk_writes: Annotated[
-        Writes,
+        DiskWrites,
         Setting(
             values.writes, "What goes to disk: all; only what has been hit; or evicted, which adds what is about to be."
         ),

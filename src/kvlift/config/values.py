@@ -14,10 +14,10 @@ from kvlift.units import MIB, parse_size
 from kvlift.urls import MASK
 
 MAX_FOLDERS = 16
-LEAST_DISK = 8 * MIB
+MIN_DISK_SIZE = 8 * MIB
 """The smallest quota that one folder may have."""
 
-Writes = Literal["all", "hit", "evicted"]
+DiskWrites = Literal["all", "hit", "evicted"]
 Eviction = Literal["learned", "lru"]
 Mode = Literal["embedded", "standalone-store"]
 
@@ -137,7 +137,7 @@ def disk_size(value: object) -> int | None:
     if _word(value) == "auto":
         return None
     size = parse_size(value)
-    if size < LEAST_DISK:
+    if size < MIN_DISK_SIZE:
         raise ValueError('write at least "8MB", with its unit; for no disk, leave disk_path out')
     return size
 
@@ -173,7 +173,7 @@ def on_off_auto(value: object) -> str:
 
 def writes(value: object) -> str:
     word = _word(value)
-    if word not in get_args(Writes):
+    if word not in get_args(DiskWrites):
         raise ValueError('write "all", "hit" or "evicted"')
     return word
 

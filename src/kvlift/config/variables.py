@@ -12,7 +12,7 @@ from kvlift.config.mooncake import read_mooncake
 from kvlift.config.settings import SETTINGS, SETTINGS_WITH_CONFIG
 from kvlift.errors import ConfigError
 
-MOONCAKE_FILE = "MOONCAKE_CONFIG_PATH"
+MOONCAKE_FILE_VARIABLE = "MOONCAKE_CONFIG_PATH"
 
 _PREFIX = "KVLIFT_"
 _SET_BY_KUBERNETES = re.compile(r"_(port|service_host)(_|$)")
@@ -67,18 +67,18 @@ def read_inherited_mooncake_file(
 
     That file may be meant for another program, so no fault in it stops kvlift: it is used whole or not at all.
     """
-    path = environ.get(MOONCAKE_FILE)
+    path = environ.get(MOONCAKE_FILE_VARIABLE)
     if not path:
         return {}
-    foreign = ForeignSettings(f"the file {path!r} of {MOONCAKE_FILE}", ranks, engine)
+    foreign = ForeignSettings(f"the file {path!r} of {MOONCAKE_FILE_VARIABLE}", ranks, engine)
     try:
         read_mooncake(read_small_file(Path(path)), foreign)
         resolve_cluster_settings(foreign.entries)
     except OSError as error:
-        notices.append(f"ignoring {MOONCAKE_FILE}: can't read {path!r}: {error.strerror or error}")
+        notices.append(f"ignoring {MOONCAKE_FILE_VARIABLE}: can't read {path!r}: {error.strerror or error}")
         return {}
     except ConfigError as error:
-        notices.append(f"ignoring {MOONCAKE_FILE}: {error}")
+        notices.append(f"ignoring {MOONCAKE_FILE_VARIABLE}: {error}")
         return {}
     notices += foreign.notices
     return foreign.entries

@@ -39,7 +39,7 @@ def space(description: object) -> bytes:
     return sha256(text.encode()).digest()[:SPACE_BYTES]
 
 
-def of_tokens(tokens: bytes, chunk_tokens: int, salt: str | None) -> Iterator[bytes]:
+def token_digests(tokens: bytes, chunk_tokens: int, salt: str | None) -> Iterator[bytes]:
     """The prefix digest at the end of each whole chunk, hashed on demand. `tokens` are little-endian uint32."""
     chunk_bytes = 4 * chunk_tokens
     chunk_ends = range(chunk_bytes, len(tokens) + 1, chunk_bytes)
@@ -47,7 +47,7 @@ def of_tokens(tokens: bytes, chunk_tokens: int, salt: str | None) -> Iterator[by
     return _prefix_digests(_seed("tokens", salt), chunks)
 
 
-def of_hashes(hashes: Hashes, chunk_tokens: int, salt: str | None) -> Iterator[bytes]:
+def hash_digests(hashes: Hashes, chunk_tokens: int, salt: str | None) -> Iterator[bytes]:
     """The prefix digest at the end of each whole chunk, from an engine's hashes in place of the tokens."""
     hashes_per_chunk = chunk_tokens // hashes.tokens_each
     # Each hash follows its length, so that no two lists of hashes give the same bytes.

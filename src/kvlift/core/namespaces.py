@@ -64,7 +64,7 @@ def merge(into: Fields, more: Mapping[str, list[str]]) -> None:
             into[name] = sorted(all_values)[:MAX_VALUES]
 
 
-def differing(ours: Fields, theirs: Fields) -> list[str]:
+def differing_fields(ours: Fields, theirs: Fields) -> list[str]:
     """The names of the fields in which two namespaces differ."""
     return [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
 
@@ -74,7 +74,7 @@ def digest(value: object) -> str:
     return sha256(ascii(value).encode()).hexdigest()[:12]
 
 
-def private(run: str) -> str:
+def private_epoch(run: str) -> str:
     """The value of a field that only this run of an engine has."""
     return f"private to one run #{digest(run)}"
 

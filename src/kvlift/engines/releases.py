@@ -8,7 +8,7 @@ from kvlift.errors import ConfigError
 
 
 @dataclass
-class Releases:
+class SupportedReleases:
     """The range of an engine's releases that kvlift was tested with. Only as many parts count as `oldest` has."""
 
     engine: str
@@ -32,13 +32,13 @@ class Releases:
     def check(self) -> None:
         """Raise `ConfigError` if the installed release is too old."""
         version = self.installed()
-        if version and numbers(self.untagged) < self._series(version) < numbers(self.oldest):
+        if version and parse_version(self.untagged) < self._series(version) < parse_version(self.oldest):
             raise ConfigError(f"{self.engine} {version} is too old: kvlift supports {self.supported}")
 
-    def untested(self) -> str | None:
+    def untested_warning(self) -> str | None:
         """A warning, if the release is not one that kvlift was tested with."""
         version = self.installed() or "unknown"
-        if numbers(self.oldest) <= self._series(version) <= numbers(self.newest):
+        if parse_version(self.oldest) <= self._series(version) <= parse_version(self.newest):
             return None
         return (
             f"kvlift was tested with {self.engine} {self.supported}, and this is {version}. "
@@ -46,14 +46,14 @@ class Releases:
         )
 
     def _series(self, version: str) -> tuple[int, ...]:
-        num_parts = len(numbers(self.oldest))
-        return numbers(version)[:num_parts]
+        num_parts = len(parse_version(self.oldest))
+        return parse_version(version)[:num_parts]
 
 
-def numbers(version: str) -> tuple[int, ...]:
+def parse_version(version: str) -> tuple[int, ...]:
     """A version in a form that can be compared: "0.36.1rc2" gives (0, 36, 1, 2)."""
     return tuple(map(int, re.findall(r"\d+", version)))
 
 
-VLLM = Releases("vLLM", "0.32", "0.36", untagged="0.1")
-SGLANG = Releases("SGLang", "0.5.23", "1.0.1", untagged="0.0.0")
+VLLM = SupportedReleases("vLLM", "0.32", "0.36", untagged="0.1")
+SGLANG = SupportedReleases("SGLang", "0.5.23", "1.0.1", untagged="0.0.0")

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from kvlift.eviction.order import Order, Verdict
+from kvlift.eviction.order import EvictionOrder, PrefixTTLs
 
 
 class GhostCache:
     def __init__(self) -> None:
-        self._order = Order[int]()
+        self._order = EvictionOrder[int]()
         self._keys_by_run: dict[int, int] = {}
         """How many of each run's keys are still cached."""
         self._num_keys = 0
@@ -31,14 +31,14 @@ class GhostCache:
         self._num_keys -= num_cached
         return num_cached
 
-    def add(self, run_ids: Sequence[int], run_lengths: Sequence[int], ttls: Verdict, capacity: int) -> None:
+    def add(self, run_ids: Sequence[int], run_lengths: Sequence[int], ttls: PrefixTTLs, capacity: int) -> None:
         """Admit a prefix's runs, and evict others for them. `ttls` counts runs, where a store's counts keys."""
         self._num_keys += sum(run_lengths)
         if self._num_keys > capacity:
             self._evict(self._num_keys - capacity)
         self._keys_by_run.update(zip(run_ids, run_lengths, strict=True))
         self._order.touch(run_ids)
-        self._order.settle(run_ids, ttls)
+        self._order.apply_ttls(run_ids, ttls)
 
     def _evict(self, num_keys: int) -> None:
         # The order must not change while its victims are read.

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count, groupby, islice, repeat
 
 from kvlift.eviction.ghost_cache import GhostCache
-from kvlift.eviction.order import Verdict
+from kvlift.eviction.order import PrefixTTLs
 from kvlift.eviction.reuse_classes import (
     CONVERSATION,
     LAST_CHUNK,
@@ -25,7 +25,7 @@ from kvlift.eviction.reuse_classes import (
     PrefixHistory,
     ReuseClass,
     classify,
-    last_chunk,
+    num_keys_in_last_chunk,
 )
 from kvlift.eviction.reuse_tracker import BUCKET_STARTS, LAST_BUCKET, ReuseTracker
 from kvlift.eviction.ttls import fit_ttls
@@ -33,7 +33,10 @@ from kvlift.eviction.ttls import fit_ttls
 HISTORY_CAPACITIES = 16
 """A key is remembered until this many capacities of new keys have come. That is also the statistics' half-life."""
 MAX_HISTORY_KEYS = 1 << 18
-"""A store that would need more samples its keys: every second one of a prefix, or every third, and so on."""
+"""A store that would need more samples its keys: every second one of a prefix, or every third, and so on.
+
+A remembered key takes about 155 bytes, so a full history is 40 MiB. Sampling starts at about 32,000 chunks.
+"""
 MAX_LEAD_CAPACITIES = 0.25
 """A lead or lag in hits over LRU counts up to this fraction of the capacity, which sets how soon it can reverse."""
 FIT_STEPS_PER_REQUEST = 2
@@ -60,11 +63,11 @@ class LearnedPolicy:
         self._lead_over_lru = 0.0
         """How many more hits the TTLs' ghost cache has had lately than LRU's."""
 
-    def judge(self, prefix: Sequence[bytes], capacity: int) -> Verdict:
+    def assign_ttls(self, prefix: Sequence[bytes], capacity: int) -> PrefixTTLs:
         keys = self._sample(prefix, capacity)
         self._tracker.tick()
         history = self._pop_history(keys)
-        keys_per_chunk = max(1, last_chunk(keys))
+        keys_per_chunk = max(1, num_keys_in_last_chunk(keys))
         runs, turn = classify(history, keys_per_chunk, self._tracker.now)
         sample_ttls = self._add_to_history(keys, runs, turn)
         self._trim_history()
@@ -84,7 +87,7 @@ class LearnedPolicy:
         self._capacity = max(1, capacity // stride)
         return list(dict.fromkeys(prefix[stride - 1 :: stride]))
 
-    def _scale_to_prefix(self, sample_ttls: Verdict, num_sampled_keys: int, num_keys: int) -> Verdict:
+    def _scale_to_prefix(self, sample_ttls: PrefixTTLs, num_sampled_keys: int, num_keys: int) -> PrefixTTLs:
         """Stretch the sample's TTLs over the whole prefix. The last run takes the keys after the last sampled one."""
         stride = self._sample_stride
         ttls = [(run_length * stride, ttl) for run_length, ttl in sample_ttls.ttls]
@@ -109,7 +112,7 @@ class LearnedPolicy:
         self._lead_over_lru = max(-max_lead, min(self._lead_over_lru, max_lead))
         return history
 
-    def _add_to_history(self, keys: list[bytes], runs: list[ClassifiedRun], turn: int) -> Verdict:
+    def _add_to_history(self, keys: list[bytes], runs: list[ClassifiedRun], turn: int) -> PrefixTTLs:
         """Put a prefix's runs into the history and the ghost caches, and return their TTLs."""
         now = self._tracker.now
         default_ttl = self._lru_retention()
@@ -138,10 +141,10 @@ class LearnedPolicy:
 
         run_lengths = [run.num_keys for run in runs]
         ttls_by_run = [(1, ttl) for ttl in ttls]
-        self._lru_ghost.add(run_ids, run_lengths, Verdict(now), self._capacity)
-        self._ttl_ghost.add(run_ids, run_lengths, Verdict(now, default_ttl, ttls_by_run), self._capacity)
+        self._lru_ghost.add(run_ids, run_lengths, PrefixTTLs(now), self._capacity)
+        self._ttl_ghost.add(run_ids, run_lengths, PrefixTTLs(now, default_ttl, ttls_by_run), self._capacity)
         ttls_by_keys = list(zip(run_lengths, ttls, strict=False))
-        return Verdict(now, default_ttl, ttls_by_keys, trusted=self._lead_over_lru > 0)
+        return PrefixTTLs(now, default_ttl, ttls_by_keys, use_ttls=self._lead_over_lru > 0)
 
     def _lru_retention(self) -> int:
         """How long LRU keeps a chunk at present: the age of the oldest one that it would still have."""

@@ -16,7 +16,7 @@ _Rank = tuple[float, int]
 """Minus the fraction of its TTL for which a key has been idle, and then that TTL. The lowest rank is evicted first."""
 
 
-class Verdict(NamedTuple):
+class PrefixTTLs(NamedTuple):
     """The TTLs that a policy gives one request's prefix."""
 
     now: int = 0
@@ -24,12 +24,12 @@ class Verdict(NamedTuple):
     """The TTL of chunks that were given none. It is how long LRU would keep every chunk."""
     ttls: Sequence[tuple[int, int]] = ()
     """The prefix from its head on, as pairs of a number of keys and their TTL."""
-    trusted: bool = True
+    use_ttls: bool = True
     """If False, the order treats all TTLs as equal, which is LRU, until a later request sets this again."""
 
 
-class Policy(Protocol):
-    def judge(self, prefix: Sequence[bytes], capacity: int) -> Verdict:
+class EvictionPolicy(Protocol):
+    def assign_ttls(self, prefix: Sequence[bytes], capacity: int) -> PrefixTTLs:
         """Give a request's keys their TTLs, in a cache with room for `capacity` chunks.
 
         It is called once for each request, with all its keys, stored or not.
@@ -37,13 +37,13 @@ class Policy(Protocol):
 
 
 class LRUPolicy:
-    """Gives no TTLs, which leaves an `Order` sorted by last use."""
+    """Gives no TTLs, which leaves an `EvictionOrder` sorted by last use."""
 
-    def judge(self, prefix: Sequence[bytes], capacity: int) -> Verdict:
-        return Verdict()
+    def assign_ttls(self, prefix: Sequence[bytes], capacity: int) -> PrefixTTLs:
+        return PrefixTTLs()
 
 
-class Order(Generic[Key]):
+class EvictionOrder(Generic[Key]):
     """Evicts first the chunk that has been idle for the largest fraction of its TTL, and of one prefix the tail.
 
     TTLs are only compared, so the cache is always full whatever they add up to. Where all are equal, that is LRU.
@@ -72,7 +72,7 @@ class Order(Generic[Key]):
             default_queue[key] = now
             default_queue.move_to_end(key)
 
-    def settle(self, prefix: Sequence[Key], prefix_ttls: Verdict) -> None:
+    def apply_ttls(self, prefix: Sequence[Key], prefix_ttls: PrefixTTLs) -> None:
         """Give the keys of a request that has ended their TTLs. Keys that aren't stored are passed over."""
         now, self._default_ttl, ttls, self._uses_ttls = prefix_ttls
         self._now = now

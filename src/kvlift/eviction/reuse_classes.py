@@ -113,7 +113,7 @@ def _split_off_tail(runs: list[ClassifiedRun], num_keys: int, reuse_class: Reuse
     runs.append(ClassifiedRun(num_keys, reuse_class))
 
 
-def last_chunk(keys: Sequence[bytes]) -> int:
+def num_keys_in_last_chunk(keys: Sequence[bytes]) -> int:
     """Count the keys at the end that belong to one chunk. A chunk has a key for each of its groups and shards."""
     num_keys = 0
     for key in reversed(keys):

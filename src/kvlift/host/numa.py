@@ -20,13 +20,13 @@ _MPOL_PREFERRED = 1
 _BITS_PER_WORD = 64
 
 
-class Node(NamedTuple):
+class NumaNode(NamedTuple):
     id: int
     memory: int
     """Bytes in all, free or not."""
 
 
-def nodes(root: Path = Path("/")) -> list[Node]:
+def nodes(root: Path = Path("/")) -> list[NumaNode]:
     """The nodes whose RAM this process may use, in order. Empty if the kernel doesn't tell.
 
     Nodes without CPUs are left out: their memory is a GPU's own, or a CXL device's.
@@ -41,7 +41,7 @@ def nodes(root: Path = Path("/")) -> list[Node]:
     for node_id in sorted(usable_ids):
         total_kib = re.search(r"MemTotal:\s*(\d+)", _read_text(folder / f"node{node_id}/meminfo"))
         if total_kib:
-            found.append(Node(node_id, int(total_kib[1]) * KIB))
+            found.append(NumaNode(node_id, int(total_kib[1]) * KIB))
     return found
 
 
@@ -58,7 +58,7 @@ def policy(root: Path = Path("/")) -> str | None:
     return words[1]
 
 
-def address_of(gpu: Any) -> str:
+def pci_address(gpu: Any) -> str:
     """A GPU's PCI address, from what `torch.cuda.get_device_properties` gives."""
     return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
 
@@ -100,7 +100,7 @@ def prefer(address: int, size: int, node: int) -> None:
         raise OSError(errno, os.strerror(errno))
 
 
-def refusal(node: int) -> str | None:
+def placement_error(node: int) -> str | None:
     """Why this process can't place memory on `node`, or None if it can. Docker needs the capability SYS_NICE."""
     page = mmap.mmap(-1, mmap.PAGESIZE)
     address = ctypes.addressof(ctypes.c_char.from_buffer(page))

@@ -1,18 +1,18 @@
 """Metrics: their declarations, a recorder that gathers their values, and an exporter for Prometheus."""
 
-from kvlift.metrics.declarations import METRICS, SPARSE, Kind, Metric, reference
-from kvlift.metrics.prometheus import Exporter
-from kvlift.metrics.recorder import MetricsRecorder, Readings, merge, summary
+from kvlift.metrics.declarations import METRICS, SPARSE_METRICS, Kind, Metric, markdown_table
+from kvlift.metrics.prometheus import PrometheusExporter
+from kvlift.metrics.recorder import MetricsRecorder, MetricValues, merge, summary
 
 __all__ = [
     "METRICS",
-    "SPARSE",
-    "Exporter",
+    "SPARSE_METRICS",
     "Kind",
     "Metric",
+    "MetricValues",
     "MetricsRecorder",
-    "Readings",
+    "PrometheusExporter",
+    "markdown_table",
     "merge",
-    "reference",
     "summary",
 ]

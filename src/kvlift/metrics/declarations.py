@@ -69,7 +69,7 @@ METRICS: Mapping[str, Metric] = {
     "held_blocks": Metric("gauge", "Device blocks kept from reuse for a transfer."),
 }
 
-SPARSE: Mapping[str, Metric] = {
+SPARSE_METRICS: Mapping[str, Metric] = {
     "sparse_resident_hits": Metric("counter", "Positions that resolved to a resident page."),
     "sparse_hot_hits": Metric("counter", "Positions found in a hot buffer, or fetched for another query of the call."),
     "sparse_misses": Metric("counter", "Positions fetched from the host. Layers that share an index count once."),
@@ -95,7 +95,7 @@ def declared_metric(name: str, label_values: Sequence[str]) -> Metric:
     return metric
 
 
-def reference(declared: Mapping[str, Metric] = METRICS) -> str:
+def markdown_table(declared: Mapping[str, Metric] = METRICS) -> str:
     """These metrics as a Markdown table, as `docs/metrics.md` has it."""
     lines = ["| metric | type | labels | meaning |", "|---|---|---|---|"]
     for name, metric in declared.items():

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kvlift.metrics.declarations import METRICS, declared_metric
-from kvlift.metrics.recorder import Readings, split_labels
+from kvlift.metrics.recorder import MetricValues, split_labels
 
 
-class Exporter:
+class PrometheusExporter:
     """Makes a Prometheus metric for each one that is declared, and feeds recorded values to them."""
 
     def __init__(self, prefix: str, classes: Mapping[str, Callable[..., Any]], labels: Sequence[str] = ()) -> None:
@@ -26,7 +26,7 @@ class Exporter:
                 name=prefix + name, documentation=metric.help, labelnames=[*labels, *metric.labels], **options
             )
 
-    def observe(self, readings: Readings, *engine_label_values: object) -> None:
+    def observe(self, readings: MetricValues, *engine_label_values: object) -> None:
         for name, series in readings.items():
             for joined_labels, value in series.items():
                 label_values = split_labels(joined_labels)

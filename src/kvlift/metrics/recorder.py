@@ -6,7 +6,7 @@ from typing import Any
 
 from kvlift.metrics.declarations import METRICS, declared_metric
 
-Readings = dict[str, dict[str, Any]]
+MetricValues = dict[str, dict[str, Any]]
 """By a metric's name, then by its label values joined with commas: a number, or a histogram's list of samples.
 
 It is plain msgpack, so that it can be sent between an engine's processes.
@@ -28,7 +28,7 @@ class MetricsRecorder:
         """Where nobody calls `take`, a histogram's samples must not be kept, or they would pile up."""
         self._keeps_samples = keeps_samples
         self._lock = threading.Lock()
-        self._untaken: Readings = {}
+        self._untaken: MetricValues = {}
         self._unreported: dict[_SeriesKey, float] = {}
         self._last_gauges: dict[_SeriesKey, float] = {}
         self._last_store_report: dict[str, int] = {}
@@ -54,7 +54,7 @@ class MetricsRecorder:
                 # The store gets no samples, so it needs their number for a mean.
                 self._add_unreported(("transfers", *labels), 1)
 
-    def follow(self, report: Mapping[str, int]) -> None:
+    def record_store_report(self, report: Mapping[str, int]) -> None:
         """Record a store's report, in which counters are totals since that store started."""
         for name, value in report.items():
             if name not in METRICS:
@@ -67,7 +67,7 @@ class MetricsRecorder:
             else:
                 self.record(name, value)
 
-    def take(self) -> Readings:
+    def take(self) -> MetricValues:
         """Return all that has been recorded since the last call."""
         with self._lock:
             taken = self._untaken
@@ -94,7 +94,7 @@ class MetricsRecorder:
         self._unreported[key] = self._unreported.get(key, 0) + value
 
 
-def merge(into: Readings, later: Readings) -> None:
+def merge(into: MetricValues, later: MetricValues) -> None:
     """Add `later` to `into`. Counters add up, samples are joined, and a gauge takes the later value."""
     for name, later_series in later.items():
         series = into.setdefault(name, {})
@@ -108,7 +108,7 @@ def merge(into: Readings, later: Readings) -> None:
                     series[labels] = value
 
 
-def summary(readings: Readings) -> dict[str, float]:
+def summary(readings: MetricValues) -> dict[str, float]:
     """The figures for a log line, in the order of the declarations. A histogram shows its mean."""
     figures = {}
     for name, metric in METRICS.items():
@@ -122,5 +122,5 @@ def summary(readings: Readings) -> dict[str, float]:
 
 
 def split_labels(joined: str) -> list[str]:
-    """The label values in a key of `Readings`."""
+    """The label values in a key of `MetricValues`."""
     return joined.split(",") if joined else []

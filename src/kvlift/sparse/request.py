@@ -83,7 +83,11 @@ class Request:
         return saving
 
     def fill(self, cache: Cache, tokens: "Integers | Hashes", salt: str | None = None) -> Future[int]:
-        """Load the stored prefix of `tokens` into an empty request's host pages. Every rank's result is its length."""
+        """Load the stored prefix of `tokens` into an empty request's host pages. Every rank's result is its length.
+
+        Pages of the same prefix that are still resident are read in place. If the cache got that prefix from another
+        computation, the two copies may differ by rounding.
+        """
         core = self._core
         pages = self._ready_pages()
         if pages.length:

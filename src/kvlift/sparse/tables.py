@@ -1,4 +1,7 @@
-"""All that a step reads and writes on the device. It is allocated once, so a CUDA graph may hold its addresses."""
+"""All that a step reads and writes on the device. It is allocated once, so a CUDA graph may hold its addresses.
+
+The tables take 2 bytes of GPU memory for each host row of a layer with an index.
+"""
 
 from collections.abc import Mapping
 from functools import partial

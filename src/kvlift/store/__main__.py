@@ -11,8 +11,8 @@ import msgspec
 from kvlift import protocol
 from kvlift.errors import ConfigError
 from kvlift.store.config import CONFIG_VARIABLE, StoreConfig
-from kvlift.store.listener import Listener
-from kvlift.store.server import Server
+from kvlift.store.listener import StoreListener
+from kvlift.store.server import StoreServer
 
 
 def main(config: StoreConfig, detached: bool, listener_fd: int, owner_fd: int) -> None:
@@ -22,10 +22,10 @@ def main(config: StoreConfig, detached: bool, listener_fd: int, owner_fd: int) -
     # Ctrl-C reaches the whole process group, and the owner may well survive it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     logging.basicConfig(level=logging.INFO, format="%(message)s")
-    listener = Listener(socket.socket(fileno=listener_fd))
+    listener = StoreListener(socket.socket(fileno=listener_fd))
     owner = socket.socket(fileno=owner_fd)
     try:
-        server = Server(config, config.open_tiers())
+        server = StoreServer(config, config.open_tiers())
     except ConfigError as error:
         listener.close()
         refusal = protocol.Welcome(protocol.VERSION, refusal=str(error))

@@ -6,12 +6,12 @@ from typing import Self
 
 import msgspec
 
-from kvlift.config import Eviction, Settings, Writes
-from kvlift.host.numa import Node
+from kvlift.config import DiskWrites, Eviction, Settings
+from kvlift.host.numa import NumaNode
 from kvlift.store.nodes import nodes_for
 from kvlift.store.tier_writer import WritePolicy
 from kvlift.store.trace_recorder import TraceRecorder
-from kvlift.tiers.cluster import ClusterTier, Options
+from kvlift.tiers.cluster import ClusterOptions, ClusterTier
 from kvlift.tiers.disk import DiskTier
 from kvlift.tiers.tier import LocalTier
 
@@ -26,14 +26,14 @@ class StoreConfig(msgspec.Struct, frozen=True):
     """The arena's size in bytes."""
     folders: tuple[bytes, ...] = ()
     disk_size: int | None = None
-    writes: Writes = "all"
+    writes: DiskWrites = "all"
     """Which chunks go to the disk."""
     max_age: float | None = None
-    cluster: Options | None = None
+    cluster: ClusterOptions | None = None
     eviction: Eviction = "learned"
     trace: tuple[bytes, int] | None = None
     """The trace's path, and its largest size."""
-    nodes: tuple[Node, ...] = ()
+    nodes: tuple[NumaNode, ...] = ()
     """The NUMA nodes among which to split the arena."""
 
     @classmethod
@@ -47,7 +47,7 @@ class StoreConfig(msgspec.Struct, frozen=True):
             disk_size=settings.disk_size,
             writes=settings.disk_writes,
             max_age=settings.max_age,
-            cluster=Options.of(settings),
+            cluster=ClusterOptions.of(settings),
             eviction=settings.eviction,
             trace=trace,
             nodes=nodes_for(num_ranks),

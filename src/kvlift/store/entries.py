@@ -14,7 +14,10 @@ from kvlift.tiers.tier import ChunkInfo
 RUN = struct.Struct("<II")
 CHUNK_INFO = struct.Struct("<IQd")
 WHOLE_PREFIX_RATIO = 16
-"""A save in parts commits its whole prefix again each time that a sixteenth of its keys are new."""
+"""A save in parts commits its whole prefix again each time that a sixteenth of its keys are new.
+
+That keeps its head from eviction, at about 17 visits a chunk however long the prefix gets.
+"""
 
 
 @dataclass(eq=False)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from kvlift.config import Eviction
-from kvlift.eviction import POLICIES, Policy, Verdict, last_chunk
+from kvlift.eviction import POLICIES, EvictionPolicy, PrefixTTLs, num_keys_in_last_chunk
 from kvlift.store.index import HostIndex
 from kvlift.store.tier_writer import TierWriter
 from kvlift.store.trace_recorder import TraceRecorder
@@ -51,21 +51,21 @@ class EvictionManager:
         # A policy counts in chunks. The average size of those in host memory turns pages into chunks.
         num_pages = index.tally.pages.total()
         host_chunks = index.capacity_pages * num_chunks // num_pages
-        index.apply_verdict(prefix, self._decide(self._host_policy, prefix, host_chunks))
+        index.apply_ttls(prefix, self._decide(self._host_policy, prefix, host_chunks))
         disk_pages = sum(tier.capacity_pages for tier in self._local_tiers)
         if not disk_pages:
             return
-        # One verdict for all drives, since a prefix needs them all. It waits for the prefix to be written.
-        verdict = self._decide(self._disk_policy, prefix, disk_pages * num_chunks // num_pages)
+        # The same TTLs for all drives, since a prefix needs them all. They wait for the prefix to be written.
+        prefix_ttls = self._decide(self._disk_policy, prefix, disk_pages * num_chunks // num_pages)
         for tier in self._local_tiers:
-            self._writers[tier.name].after_pending(partial(tier.apply_verdict, prefix, verdict))
+            self._writers[tier.name].after_pending(partial(tier.apply_ttls, prefix, prefix_ttls))
 
-    def _decide(self, policy: Policy, prefix: Sequence[bytes], capacity_chunks: int) -> Verdict:
+    def _decide(self, policy: EvictionPolicy, prefix: Sequence[bytes], capacity_chunks: int) -> PrefixTTLs:
         # A hit that ends earlier needs a window that no use names. The policy would keep the rest without it, and
         # count that as a hit, so it can't tell that LRU does better.
         if self._lru_uses_left:
-            return policy.judge((), capacity_chunks)._replace(trusted=False)
-        return policy.judge(prefix, capacity_chunks)
+            return policy.assign_ttls((), capacity_chunks)._replace(use_ttls=False)
+        return policy.assign_ttls(prefix, capacity_chunks)
 
     def _kv_bytes_in_host(self, key: bytes) -> int:
         if key not in self._index.keys:
@@ -75,7 +75,7 @@ class EvictionManager:
 
 def _has_windows(prefix: Sequence[bytes]) -> bool:
     """Whether some groups are named only at the prefix's end, so that its first chunk has fewer keys than its last."""
-    keys_in_last_chunk = last_chunk(prefix)
+    keys_in_last_chunk = num_keys_in_last_chunk(prefix)
     reversed_head = prefix[:keys_in_last_chunk][::-1]
-    keys_in_first_chunk = last_chunk(reversed_head)
+    keys_in_first_chunk = num_keys_in_last_chunk(reversed_head)
     return keys_in_first_chunk < keys_in_last_chunk

@@ -10,7 +10,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from kvlift.core.places import NOWHERE, PAGE, PLACE
-from kvlift.eviction import Order, Verdict
+from kvlift.eviction import EvictionOrder, PrefixTTLs
 from kvlift.store.entries import CHUNK_INFO, RUN, ChunkPin, StoreLease, chunk_of, pages_of, runs_of
 from kvlift.store.nodes import NumaAllocator
 from kvlift.store.zeroer import PageZeroer
@@ -44,7 +44,7 @@ class HostIndex:
         self.must_wait_for: Callable[[bytes], bool] | None = None
         """Eviction stops at a chunk of which this is true, rather than take younger ones."""
         self._entries: dict[bytes, bytes] = {}
-        self._order = Order[bytes]()
+        self._order = EvictionOrder[bytes]()
         self._kv_bytes = 0
         self._leases: set[StoreLease] = set()
         # By entry and not by key, because a discarded chunk's pages stay leased while its key is saved anew.
@@ -84,8 +84,8 @@ class HostIndex:
     def touch(self, keys: Sequence[bytes]) -> None:
         self._order.touch([key for key in keys if key in self._entries])
 
-    def apply_verdict(self, prefix: Sequence[bytes], verdict: Verdict) -> None:
-        self._order.settle(prefix, verdict)
+    def apply_ttls(self, prefix: Sequence[bytes], prefix_ttls: PrefixTTLs) -> None:
+        self._order.apply_ttls(prefix, prefix_ttls)
 
     def promise(self, keys: Sequence[bytes]) -> None:
         """Keep these chunks from eviction for a while, as far as half of the arena holds all promised ones."""

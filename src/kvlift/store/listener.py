@@ -45,12 +45,12 @@ def listen(path: Path, gid: int | None = None) -> socket.socket:
     return sock
 
 
-class Listener:
-    def __init__(self, sock: socket.socket, gid: int | None = None, signposted: bool = False) -> None:
-        """With `signposted`, a symlink in the runtime folder lets the commands find a socket that is elsewhere."""
+class StoreListener:
+    def __init__(self, sock: socket.socket, gid: int | None = None, keeps_link: bool = False) -> None:
+        """With `keeps_link`, a symlink in the runtime folder lets the commands find a socket that is elsewhere."""
         self._wanted_path = Path(sock.getsockname())
         self._gid = gid
-        self._keeps_link = signposted
+        self._keeps_link = keeps_link
         self._link: Path | None = None
         self._use(sock)
         self._make_link()

@@ -25,7 +25,7 @@ LOOKAHEAD = 1024
 log = logging.getLogger("kvlift")
 
 
-def nodes_for(num_ranks: int, root: Path = Path("/")) -> tuple[numa.Node, ...]:
+def nodes_for(num_ranks: int, root: Path = Path("/")) -> tuple[numa.NumaNode, ...]:
     """The nodes over which a store for so many ranks spreads its memory.
 
     A policy from `numactl` is obeyed. But an engine may bind each rank to its GPU's node, and the one that starts
@@ -44,7 +44,7 @@ def nodes_for(num_ranks: int, root: Path = Path("/")) -> tuple[numa.Node, ...]:
 class NumaAllocator:
     """Each node has a range of the pages, in proportion to its memory. No chunk lies in two."""
 
-    def __init__(self, nodes: Sequence[numa.Node], capacity: int) -> None:
+    def __init__(self, nodes: Sequence[numa.NumaNode], capacity: int) -> None:
         self.capacity_pages = capacity // PAGE
         self.client_node: int | None = None
         """The node of the client that is being served."""
@@ -57,7 +57,7 @@ class NumaAllocator:
             self._allocator_by_node[node.id] = RunAllocator(pages.stop, used=[(0, pages.start)])
 
     @classmethod
-    def split(cls, nodes: Sequence[numa.Node], arena: memoryview) -> Self | None:
+    def split(cls, nodes: Sequence[numa.NumaNode], arena: memoryview) -> Self | None:
         """Place an arena that nobody has touched yet. None if it is too small to split, or can't be placed."""
         if not nodes:
             return None
@@ -132,7 +132,7 @@ class NumaAllocator:
         return statuses
 
 
-def _page_ranges(nodes: Sequence[numa.Node], capacity: int) -> list[range]:
+def _page_ranges(nodes: Sequence[numa.NumaNode], capacity: int) -> list[range]:
     """Each node's pages, which start at a huge page."""
     total_memory = sum(node.memory for node in nodes)
     memory_before = 0

@@ -19,7 +19,7 @@ from kvlift.tiers.operation_queue import OperationCancelled
 from kvlift.tiers.tier import ChunkDamaged, TierOperation, Views
 from kvlift.units import MIB
 
-MAX_WINDOW = 512 * MIB
+MAX_WINDOW_BYTES = 512 * MIB
 """In bytes. The window is also at most a quarter of the arena."""
 
 
@@ -32,7 +32,7 @@ class Prefetcher:
         activity: ActivityCounters,
     ) -> None:
         """`executors` are those of all lower tiers, the fastest first."""
-        self.window_pages = min(MAX_WINDOW // PAGE, index.capacity_pages // 4)
+        self.window_pages = min(MAX_WINDOW_BYTES // PAGE, index.capacity_pages // 4)
         self.reading_pages = 0
         self.source_tiers: dict[bytes, str] = {}
         """For each chunk that was prefetched and has not been loaded since: the tier that it came from."""

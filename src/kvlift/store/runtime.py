@@ -58,7 +58,7 @@ def socket_name(name: str = "") -> str:
     return f"{sha256(ascii(name).encode()).hexdigest()[:12]}.sock"
 
 
-def sockets(folder: Path) -> set[Path]:
+def store_sockets(folder: Path) -> set[Path]:
     """Where this user's stores may listen: in the runtime `folder`, or where a link in it leads."""
     paths = set(folder.glob("*.sock"))
     for link in folder.glob("*.link"):

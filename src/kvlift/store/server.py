@@ -17,7 +17,7 @@ from kvlift.store.config import StoreConfig
 from kvlift.store.connection import ClientConnection
 from kvlift.store.entries import StoreLease
 from kvlift.store.handler import DeferredReply, EvictionLog, ProtocolViolation, RequestHandler
-from kvlift.store.listener import Listener
+from kvlift.store.listener import StoreListener
 from kvlift.store.nodes import NumaAllocator
 from kvlift.store.tiering import TICK_SECONDS, TieringManager
 from kvlift.tiers.tier import LocalTier
@@ -31,7 +31,7 @@ ACCEPT_RETRY_SECONDS = 0.001
 _decode = msgspec.msgpack.Decoder(protocol.AnyRequest).decode
 
 
-class Server:
+class StoreServer:
     """It owns the arena and the clients' sockets, and passes each request to a `RequestHandler`."""
 
     def __init__(self, config: StoreConfig, tiers: Sequence[LocalTier]) -> None:
@@ -65,7 +65,7 @@ class Server:
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._wake_fd, selectors.EVENT_READ)
 
-    def serve(self, listener: Listener, owner: socket.socket | None = None, outlive_owner: bool = False) -> bool:
+    def serve(self, listener: StoreListener, owner: socket.socket | None = None, outlive_owner: bool = False) -> bool:
         """Answer requests until `stop` is called, then flush the lower tiers and return whether that worked.
 
         A store with an `owner` also ends when that client leaves, or with `outlive_owner` when its last client does.
@@ -153,7 +153,7 @@ class Server:
             return self._tiering.tick_seconds
         return TICK_SECONDS if self._quarantine else WATCH_SECONDS
 
-    def _restore_listener(self, listener: Listener) -> None:
+    def _restore_listener(self, listener: StoreListener) -> None:
         former_sock = listener.restore()
         if former_sock:
             self._selector.unregister(former_sock)

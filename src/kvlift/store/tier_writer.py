@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
-from kvlift.config import Writes
+from kvlift.config import DiskWrites
 from kvlift.core.places import PAGE
 from kvlift.store.activity import ActivityCounters
 from kvlift.store.entries import ChunkPin
@@ -19,7 +19,7 @@ from kvlift.tiers.tier import TierOperation, Views
 RETRY_SECONDS = 1.0
 """An idle writer tries its skipped chunks again this often."""
 
-WritePolicy = Writes | Literal["none"]
+WritePolicy = DiskWrites | Literal["none"]
 
 
 @dataclass(eq=False)

@@ -16,7 +16,7 @@ from math import inf
 from typing import NamedTuple
 
 from kvlift.core.keys import MAX_KEYS, SPACE_BYTES
-from kvlift.eviction import last_chunk
+from kvlift.eviction import num_keys_in_last_chunk
 
 QUIET_SECONDS = 30.0
 """A prefix that nothing has extended for this long counts as a use."""
@@ -65,7 +65,7 @@ class UseTracker:
             return
         if len(self._finishing_spaces) >= MAX_SPACES:
             self._finishing_spaces.clear()
-        self._finishing_spaces.update(key[:SPACE_BYTES] for key in prefix[-last_chunk(prefix) :])
+        self._finishing_spaces.update(key[:SPACE_BYTES] for key in prefix[-num_keys_in_last_chunk(prefix) :])
         if finished:
             self.on_finish(prefix)
         else:

@@ -3,6 +3,7 @@
 Each run of pages costs a DMA, unless it follows the previous chunk's. So a chunk starts where the last
 one ended if it can, and otherwise in the smallest hole that fits. Where none does it gets a few runs, so
 that making room evicts about the chunk's own size, unless far smaller chunks have fragmented the arena.
+So a full arena is over 99% used, and a disk can evict by the chunk with no compaction.
 """
 
 from bisect import bisect_left, insort

@@ -1,4 +1,8 @@
-"""The time by which chunks age. It follows the system's clock forwards, and never backwards."""
+"""The time by which chunks age. It follows the system's clock forwards, and never backwards.
+
+If the clock is set back while no store has a folder open, the next store erases the chunks that seem to come from
+the future, and keeps the others longer by that step.
+"""
 
 import math
 import time

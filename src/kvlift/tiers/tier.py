@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from kvlift.core.context import RequestContext
 from kvlift.core.keys import SPACE_BYTES
-from kvlift.eviction import Verdict
+from kvlift.eviction import PrefixTTLs
 
 Views = Sequence[memoryview]
 """A chunk's pages in the arena, in order."""
@@ -156,7 +156,7 @@ class LocalTier(Tier, Protocol):
     def set_model_names(self, model_names: Mapping[bytes, str]) -> None:
         """Keep the name of each space's model."""
 
-    def apply_verdict(self, prefix: Sequence[bytes], verdict: Verdict) -> None:
+    def apply_ttls(self, prefix: Sequence[bytes], prefix_ttls: PrefixTTLs) -> None:
         """Place a prefix in the order of eviction, as the policy has decided at the end of its request."""
 
     def saved_outside(self, earliest: float, latest: float) -> list[bytes]:

@@ -132,7 +132,7 @@ class ChunkFormat:
         raw_lengths = [segment.min_bytes(packed=False) for segment in segments]
         *raw_offsets, self.raw_size = accumulate(raw_lengths, initial=self.header_bytes)
         min_packed_size = self.header_bytes + sum(segment.min_bytes(packed=True) for segment in segments)
-        self.least_size = (self.raw_size, min_packed_size)
+        self.min_size = (self.raw_size, min_packed_size)
         """The least that a chunk takes, indexed by whether it is packed."""
         self.max_segment_bytes = [segment.max_bytes for segment in segments]
 
@@ -173,7 +173,7 @@ class ChunkFormat:
             return None
         if num_layers != len(self.segments) or codec_id > 1 or size % ALIGN:
             return None
-        if not self.least_size[codec_id] <= size <= self.raw_size or size > capacity(place):
+        if not self.min_size[codec_id] <= size <= self.raw_size or size > capacity(place):
             return None
         return StoredChunk(place, size, codec_id == 1)
 

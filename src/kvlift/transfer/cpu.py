@@ -13,8 +13,8 @@ from kvlift.layout import Group, LayerLayout
 from kvlift.transfer.chunk import ChunkFormat, Segment, StoredChunk
 from kvlift.transfer.codec import Array
 from kvlift.transfer.mover import ChunkBatch, ChunkRead, StagedSave
-from kvlift.transfer.outline import Outline
 from kvlift.transfer.places import byte_ranges
+from kvlift.transfer.save_layout import SaveLayout
 from kvlift.units import MIB
 
 BATCH_BYTES = 16 * MIB
@@ -72,10 +72,10 @@ class CpuMover:
     ) -> StagedSave:
         assert self._arena is not None
         if not pack and batch.format.kv_bytes >= IN_PLACE_BYTES:
-            outline = Outline(batch.format, keys)
-            return StagedSave(outline, partial(_write_in_place, self._arena, batch, outline))
-        outline, stored = _encode(batch, keys, pack)
-        return StagedSave(outline, partial(_write, self._arena, outline.sizes, stored))
+            layout = SaveLayout(batch.format, keys)
+            return StagedSave(layout, partial(_write_in_place, self._arena, batch, layout))
+        layout, stored = _encode(batch, keys, pack)
+        return StagedSave(layout, partial(_write, self._arena, layout.sizes, stored))
 
     def load(self, reads: Sequence[ChunkRead], layers: range | None, fence: object) -> CpuTransfer:
         return CpuTransfer(partial(self._load, reads, layers))
@@ -133,11 +133,11 @@ def _write(arena: Array, sizes: list[int], stored: Array, places: Sequence[Place
     return CpuTransfer()
 
 
-def _write_in_place(arena: Array, batch: ChunkBatch, outline: Outline, places: Sequence[Place]) -> CpuTransfer:
+def _write_in_place(arena: Array, batch: ChunkBatch, layout: SaveLayout, places: Sequence[Place]) -> CpuTransfer:
     """Gather raw chunks straight into the arena. Only one whose place is several runs goes through a buffer."""
     format = batch.format
     size = format.raw_size
-    headers, _ = outline.details()
+    headers, _ = layout.headers_and_offsets()
     for place, header, blocks in zip(places, headers, batch.blocks, strict=False):
         start, length = byte_ranges(place, 0, size)[0]
         is_one_run = length == size
@@ -153,8 +153,8 @@ def _write_in_place(arena: Array, batch: ChunkBatch, outline: Outline, places: S
     return CpuTransfer()
 
 
-def _encode(batch: ChunkBatch, keys: Sequence[bytes], pack: bool) -> tuple[Outline, Array]:
-    """Return a batch's outline, and its bytes as `stored[chunk, byte]`."""
+def _encode(batch: ChunkBatch, keys: Sequence[bytes], pack: bool) -> tuple[SaveLayout, Array]:
+    """Return a batch's layout, and its bytes as `stored[chunk, byte]`."""
     format = batch.format
     num_chunks = len(keys)
     values = [_gather(layer, batch.blocks) for layer in batch.group._layers]
@@ -165,10 +165,10 @@ def _encode(batch: ChunkBatch, keys: Sequence[bytes], pack: bool) -> tuple[Outli
             matrices = values[layer].swapaxes(1, 2).reshape(num_chunks, segment.rows, segment.channels)
             tiles[layer], tile_sizes[layer] = segment.codec.encode(matrices)
     all_tile_sizes = np.hstack([*tile_sizes.values()]) if tile_sizes else None
-    outline = Outline(format, keys, all_tile_sizes)
+    layout = SaveLayout(format, keys, all_tile_sizes)
 
-    headers, tile_offsets = outline.details()
-    stored = np.zeros((num_chunks, max(outline.sizes)), np.uint8)
+    headers, tile_offsets = layout.headers_and_offsets()
+    stored = np.zeros((num_chunks, max(layout.sizes)), np.uint8)
     stored[:, : format.header_bytes] = np.frombuffer(b"".join(headers), np.uint8).reshape(num_chunks, -1)
     segment_offsets = [*map(format.offsets, headers)]
     for layer, segment in enumerate(format.segments):
@@ -180,11 +180,11 @@ def _encode(batch: ChunkBatch, keys: Sequence[bytes], pack: bool) -> tuple[Outli
             directories[:, : segment.num_tiles] = tile_offsets[:, layer_tiles]
             chunk_ends = tile_sizes[layer].sum(1).cumsum()
             for chunk, chunk_tiles in enumerate(np.split(tiles[layer], chunk_ends[:-1])):
-                if outline.packed[chunk]:
+                if layout.packed[chunk]:
                     contents[chunk] = np.concatenate([directories[chunk].view(np.uint8), chunk_tiles])
         for row, offsets, content in zip(stored, segment_offsets, contents, strict=True):
             row[offsets[layer] : offsets[layer] + len(content)] = content
-    return outline, stored
+    return layout, stored
 
 
 def _decode(segment: Segment, stored: Array, offsets: Array, packed: bool) -> Array:

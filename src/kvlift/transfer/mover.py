@@ -14,7 +14,7 @@ from kvlift.core.places import Place
 from kvlift.layout import Group
 from kvlift.transfer.chunk import ChunkFormat, StoredChunk
 from kvlift.transfer.codec import Array
-from kvlift.transfer.outline import Outline
+from kvlift.transfer.save_layout import SaveLayout
 
 
 class DeviceError(Exception):
@@ -56,7 +56,7 @@ class Transfer(Protocol):
 class StagedSave(NamedTuple):
     """A save whose sizes are known, so that it can be given exactly the room that it needs."""
 
-    outline: Outline
+    layout: SaveLayout
     write: Callable[[Sequence[Place]], Transfer]
     """Starts copying as many leading chunks as there are places."""
 

@@ -72,9 +72,9 @@ def _survives_round_trip(
     mover.attach(memoryview(mmap.mmap(-1, round_up(format.raw_size, PAGE))))
     try:
         staged = mover.stage(source, [bytes(KEY_BYTES)], pack, mover.fence())
-        places = end_to_end(staged.outline.sizes)
+        places = end_to_end(staged.layout.sizes)
         staged.write(places).wait()
-        chunk = StoredChunk(places[0], staged.outline.sizes[0], staged.outline.packed[0])
+        chunk = StoredChunk(places[0], staged.layout.sizes[0], staged.layout.packed[0])
         mover.load([ChunkRead(target, [chunk], layer_ids=[0])], None, mover.fence()).wait()
     finally:
         mover.attach(None)

@@ -10,16 +10,16 @@ from kvlift.host import memory
 if TYPE_CHECKING:
     import torch
 
-    from kvlift.transfer.cuda.reservation import Reservation
+    from kvlift.transfer.cuda.reservation import GpuReservation
 
 
-def reserve_gpu_memory(device: "torch.device", settings: Settings) -> "Reservation | None":
+def reserve_gpu_memory(device: "torch.device", settings: Settings) -> "GpuReservation | None":
     """Hold the memory that the mover will need, so that the engine sizes its KV pool without it. None on a CPU."""
     if device.type != "cuda":
         return None
-    from kvlift.transfer.cuda.reservation import Reservation
+    from kvlift.transfer.cuda.reservation import GpuReservation
 
-    return Reservation(device, expected_arena_bytes(settings) if settings.pin_memory else 0)
+    return GpuReservation(device, expected_arena_bytes(settings) if settings.pin_memory else 0)
 
 
 def expected_arena_bytes(settings: Settings) -> int:

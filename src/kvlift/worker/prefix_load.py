@@ -10,7 +10,7 @@ from kvlift.core.match import MatchResult, match_prefix
 from kvlift.core.prefix import PrefixKeys
 from kvlift.core.tiers import ABSENT, IN_HOST
 from kvlift.metrics import MetricsRecorder
-from kvlift.store.prefetcher import MAX_WINDOW
+from kvlift.store.prefetcher import MAX_WINDOW_BYTES
 from kvlift.tiers.executor import DEADLINE_SECONDS
 from kvlift.transfer.mover import ChunkBatch
 from kvlift.units import MIB
@@ -139,8 +139,8 @@ class PrefixLoad:
 
         Each part is locked only while it is copied, so the prefix may be larger than the arena.
         """
-        smallest_chunk_bytes = min(target.format.least_size[True] for target in self._targets)
-        num_ahead = min(MAX_FETCH_KEYS, 2 * MAX_WINDOW // smallest_chunk_bytes + 2)
+        smallest_chunk_bytes = min(target.format.min_size[True] for target in self._targets)
+        num_ahead = min(MAX_FETCH_KEYS, 2 * MAX_WINDOW_BYTES // smallest_chunk_bytes + 2)
         num_copied = 0
         deadline = time.monotonic() + STALL_SECONDS
         while num_copied < len(positions) and time.monotonic() <= deadline:

@@ -53,4 +53,4 @@ def numa_node_of(device: torch.device) -> int | None:
     """The NUMA node that a GPU hangs on. None if there is no choice."""
     if device.type != "cuda" or len(numa.nodes()) < 2:
         return None
-    return numa.node_of(numa.address_of(torch.cuda.get_device_properties(device)))
+    return numa.node_of(numa.pci_address(torch.cuda.get_device_properties(device)))

@@ -17,7 +17,7 @@ from kvlift.core.prefix import PrefixKeys
 from kvlift.metrics import MetricsRecorder
 from kvlift.transfer.chunk import MAX_CHUNK
 from kvlift.transfer.mover import ChunkBatch, Mover, Transfer
-from kvlift.transfer.outline import Outline
+from kvlift.transfer.save_layout import SaveLayout
 from kvlift.units import MIB
 from kvlift.worker.batches import KeyedBatch, growing_parts, select_chunks
 
@@ -153,25 +153,27 @@ class ChunkWriter:
     def _write_what_fits(self, keyed: KeyedBatch) -> tuple[int, bool]:
         """Start to copy as many leading chunks as find room. Return their number, and whether the store spills."""
         format = keyed.batch.format
-        self._client.prepare(len(keyed.keys) * format.least_size[self._pack])
+        self._client.prepare(len(keyed.keys) * format.min_size[self._pack])
         staged = self._mover.stage(keyed.batch, keyed.keys, self._pack, self._fence, self._prepare_next_batch)
-        room = self._reserve(keyed.keys, staged.outline, format.kv_bytes)
+        room = self._reserve(keyed.keys, staged.layout, format.kv_bytes)
         num_written = len(room.places)
         if num_written:
             self._last_transfer = staged.write(room.places)
             self._lease_holds_room = True
             self.stored_keys.update(keyed.keys[:num_written])
-            num_packed = sum(staged.outline.packed[:num_written])
+            num_packed = sum(staged.layout.packed[:num_written])
             self._num_packed += num_packed
             self._num_raw += num_written - num_packed
             self._num_bytes += num_written * format.kv_bytes
         return num_written, room.spills
 
-    def _reserve(self, keys: list[bytes], outline: Outline, kv_bytes: int) -> ReservedRoom:
+    def _reserve(self, keys: list[bytes], layout: SaveLayout, kv_bytes: int) -> ReservedRoom:
         """Get room for as many of the chunks as there is, or will be once other copies have ended."""
         places: list[Place] = []
         while True:
-            room = self._lease.reserve(keys[len(places) :], outline.sizes[len(places) :], kv_bytes, outline.details)
+            room = self._lease.reserve(
+                keys[len(places) :], layout.sizes[len(places) :], kv_bytes, layout.headers_and_offsets
+            )
             places += room.places
             # In a store that spills, the way to more room is to commit what this lease holds.
             should_commit = room.spills and (self._lease_holds_room or places)

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from kvlift.client import BlockingClient, StoreDown
-from kvlift.client.launch import Launcher, NamedStore, PrivateStore
+from kvlift.client.launch import NamedStore, PrivateStore, StoreLauncher
 from kvlift.errors import ConfigError
 from kvlift.metrics import MetricsRecorder
 from kvlift.transfer.mover import DeviceError, Mover
@@ -35,7 +35,7 @@ class StoreSession:
 
     def __init__(
         self,
-        launcher: Launcher,
+        launcher: StoreLauncher,
         mover: Mover,
         metrics: MetricsRecorder,
         reporter: StatsReporter,

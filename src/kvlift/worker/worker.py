@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from kvlift.client import LeaseRefused, StoreDown
-from kvlift.client.launch import EngineStore, Launcher, NamedStore, PrivateStore
+from kvlift.client.launch import EngineStore, NamedStore, PrivateStore, StoreLauncher
 from kvlift.config import Settings
 from kvlift.core.context import RequestContext
 from kvlift.core.match import MatchResult, match_prefix
@@ -56,7 +56,7 @@ class OffloadWorker:
         self,
         shards: Sequence[DeviceShard],
         settings: Settings,
-        launcher: Launcher,
+        launcher: StoreLauncher,
         model: str,
         identity: EngineIdentity | None = None,
         *,

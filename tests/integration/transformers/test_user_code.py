@@ -19,7 +19,7 @@ from tests.integration.transformers.test_families import assert_as_cold
 from tests.integration.transformers.test_keys import PROMPT, assert_misses_then_hits, assert_uncached
 from tests.integration.transformers.test_prefix_cache import C, ids, restores, tiny
 from tests.support.commands import reading
-from tests.support.kv import eventually
+from tests.support.waiting import eventually
 
 attach = families.attach
 

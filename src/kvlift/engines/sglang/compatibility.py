@@ -26,6 +26,6 @@ def refusing_missing_hooks() -> Iterator[None]:
         raise missing_hook(message_without_path) from None
     except AttributeError as error:
         # In a release that kvlift was tested with, this is a bug, and its traceback is needed.
-        if not SGLANG.untested():
+        if not SGLANG.untested_warning():
             raise
         raise missing_hook(error) from None

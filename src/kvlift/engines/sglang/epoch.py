@@ -43,7 +43,7 @@ class KeyEpoch:
     def label(self) -> str:
         """The epoch as operators see it. It is empty while the salt is."""
         if self._is_private:
-            return namespaces.private(self._run_id)
+            return namespaces.private_epoch(self._run_id)
         if self._fingerprint:
             return f"weights #{self._fingerprint[:12]}"
         return ""

@@ -203,7 +203,7 @@ def _parts_for_operators(weight_names: Mapping[str, str], changed: Mapping[str, 
     for label, weight_name in weight_names.items():
         parts[label] = weight_name
         if weight_name == this_run():
-            parts[label] = namespaces.private(weight_name)
+            parts[label] = namespaces.private_epoch(weight_name)
     for name in ALWAYS_NAMED:
         parts[name] = option(name)
     parts.update(changed)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kvlift.config import for_engine, parse_yaml
+from kvlift.config import parse_yaml, to_engine_arguments
 from kvlift.engines.arguments import as_options, config_file_options, last_value, read_option_file, with_options
 from kvlift.errors import ConfigError
 
@@ -40,7 +40,7 @@ def server_args(**settings: object) -> dict[str, Any]:
         "unified_cache_external_linker_config": {
             "linker": LINKER,
             "linker_module_path": MODULE,
-            "linker_extra_config": for_engine(settings),
+            "linker_extra_config": to_engine_arguments(settings),
         },
     }
 
@@ -121,7 +121,7 @@ def _storage_flags(users_extra_config: object, settings: Mapping[str, object]) -
         "module_path": MODULE,
         "class_name": STORAGE,
         "interface_v1": 1,
-        "kvlift": for_engine(settings),
+        "kvlift": to_engine_arguments(settings),
     }
     return [BACKEND, "dynamic", EXTRA, json.dumps(extra_config)]
 

@@ -24,7 +24,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from kvlift.engines.releases import SGLANG, numbers
+from kvlift.engines.releases import SGLANG, parse_version
 from kvlift.engines.sglang.compatibility import missing_hook, refusing_missing_hooks
 from kvlift.engines.sglang.process import this_process
 
@@ -204,7 +204,7 @@ def _update_weights(surely_writes: bool, original: Original, updater: Any, *args
 
 @cache
 def _patch_tokenizer_manager() -> None:
-    if numbers(SGLANG.installed() or "") < (1, 0):
+    if parse_version(SGLANG.installed() or "") < (1, 0):
         _wrap(_TOKENIZER_MANAGER, "_tokenize_one_request", _tokenize_one_request)
 
 

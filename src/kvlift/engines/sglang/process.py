@@ -7,13 +7,13 @@ from kvlift.errors import ConfigError
 
 if TYPE_CHECKING:
     from kvlift.engines.sglang.loaded_model import SGLangModel
-    from kvlift.transfer.cuda.reservation import Reservation
+    from kvlift.transfer.cuda.reservation import GpuReservation
 
 
 @dataclass
 class ProcessState:
     model: "SGLangModel | None" = None
-    gpu_reservation: "Reservation | None" = None
+    gpu_reservation: "GpuReservation | None" = None
     """Memory that is held for the linker while SGLang sizes its pools."""
     plugin_error: ConfigError | None = None
     """Why the patches could not be installed."""

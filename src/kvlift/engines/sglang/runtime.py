@@ -67,7 +67,7 @@ class SGLangRuntime:
 
     def _log_start(self, shards: Sequence[DeviceShard], num_parts: Sequence[int]) -> None:
         """Raises `ConfigError` if the store can't hold even one chunk."""
-        warning = SGLANG.untested()
+        warning = SGLANG.untested_warning()
         if warning:
             log.warning("%s", warning)
         if not self.worker.store_capacity:
@@ -84,12 +84,12 @@ class SGLangRuntime:
         log.info("kvlift: %s. That is for the whole host.%s", capacity, advice)
 
     def _report_until_closed(self) -> None:
-        unlogged_readings: metrics.Readings = {}
+        unlogged_readings: metrics.MetricValues = {}
         last_log_time = time.monotonic()
         while not self._closed.wait(REPORT_SECONDS):
             self._report_new_epoch()
             if self._is_first_rank:
-                self.worker.metrics.follow(self.worker.store_gauges())
+                self.worker.metrics.record_store_report(self.worker.store_gauges())
             readings = self.worker.metrics.take()
             if self._exporter:
                 self._exporter.observe(readings, self._served_model_name)
@@ -108,7 +108,7 @@ class SGLangRuntime:
             self.worker.set_identity(self._identity())
 
 
-def _make_exporter() -> metrics.Exporter | None:
+def _make_exporter() -> metrics.PrometheusExporter | None:
     if not option("enable_metrics"):
         return None
     # SGLang's processes share their metrics through files, so no registry needs to know of these.
@@ -117,7 +117,7 @@ def _make_exporter() -> metrics.Exporter | None:
         "gauge": partial(Gauge, registry=None),
         "histogram": partial(Histogram, registry=None),
     }
-    return metrics.Exporter(PREFIX, metric_classes, ["model_name"])
+    return metrics.PrometheusExporter(PREFIX, metric_classes, ["model_name"])
 
 
 def _chunk_bytes_of_all_ranks(shards: Sequence[DeviceShard], num_parts: Sequence[int]) -> int:

@@ -14,7 +14,7 @@ from kvlift.engines.transformers.spans import Spans
 from kvlift.errors import LayoutError
 
 # Whether a model goes on correctly from restored state or indexer keys is up to its own code: some ignore
-# their state when given several tokens. So these are served only for the types that the tests cover.
+# their state when given several tokens, as Jamba does. So these are served only for the types that the tests cover.
 RESUMABLE_MODEL_TYPES = frozenset(
     {
         "bamba",

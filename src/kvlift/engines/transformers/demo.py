@@ -32,7 +32,7 @@ _MIN_HOST_SIZE = 64 * MIB
 
 
 @dataclass(frozen=True)
-class Report:
+class DemoReport:
     model: str
     device: str
     dtype: str
@@ -50,7 +50,7 @@ class Report:
 Progress = Callable[[str], None]
 
 
-def run(name: str, progress: Progress, disk: bool = False) -> Report:
+def run(name: str, progress: Progress, disk: bool = False) -> DemoReport:
     """Run the demo on the model `name`. With `disk`, the second answer comes from a new process."""
     if not disk:
         return _answer_twice(name, progress)
@@ -62,7 +62,7 @@ def run(name: str, progress: Progress, disk: bool = False) -> Report:
     if child.returncode:
         raise KVLiftError(f"the demo's second process failed with status {child.returncode}")
     last_line = child.stdout.splitlines()[-1]
-    return Report(**json.loads(last_line))
+    return DemoReport(**json.loads(last_line))
 
 
 class _DemoModel:
@@ -100,14 +100,14 @@ class _DemoModel:
         self._progress(f"Answering cold, from {self.prompt.shape[1]:,} tokens")
         return timed_reply(cache.generate, self.prompt, _NEW_TOKENS).ttft_s
 
-    def answer_restored(self, cache: PrefixCache, cold_ttft: float) -> Report:
+    def answer_restored(self, cache: PrefixCache, cold_ttft: float) -> DemoReport:
         model = self._model
         restored = timed_reply(cache.generate, self.prompt, _NEW_TOKENS)
         loaded = cache.last
         self._progress("Checking against a run that kept the KV in place")
         generate_in_place = kept_in_place(model, self._reference_kv, loaded.tokens)
         reference = timed_reply(generate_in_place, self.prompt, _NEW_TOKENS)
-        return Report(
+        return DemoReport(
             model=self._name,
             device=torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else "cpu",
             dtype=str(model.dtype).removeprefix("torch."),
@@ -124,7 +124,7 @@ class _DemoModel:
 
 
 @repeatable()
-def _answer_twice(name: str, progress: Progress) -> Report:
+def _answer_twice(name: str, progress: Progress) -> DemoReport:
     demo = _DemoModel(name, progress)
     with demo.open_cache() as cache:
         cold_ttft = demo.answer_cold(cache)
@@ -141,7 +141,7 @@ def _answer_and_save_to_disk(name: str, progress: Progress, folder: str) -> floa
 
 
 @repeatable()
-def _answer_from_disk(name: str, folder: str, cold_ttft: float) -> Report:
+def _answer_from_disk(name: str, folder: str, cold_ttft: float) -> DemoReport:
     demo = _DemoModel(name, progress=lambda _: None)
     with demo.open_cache(disk_path=[folder]) as cache:
         timed_reply(cache.generate, demo.prompt[:, -32:], 2)  # A warm-up that leaves the prompt's KV on disk.

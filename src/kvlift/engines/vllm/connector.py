@@ -178,7 +178,7 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
 
 
 def _log_warnings(vllm_config: Any) -> None:
-    untested_release = VLLM.untested()
+    untested_release = VLLM.untested_warning()
     if untested_release:
         log.warning(untested_release)
     # Within a MultiConnector our own config is a child's, and only the parent's policy counts.

@@ -252,7 +252,7 @@ def _engine_identity(
 
 def _model_fields(model: _ModelDescription, run: str) -> dict[str, object]:
     return {
-        "weights": namespaces.private(run) if model.weights == run else model.weights,
+        "weights": namespaces.private_epoch(run) if model.weights == run else model.weights,
         **dict(zip(MODEL_FIELDS, model.model_values, strict=True)),
         **dict(zip(MEDIA_FIELDS, model.media_values, strict=True)),
         "max_model_len": model.max_model_len,

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from kvlift.config import for_engine
+from kvlift.config import to_engine_arguments
 from kvlift.engines.arguments import as_options, config_file_options, last_value, read_option_file, with_options
 from kvlift.errors import ConfigError
 
@@ -30,7 +30,7 @@ def transfer_config(**settings: object) -> dict[str, Any]:
         "kv_connector_module_path": CONNECTOR_MODULE,
         "kv_role": "kv_both",
         "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": for_engine(settings),
+        "kv_connector_extra_config": to_engine_arguments(settings),
     }
 
 

@@ -11,7 +11,7 @@ from vllm.v1.request import RequestStatus
 from kvlift.client import NonBlockingClient
 from kvlift.config import Settings
 from kvlift.core.groups import GroupShard, KVGroupSpec
-from kvlift.core.namespaces import EngineIdentity, digest, private
+from kvlift.core.namespaces import EngineIdentity, digest, private_epoch
 from kvlift.engines.naming.listing import FileListing
 from kvlift.engines.vllm import patches
 from kvlift.engines.vllm.adapters import AdapterTracker
@@ -26,7 +26,7 @@ from kvlift.engines.vllm.job_runner import RankInfo
 from kvlift.engines.vllm.messages import HandshakeMetadata, StepMetadata
 from kvlift.engines.vllm.request import RequestKeys, VllmRequest
 from kvlift.engines.vllm.weight_updates import WeightTracker
-from kvlift.metrics import Readings
+from kvlift.metrics import MetricValues
 from kvlift.scheduler import OffloadScheduler
 from kvlift.units import format_size
 from kvlift.worker.worker import describe_capacity
@@ -192,7 +192,7 @@ class ConnectorScheduler:
         log.info("kvlift: the connector was reset, so earlier KV misses, and new KV is this engine's alone")
         self._start_epoch()
 
-    def take_readings(self) -> Readings:
+    def take_readings(self) -> MetricValues:
         self._apply_store_changes()
         self.offload.record_gauges()
         return self.offload.metrics.take()
@@ -242,7 +242,7 @@ class ConnectorScheduler:
         if self._num_resets:
             # Data-parallel ranks are reset together, so counting keeps them on the same keys.
             epoch = f"{self._run} {self._num_resets} {epoch}"
-            shown_epoch = private(self._run)
+            shown_epoch = private_epoch(self._run)
         self.offload.reset(epoch)
         fields = {"epoch": shown_epoch} if epoch else {}
         self._client.introduce(EngineIdentity(ENGINE, self._run, fields), role="scheduler")
@@ -284,7 +284,7 @@ class ConnectorScheduler:
 
     def _apply_store_changes(self) -> None:
         for changes in self._client.take_changes():
-            self.offload.metrics.follow(changes.gauges)
+            self.offload.metrics.record_store_report(changes.gauges)
             if not self._events:
                 continue
             if changes.evicted is None:

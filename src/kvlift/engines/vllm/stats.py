@@ -12,14 +12,14 @@ PREFIX = "vllm:kvlift_"
 
 
 class ConnectorStats(KVConnectorStats):
-    data: metrics.Readings
+    data: metrics.MetricValues
 
     def reset(self) -> None:
         self.data = {}
 
     def aggregate(self, other: Self) -> Self:
         # The sum is a new dict, because vLLM gives the same readings to its log and to Prometheus.
-        merged: metrics.Readings = {}
+        merged: metrics.MetricValues = {}
         for readings in (self.data, other.data):
             metrics.merge(merged, readings)
         self.data = merged
@@ -46,7 +46,7 @@ class ConnectorPromMetrics(KVConnectorPromMetrics):
             "gauge": metric_types[Gauge],
             "histogram": metric_types[Histogram],
         }
-        self._exporter = metrics.Exporter(PREFIX, metric_classes, labelnames)
+        self._exporter = metrics.PrometheusExporter(PREFIX, metric_classes, labelnames)
 
-    def observe(self, transfer_stats_data: metrics.Readings, engine_idx: int = 0) -> None:
+    def observe(self, transfer_stats_data: metrics.MetricValues, engine_idx: int = 0) -> None:
         self._exporter.observe(transfer_stats_data, *self.per_engine_labelvalues[engine_idx])

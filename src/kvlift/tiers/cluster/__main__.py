@@ -19,7 +19,7 @@ from typing import Any
 import msgspec
 
 from kvlift.tiers.cluster.messages import NOT_INSTALLED, PoolCall, PoolReply
-from kvlift.tiers.cluster.options import OPTIONS_VARIABLE, Options
+from kvlift.tiers.cluster.options import OPTIONS_VARIABLE, ClusterOptions
 from kvlift.tiers.cluster.pool_client import PoolClient, TransferUnsettled
 from kvlift.units import MIB
 
@@ -82,7 +82,7 @@ class CallQueue:
         os._exit(1)
 
 
-def main(options: Options, pipe_fd: int, arena_fd: int | None = None) -> None:
+def main(options: ClusterOptions, pipe_fd: int, arena_fd: int | None = None) -> None:
     pipe = Connection(pipe_fd)
     send_lock = threading.Lock()
 
@@ -129,7 +129,7 @@ def main(options: Options, pipe_fd: int, arena_fd: int | None = None) -> None:
         client.close()
 
 
-def _join(client: Any, options: Options) -> int:
+def _join(client: Any, options: ClusterOptions) -> int:
     """Return Mooncake's status code."""
     # Older releases of Mooncake take no keywords, so none is passed that isn't needed.
     keywords: dict[str, object] = {}
@@ -155,6 +155,6 @@ def _join(client: Any, options: Options) -> int:
 
 if __name__ == "__main__":
     with suppress(EOFError, ConnectionError):
-        main(msgspec.json.decode(os.environ[OPTIONS_VARIABLE], type=Options), *map(int, sys.argv[1:]))
+        main(msgspec.json.decode(os.environ[OPTIONS_VARIABLE], type=ClusterOptions), *map(int, sys.argv[1:]))
     # Mooncake's own destructors can hang or crash.
     os._exit(0)

@@ -1,7 +1,7 @@
 """This host's place in the pool: its Mooncake processes, each started again when it has ended.
 
 One process transfers, and may be ended at any time. Another owns the segment of an embedded host, so that a peer's
-failure doesn't also cost the pool our memory.
+failure doesn't also cost the pool our memory. The price is that a host reads its own segment through the network stack.
 """
 
 import logging
@@ -14,7 +14,7 @@ from functools import partial
 
 from kvlift.errors import ConfigError
 from kvlift.tiers.cluster.messages import NOT_INSTALLED, PoolReply, explain_error
-from kvlift.tiers.cluster.options import Options
+from kvlift.tiers.cluster.options import ClusterOptions
 from kvlift.tiers.cluster.process import SLOW_SECONDS, MooncakeProcess
 
 FIRST_JOIN_SECONDS = 30.0
@@ -68,10 +68,10 @@ class _ProcessSupervisor:
             self._restart_at = None
 
 
-class Membership:
+class PoolMembership:
     """The constructor, `check` and `wipe` wait, and are for one thread at a time."""
 
-    def __init__(self, options: Options, arena_fd: int) -> None:
+    def __init__(self, options: ClusterOptions, arena_fd: int) -> None:
         self._options = options
         is_embedded = bool(options.segment_size)
         if is_embedded and options.offload and options.offload_path:

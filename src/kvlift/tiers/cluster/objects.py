@@ -11,9 +11,9 @@ from kvlift.errors import ConfigError
 from kvlift.tiers.adoption import AdoptionTable
 from kvlift.tiers.cluster.claims import decide_adopters
 from kvlift.tiers.cluster.generations import EVERY_SPACE, ClearGenerations
-from kvlift.tiers.cluster.membership import Membership
+from kvlift.tiers.cluster.membership import PoolMembership
 from kvlift.tiers.cluster.messages import UNKNOWN_TENANT, PoolReply, Span, Verb, raise_on_error
-from kvlift.tiers.cluster.options import Options
+from kvlift.tiers.cluster.options import ClusterOptions
 from kvlift.tiers.cluster.state import PoolState, PoolStateFiles
 
 FoundChunks = list[tuple[bytes, int]]
@@ -23,7 +23,7 @@ FoundChunks = list[tuple[bytes, int]]
 class PoolObjects:
     """Every method waits for the pool. `refresh` and `wipe` are for one thread at a time."""
 
-    def __init__(self, options: Options, membership: Membership, folders: Sequence[Path]) -> None:
+    def __init__(self, options: ClusterOptions, membership: PoolMembership, folders: Sequence[Path]) -> None:
         self._options = options
         self._membership = membership
         # The tenant is in every name, since a master keeps tenants apart only if it was started to.

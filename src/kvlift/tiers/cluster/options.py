@@ -21,7 +21,7 @@ RDMA_DEVICES = Path("/sys/class/infiniband")
 NO_RDMA = 'cluster_protocol is rdma, but this host has no RDMA device: add one, or write "tcp"'
 
 
-class Options(msgspec.Struct, frozen=True):
+class ClusterOptions(msgspec.Struct, frozen=True):
     """The `cluster_*` settings, in the form in which they reach the store and its Mooncake processes."""
 
     master: str
@@ -92,7 +92,7 @@ class Options(msgspec.Struct, frozen=True):
         return f"Mooncake at {self.shown_master!r}, {mode}; {', '.join(facts)}"
 
     @property
-    def doubts(self) -> list[str]:
+    def warnings(self) -> list[str]:
         """A warning for each mix of settings that works, but may not be what was meant."""
         is_embedded = bool(self.segment_size)
         doubts = []

@@ -19,7 +19,7 @@ from kvlift.tiers.cluster.messages import (
     PoolCall,
     PoolReply,
 )
-from kvlift.tiers.cluster.options import Options
+from kvlift.tiers.cluster.options import ClusterOptions
 from kvlift.tiers.cluster.staging import StagingBudget
 
 RETRY_SECONDS = 2.5
@@ -72,7 +72,9 @@ class _BatchBuffers(NamedTuple):
 class PoolClient:
     """Each public method takes a batch of calls, and yields replies as soon as it has them."""
 
-    def __init__(self, client: Any, new_placement: Callable[[], Any], arena_address: int, options: Options) -> None:
+    def __init__(
+        self, client: Any, new_placement: Callable[[], Any], arena_address: int, options: ClusterOptions
+    ) -> None:
         """`client` is Mooncake's `MooncakeDistributedStore`, and `new_placement` its `ReplicateConfig`."""
         self._client = client
         self._arena_address = arena_address

@@ -21,7 +21,7 @@ from typing import IO, NamedTuple
 import msgspec
 
 from kvlift.tiers.cluster.messages import PoolCall, PoolReply, Span, Verb
-from kvlift.tiers.cluster.options import OPTIONS_VARIABLE, Options
+from kvlift.tiers.cluster.options import OPTIONS_VARIABLE, ClusterOptions
 from kvlift.units import GIB
 from kvlift.urls import address_without_secrets, without_scheme, without_secrets
 
@@ -56,7 +56,7 @@ class _PendingCall(NamedTuple):
 class MooncakeProcess:
     """Safe to use from several threads."""
 
-    def __init__(self, options: Options, arena_fd: int | None = None, **variables: str) -> None:
+    def __init__(self, options: ClusterOptions, arena_fd: int | None = None, **variables: str) -> None:
         """Start the process, which joins the pool. It can transfer chunks only if it has the arena's descriptor."""
         ours, theirs = socket.socketpair()
         with theirs:
@@ -132,7 +132,7 @@ class MooncakeProcess:
 
 
 def _spawn(
-    options: Options, pipe_fd: int, arena_fd: int | None, variables: dict[str, str]
+    options: ClusterOptions, pipe_fd: int, arena_fd: int | None, variables: dict[str, str]
 ) -> "subprocess.Popen[bytes]":
     descriptors = [pipe_fd]
     if arena_fd is not None:
@@ -169,7 +169,7 @@ def _relay_log(log: IO[bytes], secret_urls: Sequence[str]) -> None:
                 sys.stderr.write(without_secrets(line))
 
 
-def _join_seconds(options: Options, arena_fd: int | None) -> float:
+def _join_seconds(options: ClusterOptions, arena_fd: int | None) -> float:
     if options.segment_size:
         return SLOW_SECONDS["join"]
     registered_bytes = options.buffer_size

@@ -14,10 +14,10 @@ from kvlift.tiers import checksum
 from kvlift.tiers.clock import clock
 from kvlift.tiers.cluster import messages as codes
 from kvlift.tiers.cluster.known_chunks import MAX_KNOWN, KnownChunkCache
-from kvlift.tiers.cluster.membership import Membership
+from kvlift.tiers.cluster.membership import PoolMembership
 from kvlift.tiers.cluster.messages import FAILED, OUTCOMES, UNSIZED, PoolReply, Span, raise_on_error
 from kvlift.tiers.cluster.objects import FoundChunks, PoolObjects
-from kvlift.tiers.cluster.options import Options
+from kvlift.tiers.cluster.options import ClusterOptions
 from kvlift.tiers.tier import ChunkDamaged, ChunkInfo, ChunkMissing, TierOperation, Views, operation_with_result
 from kvlift.units import format_size
 
@@ -47,20 +47,20 @@ class ClusterTier:
     # An operation only waits for the Mooncake process, which makes its batches from those that wait together.
     num_threads = 64
 
-    def __init__(self, options: Options, arena_fd: int, arena: memoryview, folders: Sequence[Path] = ()) -> None:
+    def __init__(self, options: ClusterOptions, arena_fd: int, arena: memoryview, folders: Sequence[Path] = ()) -> None:
         """Wait for a first try at joining. A pool that is down is tried again; one that can never work raises.
 
         The disk's `folders` get a copy of what must outlast the pool's memory.
         """
         log.info("kvlift: %s", options.topology)
-        for doubt in options.doubts:
+        for doubt in options.warnings:
             log.warning("kvlift: Mooncake is %s", doubt)
         options.check_host(len(arena))
         self.problem: str | None = None
         self._options = options
         self._arena_address = _address_of(arena)
         self._arena_size = len(arena)
-        self._membership = Membership(options, arena_fd)
+        self._membership = PoolMembership(options, arena_fd)
         self._objects = PoolObjects(options, self._membership, folders)
         self._known = KnownChunkCache()
         self._naming: object = None

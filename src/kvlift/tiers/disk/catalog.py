@@ -7,7 +7,7 @@ its bytes, which the chunk's checksum shows, but a chunk that was synced is neve
 from collections.abc import Sequence
 from itertools import islice
 
-from kvlift.eviction import Order
+from kvlift.eviction import EvictionOrder
 from kvlift.tiers.allocator import Run, RunAllocator
 from kvlift.tiers.clock import clock
 from kvlift.tiers.disk.records import (
@@ -39,7 +39,7 @@ class DiskCatalog:
         parsed = parse_records(records)
         self.entries = parsed.entries
         self.tally = SpaceTally()
-        self.order = Order[bytes]()
+        self.order = EvictionOrder[bytes]()
         self.unsaved_records = dict.fromkeys(parsed.damaged_slots, EMPTY_RECORD)
         """By slot, the records that differ from those on disk."""
         self.runs_to_destroy: list[Run] = []

@@ -22,11 +22,11 @@ from kvlift.tiers.private import GROUP_AND_OTHERS, make_private, refuse_another_
 from kvlift.tiers.tier import ChunkDamaged, TierFull, Views
 from kvlift.units import MIB
 
-INDEX = "kvlift.index"
-DATA = "kvlift.chunks"
-MODELS = "kvlift.models"
-ADOPTED = "kvlift.adopted"
-_OUR_PREFIXES = (INDEX, DATA, MODELS, ADOPTED, "kvlift.pool-")
+INDEX_FILE = "kvlift.index"
+DATA_FILE = "kvlift.chunks"
+MODELS_FILE = "kvlift.models"
+ADOPTED_FILE = "kvlift.adopted"
+_OUR_PREFIXES = (INDEX_FILE, DATA_FILE, MODELS_FILE, ADOPTED_FILE, "kvlift.pool-")
 
 MAX_GROWTH = 256 * MIB
 """ext4 takes writes into unallocated blocks one at a time, so the data file grows well ahead of them."""
@@ -44,14 +44,14 @@ class FilesVanished(OSError):
     """The files that we have open are no longer the folder's."""
 
 
-class Files:
+class FolderFiles:
     """It holds the folder's lock until the last reference to it goes, so no write can outlive the lock."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         _make_all_private(folder)
-        self._index = self._open(INDEX)
+        self._index = self._open(INDEX_FILE)
         self._lock_folder()
         first_page = os.pread(self._index, PAGE, 0).ljust(PAGE, b"\0")
         self._refuse_newer_format(first_page)
@@ -59,11 +59,11 @@ class Files:
         holder = f"process {os.getpid()} on {socket.gethostname()}"
         os.pwrite(self._index, header.pack_header(self.clock_lead, holder), 0)
         try:
-            self._data = self._open(DATA, os.O_DIRECT)
+            self._data = self._open(DATA_FILE, os.O_DIRECT)
         except OSError as error:
             if error.errno != errno.EINVAL:
                 raise
-            self._data = self._open(DATA)
+            self._data = self._open(DATA_FILE)
         self.data_size = os.fstat(self._data).st_size
         self._max_data_size = self.data_size
         self._max_index_size = PAGE
@@ -161,7 +161,7 @@ class Files:
 
     def check_still_there(self) -> None:
         with suppress(FileNotFoundError, NotADirectoryError):
-            if self._is_open_as(INDEX, self._index) and self._is_open_as(DATA, self._data):
+            if self._is_open_as(INDEX_FILE, self._index) and self._is_open_as(DATA_FILE, self._data):
                 return
         raise FilesVanished("its files are gone")
 

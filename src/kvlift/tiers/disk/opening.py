@@ -9,7 +9,7 @@ from kvlift.core.places import PAGE
 from kvlift.errors import ConfigError
 from kvlift.tiers.disk.adopted import AdoptionRecord
 from kvlift.tiers.disk.catalog import DiskCatalog
-from kvlift.tiers.disk.files import ADOPTED, MODELS, Files, FolderLocked
+from kvlift.tiers.disk.files import ADOPTED_FILE, MODELS_FILE, FolderFiles, FolderLocked
 from kvlift.tiers.disk.records import RECORD
 from kvlift.units import KIB
 
@@ -23,7 +23,7 @@ MAX_PAGES = (1 << 32) - 1
 
 
 class OpenFolder(NamedTuple):
-    files: Files
+    files: FolderFiles
     catalog: DiskCatalog
     model_names: dict[bytes, str]
     adoptions: dict[bytes, AdoptionRecord]
@@ -53,12 +53,12 @@ class FolderOpener:
 
     def open(self) -> OpenFolder | Exception:
         try:
-            files = Files(self._folder)
+            files = FolderFiles(self._folder)
             capacity_pages = self._capacity_pages(files)
             exceeds_quota = files.set_limits(PAGE * capacity_pages, RECORD.size * capacity_pages)
             catalog = DiskCatalog(capacity_pages, files.read_records(), files.data_size // PAGE)
-            model_names = files.read_table(MODELS, dict[bytes, str]) or {}
-            adoptions = files.read_table(ADOPTED, dict[bytes, AdoptionRecord]) or {}
+            model_names = files.read_table(MODELS_FILE, dict[bytes, str]) or {}
+            adoptions = files.read_table(ADOPTED_FILE, dict[bytes, AdoptionRecord]) or {}
             return OpenFolder(files, catalog, model_names, adoptions, exceeds_quota)
         except (OSError, ConfigError) as error:
             # Its traceback would keep the files open, and with them the lock.
@@ -74,7 +74,7 @@ class FolderOpener:
             return TimeoutError("it doesn't answer")
         return results.pop()
 
-    def _capacity_pages(self, files: Files) -> int:
+    def _capacity_pages(self, files: FolderFiles) -> int:
         if self._quota:
             quota = self._quota
             min_pages = 1

@@ -18,7 +18,7 @@ from kvlift.tiers import checksum
 from kvlift.tiers.allocator import Run
 from kvlift.tiers.disk.adopted import AdoptedKeys
 from kvlift.tiers.disk.catalog import DiskCatalog
-from kvlift.tiers.disk.files import Files
+from kvlift.tiers.disk.files import FolderFiles
 from kvlift.tiers.tier import ChunkDamaged, ChunkInfo, LocalTier, TierFull, TierOperation, Views
 from kvlift.units import MIB, format_size
 
@@ -51,7 +51,7 @@ class _ChunkMove:
 
 
 class FolderShrinker:
-    def __init__(self, folder: MoveTarget, files: Files, catalog: DiskCatalog) -> None:
+    def __init__(self, folder: MoveTarget, files: FolderFiles, catalog: DiskCatalog) -> None:
         self.num_dropped = 0
         self.is_done = False
         self._folder = folder

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from kvlift.core.context import RequestContext
 from kvlift.core.places import PAGE
-from kvlift.eviction import Verdict
+from kvlift.eviction import PrefixTTLs
 from kvlift.tiers import checksum
 from kvlift.tiers.clock import clock
 from kvlift.tiers.disk.adopted import AdoptedKeys, AdoptionRecord
 from kvlift.tiers.disk.catalog import DiskCatalog
-from kvlift.tiers.disk.files import Files
+from kvlift.tiers.disk.files import FolderFiles
 from kvlift.tiers.disk.full_drive import FullDrivePolicy
 from kvlift.tiers.disk.opening import FolderOpener, OpenFolder
 from kvlift.tiers.disk.shrinking import FolderShrinker
@@ -41,7 +41,7 @@ class DiskTier:
         self._folder = folder
         self._opener = FolderOpener(folder, quota, folders_on_drive)
         self._full_drive = FullDrivePolicy(folder)
-        self._files: Files | None = None
+        self._files: FolderFiles | None = None
         self._catalog = DiskCatalog(0, b"", 0)
         self._adopted = AdoptedKeys(self._catalog, {})
         self._shrinker: FolderShrinker | None = None
@@ -109,8 +109,8 @@ class DiskTier:
     def touch(self, keys: Sequence[bytes]) -> None:
         self._catalog.touch(self._stored_keys(keys))
 
-    def apply_verdict(self, prefix: Sequence[bytes], verdict: Verdict) -> None:
-        self._catalog.order.settle(self._stored_keys(prefix), verdict)
+    def apply_ttls(self, prefix: Sequence[bytes], prefix_ttls: PrefixTTLs) -> None:
+        self._catalog.order.apply_ttls(self._stored_keys(prefix), prefix_ttls)
 
     def read(self, key: bytes, into: Views, context: RequestContext) -> TierOperation:
         files = self._files
@@ -224,7 +224,7 @@ class DiskTier:
             adoptable = self._catalog.tally.chunks.keys() - self._adopted.records.keys()
             self._offers = {former: space for former, space in self._offers.items() if former in adoptable}
 
-    def _start_round(self, files: Files, durable: bool) -> TierOperation:
+    def _start_round(self, files: FolderFiles, durable: bool) -> TierOperation:
         now = clock.now()
         adoptions = None
         if self._offers:

@@ -8,7 +8,7 @@ import msgspec
 from kvlift.core.places import PAGE
 from kvlift.tiers.allocator import Run
 from kvlift.tiers.disk.adopted import AdoptionRecord
-from kvlift.tiers.disk.files import ADOPTED, MODELS, Files, FilesVanished
+from kvlift.tiers.disk.files import ADOPTED_FILE, MODELS_FILE, FilesVanished, FolderFiles
 from kvlift.tiers.disk.page_io import is_drive_full
 from kvlift.tiers.tier import UpkeepUnfinished
 
@@ -17,7 +17,7 @@ from kvlift.tiers.tier import UpkeepUnfinished
 class UpkeepRound:
     """It is made on the store's thread, and run on another. Afterwards its fields hold what is still to be done."""
 
-    files: Files
+    files: FolderFiles
     records: dict[int, bytes]
     """By slot."""
     runs_to_destroy: list[Run]
@@ -75,10 +75,10 @@ class UpkeepRound:
         self.tables_lack_room = False
         try:
             if self.adoptions is not None:
-                self.files.write_table(ADOPTED, self.adoptions)
+                self.files.write_table(ADOPTED_FILE, self.adoptions)
                 self.adoptions = None
             if self.model_names is not None:
-                self.files.write_table(MODELS, self.model_names)
+                self.files.write_table(MODELS_FILE, self.model_names)
                 self.model_names = None
         except OSError as error:
             self.tables_lack_room = is_drive_full(error)

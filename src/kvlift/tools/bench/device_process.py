@@ -21,9 +21,9 @@ import torch
 from kvlift.cache import Cache
 from kvlift.errors import KVLiftError
 from kvlift.host import numa
-from kvlift.tools.bench.link import Link
-from kvlift.tools.bench.single import check_free_memory, device_name
-from kvlift.tools.bench.workload import CHUNK_TOKENS, LLAMA_3_8B, Workload
+from kvlift.tools.bench.link import HostLink
+from kvlift.tools.bench.single_device import check_free_memory, device_name
+from kvlift.tools.bench.workload import CHUNK_TOKENS, LLAMA_3_8B, KVWorkload
 
 
 class _DeviceBench:
@@ -31,12 +31,12 @@ class _DeviceBench:
         node = None
         if device.type == "cuda":
             torch.cuda.set_device(device)
-            node = numa.node_of(numa.address_of(torch.cuda.get_device_properties(device.index)))
+            node = numa.node_of(numa.pci_address(torch.cuda.get_device_properties(device.index)))
         check_free_memory(size, device)
-        self.workload = Workload(LLAMA_3_8B, size, device)
+        self.workload = KVWorkload(LLAMA_3_8B, size, device)
         # A ceiling that crossed the link between CPU sockets would flatter kvlift.
         with _running_on(node):
-            link = Link(self.workload.size, device)
+            link = HostLink(self.workload.size, device)
         self._store = store
         self._model = model
         self._cache: Cache | None = None

@@ -15,7 +15,7 @@ import torch
 
 from kvlift.cache import Cache
 from kvlift.tools.bench.link import timed
-from kvlift.tools.bench.workload import CHUNK_TOKENS, LLAMA_3_8B, Workload
+from kvlift.tools.bench.workload import CHUNK_TOKENS, LLAMA_3_8B, KVWorkload
 from kvlift.transfer.chunk import round_up
 from kvlift.units import MIB
 
@@ -77,9 +77,9 @@ class _DiskRound(NamedTuple):
     packing_ratio: float
 
 
-def survey_disk(size: int, device: torch.device, folder: Path, repeats: int = 3) -> dict[str, float]:
+def measure_disk(size: int, device: torch.device, folder: Path, repeats: int = 3) -> dict[str, float]:
     """Measure stored bytes a second, from a save's call to the end of its flush, and over a whole cold load."""
-    workload = Workload(LLAMA_3_8B, size, device)
+    workload = KVWorkload(LLAMA_3_8B, size, device)
     with tempfile.TemporaryDirectory(prefix="kvlift-bench-", dir=folder) as scratch:
         plain_disk = PlainDisk(Path(scratch, "plain"), workload.size)
         settings = {
@@ -102,7 +102,7 @@ def survey_disk(size: int, device: torch.device, folder: Path, repeats: int = 3)
     }
 
 
-def _run_rounds(workload: Workload, cache: Cache, plain_disk: PlainDisk, repeats: int) -> list[_DiskRound]:
+def _run_rounds(workload: KVWorkload, cache: Cache, plain_disk: PlainDisk, repeats: int) -> list[_DiskRound]:
     """Each round saves a new prefix, and then loads the one before it, which is only on disk by then."""
     salts = []
 

@@ -37,7 +37,7 @@ def timed(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-class Link:
+class HostLink:
     """The ceiling for raw bytes: one contiguous copy, to and from pinned memory if the device is a GPU."""
 
     def __init__(self, size: int, device: torch.device) -> None:

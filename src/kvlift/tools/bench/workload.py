@@ -11,7 +11,7 @@ import torch
 from kvlift.cache import Cache
 from kvlift.errors import KVLiftError
 from kvlift.layout import PagedKV
-from kvlift.tools.bench.link import Link, LinkComparison
+from kvlift.tools.bench.link import HostLink, LinkComparison
 
 CHUNK_TOKENS = 64
 
@@ -31,7 +31,7 @@ LLAMA_3_8B = KVShape(layers=32, halves=2, heads=8, dim=128)
 
 
 @dataclass
-class Workload:
+class KVWorkload:
     """A prefix at random blocks of a pool (`source`), and as many other random blocks to load it into (`target`)."""
 
     shape: KVShape
@@ -82,7 +82,7 @@ class Workload:
         loaded = cache.load(self.tokens, self.target, salt, layers=layers).result()
         _check_complete(loaded.tokens, len(self.tokens))
 
-    def compare(self, cache: Cache, link: Link, repeats: int, layers: range | None = None) -> LinkComparison:
+    def compare(self, cache: Cache, link: HostLink, repeats: int, layers: range | None = None) -> LinkComparison:
         """Time saves and loads from each call to its result. Raises unless the KV comes back bit for bit."""
         salts: list[str] = []
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from kvlift.config import Settings
-from kvlift.tools.doctor import cluster, disk, gpu, host, releases, trip
+from kvlift.tools.doctor import cluster, disk, gpu, host, releases, round_trip
 from kvlift.tools.doctor.finding import Finding
 from kvlift.tools.doctor.isolation import run_in_child
 
@@ -20,11 +20,11 @@ CHECKS = {
     "engines": releases.check,
     "disk": disk.check,
     "cluster": cluster.check,
-    "round trip": trip.check,
+    "round trip": round_trip.check,
 }
 
 
-def examine(settings: Settings) -> Iterator[tuple[str, Finding]]:
+def run_checks(settings: Settings) -> Iterator[tuple[str, Finding]]:
     """Run all checks, and yield each finding with its check's name."""
     for name, check in CHECKS.items():
         for finding in run_in_child(partial(check, settings), DEADLINE_SECONDS):

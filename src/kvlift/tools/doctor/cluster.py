@@ -8,9 +8,9 @@ from importlib.util import find_spec
 from kvlift.client.launch import arena_size, held_by_stores
 from kvlift.config import Settings
 from kvlift.errors import ConfigError
-from kvlift.tiers.cluster.membership import Membership
-from kvlift.tiers.cluster.options import Options
-from kvlift.tools.doctor import trip
+from kvlift.tiers.cluster.membership import PoolMembership
+from kvlift.tiers.cluster.options import ClusterOptions
+from kvlift.tools.doctor import round_trip
 from kvlift.tools.doctor.finding import TIER_OF_SHARED_STORE, Finding, Status
 from kvlift.units import MIB
 
@@ -19,7 +19,7 @@ def check(settings: Settings) -> Iterator[Finding]:
     if settings.store:
         yield TIER_OF_SHARED_STORE
         return
-    options = Options.of(settings)
+    options = ClusterOptions.of(settings)
     if options:
         yield from _check_pool(settings, options)
     else:
@@ -38,8 +38,8 @@ def _check_libraries() -> Finding:
     return Finding("note", "off, and Mooncake's client can be imported", "set cluster_master to share KV among hosts")
 
 
-def _check_pool(settings: Settings, options: Options) -> Iterator[Finding]:
-    for doubt in options.doubts:
+def _check_pool(settings: Settings, options: ClusterOptions) -> Iterator[Finding]:
+    for doubt in options.warnings:
         yield Finding("note", doubt)
     try:
         host_size = settings.host_size or arena_size(None)
@@ -58,18 +58,18 @@ def _check_pool(settings: Settings, options: Options) -> Iterator[Finding]:
         yield from _check_round_trip(settings, options)
 
 
-def _ask_master(options: Options) -> str | None:
+def _ask_master(options: ClusterOptions) -> str | None:
     """Join the pool for a moment, and return what went wrong, if anything."""
     with open(os.memfd_create("kvlift-doctor"), "wb") as arena:
         arena.truncate(MIB)
-        membership = Membership(options, arena.fileno())
+        membership = PoolMembership(options, arena.fileno())
         try:
             return membership.check("kvlift/doctor")
         finally:
             membership.client.kill()
 
 
-def _check_round_trip(settings: Settings, options: Options) -> Iterator[Finding]:
+def _check_round_trip(settings: Settings, options: ClusterOptions) -> Iterator[Finding]:
     """Use the user's cluster settings, but as a guest, which gives the pool no memory."""
     guest_settings = {name: getattr(settings, name) for name in settings.sources if name.startswith("cluster_")}
     guest_settings["cluster_mode"] = None
@@ -78,4 +78,4 @@ def _check_round_trip(settings: Settings, options: Options) -> Iterator[Finding]
     advice = "check that an owner or an embedded store runs, and that this host reaches its ports"
     # The first embedded host finds a pool without memory, which is no failure.
     status_if_failed: Status = "warning" if options.segment_size else "failure"
-    yield from trip.check_tier("cluster", advice, status_if_failed, **guest_settings)
+    yield from round_trip.check_tier("cluster", advice, status_if_failed, **guest_settings)

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from kvlift.config import LEAST_DISK, Settings
-from kvlift.tiers.disk.files import DATA, INDEX, Files
-from kvlift.tools.doctor import trip
+from kvlift.config import MIN_DISK_SIZE, Settings
+from kvlift.tiers.disk.files import DATA_FILE, INDEX_FILE, FolderFiles
+from kvlift.tools.doctor import round_trip
 from kvlift.tools.doctor.finding import TIER_OF_SHARED_STORE, Finding
 from kvlift.units import format_size
 
@@ -33,7 +33,7 @@ def check(settings: Settings, root: Path = Path("/")) -> Iterator[Finding]:
     folder_quota = (settings.disk_size or 0) // len(settings.disk_path)
     for folder in settings.disk_path:
         try:
-            yield from _check_folder(folder, folder_quota or LEAST_DISK, root)
+            yield from _check_folder(folder, folder_quota or MIN_DISK_SIZE, root)
         except OSError as error:
             advice = "choose a folder that this user can write, or give it to them, on a drive with room"
             yield Finding("failure", f"{str(folder)!r} can't be used: {error.strerror or error}", advice)
@@ -44,13 +44,13 @@ def _check_folder(folder: Path, needed_bytes: int, root: Path) -> Iterator[Findi
     # A store would make the folder, but this check must not. So it tries the nearest one that exists.
     existing_folder = next(filter(os.path.lexists, (folder, *folder.parents)))
     stored_bytes = 0
-    with suppress(FileNotFoundError), (folder / INDEX).open("r+b") as index:
+    with suppress(FileNotFoundError), (folder / INDEX_FILE).open("r+b") as index:
         try:
             fcntl.flock(index, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             advice = "unless that is the one in question, name its socket as `store`, or choose another folder"
             yield Finding("warning", f"{name} is in use by a running store, and only one can have it", advice)
-        stored_bytes = _STAT_BLOCK_BYTES * (folder / DATA).stat().st_blocks
+        stored_bytes = _STAT_BLOCK_BYTES * (folder / DATA_FILE).stat().st_blocks
     usable_bytes = shutil.disk_usage(existing_folder).free + stored_bytes
     file_system = _file_system_type(existing_folder, root)
 
@@ -66,12 +66,12 @@ def _check_folder(folder: Path, needed_bytes: int, root: Path) -> Iterator[Findi
         if needed_bytes > usable_bytes:
             fact = f"{name} would fill its drive before it has {format_size(needed_bytes)}"
             yield Finding("warning", fact, "lower disk_size, or free some room")
-        yield from trip.check_tier("disk", _DRIVE_ADVICE, disk_path=[scratch], disk_size=LEAST_DISK)
+        yield from round_trip.check_tier("disk", _DRIVE_ADVICE, disk_path=[scratch], disk_size=MIN_DISK_SIZE)
 
 
 def _has_direct_io(folder: Path) -> bool:
     """Open a disk tier's files in the folder as a store would, and see whether they got O_DIRECT."""
-    files = Files(folder)
+    files = FolderFiles(folder)
     return bool(fcntl.fcntl(files._data, fcntl.F_GETFL) & os.O_DIRECT)
 
 

@@ -31,7 +31,7 @@ def check(settings: Settings, root: Path = Path("/")) -> Iterator[Finding]:
     for index in range(torch.cuda.device_count()):
         properties = torch.cuda.get_device_properties(index)
         description = f"GPU {index}, {properties.name} with {format_size(properties.total_memory)}"
-        yield _check_pcie_link(description, numa.address_of(properties), root)
+        yield _check_pcie_link(description, numa.pci_address(properties), root)
     load_rate, save_rate = _measure_copy_rates()
     yield Finding("ok", f"a plain copy goes to GPU 0 at {load_rate / 1e9:.1f} GB/s, and back at {save_rate / 1e9:.1f}")
     if not settings.pin_memory:
@@ -71,9 +71,9 @@ def _measure_copy_rates() -> tuple[float, float]:
     """Return the bytes a second of the fastest plain copy to GPU 0, and of the fastest one back."""
     import torch
 
-    from kvlift.tools.bench import Link, timed
+    from kvlift.tools.bench import HostLink, timed
 
-    link = Link(PROBE_BYTES, torch.device("cuda", 0))
+    link = HostLink(PROBE_BYTES, torch.device("cuda", 0))
     load_seconds = min(timed(link.load) for _ in range(PROBE_REPEATS))
     save_seconds = min(timed(link.save) for _ in range(PROBE_REPEATS))
     return PROBE_BYTES / load_seconds, PROBE_BYTES / save_seconds

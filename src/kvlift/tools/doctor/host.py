@@ -82,7 +82,7 @@ def check_numa(settings: Settings, root: Path = Path("/")) -> Iterator[Finding]:
         fact = f"the memory policy {policy} places all of host_size"
         yield Finding("note", fact, "start kvlift without numactl to have it split among the nodes")
         return
-    refusal = numa.refusal(nodes[0].id)
+    refusal = numa.placement_error(nodes[0].id)
     if refusal:
         fact = f"host_size can't be split among the nodes: {refusal}"
         yield Finding("warning", fact, "give the store's container the capability SYS_NICE")

@@ -13,7 +13,7 @@ from contextlib import suppress
 
 import msgspec
 
-from kvlift.config.variables import MOONCAKE_FILE
+from kvlift.config.variables import MOONCAKE_FILE_VARIABLE
 from kvlift.errors import ConfigError
 from kvlift.tools.doctor.finding import Finding
 from kvlift.urls import without_secrets
@@ -80,7 +80,7 @@ def _child_main(check: Check, child_socket: socket.socket, output_descriptor: in
         os.dup2(output_descriptor, 2)
         # The check has the settings. The caches that it makes must use only those that it gives them.
         for name in list(os.environ):
-            if name.upper().startswith(("KVLIFT_", MOONCAKE_FILE)):
+            if name.upper().startswith(("KVLIFT_", MOONCAKE_FILE_VARIABLE)):
                 del os.environ[name]
         for finding in _with_config_errors(check):
             child_socket.sendall(msgspec.json.encode(_printable(finding)) + b"\n")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from importlib import metadata
 
 from kvlift.config import Settings
-from kvlift.engines.releases import SGLANG, VLLM, Releases, numbers
+from kvlift.engines.releases import SGLANG, VLLM, SupportedReleases, parse_version
 from kvlift.errors import ConfigError
 from kvlift.tools.doctor.finding import Finding
 
@@ -26,19 +26,19 @@ def check(settings: Settings) -> Iterator[Finding]:
     yield from findings
 
 
-def _check_engine(releases: Releases, version: str) -> Finding:
+def _check_engine(releases: SupportedReleases, version: str) -> Finding:
     advice = f"install {releases.engine} {releases.supported}"
     try:
         releases.check()
     except ConfigError as error:
         return Finding("failure", str(error), advice)
-    if releases.untested():
+    if releases.untested_warning():
         return Finding("warning", f"kvlift was not tested with {releases.engine} {version}", advice)
     return Finding("ok", f"{releases.engine} {version}")
 
 
 def _check_transformers(version: str) -> Finding:
-    if numbers(version) >= numbers(OLDEST_TRANSFORMERS):
+    if parse_version(version) >= parse_version(OLDEST_TRANSFORMERS):
         return Finding("ok", f"Transformers {version}")
     # This is only a note, since an engine may pin an old release and doesn't need a newer one.
     fact = f"Transformers {version} is too old for PrefixCache and `kvlift demo`"

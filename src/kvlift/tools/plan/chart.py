@@ -6,13 +6,13 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from kvlift.tools.plan.sweep import Row
+from kvlift.tools.plan.sweep import CapacityResult
 from kvlift.units import format_size
 
 _COLOURS = {"learned": "#1f6feb", "lru": "#d1242f", "optimum": "#9aa0a6"}
 
 
-def draw(rows: Sequence[Row], ceiling: float, title: str, path: Path) -> None:
+def draw(rows: Sequence[CapacityResult], ceiling: float, title: str, path: Path) -> None:
     """Plot each policy's hit ratio by capacity. `ceiling` is the hit ratio with room for everything."""
     figure = Figure(figsize=(8, 4.2), layout="constrained")
     axes = figure.subplots()
@@ -41,7 +41,7 @@ def draw(rows: Sequence[Row], ceiling: float, title: str, path: Path) -> None:
         figure.savefig(path, metadata=metadata)
 
 
-def _capacity_label(row: Row) -> str:
+def _capacity_label(row: CapacityResult) -> str:
     if row.capacity_bytes:
         return format_size(row.capacity_bytes)
     return f"{row.capacity_blocks:,}"

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import filterfalse, islice, takewhile
 
 from kvlift.config import Eviction
-from kvlift.eviction import POLICIES, Order
+from kvlift.eviction import POLICIES, EvictionOrder
 
 
 def replay(requests: Iterable[Sequence[bytes]], capacity: int, eviction: Eviction) -> Iterator[int]:
     """Yield each request's hit, in blocks. Like a store, it saves as much of each as fits, and evicts others for it."""
     policy = POLICIES[eviction]()
-    order = Order[bytes]()
+    order = EvictionOrder[bytes]()
     stored: set[bytes] = set()
     for prefix in requests:
         hit = list(takewhile(stored.__contains__, prefix))
@@ -28,4 +28,4 @@ def replay(requests: Iterable[Sequence[bytes]], capacity: int, eviction: Evictio
                 stored.remove(key)
         stored.update(admitted)
         order.touch(list(filter(stored.__contains__, prefix)))
-        order.settle(prefix, policy.judge(prefix, capacity))
+        order.apply_ttls(prefix, policy.assign_ttls(prefix, capacity))

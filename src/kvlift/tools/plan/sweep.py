@@ -20,7 +20,7 @@ REQUESTS_PER_PROGRESS_CALL = 256
 
 
 @dataclass
-class Row:
+class CapacityResult:
     """The results for one capacity. The fields are keys of the output of `kvlift plan --json`."""
 
     capacity_blocks: int
@@ -31,7 +31,7 @@ class Row:
     packed_hit_ratios: dict[str, float] = field(default_factory=dict)
 
 
-def doublings(trace: Trace, block_bytes: int | None) -> list[Row]:
+def default_capacities(trace: Trace, block_bytes: int | None) -> list[CapacityResult]:
     """Return capacities that are powers of two, up to the last that has no room for the whole trace.
 
     They are powers of two in bytes if a block's size is known, and otherwise in blocks.
@@ -44,13 +44,13 @@ def doublings(trace: Trace, block_bytes: int | None) -> list[Row]:
     if not sizes:
         sizes = [block_size]
     if not block_bytes:
-        return [Row(num_blocks, capacity_bytes=None) for num_blocks in sizes]
-    return [Row(size // block_bytes, capacity_bytes=size) for size in sizes]
+        return [CapacityResult(num_blocks, capacity_bytes=None) for num_blocks in sizes]
+    return [CapacityResult(size // block_bytes, capacity_bytes=size) for size in sizes]
 
 
 def measure(
     trace: Trace,
-    rows: Sequence[Row],
+    rows: Sequence[CapacityResult],
     policies: Sequence[str],
     packing_ratio: float | None,
     on_progress: Callable[[float], object],

@@ -21,7 +21,7 @@ from kvlift.transfer.cuda.pinning import PinnedArena
 from kvlift.transfer.cuda.ring import TABLE_BYTES, StagingRing
 from kvlift.transfer.cuda.tables import KernelTables, build_kernel_tables
 from kvlift.transfer.mover import ChunkBatch, ChunkRead, DeviceError, StagedSave
-from kvlift.transfer.outline import Outline
+from kvlift.transfer.save_layout import SaveLayout
 from kvlift.units import KIB, MIB
 
 LOAD_SLOT_BYTES = 64 * MIB + 128 * KIB
@@ -151,8 +151,8 @@ class CudaMover:
             model_done.synchronize()
         can_pack = 0 < format.num_tiles <= MAX_SAVE_TILES and self._driver.maps_host_memory
         if not (pack and can_pack):
-            outline = Outline(format, keys)
-            return StagedSave(outline, partial(self._write, batch, outline, None))
+            layout = SaveLayout(format, keys)
+            return StagedSave(layout, partial(self._write, batch, layout, None))
 
         predictors = next(self._predictor_buffers)
         self._start_measuring(batch, len(keys), predictors)
@@ -162,8 +162,8 @@ class CudaMover:
         finally:
             self._measure_done.synchronize()
         tile_sizes = self._tile_sizes[: len(keys) * format.num_tiles].reshape(len(keys), -1)
-        outline = Outline(format, keys, tile_sizes)
-        return StagedSave(outline, partial(self._write, batch, outline, predictors))
+        layout = SaveLayout(format, keys, tile_sizes)
+        return StagedSave(layout, partial(self._write, batch, layout, predictors))
 
     def close(self) -> None:
         # There is nothing to give back to a device that has failed.
@@ -226,13 +226,13 @@ class CudaMover:
             stream.record(self._measure_done)
 
     def _write(
-        self, batch: ChunkBatch, outline: Outline, predictors: _PredictorBuffer | None, places: Sequence[Place]
+        self, batch: ChunkBatch, layout: SaveLayout, predictors: _PredictorBuffer | None, places: Sequence[Place]
     ) -> CudaTransfer:
         """Enqueue a staged save. It has `predictors` if it was measured for packing."""
         ring = self._save_ring
-        headers, tile_offsets = outline.details()
+        headers, tile_offsets = layout.headers_and_offsets()
         with self._enqueuing(ring) as transfer:
-            chunks = [*map(StoredChunk, places, outline.sizes, outline.packed)]
+            chunks = [*map(StoredChunk, places, layout.sizes, layout.packed)]
             group_save = self._plan(self._save_direction, batch, chunks, headers=headers)
             if predictors:
                 group_save.tables["tile_offsets"] = tile_offsets.tobytes()

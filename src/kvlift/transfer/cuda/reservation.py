@@ -11,7 +11,7 @@ PAGE_TABLE_BYTES_PER_GIB = 2 * MIB
 """The GPU keeps an entry of 8 bytes for each 4 KiB of pinned host memory."""
 
 
-class Reservation:
+class GpuReservation:
     """GPU memory that is held until the mover needs it.
 
     It comes straight from the driver, so neither torch's allocator nor an engine's sleep mode can hand it out.

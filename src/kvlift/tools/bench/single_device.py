@@ -7,16 +7,16 @@ import torch
 from kvlift.cache import Cache
 from kvlift.errors import UsageError
 from kvlift.host import memory
-from kvlift.tools.bench.link import Link, LinkComparison
-from kvlift.tools.bench.workload import CHUNK_TOKENS, LLAMA_3_8B, Workload
+from kvlift.tools.bench.link import HostLink, LinkComparison
+from kvlift.tools.bench.workload import CHUNK_TOKENS, LLAMA_3_8B, KVWorkload
 from kvlift.units import format_size
 
 
-def survey(size: int, device: torch.device, repeats: int = 5) -> dict[str, Any]:
+def measure_device(size: int, device: torch.device, repeats: int = 5) -> dict[str, Any]:
     """Return the report of `kvlift bench`: the speed of the link, and of a cache with packing off and on."""
     check_free_memory(size, device)
-    workload = Workload(LLAMA_3_8B, size, device)
-    link = Link(workload.size, device)
+    workload = KVWorkload(LLAMA_3_8B, size, device)
+    link = HostLink(workload.size, device)
 
     def measure(packing: str) -> LinkComparison:
         settings = {"host_size": 2 * size, "packing": packing, "chunk_tokens": CHUNK_TOKENS, "cluster_master": "off"}

@@ -20,7 +20,7 @@ from kvlift.errors import KVLiftError, UsageError
 from kvlift.host import memory
 from kvlift.tools.bench import device_process
 from kvlift.tools.bench.link import LinkComparison, TransferRates
-from kvlift.tools.bench.single import report_rows
+from kvlift.tools.bench.single_device import report_rows
 from kvlift.units import format_size
 
 STEP_DEADLINE_SECONDS = 300.0
@@ -73,7 +73,7 @@ class _DeviceProcess:
             self._process.kill()
 
 
-def survey_all(size: int, devices: Sequence[str], repeats: int = 5) -> dict[str, Any]:
+def measure_devices(size: int, devices: Sequence[str], repeats: int = 5) -> dict[str, Any]:
     """Return the report of `kvlift bench` for all devices together, with each device's own report under "gpus"."""
     needed_bytes = 3 * size * len(devices)
     free_bytes = memory.available()

@@ -15,7 +15,7 @@ from kvlift.units import MIB
 if TYPE_CHECKING:
     import torch
 
-    from kvlift.tools.bench import Workload
+    from kvlift.tools.bench import KVWorkload
 
 MODEL = "kvlift doctor"
 KV_BYTES = MIB // 2
@@ -56,20 +56,20 @@ def check_tier(tier: str, advice: str, status_if_failed: Status = "failure", **s
             yield Finding("warning", warning.getMessage(), advice)
 
 
-def _make_workload(device: "torch.device") -> "Workload":
+def _make_workload(device: "torch.device") -> "KVWorkload":
     import torch
 
-    from kvlift.tools.bench import KVShape, Workload
+    from kvlift.tools.bench import KVShape, KVWorkload
 
     # These are the same on every run, host and release of torch, so a shared store or pool only ever gains one copy.
     def fixed_values(layer_index: int, shape: torch.Size) -> torch.Tensor:
         integers = (torch.arange(shape.numel()) * (2 * layer_index + 37)) % 251 - 125
         return integers.reshape(shape).to(device) / 64
 
-    return Workload(KVShape(layers=2, halves=2, heads=4, dim=64), KV_BYTES, device, values=fixed_values)
+    return KVWorkload(KVShape(layers=2, halves=2, heads=4, dim=64), KV_BYTES, device, values=fixed_values)
 
 
-def _save_and_load(tier: str, workload: "Workload", settings: dict[str, object]) -> None:
+def _save_and_load(tier: str, workload: "KVWorkload", settings: dict[str, object]) -> None:
     """Raises KVLiftError unless all of the KV comes back from that tier, unchanged."""
     from kvlift.cache import Cache
 

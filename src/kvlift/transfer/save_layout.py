@@ -10,7 +10,7 @@ from kvlift.transfer.codec import Array
 _WORDS_PER_ENTRY = ENTRY.size // 4
 
 
-class Outline:
+class SaveLayout:
     """The sizes, headers and tile offsets of a batch of chunks that is about to be saved.
 
     `sizes` and `packed` are there at once, since the store needs them to find room. `details` works out the rest,
@@ -35,7 +35,7 @@ class Outline:
         self.packed = [size < format.raw_size for size in sizes]
         self.sizes = [min(size, format.raw_size) for size in sizes]
 
-    def details(self) -> tuple[list[bytes], Array]:
+    def headers_and_offsets(self) -> tuple[list[bytes], Array]:
         """Return each chunk's header, and `tile_offsets[chunk, tile]`: each tile's offset within its segment."""
         if self._details is None:
             self._details = (self._headers(), self._tile_offsets())
