@@ -21,7 +21,7 @@ from kvlift.store.names import shown_name
 from kvlift.units import MIB
 from tests.integration.test_serve import KVLIFT, serving
 from tests.support import faulty_tier
-from tests.support.commands import kvlift, reading, report
+from tests.support.commands import kvlift, namespaces, reading, report
 from tests.support.kv import Pool, store_process
 from tests.support.waiting import eventually
 
@@ -219,3 +219,25 @@ def test_the_doctors_chunks_are_compared_with_no_engine(folder):
     with pool.cache() as first, pool.cache("kvlift doctor", store=first.store):
         eventually(lambda: "of kvlift doctor" in kvlift("stats"))
         assert "differs from" not in kvlift("stats")
+
+
+def test_an_engine_that_is_back_at_its_first_weights_is_no_longer_said_to_have_changed():
+    with (
+        faulty_tier.serving(None, MIB) as path,
+        closing(BlockingClient.connect(path)) as scheduler,
+        closing(BlockingClient.connect(path)) as worker,
+    ):
+
+        def causes_after(client, **fields):
+            client.introduce(EngineIdentity("vLLM", "run", fields), "cpu")
+            client.gauges()
+            return reading("--store", path)["miss_causes"]
+
+        worker.name_model([bytes(16)], "org/a")
+        assert causes_after(worker) == causes_after(scheduler) == []
+        first = namespaces("--store", path)
+        assert "has changed its weights" in causes_after(scheduler, epoch="weights #1a")[0]
+        # A vLLM worker never names the epoch, so its silence changes nothing.
+        assert causes_after(worker)
+        assert causes_after(scheduler) == []
+        assert namespaces("--store", path) == first

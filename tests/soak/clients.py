@@ -123,7 +123,7 @@ class Request:
 
 
 class Scheduler:
-    """A scheduler and two ranks. Blocks are spoilt as they are freed, so a copy that outlives its hold saves rubbish."""
+    """A scheduler and two ranks. Freed blocks are spoilt, so a copy that outlives its hold saves rubbish."""
 
     STEPS_A_SECOND = 25
 

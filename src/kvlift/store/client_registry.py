@@ -21,6 +21,8 @@ class _ClientInfo:
     run: str = ""
     role: str = ""
     num_errors: float = 0
+    names_epoch: bool = False
+    """Whether its last introduction had an epoch. Some clients of a run, such as vLLM's workers, never know it."""
 
 
 class ClientRegistry:
@@ -46,7 +48,8 @@ class ClientRegistry:
         info.role = request.role
         client.node = request.node
         self._names.clients_by_run[info.run] += 1
-        self._names.add_to_namespace(info.run, info.spaces, request.fields)
+        self._names.add_to_namespace(info.run, info.spaces, request.fields, replaces_epoch=info.names_epoch)
+        info.names_epoch = "epoch" in request.fields
 
     def add_counters(self, client: ClientConnection, counters: Mapping[str, float]) -> None:
         self._tiering.activity.add(counters)

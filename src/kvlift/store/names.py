@@ -94,11 +94,15 @@ class NameRegistry:
         self._aliases_by_model = {name: known for name, known in self._aliases_by_model.items() if name in models}
         self._write_to_tiers()
 
-    def add_to_namespace(self, run: str, spaces: Sequence[bytes], fields: namespaces.Fields) -> None:
-        """Add what one of a run's processes knows of its namespace."""
+    def add_to_namespace(
+        self, run: str, spaces: Sequence[bytes], fields: namespaces.Fields, replaces_epoch: bool = False
+    ) -> None:
+        """Add what one of a run's processes knows of its namespace. An epoch changes, so it can be replaced."""
         known = self._namespace_by_run.get(run, RunNamespace([], {}))
         distinct_spaces = list(dict.fromkeys([*known.spaces, *spaces]))
         merged = RunNamespace(distinct_spaces[:MAX_MODELS], dict(known.fields))
+        if replaces_epoch:
+            merged.fields.pop("epoch", None)
         namespaces.merge(merged.fields, fields)
         if len(msgspec.msgpack.encode(merged)) > MAX_NAMESPACE_BYTES:
             return
