@@ -8,7 +8,7 @@ from collections import Counter
 from hashlib import sha256
 from itertools import count
 
-from kvlift.core.groups import NOT_HELD, GroupShard, KVGroupSpec
+from kvlift.core.groups import NO_BLOCK, GroupShard, KVGroupSpec
 from kvlift.scheduler.request import StateBlock
 from kvlift.scheduler.scheduler import OffloadScheduler
 
@@ -115,7 +115,7 @@ class Engine:
         request.computed, request.weights, request.tables = local + hit, self.weights, []
         for number, own in enumerate(self.groups):
             needed = self.needs(number, request.computed)
-            request.tables.append([NOT_HELD] * needed.start + [self.allocate() for _ in needed])
+            request.tables.append([NO_BLOCK] * needed.start + [self.allocate() for _ in needed])
             for index in range(needed.start, local // own.block_size):
                 self._write(request, number, index)
         request.phase = "loading" if hit else "running"
@@ -131,8 +131,8 @@ class Engine:
                 for rank in range(self.ranks):
                     assert self.memory[rank, table[index]] == self.label(request, number, index, rank)
             behind = self.needs(number, start).start
-            self.release([block for block in table[:behind] if block != NOT_HELD])
-            table[:behind] = [NOT_HELD] * behind
+            self.release([block for block in table[:behind] if block != NO_BLOCK])
+            table[:behind] = [NO_BLOCK] * behind
             size = own.block_size
             table += [self.allocate() for _ in range(len(table), -(-end // size))]
             for index in range(start // size, end // size):
@@ -209,5 +209,5 @@ class Engine:
             self.memory[rank, request.tables[number][index]] = self.label(request, number, index, rank)
 
     def _free(self, request):
-        self.release([block for table in request.tables or () for block in table if block != NOT_HELD])
+        self.release([block for table in request.tables or () for block in table if block != NO_BLOCK])
         request.tables, request.computed = None, 0

@@ -5,7 +5,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from kvlift.core.groups import NOT_HELD
+from kvlift.core.groups import NO_BLOCK
 from kvlift.core.tiers import TIER_FLAGS
 from kvlift.scheduler import job_tracker, lookups
 from tests.support.simulated_engine import Engine, group_spec
@@ -91,7 +91,7 @@ class Lifecycle(RuleBasedStateMachine):
     @invariant()
     def copies_keep_their_blocks_and_their_engine_awake(self):
         blocks = {block for job, _ in self.engine.copies for group in job.groups for block in group.block_ids}
-        assert all(self.engine.uses[block] for block in blocks - {NOT_HELD})
+        assert all(self.engine.uses[block] for block in blocks - {NO_BLOCK})
         assert self.engine.scheduler.has_jobs or not self.engine.copies
 
     @invariant()
@@ -230,7 +230,7 @@ def test_a_hit_that_the_engine_shortens_fails_where_it_cant_be_restored():
         request = engine.arrive(PROMPT)
         assert engine.scheduler.lookup(request.name, 0, 16) == 16
         tables = [
-            [engine.allocate() if index >= engine.needs(n, 10).start else NOT_HELD for index in range(10)]
+            [engine.allocate() if index >= engine.needs(n, 10).start else NO_BLOCK for index in range(10)]
             for n in range(2 - works)
         ]
         engine.scheduler.schedule_load(request.name, 10, tables)

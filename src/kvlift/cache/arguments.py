@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvlift.core import keys
-from kvlift.core.groups import NOT_HELD, KVGroupSpec
+from kvlift.core.groups import NO_BLOCK, KVGroupSpec
 from kvlift.core.prefix import PrefixKeys
 from kvlift.errors import LayoutError, UsageError
 from kvlift.layout import Group, PagedKV
@@ -150,7 +150,7 @@ class CacheLayout:
                 f"{group.block_size}, but got {len(ids)}"
             )
         may_lack_blocks = group.state or group.window
-        held = np.sort(ids[ids != NOT_HELD] if may_lack_blocks else ids)
+        held = np.sort(ids[ids != NO_BLOCK] if may_lack_blocks else ids)
         if len(held) and not 0 <= held[0] <= held[-1] < group._blocks:
             wrong = held[0] if held[0] < 0 else held[-1]
             raise UsageError(f"block id {wrong} is out of range: {label} must be from 0 to {group._blocks - 1}")

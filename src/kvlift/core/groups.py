@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-NOT_HELD = -1
+NO_BLOCK = -1
 """In a block table: the engine has freed this block, or never had it."""
 
 
@@ -51,6 +51,7 @@ class GroupShard:
     """
 
     group_id: int
+    """An index among the groups that kvlift restores, which need not be the engine's own id."""
     spec: KVGroupSpec
     space: bytes
     """The first half of its chunks' keys."""

@@ -11,7 +11,7 @@ class GroupChunks(NamedTuple):
     group_id: int
     digests: list[bytes]
     block_ids: list[int]
-    """`KVGroupSpec.stored_blocks_per_chunk` for each chunk. A load skips those that are `NOT_HELD`."""
+    """`KVGroupSpec.stored_blocks_per_chunk` for each chunk. A load skips those that are `NO_BLOCK`."""
 
 
 class LoadJob(NamedTuple):

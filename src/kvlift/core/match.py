@@ -63,16 +63,16 @@ class MatchResult(NamedTuple):
 
 
 def match_prefix(
-    prefix: PrefixKeys, tier_flags: Flags, start_chunk: int = 0, held_blocks: Sequence[bytes | None] | None = None
+    prefix: PrefixKeys, tier_flags: Flags, start_chunk: int = 0, has_block: Sequence[bytes | None] | None = None
 ) -> MatchResult:
     """Find the longest hit, given a lookup's flag for each key. Empty flags mean that the store gave no answer.
 
-    The engine already has the chunks before `start_chunk`. For each shard, `held_blocks` may flag the blocks that
+    The engine already has the chunks before `start_chunk`. For each shard, `has_block` may flag the blocks that
     there are to load into: a hit can't end where its window lacks one.
     """
     num_chunks = len(tier_flags) // len(prefix.shards)
     stored_chunks = _split_by_shard(prefix, tier_flags, min(start_chunk, num_chunks))
-    return MatchResult(prefix, tier_flags, _longest_hit(prefix, stored_chunks, held_blocks, num_chunks))
+    return MatchResult(prefix, tier_flags, _longest_hit(prefix, stored_chunks, has_block, num_chunks))
 
 
 def valid_hit_lengths(prefix: PrefixKeys, tier_flags: Flags) -> list[int]:
@@ -100,20 +100,20 @@ def _split_by_shard(prefix: PrefixKeys, tier_flags: Flags, start_chunk: int) -> 
 
 
 def _longest_hit(
-    prefix: PrefixKeys, stored_chunks: Sequence[bytes], held_blocks: Sequence[bytes | None] | None, max_chunks: int
+    prefix: PrefixKeys, stored_chunks: Sequence[bytes], has_block: Sequence[bytes | None] | None, max_chunks: int
 ) -> int:
     hit_chunks = max_chunks
     # One shard's gap shortens the hit, which moves the windows of the others. So go round until all agree.
     while True:
         before = hit_chunks
         for index, shard in enumerate(prefix.shards):
-            held = held_blocks[index] if held_blocks else None
-            hit_chunks = _cut_at_gap(shard.spec, stored_chunks[index], held, hit_chunks)
+            blocks = has_block[index] if has_block else None
+            hit_chunks = _cut_at_gap(shard.spec, stored_chunks[index], blocks, hit_chunks)
         if hit_chunks == before or not prefix.has_windows:
             return hit_chunks
 
 
-def _cut_at_gap(spec: KVGroupSpec, stored: bytes, held: bytes | None, hit_chunks: int) -> int:
+def _cut_at_gap(spec: KVGroupSpec, stored: bytes, blocks: bytes | None, hit_chunks: int) -> int:
     """Return `hit_chunks` if the shard can restore such a hit. Otherwise, the next shorter length that it might."""
     if spec.lookback_tokens is None:
         gap = stored.find(ABSENT, 0, hit_chunks)
@@ -122,8 +122,8 @@ def _cut_at_gap(spec: KVGroupSpec, stored: bytes, held: bytes | None, hit_chunks
     gap = stored.rfind(ABSENT, first_token // spec.chunk_tokens, hit_chunks)
     if gap >= 0:
         return gap
-    if held is not None:
-        missing_block = held.rfind(0, first_token // spec.block_size, hit_chunks * spec.blocks_per_chunk)
+    if blocks is not None:
+        missing_block = blocks.rfind(0, first_token // spec.block_size, hit_chunks * spec.blocks_per_chunk)
         if missing_block >= 0:
             return missing_block // spec.blocks_per_chunk
     return hit_chunks

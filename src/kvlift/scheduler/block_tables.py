@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from kvlift.core.groups import NOT_HELD, KVGroupSpec, ceil_div
+from kvlift.core.groups import NO_BLOCK, KVGroupSpec, ceil_div
 
 
 class ChunksToLoad(NamedTuple):
@@ -35,13 +35,13 @@ def chunks_to_load(
     hit_chunks = ceil_div(end_token, spec.chunk_tokens)
     start_block = start_token // spec.block_size
     end_block = ceil_div(end_token, spec.block_size)
-    to_fill = [NOT_HELD] * start_block
+    to_fill = [NO_BLOCK] * start_block
     to_fill += block_table[start_block:end_block]
-    to_fill += [NOT_HELD] * (hit_chunks * spec.blocks_per_chunk - end_block)
+    to_fill += [NO_BLOCK] * (hit_chunks * spec.blocks_per_chunk - end_block)
     first_chunk = max(start_token // spec.chunk_tokens, spec.needed_chunks(hit_chunks).start)
     chunks = range(first_chunk, hit_chunks)
     block_ids = blocks_of(spec, to_fill, chunks)
-    if _count_held(block_ids) != _count_held(to_fill):
+    if _count_blocks(block_ids) != _count_blocks(to_fill):
         return None
     return ChunksToLoad(chunks, block_ids)
 
@@ -54,7 +54,7 @@ def chunks_to_save(
     if spec.lookback_tokens is None or isinstance(hit_lengths, range):
         first_unsaved = (is_saved + b"\0").find(0)
         # A window's freed blocks lead its table, so there is nothing to find among them.
-        num_freed = bisect_left(block_table, True, key=lambda block_id: block_id != NOT_HELD)
+        num_freed = bisect_left(block_table, True, key=lambda block_id: block_id != NO_BLOCK)
         candidates = range(max(first_unsaved, num_freed // spec.blocks_per_chunk), hit_lengths[-1])
     else:
         candidates = sorted({chunk for length in hit_lengths for chunk in spec.needed_chunks(length)})
@@ -62,9 +62,9 @@ def chunks_to_save(
     return [
         chunk
         for chunk in candidates
-        if not is_saved[chunk] and _count_held(blocks_of(spec, block_table, [chunk])) == num_stored
+        if not is_saved[chunk] and _count_blocks(blocks_of(spec, block_table, [chunk])) == num_stored
     ]
 
 
-def _count_held(block_ids: list[int]) -> int:
-    return len(block_ids) - block_ids.count(NOT_HELD)
+def _count_blocks(block_ids: list[int]) -> int:
+    return len(block_ids) - block_ids.count(NO_BLOCK)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
-from kvlift.core.groups import NOT_HELD
+from kvlift.core.groups import NO_BLOCK
 from kvlift.core.jobs import GroupChunks, LoadJob, SaveJob, StepJobs
 from kvlift.scheduler.interfaces import BlockPool
 from kvlift.scheduler.request import RequestState
@@ -146,7 +146,7 @@ class JobTracker:
         return SaveJob(job_id, [part.group for part in job.parts])
 
     def _add_part(self, job: TrackedJob, part: RequestChunks) -> None:
-        block_ids = [block_id for block_id in part.group.block_ids if block_id != NOT_HELD]
+        block_ids = [block_id for block_id in part.group.block_ids if block_id != NO_BLOCK]
         self._block_pool.hold(block_ids)
         self.num_held_blocks += len(block_ids)
         job.held_blocks += block_ids

@@ -18,7 +18,7 @@ from kvlift.store.reports import store_contents, store_gauges
 from kvlift.store.tiering import TieringManager
 
 SPIN_SECONDS = 0.001
-"""A job that takes a lease is back within moments, with the link waiting. Polling saves waking up for it."""
+"""A job that takes a lease is back within moments, with its GPU waiting. Polling saves waking up for it."""
 
 
 class ProtocolViolation(Exception):

@@ -1,4 +1,4 @@
-"""Finding out which tier has a chunk. Only a shared tier has to be asked, and all others answer at once."""
+"""Finding out which tier has a chunk. Only a tier that hosts share, the cluster, has to be asked."""
 
 from collections.abc import Callable, Sequence
 
@@ -25,7 +25,10 @@ class TierLookup:
         self._shared_executor = shared_executor
 
     def tier_flags(self, keys: Sequence[bytes]) -> bytes:
-        """For each key: the flag of the fastest tier that is known to have its chunk, or `ABSENT`."""
+        """For each key: the flag of the fastest tier that is known to have its chunk, or `ABSENT`.
+
+        A prefetched chunk keeps the flag of the tier that it came from, until it has been loaded.
+        """
         if not self._executors:
             return self._index.lookup(keys)
         host_keys = self._index.keys

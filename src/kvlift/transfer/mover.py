@@ -22,7 +22,7 @@ class DeviceError(Exception):
 
 
 class ChunkBatch(NamedTuple):
-    """Where some chunks of one group are on the device."""
+    """Where some chunks of one shard are on the device."""
 
     group: Group
     format: ChunkFormat
@@ -31,7 +31,7 @@ class ChunkBatch(NamedTuple):
 
 
 class ChunkRead(NamedTuple):
-    """One group's part of a load."""
+    """One shard's part of a load."""
 
     batch: ChunkBatch
     chunks: Sequence[StoredChunk]

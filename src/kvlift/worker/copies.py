@@ -19,13 +19,13 @@ class DeviceCopies:
         """Of all copies so far, at their size on the device."""
         self._mover = mover
         self._fence = fence
-        self._locks: list[LockedPrefix] = []
+        self._locked_prefixes: list[LockedPrefix] = []
         self._reads: list[ChunkRead] = []
         """They keep the target tensors alive."""
 
-    def own(self, locked: LockedPrefix) -> LockedPrefix:
+    def hold(self, locked: LockedPrefix) -> LockedPrefix:
         """Keep these chunks locked until `finish`."""
-        self._locks.append(locked)
+        self._locked_prefixes.append(locked)
         return locked
 
     def start(
@@ -51,8 +51,8 @@ class DeviceCopies:
                 transfer.wait(spin)
         finally:
             self._reads = []
-            while self._locks:
-                self._locks.pop().close(loaded=bool(transfers))
+            while self._locked_prefixes:
+                self._locked_prefixes.pop().close(loaded=bool(transfers))
 
     def _chunk_bytes(self, read: ChunkRead) -> int:
         format = read.batch.format

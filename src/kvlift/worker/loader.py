@@ -64,7 +64,7 @@ class Loader:
         started = time.monotonic()
         by_tier = Counter[str]()
         for hit in hits:
-            copies.own(hit.locked)
+            copies.hold(hit.locked)
             by_tier.update(hit.tokens_by_tier)
         shards = hits[0].locked.prefix.shards
         try:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from kvlift.client.blocking import POLL_SECONDS
 from kvlift.core.context import RequestContext
-from kvlift.core.groups import NOT_HELD, GroupShard
+from kvlift.core.groups import NO_BLOCK, GroupShard
 from kvlift.core.match import MatchResult, match_prefix
 from kvlift.core.prefix import PrefixKeys
 from kvlift.core.tiers import ABSENT, IN_HOST
@@ -19,7 +19,7 @@ from kvlift.worker.copies import DeviceCopies
 from kvlift.worker.locked_prefix import MAX_FETCH_KEYS, LockedPrefix
 from kvlift.worker.session import StoreSession
 
-# The link idles until the first chunks are leased. So a small head goes first, and the rest is leased meanwhile.
+# The PCIe link idles until the first chunks are leased. So a small head goes first, and the rest is leased meanwhile.
 HEAD_BYTES = 64 * MIB
 GROWTH = 16
 STALL_SECONDS = DEADLINE_SECONDS + 2
@@ -49,9 +49,9 @@ class PrefixLoad:
         self._context = context
         self._all_or_nothing = all_or_nothing
         self._num_chunks = len(targets[0].blocks)
-        self._held_blocks = None
+        self._has_block = None
         if prefix.has_windows and not all_or_nothing:
-            self._held_blocks = [*map(_held_blocks, prefix.shards, targets)]
+            self._has_block = [*map(_flag_blocks, prefix.shards, targets)]
         self._copied = bytearray(self._num_chunks * len(prefix.shards))
         """For each key: `ABSENT` until its chunk's copy has started, and then the flag of the tier that served it."""
         self._stored = bytearray([IN_HOST]) * len(self._copied)
@@ -64,10 +64,11 @@ class PrefixLoad:
         if self._prefix.has_windows and not self._all_or_nothing:
             # Which chunks a window needs depends on where the hit ends, so that has to be known first.
             hit_chunks = self._look_up()
-        locked = self.copies.own(self._new_lock(spin=True))
+        locked = self.copies.hold(self._new_locked_prefix(spin=True))
         if self._copy_from_host(locked, hit_chunks):
             return hit_chunks * self._prefix.chunk_tokens
         if self._all_or_nothing:
+            # The caller's lookup found the rest, so a lower tier has it. Without one, it has been evicted since.
             hit_chunks = hit_chunks if locked.has_lower_tiers else 0
         elif locked.has_lower_tiers or self._prefix.has_windows:
             hit_chunks = self._look_up()
@@ -79,7 +80,7 @@ class PrefixLoad:
     def stream(self) -> None:
         """Copy the rest of the hit as the lower tiers deliver it. This blocks until the last copy has ended."""
         while True:
-            hit_chunks = match_prefix(self._prefix, self._stored, held_blocks=self._held_blocks).num_chunks
+            hit_chunks = match_prefix(self._prefix, self._stored, has_block=self._has_block).num_chunks
             missing = self._missing_positions(hit_chunks)
             num_copied = self._copy_from_lower_tiers(missing)
             if num_copied == len(missing) or self._all_or_nothing:
@@ -93,7 +94,7 @@ class PrefixLoad:
 
     def result(self) -> MatchResult:
         """The hit that the copies so far make."""
-        match = match_prefix(self._prefix, self._copied, held_blocks=self._held_blocks)
+        match = match_prefix(self._prefix, self._copied, has_block=self._has_block)
         if self._all_or_nothing and match.num_chunks < self._num_chunks:
             return match._replace(num_chunks=0)
         return match
@@ -104,7 +105,7 @@ class PrefixLoad:
             tier_flags = client.lookup(self._prefix.keys(self._num_chunks), self._context)
         # What has been copied counts, even if the store has dropped it since.
         self._stored = bytearray(map(max, tier_flags, self._copied)) if any(self._copied) else bytearray(tier_flags)
-        return match_prefix(self._prefix, self._stored, held_blocks=self._held_blocks).num_chunks
+        return match_prefix(self._prefix, self._stored, has_block=self._has_block).num_chunks
 
     def _copy_from_host(self, locked: LockedPrefix, hit_chunks: int) -> bool:
         """Enqueue a hit's chunks, up to the first that is not in host memory. Return whether that was all of them."""
@@ -124,7 +125,7 @@ class PrefixLoad:
 
     def _parts(self, hit_chunks: int) -> Sequence[range]:
         # A load by layer takes each layer from all chunks at once.
-        if self.copies.layers or self._held_blocks:
+        if self.copies.layers or self._has_block:
             return [range(hit_chunks)]
         full_attention = [
             target
@@ -144,7 +145,7 @@ class PrefixLoad:
         num_copied = 0
         deadline = time.monotonic() + STALL_SECONDS
         while num_copied < len(positions) and time.monotonic() <= deadline:
-            locked = self.copies.own(self._new_lock(spin=False))
+            locked = self.copies.hold(self._new_locked_prefix(spin=False))
             num_locked = locked.fetch(positions[num_copied : num_copied + num_ahead])
             self._prefetched |= locked.prefetched
             if num_locked:
@@ -183,17 +184,17 @@ class PrefixLoad:
     def _missing_positions(self, hit_chunks: int) -> list[int]:
         return [position for position in self._prefix.needed_positions(hit_chunks) if not self._copied[position]]
 
-    def _new_lock(self, spin: bool) -> LockedPrefix:
+    def _new_locked_prefix(self, spin: bool) -> LockedPrefix:
         formats = [target.format for target in self._targets]
         return LockedPrefix(self._session, self._metrics, self._prefix, formats, self._context, spin)
 
 
-def _held_blocks(shard: GroupShard, target: ChunkBatch) -> bytes | None:
+def _flag_blocks(shard: GroupShard, target: ChunkBatch) -> bytes | None:
     """For a window or a state: a flag for each of the prefix's blocks that the caller has."""
     if shard.spec.lookback_tokens is None:
         return None
-    is_held = target.blocks != NOT_HELD
+    exists = target.blocks != NO_BLOCK
     if shard.spec.is_state:
         # A state's table has only the block at each chunk's end.
-        is_held = is_held.repeat(shard.spec.blocks_per_chunk, axis=1)
-    return bytes(is_held.tobytes())
+        exists = exists.repeat(shard.spec.blocks_per_chunk, axis=1)
+    return bytes(exists.tobytes())

@@ -10,7 +10,7 @@ from itertools import compress
 
 from kvlift.client import BlockingClient, Lease
 from kvlift.client.lease import ReservedRoom
-from kvlift.core.groups import NOT_HELD
+from kvlift.core.groups import NO_BLOCK
 from kvlift.core.keys import MAX_KEYS
 from kvlift.core.places import Place
 from kvlift.core.prefix import PrefixKeys
@@ -74,7 +74,7 @@ class ChunkWriter:
     def missing_in_prefix(self, prefix: PrefixKeys, sources: Sequence[ChunkBatch]) -> Iterator[KeyedBatch]:
         """Batches of the prefix's chunks that aren't stored, head first. Those that lack a block are left out."""
         is_whole = [
-            None if shard.spec.lookback_tokens is None else (source.blocks != NOT_HELD).all(axis=1).tolist()
+            None if shard.spec.lookback_tokens is None else (source.blocks != NO_BLOCK).all(axis=1).tolist()
             for shard, source in zip(prefix.shards, sources, strict=True)
         ]
         head_chunks = self._head_bytes / sum(source.format.kv_bytes for source in sources)

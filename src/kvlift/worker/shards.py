@@ -20,6 +20,7 @@ class DeviceShard(GroupShard):
     """A shard whose tensors this process holds."""
 
     group: Group
+    """The tensors. Their blocks are the attention kernel's, which may be smaller than `spec.block_size`."""
     format: ChunkFormat
     layout: Mapping[str, object]
     """What `space` is made of besides the model, as `kvlift stats` shows it."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from kvlift.core.groups import NOT_HELD
+from kvlift.core.groups import NO_BLOCK
 from kvlift.engines.sglang.epoch import KeyEpoch
 from kvlift.engines.sglang.linker_scheduler import ChunksToSave, LinkerScheduler
 from kvlift.engines.sglang.page_hashes import digests_of, pages_of
@@ -209,7 +209,7 @@ class LinkerMethods:
         }
         # The device may have the first pages of the first chunk, and those are left alone.
         num_on_device = load.hit.num_chunks * self._pages_per_chunk - len(block_ids[FULL])
-        block_ids[FULL] = np.concatenate([np.full(num_on_device, NOT_HELD), block_ids[FULL]])
+        block_ids[FULL] = np.concatenate([np.full(num_on_device, NO_BLOCK), block_ids[FULL]])
         return block_ids
 
     def _block_ids(self, pool_name: str, slots: torch.Tensor) -> Array:

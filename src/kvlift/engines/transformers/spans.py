@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvlift.core.groups import NOT_HELD
+from kvlift.core.groups import NO_BLOCK
 from kvlift.engines.transformers.slots import CacheTensors, LayerSlot
 from kvlift.layout import Group, PagedKV
 
@@ -38,7 +38,7 @@ def as_paged_kv(spans: Spans, num_tokens: int, chunk_tokens: int) -> tuple[Paged
         else:
             groups[name] = _attention_group(group_spans, chunk_tokens, slots[0].window)
         block_by_chunk = {chunk: block for block, chunk in enumerate(group_spans[0].chunk_indexes)}
-        block_tables[name] = [block_by_chunk.get(chunk, NOT_HELD) for chunk in range(num_tokens // chunk_tokens)]
+        block_tables[name] = [block_by_chunk.get(chunk, NO_BLOCK) for chunk in range(num_tokens // chunk_tokens)]
     return PagedKV(groups), block_tables
 
 

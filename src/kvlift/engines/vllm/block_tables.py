@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kvlift.core.groups import NOT_HELD
+from kvlift.core.groups import NO_BLOCK
 from kvlift.scheduler import StateBlock
 
 
@@ -20,10 +20,10 @@ class BlockTableReader:
         return self.convert(self._manager.get_block_ids(request_id))
 
     def convert(self, vllm_block_ids: Sequence[list[int]]) -> list[list[int]]:
-        """The block table of each of our groups, with `NOT_HELD` for vLLM's null block."""
+        """The block table of each of our groups, with `NO_BLOCK` for vLLM's null block."""
         null_id = self._manager.block_pool.null_block.block_id
         return [
-            [NOT_HELD if block_id == null_id else block_id for block_id in vllm_block_ids[group_id]]
+            [NO_BLOCK if block_id == null_id else block_id for block_id in vllm_block_ids[group_id]]
             for group_id in self._vllm_group_ids
         ]
 
@@ -54,7 +54,7 @@ class BlockTableReader:
                 continue
             index = manager._decode_resume_block_idx(request.request_id, num_processed, request.num_prompt_tokens)
             block_ids = self.of_request(request.request_id)[group_id]
-            if index is not None and index < len(block_ids) and block_ids[index] != NOT_HELD:
+            if index is not None and index < len(block_ids) and block_ids[index] != NO_BLOCK:
                 states.append(StateBlock(group_id, block_ids[index], (index + 1) * manager.block_size))
         return states
 

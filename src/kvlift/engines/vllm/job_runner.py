@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvlift.core.context import NO_REQUEST
-from kvlift.core.groups import NOT_HELD, GroupShard
+from kvlift.core.groups import NO_BLOCK, GroupShard
 from kvlift.core.jobs import LoadJob, SaveJob
 from kvlift.core.prefix import PrefixKeys
 from kvlift.transfer.mover import ChunkBatch
@@ -118,13 +118,13 @@ class JobRunner:
 
 def _to_batch(shard: DeviceShard, block_ids: Sequence[int], num_chunks: int) -> ChunkBatch:
     """The blocks are those of the last chunks. A window has none for the earlier ones."""
-    table = np.full(num_chunks * shard.spec.stored_blocks_per_chunk, NOT_HELD, np.int32)
+    table = np.full(num_chunks * shard.spec.stored_blocks_per_chunk, NO_BLOCK, np.int32)
     table[len(table) - len(block_ids) :] = block_ids
     # An attention kernel may cut each of the scheduler's blocks into several smaller ones.
     split = shard.spec.block_size // shard.group.block_size
     if split > 1:
         column = table[:, None]
-        table = np.where(column == NOT_HELD, NOT_HELD, column * split + np.arange(split)).ravel()
+        table = np.where(column == NO_BLOCK, NO_BLOCK, column * split + np.arange(split)).ravel()
     return shard.batch(table, num_chunks)
 
 

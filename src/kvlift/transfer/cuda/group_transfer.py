@@ -1,4 +1,4 @@
-"""One group's part of a load or a save: cut into steps that each fit a slot of the staging ring.
+"""One shard's part of a load or a save: cut into steps that each fit a slot of the staging ring.
 
 A step normally holds some consecutive chunks, whole. If a load goes layer by layer, or a chunk is larger than a slot,
 each step holds only a range of layers from its chunks.
@@ -40,7 +40,7 @@ class TransferDirection(NamedTuple):
 
 
 class GroupTransfer:
-    """Plans the `steps` of one group's transfer, and enqueues each half of a step when the ring asks for it.
+    """Plans the `steps` of one shard's transfer, and enqueues each half of a step when the ring asks for it.
 
     A load's step is `copy_over_link` and then `scatter`. A save's is `gather` and then `copy_over_link`. Before the
     first step, the mover uploads `tables` and fills in `addresses`.
