@@ -27,6 +27,7 @@ as in `--host-size` and `--no-pin-memory`.
 - `stats` prints `tiers`, `models`, `problems` and, if asked, `namespaces`. Several stores are listed under `stores`.
 - `top` prints `stores`, each with `store`, `tiers`, `nodes`, `packing_ratio`, `breakers`, `clients`, `miss_causes`,
   `problems`, and its counts under `recent` and `total`.
+- `clear` prints `chunks`, and `cluster_chunks` if the store is in a pool.
 - `config` prints `ranks`, `engine`, `notices` and `settings`, each with its `value`, `source` and any `per_rank` size.
 - `doctor` prints `ok` and `findings`, each with its `check`, `fact`, `advice` and `status`: `ok`, `note`, `warning` or
   `failure`.

@@ -13,8 +13,8 @@ _WORDS_PER_ENTRY = ENTRY.size // 4
 class SaveLayout:
     """The sizes, headers and tile offsets of a batch of chunks that is about to be saved.
 
-    `sizes` and `packed` are there at once, since the store needs them to find room. `headers_and_offsets` works out the rest,
-    which the caller can do while it waits for the store.
+    `sizes` and `packed` are there at once, since the store needs them to find room. `headers_and_offsets` works out
+    the rest, which the caller can do while it waits for the store.
     """
 
     def __init__(self, format: ChunkFormat, keys: Sequence[bytes], tile_sizes: Array | None = None) -> None:
