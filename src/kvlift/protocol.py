@@ -137,6 +137,8 @@ class ReleaseRequest(_Message):
     lease: int
     loaded: bool = False
     """Its chunks were loaded, so those that were prefetched count as host memory's from now on."""
+    num_used: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    """If a later lease will load the rest: how many leading keys this one has used. The others keep their promises."""
 
 
 class CommitRequest(_Message):

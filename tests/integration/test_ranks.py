@@ -230,6 +230,25 @@ def test_a_store_that_misses_one_deadline_keeps_its_kv(stack):
     assert torch.equal(tensor[:, :8], tensor[:, 8:16])
 
 
+def test_an_interrupt_during_a_load_leaves_nothing_held(stack, monkeypatch):
+    """vLLM's handler for SIGTERM raises `SystemExit` on the thread that leases."""
+
+    def interrupt(*_):
+        monkeypatch.undo()
+        raise SystemExit
+
+    host = plain_host(stack)
+    host.save([*range(8)])
+    (rank,) = host.ranks
+    job = LoadJob(0, "load", NO_REQUEST, [GroupChunks(0, [*islice(Prompt().digests(""), 4)], [*range(8, 16)])], False)
+    monkeypatch.setattr("kvlift.client.spinning.receive", interrupt)
+    with pytest.raises(SystemExit):
+        rank.start_load(job, None)
+    assert rank.worker._session._num_users == 0
+    eventually(lambda: rank.worker.metrics.total("reconnects"))
+    assert host.restores()
+
+
 def test_a_chunk_that_left_host_memory_after_its_lookup_comes_from_disk(stack, tmp_path):
     tensor = gaussian((2, 32, 2, 32, 64))
     host = Host(stack, [[shard(tensor)]], disk_path=(tmp_path,))

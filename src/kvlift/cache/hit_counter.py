@@ -28,7 +28,6 @@ class HitCounter:
     """Safe to use from several threads."""
 
     def __init__(self, metrics: MetricsRecorder, log_requests: bool) -> None:
-        self._metrics = metrics
         self._requests = RequestCounter(metrics, log_requests)
         self._lock = threading.Lock()
         self._lookups: dict[bytes, deque[_PastLookup]] = {}
@@ -51,7 +50,7 @@ class HitCounter:
             lookups.append(_PastLookup(match.num_chunks, _last_digest(prefix, match.num_chunks)))
 
     def count_load(self, num_tokens: int, prefix: PrefixKeys, loading: Loading, store_is_up: bool) -> None:
-        """Count a load when it ends."""
+        """Count a load's prompt when it ends. The worker counts its tokens."""
         num_chunks = num_tokens // prefix.chunk_tokens
         max_hit_tokens = num_chunks * prefix.chunk_tokens
         promised_chunks = self._take_lookup(prefix, num_chunks)
@@ -62,8 +61,6 @@ class HitCounter:
 
         def count(done: Future[Loaded]) -> None:
             loaded = done.result(0)
-            for tier, tokens in loaded.by_tier.items():
-                self._metrics.record("loaded_tokens", tokens, tier)
             if not is_new_prompt and loaded.tokens >= max_hit_tokens:
                 return
             miss_reason = "load_failed"

@@ -66,11 +66,11 @@ class Lease:
             self._id = None
         self._connection.send(request)
 
-    def release(self, loaded: bool = False) -> None:
-        """Let go of all. If the chunks were `loaded`, those that were prefetched count as host memory's from now on."""
+    def release(self, loaded: bool = False, num_used: int | None = None) -> None:
+        """Let go of all. See `protocol.ReleaseRequest` for the arguments."""
         if self._id is None:
             return
-        request = protocol.ReleaseRequest(self._id, loaded)
+        request = protocol.ReleaseRequest(self._id, loaded, num_used)
         self._id = None
         # A store that is down holds nothing for us once the connection is closed.
         with suppress(StoreDown):

@@ -9,7 +9,7 @@ MAX_REQUEST_ID = 200
 
 
 class RequestContext(msgspec.Struct, frozen=True, omit_defaults=True):
-    """It goes with each lookup, lease and touch, down to the tier that reads a chunk. It is no part of any key."""
+    """It goes to the store with each lookup, lease and touch, where the lower tiers log it. It is in no key."""
 
     request_id: Annotated[str, msgspec.Meta(max_length=MAX_REQUEST_ID)] = ""
     """The engine's name for the request, for logs. Empty if the call is for no request, or for several."""

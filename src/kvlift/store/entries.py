@@ -39,6 +39,12 @@ class StoreLease:
     _committed_pages: int = 0
     _chunks_since_whole_prefix: int = 0
 
+    def forget_keys_from(self, index: int) -> None:
+        """Act as if the client had never named these. Their chunks stay held until the lease ends."""
+        del self.keys[index:]
+        named_keys = set(self.keys)
+        self.prefetched_keys = [key for key in self.prefetched_keys if key in named_keys]
+
     def padding(self) -> Iterator[slice]:
         """The arena's bytes between the end of each reserved chunk and that of its last page."""
         for (_, entry), size in zip(self.reserved, self.reserved_sizes, strict=True):

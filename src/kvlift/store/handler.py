@@ -81,8 +81,11 @@ class RequestHandler:
                 return self._lease(client, request)
             case protocol.ReserveRequest(lease_id, keys, sizes) if lease_id in leases and len(keys) == len(sizes):
                 return self._reserve(leases[lease_id], request)
-            case protocol.ReleaseRequest(lease_id, loaded) if lease_id in leases:
-                tiering.release(leases.pop(lease_id), loaded)
+            case protocol.ReleaseRequest(lease_id, loaded, num_used) if lease_id in leases:
+                lease = leases.pop(lease_id)
+                if num_used is not None:
+                    lease.forget_keys_from(num_used)
+                tiering.release(lease, loaded)
             case protocol.CommitRequest(lease_id, patient, goes_on) if lease_id in leases:
                 lease = leases[lease_id]
                 if not goes_on:

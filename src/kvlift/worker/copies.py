@@ -1,6 +1,7 @@
 """Where every load meets the mover: locked chunks are copied to their blocks, and unlocked when the copies end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from kvlift.core.groups import GroupShard
 from kvlift.transfer.chunk import StoredChunk
@@ -53,6 +54,16 @@ class DeviceCopies:
             self._reads = []
             while self._locked_prefixes:
                 self._locked_prefixes.pop().close(loaded=bool(transfers))
+
+    @contextmanager
+    def finishing_on_error(self) -> Iterator[None]:
+        """On any exception, Ctrl-C too, end the copies and unlock their chunks. The blocks can then be reused."""
+        try:
+            yield
+        except BaseException:
+            with suppress(Exception):
+                self.finish()
+            raise
 
     def _chunk_bytes(self, read: ChunkRead) -> int:
         format = read.batch.format

@@ -7,7 +7,6 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -36,7 +35,9 @@ class LockedHit(NamedTuple):
 
 
 class Loader:
-    def __init__(self, metrics: MetricsRecorder) -> None:
+    def __init__(self, metrics: MetricsRecorder, counts_tokens: bool) -> None:
+        """An engine's adapter counts the loaded tokens itself, once for all its ranks."""
+        self._counts_tokens = counts_tokens
         self._metrics = metrics
         self._finish_thread = JobThread("kvlift-load")
         # One streaming load at a time, since each fills the disk's queue by itself.
@@ -45,7 +46,8 @@ class Loader:
     def load(self, load: PrefixLoad) -> Loading:
         started = time.monotonic()
         try:
-            expected_tokens = load.start()
+            with load.copies.finishing_on_error():
+                expected_tokens = load.start()
         except Exception as error:  # noqa: BLE001 - whatever failed, the caller must get its miss
             return self._miss(load.copies, error)
         if not load.needs_streaming:
@@ -68,8 +70,9 @@ class Loader:
             by_tier.update(hit.tokens_by_tier)
         shards = hits[0].locked.prefix.shards
         try:
-            joined_targets = [_concatenate(shard_targets) for shard_targets in zip(*targets, strict=True)]
-            copies.start(shards, joined_targets, [_needed_chunks(hits, index) for index in range(len(shards))])
+            with copies.finishing_on_error():
+                joined_targets = [_concatenate(shard_targets) for shard_targets in zip(*targets, strict=True)]
+                copies.start(shards, joined_targets, [_needed_chunks(hits, index) for index in range(len(shards))])
         except Exception as error:  # noqa: BLE001 - whatever failed, it must cost these requests and not the engine
             return self._miss(copies, error)
         return self._finish_in_background(copies, Loaded(by_tier.total(), dict(by_tier)), started)
@@ -97,7 +100,8 @@ class Loader:
         if not head.result():
             return Loaded()
         try:
-            load.stream()
+            with load.copies.finishing_on_error():
+                load.stream()
         except Exception as error:  # noqa: BLE001 - whatever failed, the caller must get its miss
             return self._miss(load.copies, error).result()
         return self._record(load.copies, _loaded(load.result()), started)
@@ -112,9 +116,7 @@ class Loader:
         return True
 
     def _miss(self, copies: DeviceCopies, error: Exception) -> Loading:
-        """End a load that has failed. Its copies end first, since the caller may reuse its blocks at once."""
-        with suppress(Exception):
-            copies.finish()
+        """A finished load of no tokens, in place of one that has failed."""
         # The session counts and logs the loss of a store.
         if not isinstance(error, StoreDown):
             self._count_error(error)
@@ -126,6 +128,9 @@ class Loader:
         if loaded.tokens:
             self._metrics.record("transfer_seconds", time.monotonic() - started, "load")
             self._metrics.record("moved_bytes", copies.num_bytes, "load")
+        if self._counts_tokens:
+            for tier, num_tokens in loaded.by_tier.items():
+                self._metrics.record("loaded_tokens", num_tokens, tier)
         return loaded
 
     def _count_error(self, error: Exception) -> None:

@@ -41,6 +41,8 @@ class LockedPrefix:
         self.chunks: dict[int, StoredChunk] = {}
         self.prefetched: dict[int, int] = {}
         """For each chunk that came from a lower tier, that tier's flag."""
+        self.num_used: int | None = None
+        """Set it if only so many of the leading chunks are copied, and another lease will load the rest."""
         self._session = session
         self._metrics = metrics
         self._formats = formats
@@ -99,7 +101,7 @@ class LockedPrefix:
         """Say whether the chunks were `loaded`. No copy may be under way. Calling it again does nothing."""
         if self._is_open:
             self._is_open = False
-            self._lease.release(loaded)
+            self._lease.release(loaded, self.num_used)
             self._session.release(self._store)
             # A dead store's arena stays in memory for as long as any view of it does.
             del self._store

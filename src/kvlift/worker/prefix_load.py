@@ -75,6 +75,8 @@ class PrefixLoad:
         else:
             hit_chunks = self.result().num_chunks
         self.needs_streaming = bool(self._missing_positions(hit_chunks))
+        if self.needs_streaming:
+            locked.num_used = len(self._copied) - self._copied.count(ABSENT)
         return hit_chunks * self._prefix.chunk_tokens
 
     def stream(self) -> None:

@@ -131,8 +131,9 @@ class StoreSession:
         client = None
         try:
             client = self._launcher.start()
-            self._close_lost_client()
             if client.is_full:
+                # The old connection may be what fills it.
+                self._close_lost_client()
                 raise StoreDown("it has too many clients")
             for problem in client.problems:
                 log.warning("kvlift: %s", problem)
@@ -150,6 +151,7 @@ class StoreSession:
                 client.close()
             self._launcher.reap()
             raise
+        self._close_lost_client()
         return AttachedStore(client, arena)
 
     def _unpin_arena(self) -> None:

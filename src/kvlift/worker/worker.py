@@ -83,7 +83,7 @@ class OffloadWorker:
             cleanup.callback(self._session.close)
             flush_seconds = ENGINE_FLUSH_SECONDS if for_engine else float("inf")
             cleanup.callback(self._flush_store, isinstance(launcher, PrivateStore), flush_seconds)
-            self._loader = Loader(self.metrics)
+            self._loader = Loader(self.metrics, counts_tokens=not for_engine)
             cleanup.callback(self._loader.close)
             self._saver = Saver(self._session, self._mover, self.metrics, self.packs)
             cleanup.callback(self._saver.close)
