@@ -64,7 +64,7 @@ def test_one_key_too_many_is_refused(connect):
 
 @pytest.mark.parametrize("extends", [False, True], ids=["many leases", "one lease"])
 def test_a_client_cannot_lease_keys_without_end(connect, monkeypatch, extends):
-    monkeypatch.setattr(protocol, "MAX_LEASED_KEYS", 1000, raising=False)
+    monkeypatch.setattr(protocol, "MAX_LEASED_KEYS", 1000)
     bad, lease = connect(), None
     for _ in range(2):
         lease = bad.ask(LeaseRequest([KEY] * 1000, lease if extends else None), LeaseReply).lease

@@ -155,7 +155,7 @@ def test_a_running_stores_memory_counts_as_room_for_a_segment(monkeypatch):
     settings = load_settings({"host_size": "64MB", "cluster_master": "127.0.0.1:1", "cluster_segment_size": "32MB"})
     for held, expected in ((0, "available beside host_size"), (64 * MIB, "the master was asked")):
         monkeypatch.setattr(cluster, "held_by_stores", lambda held=held: held)
-        assert expected in text(cluster._check_pool(settings, cluster.Options.of(settings)))
+        assert expected in text(cluster._check_pool(settings, cluster.ClusterOptions.of(settings)))
 
 
 def test_a_shared_store_is_the_one_tried_and_gains_one_copy(tmp_path):

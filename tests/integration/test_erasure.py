@@ -66,7 +66,7 @@ def test_a_save_that_overtakes_the_zeroing_keeps_its_bytes(monkeypatch):
 
 @pytest.mark.parametrize("copy", ["load", "save"])
 def test_clear_fails_while_a_copy_holds_erased_kv_which_goes_when_that_ends(monkeypatch, copy):
-    monkeypatch.setattr(importlib.import_module("kvlift.cli.clear"), "PATIENCE_SECONDS", 0.1, raising=False)
+    monkeypatch.setattr(importlib.import_module("kvlift.cli.clear"), "PATIENCE_SECONDS", 0.1)
     with (
         serving(None, MIB) as store,
         closing(BlockingClient.connect(store)) as client,
@@ -101,7 +101,7 @@ def test_clear_empties_the_file_on_any_drive(tmp_path, monkeypatch, kind, option
 
 
 def test_an_erasure_that_the_drive_refuses_is_an_error(tmp_path, monkeypatch):
-    monkeypatch.setattr(importlib.import_module("kvlift.cli.clear"), "PATIENCE_SECONDS", 0.1, raising=False)
+    monkeypatch.setattr(importlib.import_module("kvlift.cli.clear"), "PATIENCE_SECONDS", 0.1)
     with small_file_system(tmp_path, "defaults", "ramfs"), serving(DiskTier(tmp_path, 2 * MIB), MIB) as store:
         save_marked(store)
         with monkeypatch.context() as patch, pytest.raises(KVLiftError, match="maybe not the disk"):  # noqa: PT012

@@ -22,7 +22,7 @@ from tests.support.waiting import eventually
 from tests.unit.test_eviction import prompts
 
 CAPACITY = 300
-TRACE = prompts("rag", seconds=170, documents=150, each=1)
+TRACE = prompts("rag", seconds=170, documents=150, max_per_prompt=1)
 BLOCKS = sum(map(len, TRACE))
 
 
