@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from contextlib import closing
+from unittest.mock import patch
 
 import pytest
 
@@ -51,11 +52,12 @@ def test_a_consumer_decodes_what_a_producer_computed(models, cluster, capfd, kin
         assert answer == producer.recv()
         consumer.assert_zeros_show(PROMPT, answer)
 
-        # The request is even here first.
-        consumer.add("early", late)
-        consumer.frontend.step()
-        producer.send(("answer", late, sampling(1)))
-        consumer.settle()
+        # The request is even here first. On the CPU, the producer can take longer than a consumer would wait.
+        with patch("kvlift.scheduler.lookups.AWAIT_SECONDS", 30):
+            consumer.add("early", late)
+            consumer.frontend.step()
+            producer.send(("answer", late, sampling(1)))
+            consumer.settle()
         producer.recv()
         assert consumer.counted()["loaded_tokens[cluster]"] == 4 * C
 
