@@ -9,11 +9,11 @@ from typing import Annotated, Any
 
 import msgspec
 
-from kvlift.core.context import NO_REQUEST, RequestContext
+from kvlift.core.context import NO_REQUEST, RequestContext, Tenant
 from kvlift.core.keys import KEY_BYTES, MAX_KEYS, SPACE_BYTES
 from kvlift.core.namespaces import MAX_ALIASES, MAX_FIELDS, MAX_VALUES
 
-VERSION = 4
+VERSION = 5
 """Raise it with any change to a message. A client works only with a store of its own version."""
 MAX_FRAME = 32 << 20
 MAX_CLIENTS = 256
@@ -33,6 +33,7 @@ Label = Annotated[str, msgspec.Meta(max_length=MAX_LABEL)]
 Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 40)]
 Space = Annotated[bytes, msgspec.Meta(min_length=SPACE_BYTES, max_length=SPACE_BYTES)]
 Spaces = Annotated[list[Annotated[bytes, msgspec.Meta(max_length=SPACE_BYTES)]], msgspec.Meta(max_length=1024)]
+Lookbacks = Annotated[list[Annotated[int, msgspec.Meta(ge=0)]], msgspec.Meta(min_length=1, max_length=MAX_KEYS)]
 Aliases = Annotated[list[str], msgspec.Meta(max_length=MAX_ALIASES)]
 Fields = Annotated[
     dict[Label, Annotated[list[Label], msgspec.Meta(max_length=MAX_VALUES)]], msgspec.Meta(max_length=MAX_FIELDS)
@@ -61,11 +62,13 @@ class _Message(msgspec.Struct, array_like=True, tag=True):
 class LookupRequest(_Message):
     """Which tier has each of these chunks? The reply has one byte for each key: `ABSENT`, or one of `TIER_FLAGS`.
 
-    It is the only request that may have to wait, for a cluster's master. The client's later requests wait with it.
+    It may have to wait for a shared tier. The client's later requests are served meanwhile, but their replies wait.
     """
 
     keys: Keys
     context: RequestContext = NO_REQUEST
+    lookback_chunks: Lookbacks = msgspec.field(default_factory=lambda: [0])
+    """As in `PrefixKeys`. The object tier can't ask about every key, so it must know which a hit needs."""
 
 
 class PromiseRequest(_Message):
@@ -120,6 +123,8 @@ class ReserveRequest(_Message):
     sizes: Annotated[list[Size], msgspec.Meta(max_length=MAX_KEYS)]
     kv_bytes: Annotated[int, msgspec.Meta(gt=0, lt=1 << 32)]
     """The size of one chunk's KV on the device. The limit is what a disk's record can hold."""
+    contexts: Annotated[list[RequestContext], msgspec.Meta(max_length=MAX_KEYS)] = []
+    """Of the request that has computed each chunk, since one save may be for several. Empty if none is known."""
 
 
 class ReserveReply(msgspec.Struct, array_like=True):
@@ -234,6 +239,8 @@ class ClearRequest(_Message):
     model: str | None
     aliases: Aliases = msgspec.field(default_factory=list)
     """Other names that the user may mean by `model`."""
+    tenants: Annotated[list[Tenant], msgspec.Meta(max_length=1024)] | None = None
+    """Erase only these tenants' chunks."""
 
 
 _PrefixRequest = LookupRequest | PromiseRequest | TouchRequest | DiscardRequest | PrepareRequest

@@ -40,6 +40,7 @@ AXES = "block head token dim"
 
 class Prompt:
     num_prompt_tokens, may_load, max_save_tokens = 257, True, 256
+    context = NO_REQUEST
 
     def __init__(self, seed=0):
         self.digests = lambda epoch: (sha256(b"%d %d" % (seed, n)).digest()[:16] for n in count())

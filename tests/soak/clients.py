@@ -17,6 +17,7 @@ from kvlift.client.launch import NamedStore
 from kvlift.client.nonblocking import NonBlockingClient
 from kvlift.config import Settings
 from kvlift.core import keys
+from kvlift.core.context import NO_REQUEST
 from kvlift.core.groups import KVGroupSpec
 from kvlift.engines.sglang.linker_scheduler import ChunksToSave, LinkerScheduler
 from kvlift.engines.vllm.job_runner import JobRunner
@@ -107,6 +108,7 @@ class Library:
 
 class Request:
     may_load = True
+    context = NO_REQUEST
 
     def __init__(self, name, tokens):
         self.name, self.tokens, self.num_prompt_tokens, self.max_save_tokens = name, tokens, len(tokens), len(tokens)

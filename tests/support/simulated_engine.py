@@ -8,6 +8,7 @@ from collections import Counter
 from hashlib import sha256
 from itertools import count
 
+from kvlift.core.context import NO_REQUEST
 from kvlift.core.groups import NO_BLOCK, GroupShard, KVGroupSpec
 from kvlift.scheduler.request import StateBlock
 from kvlift.scheduler.scheduler import OffloadScheduler
@@ -24,7 +25,7 @@ class Store:
         self.chunks, self.is_up, self.slow, self.touched = {}, True, False, []
         self.lower_tiers = []
 
-    def start_lookup(self, keys, context):
+    def start_lookup(self, keys, context, lookback_chunks):
         return bytes(key in self.chunks for key in keys) if self.is_up else b""
 
     def poll_lookup(self, question):
@@ -38,6 +39,8 @@ class Store:
 
 
 class Request:
+    context = NO_REQUEST
+
     def __init__(self, name, tokens, chunk, save_limit=1000):
         self.name, self.tokens, self.chunk = name, [*tokens], chunk
         self.num_prompt_tokens, self.may_load, self.max_save_tokens = len(tokens), True, save_limit
@@ -152,7 +155,7 @@ class Engine:
         job, rank = self.copies.pop(position)
         name = getattr(job, "request_id", None)
         works = works and self.store.is_up and bool(job.groups)
-        for number, digests, blocks in job.groups:
+        for number, digests, blocks, _ in job.groups:
             span = self.groups[number].stored_blocks_per_chunk
             for at, digest in enumerate(digests):
                 key, own = self.space(number, rank) + digest, blocks[at * span : (at + 1) * span]

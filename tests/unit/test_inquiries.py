@@ -22,12 +22,17 @@ class LyingPool:
     """Its master lists every chunk, and no read finds one."""
 
     name, num_threads, capacity_pages, problem = "cluster", 1, 1 << 20, None
+    num_lookup_threads = 4
 
     def __init__(self):
         self.keys, self.finds, self.stalls = set(), 0, 0
         self.may_answer, self.may_read = threading.Event(), threading.Event()
 
-    def find(self, keys):
+    def is_worth_asking(self, query):
+        return True
+
+    def find(self, query):
+        keys = query.missing_keys
         self.finds += 1
 
         def run():
@@ -56,7 +61,7 @@ def rig(monkeypatch):
     monkeypatch.setattr(executor, "LOOKUP_DEADLINE_SECONDS", 60)
     pool, arena = LyingPool(), memoryview(bytearray(MIB))
     tiering = TieringManager(
-        arena, [], pool, {"cluster": "none"}, None, "lru", None, lambda: None, lambda _: None, None
+        arena, [], [pool], {"cluster": "none"}, None, "lru", None, lambda: None, lambda _: None, None
     )
 
     def is_gone():

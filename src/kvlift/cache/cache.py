@@ -13,9 +13,10 @@ from kvlift.cache.hit_counter import HitCounter
 from kvlift.cache.open_jobs import OpenJobs
 from kvlift.client.launch import NamedStore, PrivateStore
 from kvlift.config import load_settings
-from kvlift.core.context import NO_REQUEST
+from kvlift.core.context import RequestContext
 from kvlift.core.keys import Hashes
 from kvlift.core.namespaces import EngineIdentity
+from kvlift.core.tenants import tenant_of
 from kvlift.errors import UsageError
 from kvlift.layout import PagedKV
 from kvlift.logs import announce
@@ -82,7 +83,7 @@ class Cache:
         """How many leading tokens can be restored. They are kept for a few seconds, or start to come from disk."""
         with deferred_signals, self._open_jobs:
             checked = self._layout.check_tokens(tokens, salt, self._layout.kv)
-            match = self._worker.lookup(checked.prefix, checked.num_chunks, NO_REQUEST)
+            match = self._worker.lookup(checked.prefix, checked.num_chunks, self._context(salt))
             self._hit_counter.count_lookup(checked.num_tokens, match)
             return match.num_tokens
 
@@ -106,7 +107,8 @@ class Cache:
             checked = self._layout.check_tokens(tokens, salt, kv)
             targets = self._layout.check_blocks(blocks, checked.num_chunks, kv)
             self._layout.check_layers(layers)
-            loading = self._worker.load(checked.prefix, targets, NO_REQUEST, self._worker.fence(), layers=layers)
+            context = self._context(salt)
+            loading = self._worker.load(checked.prefix, targets, context, self._worker.fence(), layers=layers)
             self._hit_counter.count_load(checked.num_tokens, checked.prefix, loading, self._worker.store_is_up)
             self._open_jobs.add(loading)
             return loading
@@ -125,7 +127,8 @@ class Cache:
             kv = self._layout.check_kv(kv)
             checked = self._layout.check_tokens(tokens, salt, kv)
             sources = self._layout.check_blocks(blocks, checked.num_chunks, kv)
-            saving = self._worker.save(checked.prefix, sources, NO_REQUEST, self._worker.fence(), SAVE_WAIT_SECONDS)
+            context = self._context(salt)
+            saving = self._worker.save(checked.prefix, sources, context, self._worker.fence(), SAVE_WAIT_SECONDS)
             self._open_jobs.add(saving)
             return saving
 
@@ -154,3 +157,6 @@ class Cache:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _context(self, salt: str | None) -> RequestContext:
+        return RequestContext.for_request("", tenant_of(salt))

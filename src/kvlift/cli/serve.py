@@ -34,6 +34,10 @@ log = logging.getLogger("kvlift")
     "eviction",
     "trace_path",
     "trace_size",
+    "object_url",
+    "object_size",
+    "object_loads",
+    "encryption_key_file",
     *_CLUSTER_SETTINGS,
     store="The socket to listen on, which engines name.",
 )

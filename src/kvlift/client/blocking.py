@@ -18,9 +18,11 @@ POLL_SECONDS = 0.002
 class BlockingClient(Connection, StoreClient):
     """Safe to use from several threads. Any call may raise `StoreDown`."""
 
-    def lookup(self, keys: list[bytes], context: RequestContext, spin: bool = True) -> bytes:
+    def lookup(
+        self, keys: list[bytes], context: RequestContext, spin: bool = True, lookback_chunks: Sequence[int] = (0,)
+    ) -> bytes:
         """For each key, `ABSENT` or the flag of the tier that has its chunk."""
-        return self.ask(protocol.LookupRequest(keys, context), bytes, spin=spin)
+        return self.ask(protocol.LookupRequest(keys, context, [*lookback_chunks]), bytes, spin=spin)
 
     def lease(self, context: RequestContext, spin: bool = True) -> Lease:
         """A new lease, which holds nothing yet."""
@@ -67,6 +69,6 @@ class BlockingClient(Connection, StoreClient):
     def activity(self) -> StoreActivity:
         return self.ask(protocol.ActivityRequest(), StoreActivity)
 
-    def clear(self, model: str | None, aliases: Sequence[str] = ()) -> int:
-        """Erase one model's chunks, or all, and return their number. The erasure is durable after a `flush`."""
-        return self.ask(protocol.ClearRequest(model, [*aliases]), int)
+    def clear(self, model: str | None, aliases: Sequence[str] = (), tenants: list[bytes] | None = None) -> int:
+        """Erase the chunks of one model, of some tenants, or all. Return their number. A `flush` makes it durable."""
+        return self.ask(protocol.ClearRequest(model, [*aliases], tenants), int)

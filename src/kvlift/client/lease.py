@@ -49,11 +49,19 @@ class Lease:
         return self._extend(protocol.FetchRequest(keys, self._id, self._context))
 
     def reserve(
-        self, keys: list[bytes], sizes: list[int], kv_bytes: int, meanwhile: Callable[[], object]
+        self,
+        keys: list[bytes],
+        sizes: list[int],
+        kv_bytes: int,
+        meanwhile: Callable[[], object],
+        contexts: list[RequestContext] | None = None,
     ) -> ReservedRoom:
-        """Get room for new chunks, whose keys were given to `add`. `meanwhile` runs while the store evicts."""
+        """Get room for new chunks, whose keys were given to `add`. `meanwhile` runs while the store evicts.
+
+        Chunks of several requests come with a context each. Otherwise all have the lease's.
+        """
         assert self._id is not None
-        request = protocol.ReserveRequest(self._id, keys, sizes, kv_bytes)
+        request = protocol.ReserveRequest(self._id, keys, sizes, kv_bytes, contexts or [self._context] * len(keys))
         reply = self._connection.ask(request, protocol.ReserveReply, meanwhile, self._spin)
         return ReservedRoom([*PLACE.iter_unpack(reply.places)], reply.busy, reply.spills)
 

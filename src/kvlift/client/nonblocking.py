@@ -4,7 +4,7 @@ import os
 import socket
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -79,9 +79,12 @@ class NonBlockingClient(StoreClient):
         if isinstance(request, protocol.IntroduceRequest):
             self._introduction = request
 
-    def start_lookup(self, keys: list[bytes], context: RequestContext) -> PendingLookup:
+    def start_lookup(
+        self, keys: list[bytes], context: RequestContext, lookback_chunks: Sequence[int] = (0,)
+    ) -> PendingLookup:
         lookup = PendingLookup()
-        if not self._ask(protocol.LookupRequest(keys, context), _DueReply(bytes, lookup.resolve)):
+        request = protocol.LookupRequest(keys, context, [*lookback_chunks])
+        if not self._ask(request, _DueReply(bytes, lookup.resolve)):
             lookup.resolve(b"")
         return lookup
 

@@ -82,6 +82,8 @@ def load_settings(
         _warn_once(notice)
     given = resolve_cluster_settings(foreign | native)
     _check_disk(given)
+    if "object_size" in given and "object_url" not in given:
+        raise ConfigError(f"{given['object_size']} needs an object_url: name a bucket or a shared folder")
     return Settings(
         **{name: entry.value for name, entry in given.items()},
         sources={name: entry.source for name, entry in given.items()},

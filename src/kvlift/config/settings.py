@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, get_type_hints
 
 from kvlift.config import values
-from kvlift.config.values import DiskWrites, Eviction, Mode
+from kvlift.config.values import DiskWrites, Eviction, Mode, ObjectLoads
 from kvlift.units import GIB, MIB
 
 
@@ -23,7 +23,13 @@ class Setting(NamedTuple):
 
     @property
     def is_size(self) -> bool:
-        return self.parse in (values.host_size, values.disk_size, values.segment_size, values.memory_size)
+        return self.parse in (
+            values.host_size,
+            values.disk_size,
+            values.object_size,
+            values.segment_size,
+            values.memory_size,
+        )
 
 
 @dataclass(frozen=True)
@@ -93,6 +99,22 @@ class Settings:
         bool,
         Setting(values.boolean, "Log a line for each request: the tokens matched, their tiers, and why the hit ended."),
     ] = False
+    object_url: Annotated[
+        str | None,
+        Setting(values.object_url, "The object tier that hosts share: s3://bucket/prefix or file:///shared/folder."),
+    ] = None
+    object_size: Annotated[
+        int | None,
+        Setting(values.object_size, "Its quota over all hosts; auto is 1TB in a bucket, or half of a folder's room."),
+    ] = None
+    object_loads: Annotated[
+        ObjectLoads,
+        Setting(values.object_loads, "When to load from it: faster, unless an engine would compute sooner; or always."),
+    ] = "faster"
+    encryption_key_file: Annotated[
+        Path | None,
+        Setting(values.absolute_path, "A file of 64 hexadecimal digits: the key that encrypts all chunks below RAM."),
+    ] = None
     cluster_master: Annotated[
         str | None,
         Setting(values.master, "Mooncake's master, as HOST:PORT, which turns the cluster tier on; or off."),

@@ -19,6 +19,7 @@ MIN_DISK_SIZE = 8 * MIB
 
 DiskWrites = Literal["all", "hit", "evicted"]
 Eviction = Literal["learned", "lru"]
+ObjectLoads = Literal["faster", "always"]
 Mode = Literal["embedded", "standalone-store"]
 
 _TRUE_WORDS = ("true", "yes", "on", "1")
@@ -59,6 +60,7 @@ _HOST_AND_PORT = re.compile(
 )
 # Replicated masters are found through a coordinator, as in etcd://HOST:PORT;HOST:PORT.
 _COORDINATOR_URL = re.compile(r"(?!lm:|https?:|mooncakestore:)[a-z\d]+://[!-~]+")
+_BUCKET_AND_PREFIX = re.compile(r"[\w.-]{3,255}(?:/(?!\.\.?(?:/|$))[\w.=-]{1,200}){0,16}", re.ASCII)
 _DEVICE_NAMES = re.compile(r"\s*[\w.:,-]+\s*", re.ASCII)
 # One slash is enough, since `Path` turns s3://bucket into s3:/bucket.
 _URL_START = re.compile(r"[a-z][a-z\d+.-]+:/", re.IGNORECASE | re.ASCII)
@@ -142,6 +144,15 @@ def disk_size(value: object) -> int | None:
     return size
 
 
+def object_size(value: object) -> int | None:
+    if _word(value) == "auto":
+        return None
+    size = parse_size(value)
+    if size < MIB:
+        raise ValueError('write at least "1MB", with its unit; for no object tier, leave object_url out')
+    return size
+
+
 def segment_size(value: object) -> int:
     if parse_size(value) == 0:
         return 0
@@ -182,6 +193,13 @@ def eviction(value: object) -> str:
     word = _word(value)
     if word not in get_args(Eviction):
         raise ValueError('write "learned" or "lru"')
+    return word
+
+
+def object_loads(value: object) -> str:
+    word = _word(value)
+    if word not in get_args(ObjectLoads):
+        raise ValueError('write "faster" or "always"')
     return word
 
 
@@ -262,6 +280,25 @@ def address(value: object) -> str:
     if MASK in text:
         raise ValueError(f"write the password or token in place of {MASK}")
     return text
+
+
+def object_url(value: object) -> str | None:
+    """The URL with its scheme in lower case, and no slash at its end. None turns the object tier off."""
+    if _word(value) in _FALSE_WORDS:
+        return None
+    scheme, _, location = text_line(value).partition("://")
+    scheme = scheme.lower()
+    location = location.rstrip("/")
+    if scheme == "file" and location.startswith("/"):
+        return f"file://{location}"
+    if scheme != "s3":
+        raise ValueError("write s3://bucket/prefix, or file:///shared/folder with three slashes")
+    if not _BUCKET_AND_PREFIX.fullmatch(location):
+        raise ValueError(
+            "write s3://bucket/prefix with letters, digits and . _ - = alone; the endpoint and the keys go in "
+            "AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+        )
+    return f"s3://{location}"
 
 
 def hostname(value: object) -> str:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kvlift.core.context import RequestContext
+from kvlift.core.context import NO_REQUEST, RequestContext
 
 
 class GroupChunks(NamedTuple):
@@ -12,6 +12,8 @@ class GroupChunks(NamedTuple):
     digests: list[bytes]
     block_ids: list[int]
     """`KVGroupSpec.stored_blocks_per_chunk` for each chunk. A load skips those that are `NO_BLOCK`."""
+    context: RequestContext = NO_REQUEST
+    """In a save: of the request that has computed them."""
 
 
 class LoadJob(NamedTuple):

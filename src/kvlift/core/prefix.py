@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 
-from kvlift.core.groups import GroupShard
+from kvlift.core.groups import GroupShard, ceil_div
 
 
 class PrefixKeys:
@@ -22,6 +22,11 @@ class PrefixKeys:
         self._next_digests = iter(digests)
         self._digests: list[bytes] = []
         self._keys: list[bytes] = []
+
+    @property
+    def lookback_chunks(self) -> list[int]:
+        """For each shard: how many chunks before a hit's end it needs, or 0 if it needs them all."""
+        return [ceil_div(shard.spec.lookback_tokens or 0, self.chunk_tokens) for shard in self.shards]
 
     def digests(self, stop_chunk: int, start_chunk: int = 0) -> list[bytes]:
         num_missing = stop_chunk - len(self._digests)

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
+from kvlift.core.context import RequestContext
+
 
 class BlockPool(Protocol):
     def hold(self, block_ids: Sequence[int]) -> None:
@@ -16,6 +18,7 @@ class EngineRequest(Protocol):
     """The engine's side of one request."""
 
     num_prompt_tokens: int
+    context: RequestContext
 
     @property
     def may_load(self) -> bool:

@@ -29,7 +29,8 @@ class LookupManager:
 
     def start(self, request: RequestState, num_chunks: int) -> RequestLookup:
         self._metrics.record("lookups", 1)
-        pending = self._client.start_lookup(request.prefix.keys(num_chunks), request.context)
+        prefix = request.prefix
+        pending = self._client.start_lookup(prefix.keys(num_chunks), request.context, prefix.lookback_chunks)
         request.lookup = RequestLookup(pending, num_chunks, self._clock())
         return request.lookup
 

@@ -6,7 +6,6 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from kvlift.client.nonblocking import PendingLookup
-from kvlift.core.context import RequestContext
 from kvlift.core.groups import GroupShard
 from kvlift.core.match import MatchResult
 from kvlift.core.prefix import PrefixKeys
@@ -46,7 +45,7 @@ class RequestState:
         self, request_id: str, engine_request: EngineRequest, shards: Sequence[GroupShard], epoch: str
     ) -> None:
         self.request_id = request_id
-        self.context = RequestContext.for_request(request_id)
+        self.context = engine_request.context
         self.engine_request = engine_request
         self.phase = RequestPhase.WAITING
         self.num_jobs = 0

@@ -58,7 +58,7 @@ class SavePolicy:
                 block_ids = [state_blocks[chunk] for chunk in chunks]
             else:
                 block_ids = blocks_of(spec, block_table, chunks)
-            group = GroupChunks(group_id, [digests[chunk] for chunk in chunks], block_ids)
+            group = GroupChunks(group_id, [digests[chunk] for chunk in chunks], block_ids, request.context)
             parts.append(RequestChunks(request, chunks, group))
         return parts
 

@@ -13,7 +13,8 @@ from kvlift.store.tier_writer import WritePolicy
 from kvlift.store.trace_recorder import TraceRecorder
 from kvlift.tiers.cluster import ClusterOptions, ClusterTier
 from kvlift.tiers.disk import DiskTier
-from kvlift.tiers.tier import LocalTier
+from kvlift.tiers.encryption import ChunkCipher
+from kvlift.tiers.tier import LocalTier, SharedTier
 
 CONFIG_VARIABLE = "_KVLIFT_STORE_CONFIG"
 """The config goes through the environment: it may hold a password, and any user can read a process's arguments."""
@@ -35,6 +36,7 @@ class StoreConfig(msgspec.Struct, frozen=True):
     """The trace's path, and its largest size."""
     nodes: tuple[NumaNode, ...] = ()
     """The NUMA nodes among which to split the arena."""
+    encryption_key_file: bytes | None = None
 
     @classmethod
     def of(cls, settings: Settings, capacity: int, num_ranks: int = 1) -> Self:
@@ -51,6 +53,7 @@ class StoreConfig(msgspec.Struct, frozen=True):
             eviction=settings.eviction,
             trace=trace,
             nodes=nodes_for(num_ranks),
+            encryption_key_file=os.fsencode(settings.encryption_key_file or "") or None,
         )
 
     @property
@@ -65,10 +68,17 @@ class StoreConfig(msgspec.Struct, frozen=True):
         path, max_bytes = self.trace
         return TraceRecorder(Path(os.fsdecode(path)), max_bytes)
 
-    def join_cluster(self, arena_fd: int, arena: memoryview) -> ClusterTier | None:
-        if not self.cluster:
+    def load_cipher(self) -> ChunkCipher | None:
+        if not self.encryption_key_file:
             return None
-        return ClusterTier(self.cluster, arena_fd, arena, self._folder_paths)
+        return ChunkCipher.from_file(Path(os.fsdecode(self.encryption_key_file)))
+
+    def open_shared_tiers(self, arena_fd: int, arena: memoryview) -> list[SharedTier]:
+        """The fastest comes first."""
+        tiers: list[SharedTier] = []
+        if self.cluster:
+            tiers.append(ClusterTier(self.cluster, arena_fd, arena, self._folder_paths))
+        return tiers
 
     def open_tiers(self) -> list[LocalTier]:
         """Open a disk tier for each folder. They divide `disk_size` evenly."""

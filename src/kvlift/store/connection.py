@@ -2,15 +2,27 @@
 
 import socket
 import struct
+from collections import deque
 from contextlib import suppress
+from dataclasses import dataclass
 
 from kvlift import protocol
 from kvlift.store.entries import StoreLease
 
 REQUESTS_PER_TURN = 16
 """One read can hold thousands of requests, and the other clients wait meanwhile."""
+MAX_QUEUED_REPLIES = 64
+"""So many of a client's lookups can wait for a shared tier at once."""
 _READ_BYTES = 1 << 16
 _CREDENTIALS = struct.Struct("3i")
+
+
+@dataclass(eq=False)
+class QueuedReply:
+    """A reply that isn't known yet, or that waits behind such a one."""
+
+    value: object = None
+    """None until it is known."""
 
 
 class ClientConnection:
@@ -25,10 +37,14 @@ class ClientConnection:
         self.leases: dict[int, StoreLease] = {}
         self.node: int | None = None
         """The NUMA node on which its saves are best placed."""
-        self.awaits_reply = False
-        """Its reply has been put off, and its socket is not read meanwhile."""
+        self.queued_replies: deque[QueuedReply] = deque()
         self.is_hung_up = False
         """The store has hung up on it. Its copies may go on, so its leases stay until it closes its own end."""
+
+    @property
+    def awaits_replies(self) -> bool:
+        """Whether so many of its replies are queued that its socket is not read."""
+        return len(self.queued_replies) >= MAX_QUEUED_REPLIES
 
     def peer_pid(self) -> int:
         """0 if the store can't see the client's process."""
@@ -42,7 +58,7 @@ class ClientConnection:
         return sum(len(lease.keys) for lease in self.leases.values()) <= protocol.MAX_LEASED_KEYS
 
     def begin_turn(self) -> None:
-        """Send or receive. Nothing is received until the client has read its reply, so one at most is ever queued."""
+        """Send or receive. Nothing is received until the client has read the replies that were sent."""
         if self.outbox:
             self._flush()
         elif self.requests_left:
@@ -54,7 +70,7 @@ class ClientConnection:
 
     def next_request(self) -> bytearray | None:
         """The body of the next frame, or None if the turn is over."""
-        if not self.requests_left or self.outbox or self.awaits_reply:
+        if not self.requests_left or self.outbox or self.awaits_replies:
             return None
         body = protocol.next_frame(self.inbox)
         if body is not None:
@@ -62,8 +78,18 @@ class ClientConnection:
         return body
 
     def send(self, reply: object) -> None:
+        if self.queued_replies:
+            self.queued_replies.append(QueuedReply(reply))
+            return
         self.outbox = memoryview(protocol.frame(reply))
         self._flush()
+
+    def dequeue_replies(self) -> None:
+        """Move the leading replies that are known to the outbox."""
+        frames = [bytes(self.outbox)]
+        while self.queued_replies and self.queued_replies[0].value is not None:
+            frames.append(protocol.frame(self.queued_replies.popleft().value))
+        self.outbox = memoryview(b"".join(frames))
 
     def hang_up(self) -> None:
         self.is_hung_up = True

@@ -4,20 +4,24 @@ An entry is plain bytes, which the garbage collector doesn't track: the chunk's 
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from kvlift.core.places import PAGE, PLACE
+from kvlift.core.tenants import TENANT_BYTES
 from kvlift.tiers.allocator import Run
 from kvlift.tiers.tier import ChunkInfo
 
 RUN = struct.Struct("<II")
-CHUNK_INFO = struct.Struct("<IQd")
+CHUNK_INFO = struct.Struct(f"<IQd{TENANT_BYTES}s")
 WHOLE_PREFIX_RATIO = 16
 """A save in parts commits its whole prefix again each time that a sixteenth of its keys are new.
 
 That keeps its head from eviction, at about 17 visits a chunk however long the prefix gets.
 """
+
+IsErased = Callable[[bytes, bytes], bool]
+"""Whether an erasure covers the chunk with this key and tenant."""
 
 
 @dataclass(eq=False)
@@ -32,6 +36,8 @@ class StoreLease:
     """The key and the entry of each chunk that the client is writing."""
     reserved_sizes: list[int] = field(default_factory=list)
     """In bytes."""
+    cancelled: set[bytes] = field(default_factory=set)
+    """The entries of those reserved chunks that have been erased before their commit."""
     pages_before: int = 0
     """The pages of the prefix that come before `keys`."""
     prefetched_keys: list[bytes] = field(default_factory=list)
@@ -65,10 +71,12 @@ class StoreLease:
         else:
             new_keys = [key for key, _ in self.reserved]
             part = StoreLease(new_keys, [], self.reserved, pages_before=self._committed_pages)
+        part.cancelled = self.cancelled
         self._committed_pages += sum(pages_of(entry) for _, entry in self.reserved)
         self.entries = []
         self.reserved = []
         self.reserved_sizes = []
+        self.cancelled = set()
         return part
 
 

@@ -1,18 +1,31 @@
 """Removing chunks from every tier: those that are damaged, cleared by an operator, or older than `max_age`."""
 
-from collections.abc import Callable, Collection, Sequence
+import time
+from collections import deque
+from collections.abc import Collection, Sequence
+from math import inf
+from typing import NamedTuple
 
-from kvlift.core.keys import SPACE_BYTES
+from kvlift.core.context import RequestContext
 from kvlift.core.status import PendingErasure
+from kvlift.core.tenants import UNKNOWN_TENANT
+from kvlift.store.entries import IsErased, StoreLease
 from kvlift.store.index import HostIndex
 from kvlift.store.names import NameRegistry
 from kvlift.store.prefetcher import Prefetcher
 from kvlift.store.tier_writer import TierWriter
 from kvlift.tiers.clock import clock
-from kvlift.tiers.tier import LocalTier, SharedTier
+from kvlift.tiers.tier import ClearScope, LocalTier, SharedTier
 
 SCANS_PER_AGE = 16
 """How often old chunks are looked for within `max_age`."""
+MAX_PAST_CLEARS = 1024
+"""A request that began before so many clears saves nothing more, whatever they were about."""
+
+
+class _PastClear(NamedTuple):
+    time: float
+    scope: ClearScope
 
 
 class ChunkEraser:
@@ -20,7 +33,7 @@ class ChunkEraser:
         self,
         index: HostIndex,
         local_tiers: Sequence[LocalTier],
-        shared_tier: SharedTier | None,
+        shared_tiers: Sequence[SharedTier],
         prefetcher: Prefetcher,
         writers: Collection[TierWriter],
         names: NameRegistry,
@@ -28,12 +41,13 @@ class ChunkEraser:
     ) -> None:
         self._index = index
         self._local_tiers = local_tiers
-        self._shared_tier = shared_tier
+        self._shared_tiers = shared_tiers
         self._prefetcher = prefetcher
         self._writers = writers
         self._names = names
         self._max_age = max_age
         self._scanned_at = 0.0
+        self._past_clears: deque[_PastClear] = deque()
 
     def pending(self) -> PendingErasure:
         return PendingErasure(
@@ -44,28 +58,44 @@ class ChunkEraser:
 
     def discard(self, key: bytes) -> None:
         """Forget a damaged chunk."""
-        self._erase_on_this_host([key], lambda other: other == key, scrub=False)
-        if self._shared_tier:
-            self._shared_tier.erase([key])
+        tenant = self._index.describe(key).tenant if key in self._index.keys else UNKNOWN_TENANT
+        self._erase_on_this_host([key], lambda other, _: other == key, scrub=False)
+        for tier in self._shared_tiers:
+            tier.erase([key], tenant)
 
-    def clear(self, models: Sequence[str] | None) -> int:
-        """Erase these models' chunks, or all. Return how many this host had. The erasure is durable after a flush."""
+    def scope_of(self, models: Sequence[str] | None, tenants: Sequence[bytes] | None) -> ClearScope:
+        """The scope of these models and tenants. None stands for all, and the empty name for unknown models."""
+        scope = ClearScope(tenants=None if tenants is None else frozenset(tenants))
+        if models is None:
+            return scope
         model_by_space = self._names.model_by_space
-        cleared_models = self._names.models_called(models or ())
-
-        def is_cleared(key: bytes) -> bool:
-            return models is None or model_by_space.get(key[:SPACE_BYTES], "") in cleared_models
-
-        keys = set(filter(is_cleared, self._index.keys))
+        names = self._names.models_called(models)
+        spaces = {*model_by_space, *self._index.tally.chunks}
         for tier in self._local_tiers:
-            keys.update(filter(is_cleared, tier.keys))
-        self._erase_on_this_host(list(keys), is_cleared, scrub=True)
-        if self._shared_tier:
-            spaces = None
-            if models is not None:
-                spaces = [space for space, model in model_by_space.items() if model in cleared_models]
-            self._shared_tier.wipe(spaces)
+            spaces.update(tier.tally.chunks)
+        model_spaces = frozenset(space for space in spaces if model_by_space.get(space, "") in names)
+        return scope._replace(spaces=model_spaces, models=frozenset(names))
+
+    def clear(self, scope: ClearScope) -> int:
+        """Erase these chunks. Return how many this host had. The erasure is durable after a flush."""
+        keys = self._keys_on_this_host(scope)
+        self._index.cancel_reservations(scope.covers)
+        self._erase_on_this_host(keys, scope.covers, scrub=True)
+        for tier in self._shared_tiers:
+            tier.wipe(scope)
+        self._past_clears.append(_PastClear(time.monotonic(), scope))
+        if len(self._past_clears) > MAX_PAST_CLEARS:
+            self._past_clears.popleft()
+            self._past_clears[0] = self._past_clears[0]._replace(scope=ClearScope())
         return len(keys)
+
+    def cancel_cleared_saves(self, lease: StoreLease, contexts: Sequence[RequestContext]) -> None:
+        """Cancel the reservations of requests that a clear has hit. `contexts` are those of the lease's last ones."""
+        if not self._past_clears or not contexts:
+            return
+        for (key, entry), context in zip(lease.reserved[-len(contexts) :], contexts, strict=True):
+            if self._is_cleared_since(inf if context.started_at is None else context.started_at, key, context.tenant):
+                self._index.cancel_reservation(lease, entry)
 
     def expire(self) -> None:
         """If a scan is due, erase all chunks that would be too old by the next."""
@@ -81,12 +111,27 @@ class ChunkEraser:
         for tier in self._local_tiers:
             # A chunk from the future was saved before the clock was set back, while no store ran. Its age is unknown.
             keys += tier.saved_outside(earliest, now + scan_seconds)
-        self._erase_on_this_host(keys, set(keys).__contains__, scrub=True)
+        expired_keys = set(keys)
+        self._erase_on_this_host(keys, lambda key, _: key in expired_keys, scrub=True)
 
     def make_scan_due(self) -> None:
         self._scanned_at = 0.0
 
-    def _erase_on_this_host(self, keys: list[bytes], is_erased: Callable[[bytes], bool], scrub: bool) -> None:
+    def _is_cleared_since(self, since: float, key: bytes, tenant: bytes) -> bool:
+        for past in reversed(self._past_clears):
+            if past.time < since:
+                return False
+            if past.scope.covers(key, tenant):
+                return True
+        return False
+
+    def _keys_on_this_host(self, scope: ClearScope) -> list[bytes]:
+        keys = set(self._index.keys_in(scope))
+        for tier in self._local_tiers:
+            keys.update(tier.keys_in(scope))
+        return list(keys)
+
+    def _erase_on_this_host(self, keys: list[bytes], is_erased: IsErased, scrub: bool) -> None:
         """`is_erased` also covers chunks on their way between tiers. `scrub` destroys all KV left in free pages."""
         for key in keys:
             self._index.discard(key)

@@ -11,7 +11,7 @@ from kvlift.core.keys import MAX_KEYS
 from kvlift.core.places import PAGE, PLACE
 from kvlift.core.status import StoreChanges
 from kvlift.store.client_registry import ClientRegistry
-from kvlift.store.connection import ClientConnection
+from kvlift.store.connection import ClientConnection, QueuedReply
 from kvlift.store.entries import StoreLease
 from kvlift.store.nodes import NumaAllocator
 from kvlift.store.reports import store_contents, store_gauges
@@ -27,6 +27,7 @@ class ProtocolViolation(Exception):
 
 class DeferredReply(NamedTuple):
     client: ClientConnection
+    queued: QueuedReply
     make_reply: Callable[[], object]
 
 
@@ -65,7 +66,7 @@ class RequestHandler:
         self._lease_ids = count()
 
     def handle(self, client: ClientConnection, request: protocol.AnyRequest) -> object:
-        """Return the reply. None if the request has none, or if it is deferred and the client `awaits_reply`."""
+        """Return the reply. None if the request has none, or if it is deferred and has its place in the queue."""
         tiering = self._tiering
         leases = client.leases
         if client.operator_only and not isinstance(request, protocol.OperatorRequest):
@@ -79,7 +80,7 @@ class RequestHandler:
                 return self._lookup(client, request)
             case protocol.LeaseRequest() | protocol.FetchRequest():
                 return self._lease(client, request)
-            case protocol.ReserveRequest(lease_id, keys, sizes) if lease_id in leases and len(keys) == len(sizes):
+            case protocol.ReserveRequest(lease_id) if lease_id in leases:
                 return self._reserve(leases[lease_id], request)
             case protocol.ReleaseRequest(lease_id, loaded, num_used) if lease_id in leases:
                 lease = leases.pop(lease_id)
@@ -104,8 +105,10 @@ class RequestHandler:
                 return store_gauges(tiering)
             case protocol.ChangesRequest(wants_evictions):
                 # An idle engine asks no more, so first hear the releases that its workers sent since this turn began.
-                client.awaits_reply = True
-                self.next_turn_replies.append(DeferredReply(client, partial(self._changes, client, wants_evictions)))
+                queued = QueuedReply()
+                client.queued_replies.append(queued)
+                make_reply = partial(self._changes, client, wants_evictions)
+                self.next_turn_replies.append(DeferredReply(client, queued, make_reply))
             case protocol.ModelNameRequest():
                 self._registry.set_model(client, request)
             case protocol.AdoptRequest(offers):
@@ -121,9 +124,9 @@ class RequestHandler:
             case protocol.FlushStatusRequest(ticket):
                 succeeded = tiering.flushes.succeeded(ticket)
                 return [] if succeeded is None else [succeeded]
-            case protocol.ClearRequest(model, aliases):
+            case protocol.ClearRequest(model, aliases, tenants):
                 models = None if model is None else [model, *aliases]
-                return tiering.eraser.clear(models)
+                return tiering.eraser.clear(tiering.eraser.scope_of(models, tenants))
             case protocol.ContentsRequest():
                 return store_contents(tiering)
             case _:
@@ -136,13 +139,15 @@ class RequestHandler:
         self._evictions.unsubscribe(client)
 
     def _lookup(self, client: ClientConnection, request: protocol.LookupRequest) -> bytes | None:
-        lookup = self._tiering.lookup
-        if lookup.has_shared_tier:
-            reply = DeferredReply(client, partial(lookup.tier_flags, request.keys))
-            if lookup.ask_shared_tier(request.keys, request.context, partial(self.due_replies.append, reply)):
-                client.awaits_reply = True
-                return None
-        return lookup.tier_flags(request.keys)
+        queued = QueuedReply()
+
+        def on_answer(tier_flags: bytes) -> None:
+            self.due_replies.append(DeferredReply(client, queued, lambda: tier_flags))
+
+        tier_flags = self._tiering.lookup.start(request.keys, request.lookback_chunks, request.context, on_answer)
+        if tier_flags is None:
+            client.queued_replies.append(queued)
+        return tier_flags
 
     def _lease(
         self, client: ClientConnection, request: protocol.LeaseRequest | protocol.FetchRequest
@@ -168,11 +173,14 @@ class RequestHandler:
         return protocol.LeaseReply(lease_id, places, prefetched, is_gone)
 
     def _reserve(self, lease: StoreLease, request: protocol.ReserveRequest) -> protocol.ReserveReply:
+        if len(request.sizes) != len(request.keys) or len(request.contexts) not in (0, len(request.keys)):
+            raise ProtocolViolation
         index = self._tiering.index
         # Each chunk is rounded up by less than a page.
         max_pages = sum(request.sizes) // PAGE + len(request.sizes)
         self._tiering.write_ahead_of_eviction(max_pages)
-        places = index.reserve(lease, request.keys, request.sizes, request.kv_bytes)
+        places = index.reserve(lease, request.keys, request.sizes, request.kv_bytes, request.contexts)
+        self._tiering.eraser.cancel_cleared_saves(lease, request.contexts[: len(places) // PLACE.size])
         is_busy = index.num_leases > 1 or index.num_pins > 0
         return protocol.ReserveReply(places, is_busy, self._tiering.spills)
 

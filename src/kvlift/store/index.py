@@ -9,14 +9,16 @@ lasts while a lower tier reads or writes the pages.
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
 
+from kvlift.core.context import NO_REQUEST, RequestContext
 from kvlift.core.places import NOWHERE, PAGE, PLACE
+from kvlift.core.tenants import TENANT_BYTES
 from kvlift.eviction import EvictionOrder, PrefixTTLs
-from kvlift.store.entries import CHUNK_INFO, RUN, ChunkPin, StoreLease, chunk_of, pages_of, runs_of
+from kvlift.store.entries import CHUNK_INFO, RUN, ChunkPin, IsErased, StoreLease, chunk_of, pages_of, runs_of
 from kvlift.store.nodes import NumaAllocator
 from kvlift.store.zeroer import PageZeroer
 from kvlift.tiers.allocator import Run, RunAllocator
 from kvlift.tiers.clock import clock as age_clock
-from kvlift.tiers.tier import ChunkInfo, SpaceTally
+from kvlift.tiers.tier import ChunkInfo, ClearScope, SpaceTally
 
 PROMISE_SECONDS = 5.0
 
@@ -73,6 +75,9 @@ class HostIndex:
     def saved_before(self, time: float) -> list[bytes]:
         return [key for key, entry in self._entries.items() if chunk_of(entry).saved_at < time]
 
+    def keys_in(self, scope: ClearScope) -> list[bytes]:
+        return [key for key, entry in self._entries.items() if scope.covers(key, entry[-TENANT_BYTES:])]
+
     def victims(self) -> Iterator[bytes]:
         """All keys, the next to be evicted first."""
         return self._order.victims()
@@ -114,8 +119,18 @@ class HostIndex:
         lease.entries += entries
         return b"".join([entry[: PLACE.size] for entry in found])
 
-    def reserve(self, lease: StoreLease, keys: Sequence[bytes], sizes: Sequence[int], kv_bytes: int) -> bytes:
-        """Add room for new chunks to `lease`. Return the places of as many leading chunks as room can be made for."""
+    def reserve(
+        self,
+        lease: StoreLease,
+        keys: Sequence[bytes],
+        sizes: Sequence[int],
+        kv_bytes: int,
+        contexts: Sequence[RequestContext] = (),
+    ) -> bytes:
+        """Add room for new chunks to `lease`. Return the places of as many leading chunks as room can be made for.
+
+        Each chunk has the context of the request that computed it, or none has one.
+        """
         self._expire_promises()
         page_counts = [(size + PAGE - 1) // PAGE for size in sizes]
         if not page_counts or max(page_counts) > self.capacity_pages:
@@ -124,8 +139,8 @@ class HostIndex:
         self._evict(sum(page_counts) - self._allocator.free_pages)
         places: list[bytes] = []
         now = age_clock.now()
-        for key, num_pages in zip(keys, page_counts, strict=True):
-            entry = self._allocate(ChunkInfo(num_pages, kv_bytes, now))
+        for key, num_pages, context in zip(keys, page_counts, contexts or [NO_REQUEST] * len(keys), strict=True):
+            entry = self._allocate(ChunkInfo(num_pages, kv_bytes, now, context.tenant))
             if not entry:
                 break
             places.append(entry[: PLACE.size])
@@ -133,12 +148,23 @@ class HostIndex:
         lease.reserved_sizes += sizes[: len(places)]
         return b"".join(places)
 
+    def cancel_reservation(self, lease: StoreLease, entry: bytes) -> None:
+        """The chunk won't be stored, and whatever its client writes is zeroed when the lease ends."""
+        lease.cancelled.add(entry)
+        self.zero_when_free.add(entry)
+
+    def cancel_reservations(self, is_erased: IsErased) -> None:
+        for lease in self._leases:
+            for key, entry in lease.reserved:
+                if is_erased(key, chunk_of(entry).tenant):
+                    self.cancel_reservation(lease, entry)
+
     def release(self, lease: StoreLease, commit: bool, goes_on: bool = False) -> None:
         """End a lease, or with `goes_on` a part that was taken from one. `commit` stores its reserved chunks."""
         named_keys = set(lease.keys)
         for key, entry in lease.reserved:
             # Of two clients that wrote one chunk, the first to finish wins.
-            if commit and key in named_keys and key not in self._entries:
+            if commit and key in named_keys and key not in self._entries and entry not in lease.cancelled:
                 self._insert(key, entry)
                 self.zero_when_free.discard(entry)
             else:
@@ -200,7 +226,7 @@ class HostIndex:
         entry = self._entries.pop(key)
         self._order.forget(key)
         self._on_discard(key)
-        num_pages, kv_bytes, _ = CHUNK_INFO.unpack_from(entry, PLACE.size)
+        num_pages, kv_bytes, _, _ = CHUNK_INFO.unpack_from(entry, PLACE.size)
         self._kv_bytes -= kv_bytes
         self.tally.remove(key, num_pages)
         if entry in self._ref_counts:
@@ -248,7 +274,7 @@ class HostIndex:
 
     def _insert(self, key: bytes, entry: bytes) -> None:
         self._entries[key] = entry
-        num_pages, kv_bytes, _ = CHUNK_INFO.unpack_from(entry, PLACE.size)
+        num_pages, kv_bytes, _, _ = CHUNK_INFO.unpack_from(entry, PLACE.size)
         self._kv_bytes += kv_bytes
         self.tally.add(key, num_pages)
 

@@ -1,30 +1,52 @@
-"""Finding out which tier has a chunk. Only a tier that hosts share, the cluster, has to be asked."""
+"""Finding out which tier has a chunk. Only the tiers that hosts share have to be asked."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 from kvlift.core.context import RequestContext
 from kvlift.core.tiers import ABSENT, TIER_FLAGS
 from kvlift.store.index import HostIndex
 from kvlift.store.prefetcher import Prefetcher
 from kvlift.tiers.executor import SharedTierExecutor, TierExecutor
+from kvlift.tiers.tier import LookupQuery
 
 
 class TierLookup:
-    def __init__(
-        self,
-        index: HostIndex,
-        prefetcher: Prefetcher,
-        executors: Sequence[TierExecutor],
-        shared_executor: SharedTierExecutor | None,
-    ) -> None:
-        """`executors` are those of all lower tiers, the fastest first. `shared_executor` is one of them."""
-        self.has_shared_tier = shared_executor is not None
+    def __init__(self, index: HostIndex, prefetcher: Prefetcher, executors: Sequence[TierExecutor]) -> None:
+        """`executors` are those of all lower tiers, the fastest first."""
         self._index = index
         self._prefetcher = prefetcher
         self._executors = executors
-        self._shared_executor = shared_executor
+        self._shared_executors = [executor for executor in executors if isinstance(executor, SharedTierExecutor)]
 
-    def tier_flags(self, keys: Sequence[bytes]) -> bytes:
+    def start(
+        self,
+        keys: Sequence[bytes],
+        lookback_chunks: Sequence[int],
+        context: RequestContext,
+        on_answer: Callable[[bytes], object],
+    ) -> bytes | None:
+        """Return the `tier_flags`. If a shared tier has to be asked first, return None, and call `on_answer` later."""
+        missing_positions = self._not_on_this_host(keys) if self._shared_executors else ()
+        if not missing_positions:
+            return self.tier_flags(keys)
+        query = LookupQuery(keys, missing_positions, lookback_chunks, context)
+        too_slow = [executor for executor in self._shared_executors if not executor.tier.is_worth_asking(query)]
+        awaited: set[SharedTierExecutor] = set()
+
+        def after_answer(executor: SharedTierExecutor) -> None:
+            awaited.remove(executor)
+            if not awaited:
+                on_answer(self.tier_flags(keys, too_slow))
+
+        for executor in self._shared_executors:
+            if executor not in too_slow and executor.find(query, partial(after_answer, executor)):
+                awaited.add(executor)
+        if awaited:
+            return None
+        return self.tier_flags(keys, too_slow)
+
+    def tier_flags(self, keys: Sequence[bytes], left_out: Collection[TierExecutor] = ()) -> bytes:
         """For each key: the flag of the fastest tier that is known to have its chunk, or `ABSENT`.
 
         A prefetched chunk keeps the flag of the tier that it came from, until it has been loaded.
@@ -37,7 +59,7 @@ class TierLookup:
         for executor in self._executors:
             if ABSENT not in flags:
                 break
-            if not executor.serves_lookups:
+            if not executor.serves_lookups or executor in left_out:
                 continue
             tier_keys = executor.tier.keys
             tier_flag = TIER_FLAGS[executor.tier.name]
@@ -45,12 +67,6 @@ class TierLookup:
                 if not flags[position] and key in tier_keys:
                     flags[position] = tier_flag
         return bytes(flags)
-
-    def ask_shared_tier(self, keys: Sequence[bytes], context: RequestContext, on_answer: Callable[[], object]) -> bool:
-        """Ask about the chunks that this host lacks. If it returns True, `tier_flags` should wait for `on_answer`."""
-        if not self._shared_executor:
-            return False
-        return self._shared_executor.find(self._not_on_this_host(keys), context, on_answer)
 
     def prefetched_among(self, keys: Sequence[bytes]) -> dict[int, int]:
         """For each chunk that was prefetched and not yet loaded: its position, and the flag of its tier."""
@@ -63,20 +79,22 @@ class TierLookup:
         """Whether the first of a load's chunks, which is not in host memory, is worth waiting for."""
         if self._prefetcher.is_coming(keys[0]):
             return True
-        if not self._shared_executor:
+        if not self._shared_executors:
             return False
         # The load's lookup may be long past, and did not ask about chunks that have left this host since.
-        absent_keys = self._not_on_this_host(keys)
+        absent_keys = [keys[position] for position in self._not_on_this_host(keys)]
         if not absent_keys or absent_keys[0] != keys[0]:
             # A disk's pause ends by the clock, so the first chunk may have come within reach just now.
             return True
-        return self._shared_executor.inquire(absent_keys, context)
+        answers_to_come = [executor.inquire(absent_keys, context) for executor in self._shared_executors]
+        return any(answers_to_come)
 
-    def _not_on_this_host(self, keys: Sequence[bytes]) -> list[bytes]:
+    def _not_on_this_host(self, keys: Sequence[bytes]) -> list[int]:
+        """Their positions among `keys`."""
         host_keys = self._index.keys
-        absent_keys = [key for key in keys if key not in host_keys]
+        positions = [position for position, key in enumerate(keys) if key not in host_keys]
         for executor in self._executors:
-            if executor is not self._shared_executor and executor.is_readable:
+            if executor not in self._shared_executors and executor.is_readable:
                 tier_keys = executor.tier.keys
-                absent_keys = [key for key in absent_keys if key not in tier_keys]
-        return absent_keys
+                positions = [position for position in positions if keys[position] not in tier_keys]
+        return positions

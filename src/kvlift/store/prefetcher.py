@@ -5,13 +5,14 @@ only reads that end by themselves, and chunks that are evicted like any other.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from kvlift.core.context import RequestContext
 from kvlift.core.places import PAGE
+from kvlift.core.tenants import UNKNOWN_TENANT
 from kvlift.store.activity import ActivityCounters
-from kvlift.store.entries import ChunkPin
+from kvlift.store.entries import ChunkPin, IsErased
 from kvlift.store.index import HostIndex
 from kvlift.tiers import checksum
 from kvlift.tiers.executor import TierExecutor
@@ -48,12 +49,12 @@ class Prefetcher:
         """Whether the chunk is being read, or can be."""
         return key in self._reading or bool(self._executor_with(key))
 
-    def prefetch(self, keys: Iterable[bytes], context: RequestContext, for_load: bool) -> None:
+    def prefetch(self, keys: Sequence[bytes], context: RequestContext, for_load: bool) -> None:
         """Start to read the first window of these chunks, for a load that waits or else after a lookup."""
         # Lookups can fill only half of what may be read at once, so they never keep a load waiting.
         max_reading_pages = 2 * self.window_pages if for_load else self.window_pages
         pages_ahead = 0
-        for key in keys:
+        for position, key in enumerate(keys):
             if key in self._index.keys:
                 if key in self.source_tiers:
                     pages_ahead += self._index.describe(key).num_pages
@@ -64,8 +65,14 @@ class Prefetcher:
                 if not executor:
                     return
                 chunk = executor.tier.describe(key)
-                if not chunk.num_pages or not executor.reads.has_room:
+                if not chunk.num_pages:
+                    executor.measure(keys[position:], context)
                     return
+                if not executor.reads.has_room:
+                    return
+                if chunk.tenant == UNKNOWN_TENANT:
+                    # Only a request with the chunk's salt can have its key.
+                    chunk = chunk._replace(tenant=context.tenant)
                 fits_window = pages_ahead + chunk.num_pages <= self.window_pages
                 fits_reads = self.reading_pages + chunk.num_pages <= max_reading_pages
                 is_waited_for = for_load and not pages_ahead
@@ -77,9 +84,9 @@ class Prefetcher:
                 self._start_read(executor, pin, context)
             pages_ahead += pin.chunk.num_pages
 
-    def cancel(self, is_erased: Callable[[bytes], bool]) -> None:
+    def cancel(self, is_erased: IsErased) -> None:
         """Have the reads of erased chunks ignored when they end."""
-        self._reading = {key: pin for key, pin in self._reading.items() if not is_erased(key)}
+        self._reading = {key: pin for key, pin in self._reading.items() if not is_erased(key, pin.chunk.tenant)}
 
     def _executor_with(self, key: bytes) -> TierExecutor | None:
         for executor in self._executors:
@@ -113,7 +120,7 @@ class Prefetcher:
             if isinstance(error, ChunkDamaged):
                 self.damaged_chunks[tier.name] += 1
             # A chunk gets one try. The next save of its prefix brings a new copy.
-            tier.erase([pin.key])
+            tier.erase([pin.key], pin.chunk.tenant)
 
 
 def _read_and_verify(read: Callable[[], object], views: Views, key: bytes) -> None:

@@ -48,7 +48,7 @@ class StoreServer:
         self._tiering = TieringManager(
             arena,
             local_tiers=tiers,
-            shared_tier=config.join_cluster(self._arena_fd, arena),
+            shared_tiers=config.open_shared_tiers(self._arena_fd, arena),
             write_policies=config.write_policies,
             max_age=config.max_age,
             eviction=config.eviction,
@@ -106,7 +106,7 @@ class StoreServer:
     def _shut_down(self) -> bool:
         for client in self._clients:
             # Their leases stay, since their copies may go on.
-            if not client.awaits_reply:
+            if client.sock in self._selector.get_map():
                 self._selector.unregister(client.sock)
             client.sock.close()
         self._clients.clear()
@@ -143,7 +143,7 @@ class StoreServer:
         if self._tiering.tick_seconds:
             self._tiering.poll()
         while due_replies:
-            self._send_deferred(due_replies.pop())
+            self._send_deferred(due_replies.pop(0))
 
     def _sleep_seconds(self) -> float:
         has_work = self._handler.due_replies or self._tiering.index.zeroer.num_due_blocks
@@ -205,21 +205,30 @@ class StoreServer:
         except (OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError, ProtocolViolation):
             self._hang_up(client)
             return
-        if client.awaits_reply:
-            self._selector.unregister(client.sock)
-        elif client.outbox or not client.requests_left:
-            # A socket is writable at once, so a client whose inbox holds more requests gets its next turn too.
-            self._selector.modify(client.sock, selectors.EVENT_WRITE, client)
+        self._watch(client)
+
+    def _watch(self, client: ClientConnection) -> None:
+        """Have the selector wake the store for the client's next turn."""
+        is_registered = client.sock in self._selector.get_map()
+        if client.awaits_replies and not client.outbox:
+            if is_registered:
+                self._selector.unregister(client.sock)
+            return
+        # A socket is writable at once, so a client whose inbox holds more requests gets its next turn too.
+        has_work = client.outbox or not client.requests_left
+        events = selectors.EVENT_WRITE if has_work else selectors.EVENT_READ
+        if is_registered:
+            self._selector.modify(client.sock, events, client)
         else:
-            self._selector.modify(client.sock, selectors.EVENT_READ, client)
+            self._selector.register(client.sock, events, client)
 
     def _send_deferred(self, deferred: DeferredReply) -> None:
         client = deferred.client
-        if client not in self._clients:
+        if client not in self._clients or client.is_hung_up:
             return
-        client.awaits_reply = False
-        client.outbox = memoryview(protocol.frame(deferred.make_reply()))
-        self._selector.register(client.sock, selectors.EVENT_WRITE, client)
+        deferred.queued.value = deferred.make_reply()
+        client.dequeue_replies()
+        self._watch(client)
 
     def _hang_up(self, client: ClientConnection) -> None:
         client.hang_up()

@@ -10,7 +10,7 @@ from typing import Literal
 from kvlift.config import DiskWrites
 from kvlift.core.places import PAGE
 from kvlift.store.activity import ActivityCounters
-from kvlift.store.entries import ChunkPin
+from kvlift.store.entries import ChunkPin, IsErased
 from kvlift.store.index import HostIndex
 from kvlift.tiers import checksum
 from kvlift.tiers.executor import TierExecutor
@@ -109,9 +109,9 @@ class TierWriter:
         """Call `on_done` once all that has been offered so far is written or given up."""
         self._batches.append(_WriteBatch((), on_done=on_done))
 
-    def cancel(self, is_erased: Callable[[bytes], bool]) -> None:
+    def cancel(self, is_erased: IsErased) -> None:
         """Keep erased chunks from reaching a tier. Writes that are under way count as failed when they end."""
-        self._pending = {key: pin for key, pin in self._pending.items() if not is_erased(key)}
+        self._pending = {key: pin for key, pin in self._pending.items() if not is_erased(key, pin.chunk.tenant)}
 
     def poll(self) -> None:
         """Start as many writes as the tiers take, and end the batches that are written."""

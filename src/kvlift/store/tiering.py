@@ -38,7 +38,7 @@ class TieringManager:
         self,
         arena: memoryview,
         local_tiers: Sequence[LocalTier],
-        shared_tier: SharedTier | None,
+        shared_tiers: Sequence[SharedTier],
         write_policies: Mapping[str, WritePolicy],
         max_age: float | None,
         eviction: Eviction,
@@ -57,10 +57,7 @@ class TieringManager:
 
         self.executors = [TierExecutor(tier, wake) for tier in local_tiers]
         """One for each lower tier, the fastest first."""
-        shared_executor = None
-        if shared_tier:
-            shared_executor = SharedTierExecutor(shared_tier, wake)
-            self.executors.append(shared_executor)
+        self.executors += [SharedTierExecutor(tier, wake) for tier in shared_tiers]
         self._logged_problems = {executor: executor.tier.problem for executor in self.executors}
 
         self.writers: dict[str, TierWriter] = {}
@@ -75,11 +72,11 @@ class TieringManager:
             self.index.must_wait_for = self._is_being_written_back
 
         self.prefetcher = Prefetcher(self.executors, self.index, self._views_of, self.activity)
-        self.lookup = TierLookup(self.index, self.prefetcher, self.executors, shared_executor)
+        self.lookup = TierLookup(self.index, self.prefetcher, self.executors)
         self.flushes = FlushTracker(self.writers.values())
         self.names = NameRegistry(local_tiers, self._spaces_with_chunks)
         self.eraser = ChunkEraser(
-            self.index, local_tiers, shared_tier, self.prefetcher, self.writers.values(), self.names, max_age
+            self.index, local_tiers, shared_tiers, self.prefetcher, self.writers.values(), self.names, max_age
         )
         eviction_manager = EvictionManager(self.index, local_tiers, self.writers, eviction, trace)
         self._uses = UseTracker(time.monotonic, eviction_manager.on_use)

@@ -11,7 +11,7 @@ from kvlift.tiers.tier import ChunkDamaged, Views
 _NUM_LAYERS = slice(8, 12)
 _SIZE = slice(12, 16)
 _CHECKSUM = slice(16, 32)
-_KEY = slice(32, 64)
+KEY_FIELD = slice(32, 64)
 _LAYER_SHAPE = struct.Struct("<4xIIIH22x")
 _MAX_HEADER_BYTES = 1 << 16
 MAX_KV_BYTES = (1 << 32) - 1
@@ -28,7 +28,7 @@ def seal(views: Views) -> None:
 
 
 def verify(views: Views, key: bytes) -> None:
-    if views[0][_KEY] != key or views[0][_CHECKSUM] != _checksum(views):
+    if views[0][KEY_FIELD] != key or views[0][_CHECKSUM] != _checksum(views):
         raise ChunkDamaged
 
 
@@ -36,18 +36,18 @@ def rekey(views: Views, stored_key: bytes, key: bytes) -> None:
     """Check a chunk that was read under a former key, and make it a sealed chunk of `key`."""
     if stored_key != key:
         verify(views, stored_key)
-        views[0][_KEY] = key
+        views[0][KEY_FIELD] = key
         views[0][_CHECKSUM] = _checksum(views)
 
 
 def kv_bytes(views: Views) -> int:
     """The size on the device, or 0 if the header can't be right: a checksum is made for whatever a client wrote."""
     num_layers = int.from_bytes(views[0][_NUM_LAYERS], "little")
-    header_end = _KEY.stop + _LAYER_SHAPE.size * num_layers
+    header_end = KEY_FIELD.stop + _LAYER_SHAPE.size * num_layers
     if header_end > min(_MAX_HEADER_BYTES, sum(map(len, views))):
         return 0
     header = b"".join(view[:header_end] for view in views)
-    shapes = _LAYER_SHAPE.iter_unpack(header[_KEY.stop : header_end])
+    shapes = _LAYER_SHAPE.iter_unpack(header[KEY_FIELD.stop : header_end])
     size: int = sum(map(prod, shapes))
     if size > MAX_KV_BYTES:
         return 0

@@ -7,7 +7,7 @@ from functools import partial
 
 from kvlift.core.context import RequestContext
 from kvlift.tiers.operation_queue import OperationCancelled, OperationQueue
-from kvlift.tiers.tier import SharedTier, Tier, UpkeepUnfinished
+from kvlift.tiers.tier import LookupQuery, SharedTier, Tier, UpkeepUnfinished
 
 DEADLINE_SECONDS = 10.0
 """For one read or write."""
@@ -20,7 +20,7 @@ INQUIRY_SECONDS = 2 * DEADLINE_SECONDS
 MAX_READS = 256
 MAX_WRITES_PER_THREAD = 4
 MAX_LOOKUPS = 256
-LOOKUP_THREADS = 4
+MEASURE_THREADS = 2
 
 SyncCallback = Callable[[bool], object]
 
@@ -61,6 +61,9 @@ class TierExecutor:
         problems = [queue.problem for queue in self._queues]
         return [problem for problem in problems if problem]
 
+    def measure(self, keys: Sequence[bytes], context: RequestContext) -> None:
+        """Have the tier find out the sizes of the chunks that a load needs next. A local tier knows them."""
+
     def sync(self, on_synced: SyncCallback) -> None:
         """Make all that has been written and erased durable. `on_synced` is told whether that worked."""
         self._sync_callbacks.append(on_synced)
@@ -99,24 +102,34 @@ class SharedTierExecutor(TierExecutor):
     def __init__(self, tier: SharedTier, wake: Callable[[], object]) -> None:
         super().__init__(tier, wake)
         title = f"{tier.name} lookups"
-        self._lookups = OperationQueue(title, LOOKUP_THREADS, MAX_LOOKUPS, LOOKUP_DEADLINE_SECONDS, wake)
-        self._queues.append(self._lookups)
+        self._lookups = OperationQueue(title, tier.num_lookup_threads, MAX_LOOKUPS, LOOKUP_DEADLINE_SECONDS, wake)
+        self._sizes = OperationQueue(f"{tier.name} size checks", MEASURE_THREADS, MAX_LOOKUPS, DEADLINE_SECONDS, wake)
+        self._queues += [self._lookups, self._sizes]
         self._inquired_at: OrderedDict[bytes, float] = OrderedDict()
         """By the first key of each recent `inquire`, the oldest first."""
         self._unanswered: set[bytes] = set()
 
     @property
+    def is_readable(self) -> bool:
+        return super().is_readable and self._sizes.is_working
+
+    @property
     def serves_lookups(self) -> bool:
         return self.is_readable and self._lookups.is_working
 
-    def find(self, keys: Sequence[bytes], context: RequestContext, on_answer: Callable[[], object]) -> bool:
-        """Ask about these chunks, and call `on_answer` by the deadline. False if there is nothing to wait for."""
+    def measure(self, keys: Sequence[bytes], context: RequestContext) -> None:
+        operation = self.tier.measure(keys) if self._sizes.has_room else None
+        if operation:
+            self._sizes.submit(operation, lambda _: None, context=context)
+
+    def find(self, query: LookupQuery, on_answer: Callable[[], object]) -> bool:
+        """Ask about the missing chunks, and call `on_answer` by the deadline. False if there is nothing to wait for."""
         if not self._can_ask:
             return False
-        operation = self.tier.find(keys)
+        operation = self.tier.find(query)
         if not operation:
             return False
-        self._lookups.submit(operation, lambda _: on_answer(), context=context)
+        self._lookups.submit(operation, lambda _: on_answer(), context=query.context)
         return True
 
     def inquire(self, keys: Sequence[bytes], context: RequestContext) -> bool:
@@ -130,7 +143,7 @@ class SharedTierExecutor(TierExecutor):
         if not self._can_ask:
             # A brief stall of the master pauses lookups. The load waits that out, within its own deadline.
             return self.is_readable
-        operation = self.tier.find(keys)
+        operation = self.tier.find(LookupQuery(keys, range(len(keys)), [0], context))
         if not operation:
             return False
         self._lookups.submit(operation, partial(self._after_inquiry, first_key), context=context)

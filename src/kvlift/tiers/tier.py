@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from kvlift.core.context import RequestContext
 from kvlift.core.keys import SPACE_BYTES
+from kvlift.core.tenants import UNKNOWN_TENANT
 from kvlift.eviction import PrefixTTLs
 
 Views = Sequence[memoryview]
@@ -24,6 +25,36 @@ class ChunkInfo(NamedTuple):
     """Its size on the device. 0 if only the chunk's header can tell."""
     saved_at: float
     """When its KV was saved, in seconds since 1970 by `AgeClock`."""
+    tenant: bytes = UNKNOWN_TENANT
+
+
+class LookupQuery(NamedTuple):
+    """A lookup, as a shared tier gets it."""
+
+    keys: Sequence[bytes]
+    """All of the prefix: chunk by chunk, with one for each shard."""
+    missing_positions: Sequence[int]
+    """Among `keys`, of the chunks that this host lacks."""
+    lookback_chunks: Sequence[int]
+    """For each shard: how many chunks before a hit's end it needs, or 0 if it needs them all."""
+    context: RequestContext
+
+    @property
+    def missing_keys(self) -> list[bytes]:
+        return [self.keys[position] for position in self.missing_positions]
+
+
+class ClearScope(NamedTuple):
+    """What a clear erases: the chunks that are in one of `spaces` and of one of `tenants`. None stands for any."""
+
+    spaces: frozenset[bytes] | None = None
+    tenants: frozenset[bytes] | None = None
+    models: frozenset[str] = frozenset()
+    """The names that `spaces` were found by. A shared tier may know more spaces of those models."""
+
+    def covers(self, key: bytes, tenant: bytes) -> bool:
+        is_in_spaces = self.spaces is None or key[:SPACE_BYTES] in self.spaces
+        return is_in_spaces and (self.tenants is None or tenant in self.tenants)
 
 
 class TierOperation(NamedTuple):
@@ -91,6 +122,8 @@ class Tier(Protocol):
     """Tiers of one name, such as several drives, divide the chunks between them."""
     num_threads: int
     """How many reads, and how many writes, to run at once."""
+    on_change: Callable[[bytes, bool], object]
+    """The store sets it. The tier calls it with a key and whether it holds that chunk, whenever it learns so anew."""
 
     @property
     def capacity_pages(self) -> int:
@@ -117,8 +150,8 @@ class Tier(Protocol):
     def write(self, key: bytes, chunk: ChunkInfo, views: Views) -> TierOperation | None:
         """None if there is no room before writes or erasures have ended. On success, the key is among `keys`."""
 
-    def erase(self, keys: Sequence[bytes]) -> None:
-        """Forget these chunks at once, and destroy their bytes by the next upkeep."""
+    def erase(self, keys: Sequence[bytes], tenant: bytes = UNKNOWN_TENANT) -> None:
+        """Forget these chunks at once, and destroy their bytes by the next upkeep. A shared tier needs the `tenant`."""
 
     @property
     def is_erasing(self) -> bool:
@@ -162,6 +195,8 @@ class LocalTier(Tier, Protocol):
     def saved_outside(self, earliest: float, latest: float) -> list[bytes]:
         """The keys of the chunks that were saved before `earliest` or after `latest`."""
 
+    def keys_in(self, scope: ClearScope) -> list[bytes]: ...
+
     def scrub(self) -> None:
         """Destroy, by the next upkeep, whatever is left of chunks that the tier no longer has."""
 
@@ -169,8 +204,21 @@ class LocalTier(Tier, Protocol):
 class SharedTier(Tier, Protocol):
     """A tier that other hosts fill too."""
 
-    def find(self, keys: Sequence[bytes]) -> TierOperation | None:
-        """Bring `keys` up to date for these chunks. None if it is already."""
+    num_lookup_threads: int
+    num_unknown_tenant: int | None
+    """The result of `count_unknown_tenant`. None if that has failed, or if the tier can't count."""
 
-    def wipe(self, spaces: Collection[bytes] | None) -> None:
-        """Erase all chunks that any host has saved in these spaces, or with None in any space."""
+    def is_worth_asking(self, query: LookupQuery) -> bool:
+        """False if the engine would compute the missing chunks sooner than this tier would deliver them."""
+
+    def find(self, query: LookupQuery) -> TierOperation | None:
+        """Bring `keys` up to date for the missing chunks. None if it is already."""
+
+    def measure(self, keys: Sequence[bytes]) -> TierOperation | None:
+        """Find out the sizes of some chunks that a load needs next. None if that is under way."""
+
+    def wipe(self, scope: ClearScope) -> None:
+        """Erase all such chunks, whichever host has saved them."""
+
+    def count_unknown_tenant(self, scope: ClearScope) -> None:
+        """Count, by the next durable upkeep, the chunks in the scope's spaces whose tenant isn't known."""

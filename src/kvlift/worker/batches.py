@@ -1,10 +1,13 @@
 """Cutting a load or a save into parts, so that its first chunks cross the link while the rest is prepared."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from kvlift.core.context import RequestContext
 from kvlift.core.keys import MAX_KEYS
 from kvlift.transfer.mover import ChunkBatch
+
+T = TypeVar("T")
 
 
 class KeyedBatch(NamedTuple):
@@ -12,10 +15,12 @@ class KeyedBatch(NamedTuple):
 
     batch: ChunkBatch
     keys: list[bytes]
+    contexts: list[RequestContext] | None = None
+    """One for each chunk, if they are of several requests."""
 
     def select(self, indices: slice | list[int]) -> "KeyedBatch":
-        keys = self.keys[indices] if isinstance(indices, slice) else [self.keys[index] for index in indices]
-        return KeyedBatch(select_chunks(self.batch, indices), keys)
+        contexts = self.contexts and _items_at(self.contexts, indices)
+        return KeyedBatch(select_chunks(self.batch, indices), _items_at(self.keys, indices), contexts)
 
 
 def select_chunks(batch: ChunkBatch, indices: slice | list[int]) -> ChunkBatch:
@@ -31,3 +36,9 @@ def growing_parts(num_chunks: int, first_chunks: float, growth: float, max_chunk
         yield range(start, stop)
         start = stop
         size = min(size * growth, max_chunks)
+
+
+def _items_at(items: list[T], indices: slice | list[int]) -> list[T]:
+    if isinstance(indices, slice):
+        return items[indices]
+    return [items[index] for index in indices]

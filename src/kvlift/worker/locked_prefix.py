@@ -76,7 +76,8 @@ class LockedPrefix:
 
         So many ranks do this for one request, and may fill half of the arena between them.
         """
-        tier_flags = self._store.client.lookup(self.prefix.keys(num_chunks), self._context)
+        keys = self.prefix.keys(num_chunks)
+        tier_flags = self._store.client.lookup(keys, self._context, lookback_chunks=self.prefix.lookback_chunks)
         lengths = valid_hit_lengths(self.prefix, tier_flags)
         num_fitting = bisect_right(lengths, len(self._store.arena) // (2 * num_ranks), key=self._max_bytes)
         needed = self.prefix.needed_positions(lengths[num_fitting - 1]) if num_fitting else ()

@@ -103,8 +103,9 @@ class PrefixLoad:
 
     def _look_up(self) -> int:
         """Ask the store what all its tiers have, and return the length of the hit."""
+        keys = self._prefix.keys(self._num_chunks)
         with self._session.use() as client:
-            tier_flags = client.lookup(self._prefix.keys(self._num_chunks), self._context)
+            tier_flags = client.lookup(keys, self._context, lookback_chunks=self._prefix.lookback_chunks)
         # What has been copied counts, even if the store has dropped it since.
         self._stored = bytearray(map(max, tier_flags, self._copied)) if any(self._copied) else bytearray(tier_flags)
         return match_prefix(self._prefix, self._stored, has_block=self._has_block).num_chunks

@@ -155,7 +155,7 @@ class ChunkWriter:
         format = keyed.batch.format
         self._client.prepare(len(keyed.keys) * format.min_size[self._pack])
         staged = self._mover.stage(keyed.batch, keyed.keys, self._pack, self._fence, self._prepare_next_batch)
-        room = self._reserve(keyed.keys, staged.layout, format.kv_bytes)
+        room = self._reserve(keyed, staged.layout)
         num_written = len(room.places)
         if num_written:
             self._last_transfer = staged.write(room.places)
@@ -167,13 +167,15 @@ class ChunkWriter:
             self._num_bytes += num_written * format.kv_bytes
         return num_written, room.spills
 
-    def _reserve(self, keys: list[bytes], layout: SaveLayout, kv_bytes: int) -> ReservedRoom:
+    def _reserve(self, keyed: KeyedBatch, layout: SaveLayout) -> ReservedRoom:
         """Get room for as many of the chunks as there is, or will be once other copies have ended."""
         places: list[Place] = []
+        keys = keyed.keys
+        kv_bytes = keyed.batch.format.kv_bytes
         while True:
-            room = self._lease.reserve(
-                keys[len(places) :], layout.sizes[len(places) :], kv_bytes, layout.headers_and_offsets
-            )
+            rest = slice(len(places), None)
+            contexts = keyed.contexts and keyed.contexts[rest]
+            room = self._lease.reserve(keys[rest], layout.sizes[rest], kv_bytes, layout.headers_and_offsets, contexts)
             places += room.places
             # In a store that spills, the way to more room is to commit what this lease holds.
             should_commit = room.spills and (self._lease_holds_room or places)

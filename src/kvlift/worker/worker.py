@@ -32,7 +32,7 @@ from kvlift.worker.shards import DeviceShard
 
 ENGINE_FLUSH_SECONDS = 3.0
 """An engine that is told to stop is soon killed. Its store finishes the writes by itself."""
-_STORE_SETTINGS = ("disk_path", "max_age", "cluster_master", "trace_path")
+_STORE_SETTINGS = ("disk_path", "max_age", "cluster_master", "object_url", "encryption_key_file", "trace_path")
 
 log = logging.getLogger("kvlift")
 
@@ -128,7 +128,8 @@ class OffloadWorker:
         """Find the longest hit in any tier. The store keeps it for a few seconds, and starts to prefetch it."""
         self.metrics.record("lookups", 1)
         with suppress(StoreDown), self._session.use() as client:
-            match = match_prefix(prefix, client.lookup(prefix.keys(num_chunks), context, spin))
+            tier_flags = client.lookup(prefix.keys(num_chunks), context, spin, prefix.lookback_chunks)
+            match = match_prefix(prefix, tier_flags)
             if match.num_chunks:
                 client.promise(prefix.needed_keys(match.num_chunks), context)
             return match

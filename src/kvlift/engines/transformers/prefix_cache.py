@@ -11,7 +11,9 @@ from torch import Tensor
 from transformers import DynamicCache, LogitsProcessorList
 
 from kvlift.cache import Cache, Loaded, Saved
+from kvlift.core.context import NO_REQUEST, RequestContext
 from kvlift.core.namespaces import EngineIdentity
+from kvlift.core.tenants import tenant_of
 from kvlift.engines.transformers import patches
 from kvlift.engines.transformers.batch import fill_rows, make_padded_batch
 from kvlift.engines.transformers.calls import GenerateCall, parse_call
@@ -57,6 +59,8 @@ class _LiveModelCache(Cache):
 
     def __init__(self, kv: PagedKV, model: str, identity: EngineIdentity, /, **settings: object) -> None:
         self._identity = identity
+        self.call_context = NO_REQUEST
+        """Of the `generate` that is under way. Its tenant is the caller's salt, which is only a part of ours."""
         self._has_announced_new_weights = False
         super().__init__(kv, model=model, **settings)
 
@@ -71,6 +75,9 @@ class _LiveModelCache(Cache):
 
     def count_uncached(self, num_tokens: int) -> None:
         self._hit_counter.count_uncached(num_tokens)
+
+    def _context(self, salt: str | None) -> RequestContext:
+        return self.call_context
 
 
 class PrefixCache:
@@ -137,6 +144,7 @@ class PrefixCache:
                 return self._generate_uncached(inputs, arguments)
 
             self._cache.set_identity(self._identity.engine_identity)
+            self._cache.call_context = RequestContext.for_request("", tenant_of(salt))
             patches.reset_rope_deltas(self._model)
             # Transformers skips the cached tokens only when the mask is as long as the prompt.
             arguments["attention_mask"] = call.attention_mask

@@ -78,7 +78,8 @@ class JobRunner:
             if shard.saves and groups:
                 keys = [shard.space + digest for group in groups for digest in group.digests]
                 block_ids = [block_id for group in groups for block_id in group.block_ids]
-                batches.append(KeyedBatch(_to_batch(shard, block_ids, len(keys)), keys))
+                contexts = [group.context for group in groups for _ in group.digests]
+                batches.append(KeyedBatch(_to_batch(shard, block_ids, len(keys)), keys, contexts))
         if batches:
             self._running[job.job_id] = self.worker.save_chunks(batches, NO_REQUEST, fence)
         else:

@@ -9,7 +9,9 @@ from typing import Any
 
 from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys
 
+from kvlift.core.context import RequestContext
 from kvlift.core.keys import DIGEST_BYTES
+from kvlift.core.tenants import session_of, tenant_of
 from kvlift.engines.vllm.adapters import AdapterTracker
 from kvlift.engines.vllm.events import KVEventPublisher
 from kvlift.engines.vllm.media import first_uuid_offset
@@ -47,10 +49,15 @@ class VllmRequest:
         lookahead_tokens: int,
         prompt_only: bool,
         events: KVEventPublisher | None,
+        chunk_seconds: float,
     ) -> None:
         """A drafter's KV for a token depends on `lookahead_tokens` later ones."""
         self.request = request
         self.keys = keys
+        # vLLM takes an empty salt for none.
+        tenant = tenant_of(request.cache_salt or None)
+        session = session_of(tenant, getattr(request, "session_id", None))
+        self.context = RequestContext.for_request(request.request_id, tenant, session, chunk_seconds)
         self.num_prompt_tokens: int = request.num_prompt_tokens
         self.tokens_by_tier: dict[str, int] = {}
         """Of its latest load."""

@@ -24,6 +24,7 @@ from kvlift.engines.vllm.events import KVEventPublisher
 from kvlift.engines.vllm.identity import ENGINE, to_json_value
 from kvlift.engines.vllm.job_runner import RankInfo
 from kvlift.engines.vllm.messages import HandshakeMetadata, StepMetadata
+from kvlift.engines.vllm.prefill_timer import PrefillTimer
 from kvlift.engines.vllm.request import RequestKeys, VllmRequest
 from kvlift.engines.vllm.weight_updates import WeightTracker
 from kvlift.metrics import MetricValues
@@ -89,6 +90,7 @@ class ConnectorScheduler:
             self._events = KVEventPublisher(groups, shards, kv_cache_manager.block_pool, self.offload.saving)
 
         self._requests: dict[str, VllmRequest] = {}
+        self._prefill_timer = PrefillTimer()
         self._num_resets = 0
         self._store_polled_at = 0.0
         self._counters_reported_at = 0.0
@@ -108,6 +110,7 @@ class ConnectorScheduler:
             self._vllm_config.num_prefill_lookahead_tokens,
             self._settings.offload_prompt_only,
             self._events,
+            self._prefill_timer.rate.seconds_for(self._chunk_tokens),
         )
         self._requests[request.request_id] = tracked
         self.offload.add_request(request.request_id, tracked, tracked.max_hit_tokens)
@@ -143,6 +146,7 @@ class ConnectorScheduler:
         if num_scheduled_tokens:
             self._check_weights()
             self.weights.note_kv(has_media=self._uses_encoder_outputs(num_scheduled_tokens))
+        self._prefill_timer.on_step(self._requests[new.req_id].request for new in scheduler_output.scheduled_new_reqs)
         jobs = self.offload.take_jobs(step_is_empty=not scheduler_output.total_num_scheduled_tokens)
         metadata = StepMetadata(jobs, [])
         if jobs.save:
@@ -162,6 +166,7 @@ class ConnectorScheduler:
         tracked = self._requests.pop(request.request_id, None)
         if tracked is None:
             return
+        self._prefill_timer.on_finish(request)
         self._note_adapter_files(tracked)
         num_processed = min(request.num_computed_tokens - request.num_in_flight_tokens, tracked.max_hit_tokens)
         self.offload.finish_request(

@@ -4,12 +4,13 @@ import ctypes
 import logging
 import time
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 from kvlift.core.context import RequestContext
 from kvlift.core.places import PAGE
+from kvlift.core.tenants import UNKNOWN_TENANT
 from kvlift.tiers import checksum
 from kvlift.tiers.clock import clock
 from kvlift.tiers.cluster import messages as codes
@@ -18,7 +19,16 @@ from kvlift.tiers.cluster.membership import PoolMembership
 from kvlift.tiers.cluster.messages import FAILED, OUTCOMES, UNSIZED, PoolReply, Span, raise_on_error
 from kvlift.tiers.cluster.objects import FoundChunks, PoolObjects
 from kvlift.tiers.cluster.options import ClusterOptions
-from kvlift.tiers.tier import ChunkDamaged, ChunkInfo, ChunkMissing, TierOperation, Views, operation_with_result
+from kvlift.tiers.tier import (
+    ChunkDamaged,
+    ChunkInfo,
+    ChunkMissing,
+    ClearScope,
+    LookupQuery,
+    TierOperation,
+    Views,
+    operation_with_result,
+)
 from kvlift.units import format_size
 
 CHECK_SECONDS = 1.0
@@ -46,6 +56,7 @@ class ClusterTier:
     name = "cluster"
     # An operation only waits for the Mooncake process, which makes its batches from those that wait together.
     num_threads = 64
+    num_lookup_threads = 4
 
     def __init__(self, options: ClusterOptions, arena_fd: int, arena: memoryview, folders: Sequence[Path] = ()) -> None:
         """Wait for a first try at joining. A pool that is down is tried again; one that can never work raises.
@@ -57,6 +68,8 @@ class ClusterTier:
             log.warning("kvlift: Mooncake is %s", doubt)
         options.check_host(len(arena))
         self.problem: str | None = None
+        self.on_change: Callable[[bytes, bool], object] = lambda _key, _is_stored: None
+        self.num_unknown_tenant: int | None = None
         self._options = options
         self._arena_address = _address_of(arena)
         self._arena_size = len(arena)
@@ -107,16 +120,24 @@ class ClusterTier:
         return gauges
 
     def describe(self, key: bytes) -> ChunkInfo:
-        num_pages = self._known.by_key[key].num_pages
-        if not num_pages:
-            self._known.unsized_keys[key] = None
-        return ChunkInfo(num_pages, 0, clock.now())
+        return ChunkInfo(self._known.by_key[key].num_pages, 0, clock.now())
 
     def touch(self, keys: Sequence[bytes]) -> None:
         self._known.forget_stale()
 
-    def find(self, keys: Sequence[bytes]) -> TierOperation | None:
-        asked_keys = self._known.worth_asking(keys, self._keys_to_erase)
+    def is_worth_asking(self, query: LookupQuery) -> bool:
+        return True
+
+    def measure(self, keys: Sequence[bytes]) -> TierOperation | None:
+        """Upkeep does that."""
+        self._known.unsized_keys[keys[0]] = None
+        return None
+
+    def count_unknown_tenant(self, scope: ClearScope) -> None:
+        self.num_unknown_tenant = None
+
+    def find(self, query: LookupQuery) -> TierOperation | None:
+        asked_keys = self._known.worth_asking(query.missing_keys, self._keys_to_erase)
         if not asked_keys or self._pending_wipes:
             return None
         return operation_with_result(partial(self._objects.find, asked_keys), partial(self._learn, asked_keys))
@@ -167,14 +188,15 @@ class ClusterTier:
 
         return TierOperation(run, end)
 
-    def erase(self, keys: Sequence[bytes]) -> None:
+    def erase(self, keys: Sequence[bytes], tenant: bytes = UNKNOWN_TENANT) -> None:
         for key in keys:
             self._known.forget(key)
             self._keys_to_erase[key] = None
 
-    def wipe(self, spaces: Collection[bytes] | None) -> None:
+    def wipe(self, scope: ClearScope) -> None:
         """A wipe is tried once. Any later, it would take what other hosts have saved since."""
         self._known.by_key.clear()
+        spaces = scope.spaces
         if spaces is None:
             self._pending_wipes.append(None)
         elif spaces:

@@ -4,7 +4,7 @@ A chunk's record is written after its bytes, and cleared some time after it is e
 its bytes, which the chunk's checksum shows, but a chunk that was synced is never lost to a crash.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 
 from kvlift.eviction import EvictionOrder
@@ -38,6 +38,8 @@ class DiskCatalog:
         """
         parsed = parse_records(records)
         self.entries = parsed.entries
+        self.on_change: Callable[[bytes], object] = lambda _: None
+        """It gets the key of each chunk that has been added or removed."""
         self.tally = SpaceTally()
         self.order = EvictionOrder[bytes]()
         self.unsaved_records = dict.fromkeys(parsed.damaged_slots, EMPTY_RECORD)
@@ -132,6 +134,7 @@ class DiskCatalog:
             self.order.touch([key])
         self._set_entry(key, pack_entry(slot, minute, chunk, runs))
         self.tally.add(key, chunk.num_pages)
+        self.on_change(key)
 
     def scrub(self) -> None:
         """Have all free pages destroyed. They may still hold chunks that were evicted, or whose records were lost."""
@@ -223,6 +226,7 @@ class DiskCatalog:
         self.order.forget(key)
         self.tally.remove(key, sum(num_pages for _, num_pages in runs))
         self._clear_slot(entry_slot(entry))
+        self.on_change(key)
         return runs
 
     def _clear_slot(self, slot: int) -> None:

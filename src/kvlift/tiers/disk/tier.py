@@ -1,12 +1,14 @@
 """One folder as a tier. It opens, and opens again after any trouble, as part of its upkeep."""
 
 import time
+import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 from kvlift.core.context import RequestContext
 from kvlift.core.places import PAGE
+from kvlift.core.tenants import UNKNOWN_TENANT
 from kvlift.eviction import PrefixTTLs
 from kvlift.tiers import checksum
 from kvlift.tiers.clock import clock
@@ -17,7 +19,7 @@ from kvlift.tiers.disk.full_drive import FullDrivePolicy
 from kvlift.tiers.disk.opening import FolderOpener, OpenFolder
 from kvlift.tiers.disk.shrinking import FolderShrinker
 from kvlift.tiers.disk.upkeep import UpkeepRound
-from kvlift.tiers.tier import ChunkInfo, SpaceTally, TierFull, TierOperation, Views, operation_with_result
+from kvlift.tiers.tier import ChunkInfo, ClearScope, SpaceTally, TierFull, TierOperation, Views, operation_with_result
 
 CHECK_SECONDS = 1.0
 """An idle folder checks this often that its files are still there, and one that is out of use tries to open."""
@@ -38,6 +40,7 @@ class DiskTier:
         """The other folders of the quota, which take what no longer fits in this one."""
         self.model_names: Mapping[bytes, str] = {}
         self.problem: str | None = None
+        self.on_change: Callable[[bytes, bool], object] = lambda _key, _is_stored: None
         self._folder = folder
         self._opener = FolderOpener(folder, quota, folders_on_drive)
         self._full_drive = FullDrivePolicy(folder)
@@ -106,6 +109,9 @@ class DiskTier:
     def saved_outside(self, earliest: float, latest: float) -> list[bytes]:
         return self._catalog.saved_outside(earliest, latest)
 
+    def keys_in(self, scope: ClearScope) -> list[bytes]:
+        return [key for key in self.keys if scope.covers(key, UNKNOWN_TENANT)]
+
     def touch(self, keys: Sequence[bytes]) -> None:
         self._catalog.touch(self._stored_keys(keys))
 
@@ -173,7 +179,7 @@ class DiskTier:
     def after_sync(self, on_synced: Callable[[bool], object]) -> None:
         self._sync_callbacks.append(on_synced)
 
-    def erase(self, keys: Sequence[bytes]) -> None:
+    def erase(self, keys: Sequence[bytes], tenant: bytes = UNKNOWN_TENANT) -> None:
         self._catalog.erase(keys)
         if self._adopted.records:
             for key in keys:
@@ -212,6 +218,10 @@ class DiskTier:
             return None
         self._saved_since_shrink_step = False
         return self._shrinker.step(self.neighbours, self._adopted)
+
+    def _report_change(self, stored_key: bytes) -> None:
+        key = self._adopted.table.present_key(stored_key)
+        self.on_change(key, key in self.keys)
 
     def _stored_keys(self, keys: Sequence[bytes]) -> Sequence[bytes]:
         if not self._adopted.records:
@@ -296,6 +306,8 @@ class DiskTier:
         self.problem = None
         self._files = opened.files
         self._catalog = opened.catalog
+        # A cycle of references would keep the folder locked after the tier has gone.
+        self._catalog.on_change = partial(DiskTier._report_change, weakref.proxy(self))
         self._adopted = AdoptedKeys(opened.catalog, opened.adoptions)
         self._has_unsaved_names = bool(self.model_names)
         self.model_names = opened.model_names | dict(self.model_names)
