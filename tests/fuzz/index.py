@@ -15,9 +15,9 @@ from kvlift.core.places import MAX_RUNS, PAGE
 from kvlift.errors import ConfigError
 from kvlift.tiers.disk import DiskTier
 from kvlift.tiers.disk.files import DATA_FILE, INDEX_FILE, MODELS_FILE
-from kvlift.tiers.disk.header import HEADER, MAGIC
+from kvlift.tiers.disk.header import HEADER, MAGIC, VERSION
 from kvlift.tiers.disk.opening import OTHER_FILES
-from kvlift.tiers.disk.records import RECORD
+from kvlift.tiers.disk.records import HAS_TENANT, RECORD
 from kvlift.tiers.tier import ChunkInfo
 from tests.fuzz.choices import Choices
 
@@ -30,8 +30,11 @@ def record(choices):
     key = bytes([choices.below(16)]) * 32
     saved_at = choices.one_of([0.0, 1e9, -1.0, 1e308, math.inf, math.nan])
     numbers = [choices.number() % (1 << 32) for _ in range(1 + choices.below(2 * MAX_RUNS + 1))]
-    front = RECORD.pack(key, struct.pack(f"<d{len(numbers)}I", saved_at, *numbers), 0, 0)[:-8]
-    return front + struct.pack("<II", zlib.crc32(front), choices.number() % (1 << 32))
+    front = struct.pack(f"<32sd{len(numbers)}I", key, saved_at, *numbers).ljust(RECORD.size - 8, b"\0")
+    crc_mask = choices.one_of([0, HAS_TENANT])
+    if crc_mask:
+        front = front[:-16] + bytes([choices.below(3)]) * 16
+    return front + struct.pack("<II", zlib.crc32(front) ^ crc_mask, choices.number() % (1 << 32))
 
 
 def assert_sound(tier):
@@ -54,7 +57,7 @@ def target():
 
     def run(data):
         choices = Choices(data)
-        front = HEADER.pack(MAGIC, version := choices.one_of([1, 1, 0, 2]))
+        front = HEADER.pack(MAGIC, version := choices.one_of([2, 1, 0, 3]))
         header = choices.one_of([front + struct.pack("<I", zlib.crc32(front)), front, choices.blob()])
         models = choices.one_of([msgspec.msgpack.encode({bytes(16): "model"}), choices.blob()])
         written, sizes = choices.below(2 * PAGES), [1 + choices.below(16) for _ in range(4)]
@@ -70,7 +73,7 @@ def target():
         try:
             tier = DiskTier(folder, QUOTA)
         except ConfigError:
-            assert version > 1
+            assert version > VERSION
             return
         assert tier.capacity_pages == PAGES
         while tier._shrinker:
@@ -81,7 +84,7 @@ def target():
         for key in tier.keys:
             do(tier.read(key, [memory[: PAGE * tier.describe(key).num_pages]], NO_REQUEST))
         for number, pages in enumerate(sizes):
-            do(tier.write(bytes([15 + number]) * 32, ChunkInfo(pages, 1, 1.0), [memory[: PAGE * pages]]))
+            do(tier.write(bytes([15 + number]) * 32, ChunkInfo(pages, 1, 1.0, b"t" * 16), [memory[: PAGE * pages]]))
             do(tier.upkeep(durable=True))
             assert_sound(tier)
         kept = dict(tier._catalog.entries)

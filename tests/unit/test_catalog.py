@@ -22,6 +22,14 @@ def key(number):
     return number.to_bytes(32)
 
 
+def split(runs, num_runs):
+    """The same pages, in more runs."""
+    start, num_pages = runs[-1]
+    if len(runs) >= num_runs or num_pages == 1:
+        return runs
+    return split([*runs[:-1], (start, 1), (start + 1, num_pages - 1)], num_runs)
+
+
 def assert_sound(catalog):
     pages = [
         page for stored in catalog.entries for start, n in catalog.runs(stored) for page in range(start, start + n)
@@ -31,20 +39,28 @@ def assert_sound(catalog):
     assert all(0 <= page < PAGES for page in pages)
 
 
-@given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 9), st.booleans())), st.data())
+@given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 9), st.integers(1, 4), st.booleans())), st.data())
 def test_records_give_the_catalog_back_and_a_crash_or_damage_leaves_it_sound(steps, data):
     catalog, table, lossy = DiskCatalog(PAGES, b"", 0), bytearray(PAGES * RECORD.size), bytearray(PAGES * RECORD.size)
-    for number, pages, reaches_the_disk in steps:
+    catalog.max_slots = data.draw(st.none() | st.integers(0, 6))
+    for number, pages, num_runs, reaches_the_disk in steps:
         if not pages:
             catalog.erase([key(number)])
         elif runs := catalog.allocate(pages):
-            catalog.add(key(number), ChunkInfo(pages, number, 1.5), runs)
+            catalog.add(key(number), ChunkInfo(pages, number, 1.5, bytes([number % 3]) * 16), split(runs, num_runs))
         assert_sound(catalog)
         for slot, record in catalog.unsaved_records.items():
             for target in (table, lossy)[: 1 + reaches_the_disk]:
                 target[slot * RECORD.size : (slot + 1) * RECORD.size] = record
+        assert catalog.max_slots is None or all(slot < catalog.max_slots for slot in catalog.unsaved_records)
         catalog.unsaved_records.clear()
     assert DiskCatalog(PAGES, bytes(table), PAGES).entries == catalog.entries
+
+    num_slots = data.draw(st.integers(0, 6))
+    catalog.limit_slots(num_slots)
+    for slot, record in catalog.unsaved_records.items():
+        table[slot * RECORD.size : (slot + 1) * RECORD.size] = record
+    assert DiskCatalog(PAGES, bytes(table[: num_slots * RECORD.size]), PAGES).entries == catalog.entries
 
     lossy[data.draw(st.integers(0, 400))] ^= data.draw(st.integers(0, 255))
     assert_sound(

@@ -4,7 +4,7 @@ A chunk's record is written after its bytes, and cleared some time after it is e
 its bytes, which the chunk's checksum shows, but a chunk that was synced is never lost to a crash.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import islice
 
 from kvlift.eviction import EvictionOrder
@@ -14,14 +14,17 @@ from kvlift.tiers.disk.records import (
     BODY_OFFSET,
     EMPTY_RECORD,
     ENTRY_FRONT,
+    ENTRY_TENANT,
     MINUTE_OFFSET,
     RECORD,
     entry_runs,
     entry_saved_at,
     entry_slot,
     is_plausible,
+    needs_second_record,
     pack_entry,
     pack_record,
+    pack_second_record,
     parse_records,
 )
 from kvlift.tiers.tier import ChunkInfo, SpaceTally
@@ -50,6 +53,8 @@ class DiskCatalog:
         """It is set while the index file can't grow."""
         self._num_slots = len(records) // RECORD.size
         self._free_slots = parsed.free_slots
+        self._tenant_slots = parsed.tenant_slots
+        """By key, the slots of the second records, which hold only a tenant."""
         self._free_pages_may_hold_kv = True
         used_runs = self._drop_bad_entries(written_pages)
         self.allocator = RunAllocator(capacity_pages, _parts_before(capacity_pages, used_runs))
@@ -63,7 +68,11 @@ class DiskCatalog:
     def describe(self, key: bytes) -> ChunkInfo:
         entry = self.entries[key]
         _, _, saved_at, kv_bytes = ENTRY_FRONT.unpack_from(entry)
-        return ChunkInfo(sum(num_pages for _, num_pages in entry_runs(entry)), kv_bytes, saved_at)
+        num_pages = sum(run_pages for _, run_pages in entry_runs(entry))
+        return ChunkInfo(num_pages, kv_bytes, saved_at, entry[ENTRY_TENANT])
+
+    def keys_of(self, tenants: Collection[bytes]) -> list[bytes]:
+        return [key for key, entry in self.entries.items() if entry[ENTRY_TENANT] in tenants]
 
     def runs(self, key: bytes) -> list[Run]:
         return entry_runs(self.entries[key])
@@ -121,18 +130,22 @@ class DiskCatalog:
 
     def add(self, key: bytes, chunk: ChunkInfo, runs: list[Run]) -> None:
         """Record a chunk that has been written. One that is here already has moved, and keeps its turn for eviction."""
+        has_second_record = needs_second_record(chunk.tenant, runs)
+        if not self._make_room_for_records(key, 2 if has_second_record else 1):
+            self.runs_to_destroy += runs
+            return
         if key in self.entries:
             slot, minute, _, _ = ENTRY_FRONT.unpack_from(self.entries[key])
             self.tally.remove(key, self.describe(key).num_pages)
             self.runs_to_destroy += self.runs(key)
+            self._clear_second_record(key)
         else:
             slot = self._allocate_slot()
-            if slot is None:
-                self.runs_to_destroy += runs
-                return
             minute = _current_minute()
             self.order.touch([key])
         self._set_entry(key, pack_entry(slot, minute, chunk, runs))
+        if has_second_record:
+            self._add_second_record(key)
         self.tally.add(key, chunk.num_pages)
         self.on_change(key)
 
@@ -162,7 +175,7 @@ class DiskCatalog:
         """Keep all records in the first `num_slots`, by eviction if need be. Return whether there were more slots."""
         if self._num_slots <= num_slots:
             return False
-        while len(self.entries) > num_slots:
+        while self._num_records > num_slots:
             self._evict(next(self.order.victims()))
         self._num_slots = num_slots
         self._free_slots = [slot for slot in self._free_slots if slot < num_slots]
@@ -171,7 +184,13 @@ class DiskCatalog:
         for key in keys_to_move:
             new_slot = self._free_slots.pop().to_bytes(4, "little")
             self._set_entry(key, new_slot + self.entries[key][MINUTE_OFFSET:])
+        for key in [key for key, slot in self._tenant_slots.items() if slot >= num_slots]:
+            self._add_second_record(key)
         return True
+
+    @property
+    def _num_records(self) -> int:
+        return len(self.entries) + len(self._tenant_slots)
 
     def _recency_rank(self, key: bytes) -> tuple[int, float]:
         """The last used sort first. Within one minute, the younger are evicted first: they are a prefix's tail."""
@@ -199,15 +218,32 @@ class DiskCatalog:
                 keys.append(key)
         return keys
 
-    def _allocate_slot(self) -> int | None:
-        if not self._free_slots:
-            if self.max_slots is None or self._num_slots < self.max_slots:
-                self._num_slots += 1
-                return self._num_slots - 1
+    def _make_room_for_records(self, key: bytes, num_records: int) -> bool:
+        """Evict until this chunk can have so many records, if the index can't grow. Return whether it can."""
+        if self.max_slots is None:
+            return True
+        while True:
+            num_own_records = (key in self.entries) + (key in self._tenant_slots)
+            if self._num_records - num_own_records + num_records <= max(self.max_slots, self._num_slots):
+                return True
             if not self.entries:
-                return None
+                return False
             self._evict(next(self.order.victims()))
-        return self._free_slots.pop()
+
+    def _allocate_slot(self) -> int:
+        if self._free_slots:
+            return self._free_slots.pop()
+        self._num_slots += 1
+        return self._num_slots - 1
+
+    def _add_second_record(self, key: bytes) -> None:
+        slot = self._allocate_slot()
+        self._tenant_slots[key] = slot
+        self.unsaved_records[slot] = pack_second_record(key, self.entries[key][ENTRY_TENANT])
+
+    def _clear_second_record(self, key: bytes) -> None:
+        if key in self._tenant_slots:
+            self._clear_slot(self._tenant_slots.pop(key))
 
     def _set_entry(self, key: bytes, entry: bytes) -> None:
         self.entries[key] = entry
@@ -226,6 +262,7 @@ class DiskCatalog:
         self.order.forget(key)
         self.tally.remove(key, sum(num_pages for _, num_pages in runs))
         self._clear_slot(entry_slot(entry))
+        self._clear_second_record(key)
         self.on_change(key)
         return runs
 
@@ -245,6 +282,7 @@ class DiskCatalog:
                 bad_keys.add(key)
         for key in bad_keys:
             self._clear_slot(entry_slot(self.entries.pop(key)))
+            self._clear_second_record(key)
         return [(start, size) for start, size, key in runs if key not in bad_keys]
 
 

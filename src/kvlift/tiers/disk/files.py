@@ -56,8 +56,9 @@ class FolderFiles:
         first_page = os.pread(self._index, PAGE, 0).ljust(PAGE, b"\0")
         self._refuse_newer_format(first_page)
         self.clock_lead = header.read_clock_lead(first_page)
-        holder = f"process {os.getpid()} on {socket.gethostname()}"
-        os.pwrite(self._index, header.pack_header(self.clock_lead, holder), 0)
+        self.key_id = header.read_key_id(first_page)
+        """Of the key that the chunks are encrypted with. None if the folder is new, or if its header is damaged."""
+        self._write_header(header.read_version(first_page))
         try:
             self._data = self._open(DATA_FILE, os.O_DIRECT)
         except OSError as error:
@@ -113,6 +114,10 @@ class FolderFiles:
         if lead != self.clock_lead:
             os.pwrite(self._index, header.pack_clock_lead(lead), header.CLOCK_LEAD_OFFSET)
             self.clock_lead = lead
+
+    def write_key_id(self, key_id: bytes) -> None:
+        os.pwrite(self._index, header.pack_key_id(key_id), header.KEY_ID_OFFSET)
+        self.key_id = key_id
 
     def read_table(self, name: str, table_type: type[T]) -> T | None:
         """One of the small msgpack files, or None if it is missing or damaged."""
@@ -189,6 +194,14 @@ class FolderFiles:
                 f"disk_path: {str(self.folder)!r} has format {version}, and this kvlift knows {header.VERSION}: "
                 "upgrade kvlift, or choose another folder"
             )
+
+    def _write_header(self, former_version: int | None) -> None:
+        """This one write also upgrades format 1, whose records are valid as they are."""
+        holder = f"process {os.getpid()} on {socket.gethostname()}"
+        os.pwrite(self._index, header.pack_header(self.clock_lead, self.key_id, holder), 0)
+        if former_version == 1:
+            # From here on an older kvlift refuses the folder. It would take the new records for damaged ones.
+            os.fdatasync(self._index)
 
     def _grow_beyond(self, needed_size: int) -> None:
         new_size = min(self._max_data_size, needed_size + min(needed_size, MAX_GROWTH))

@@ -11,6 +11,7 @@ from kvlift.tiers.disk.adopted import AdoptionRecord
 from kvlift.tiers.disk.catalog import DiskCatalog
 from kvlift.tiers.disk.files import ADOPTED_FILE, MODELS_FILE, FolderFiles, FolderLocked
 from kvlift.tiers.disk.records import RECORD
+from kvlift.tiers.encryption import NO_KEY_ID
 from kvlift.units import KIB
 
 LOCK_WAIT_SECONDS = 3.0
@@ -54,6 +55,8 @@ class FolderOpener:
     def open(self) -> OpenFolder | Exception:
         try:
             files = FolderFiles(self._folder)
+            if files.key_id is None:
+                files.write_key_id(NO_KEY_ID)
             capacity_pages = self._capacity_pages(files)
             exceeds_quota = files.set_limits(PAGE * capacity_pages, RECORD.size * capacity_pages)
             catalog = DiskCatalog(capacity_pages, files.read_records(), files.data_size // PAGE)

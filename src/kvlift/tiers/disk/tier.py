@@ -2,11 +2,12 @@
 
 import time
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 from kvlift.core.context import RequestContext
+from kvlift.core.keys import SPACE_BYTES
 from kvlift.core.places import PAGE
 from kvlift.core.tenants import UNKNOWN_TENANT
 from kvlift.eviction import PrefixTTLs
@@ -110,7 +111,14 @@ class DiskTier:
         return self._catalog.saved_outside(earliest, latest)
 
     def keys_in(self, scope: ClearScope) -> list[bytes]:
-        return [key for key in self.keys if scope.covers(key, UNKNOWN_TENANT)]
+        keys: Iterable[bytes] = self._catalog.entries
+        if scope.tenants is not None:
+            keys = self._catalog.keys_of(scope.tenants)
+        if self._adopted.records:
+            keys = map(self._adopted.table.present_key, keys)
+        if scope.spaces is None:
+            return list(keys)
+        return [key for key in keys if key[:SPACE_BYTES] in scope.spaces]
 
     def touch(self, keys: Sequence[bytes]) -> None:
         self._catalog.touch(self._stored_keys(keys))
