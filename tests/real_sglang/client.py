@@ -13,6 +13,7 @@ import requests
 
 from kvlift.client import BlockingClient
 from kvlift.core.places import PAGE
+from kvlift.core.tenants import tenant_of
 from kvlift.engines.sglang.runtime import PREFIX, REPORT_SECONDS
 from kvlift.store.runtime import runtime_folder
 from kvlift.transfer.chunk import ALIGN, ENTRY, FRONT, MAGIC, round_up
@@ -44,6 +45,14 @@ def connect():
 def report():
     with connect() as store:
         return store.gauges()
+
+
+def clear_salt(salt):
+    """Erase one tenant's chunks, and none whose tenant is unknown. Returns their number."""
+    with connect() as store:
+        num_chunks = store.clear(None, tenants=[tenant_of(salt)])
+        store.flush()
+    return num_chunks
 
 
 def stored_chunks():

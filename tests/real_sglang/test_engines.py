@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.real_sglang import on_cpu
-from tests.real_sglang.client import report, zero_store
+from tests.real_sglang.client import clear_salt, report, zero_store
 from tests.real_sglang.server import Server, forked
 from tests.support.engines import SIZES, stores
 from tests.support.real_engines import tokens
@@ -157,6 +157,8 @@ def test_salts_and_adapters_never_run_together(tmp_path):
         assert server.replay(prompt, "host", 192, **own) == reference
         zero_store()
         assert server.replay(prompt, "host", 192, **own) != reference
+        # The tenant is the salt alone.
+        assert [clear_salt(salt) for salt in ("abc", "ab", "a", None)] == [0, 3, 3, 3]
 
 
 def test_an_embedding_waits_for_its_hit(tmp_path):

@@ -15,7 +15,7 @@ from transformers import (
     Gemma3Processor,
 )
 
-from tests.real_sglang.client import zero_store
+from tests.real_sglang.client import clear_salt, report, zero_store
 from tests.real_sglang.server import Server, forked
 from tests.support.engines import SIZES
 
@@ -61,6 +61,7 @@ def test_an_image_is_named_by_its_pixels_whatever_the_client_calls_it(tmp_path, 
                 "text": TEXT,
                 "image_data": image(colour),
                 "mm_hashes": ["01"],
+                "cache_salt": "tenant",
             }
             info = server.post("generate", **request, sampling_params=sampling, return_logprob=True).json()["meta_info"]
             return info["cached_tokens"], [logprob for logprob, *_ in info["output_token_logprobs"]]
@@ -76,3 +77,5 @@ def test_an_image_is_named_by_its_pixels_whatever_the_client_calls_it(tmp_path, 
         zero_store()
         server.flush()
         assert ask("red")[1] != pytest.approx(red, abs=1e-4)
+        # SGLang mixes images into its salt, but the tenant is the client's.
+        assert report()["chunks"] == clear_salt("tenant") == 4

@@ -7,6 +7,7 @@ import torch
 
 from kvlift.client.launch import NamedStore, PrivateStore
 from kvlift.config import load_settings
+from kvlift.core.context import RequestContext
 from kvlift.engines.sglang.linker_methods import LinkerMethods
 from kvlift.engines.sglang.pools import FULL, LayerBuffer, capture_pools
 from kvlift.worker import OffloadWorker
@@ -49,7 +50,7 @@ class Linked(ExitStack):
         return self.linker.pop_completed_offload()
 
     def lookup(self, keys, on_device=0, request="r"):
-        self.linker.expect_lookup(on_device * self.page)
+        self.linker.expect_lookup(on_device * self.page, RequestContext(request))
         return max(self.linker.lookup(request, self.transfers(keys[on_device:])), default=0)
 
     def queue(self, keys, pages, on_device=0, request="r"):

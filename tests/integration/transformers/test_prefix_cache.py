@@ -2,13 +2,17 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, DynamicCache
 
 from kvlift import Cache, ConfigError, LayoutError, PagedKV, UsageError
-from kvlift.engines.transformers import PrefixCache
+from kvlift.client import BlockingClient
+from kvlift.core.tenants import tenant_of
+from kvlift.engines.transformers import PrefixCache, prompt_timer
 from kvlift.engines.transformers.identity import LiveModelIdentity
 from kvlift.engines.transformers.recording_cache import RecordingCache
 from kvlift.engines.transformers.reference_run import kept_in_place, prefill, timed_reply
@@ -197,6 +201,40 @@ def test_salts_share_nothing(llama):
     assert [restores(cache, prompt, salt=salt) for salt in salts] == [{"host": C}] * len(salts)
     for salt in salts:
         assert_resumes(cache, model, prompt, prefill(model, prompt), C, salt=salt)
+
+
+def test_a_salt_is_a_tenant_whatever_the_variant(llama):
+    _, cache = llama
+    prompt = ids(C + 1, seed=8)
+    calls = [{"salt": "cleared"}, {"salt": "cleared", "variant": "x"}, {"salt": "kept"}, {}]
+    for call in calls:
+        restores(cache, prompt, **call)
+    cache.stats()  # It waits for the last save.
+    with closing(BlockingClient.connect(cache._cache.store)) as store:
+        assert store.clear(None, tenants=[tenant_of("cleared")]) == 2
+    assert [restores(cache, prompt, **call) for call in calls] == [{}, {}, {"host": C}, {"host": C}]
+
+
+@pytest.mark.parametrize("num_rows", [1, 2])
+def test_the_store_is_told_how_long_prompts_take_to_compute(monkeypatch, num_rows):
+    """On a clock that only the model moves, by a second for each token."""
+    model, seconds, contexts = tiny(), [], []
+    monkeypatch.setattr(prompt_timer, "time", SimpleNamespace(monotonic=lambda: sum(seconds)))
+    lookup = BlockingClient.lookup
+
+    def spy(client, keys, context, *arguments, **keywords):
+        contexts.append(context)
+        return lookup(client, keys, context, *arguments, **keywords)
+
+    monkeypatch.setattr(BlockingClient, "lookup", spy)
+    with open_cache(model) as cache:
+        model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: seconds.append(inputs[0].numel()))
+        prompts = torch.cat([ids(600, seed) for seed in range(num_rows)])
+        # The second call has a hit, whose tokens take no time.
+        for length in (300, 600, 600):
+            cache.generate(prompts[:, :length], max_new_tokens=20, variant="timed")
+    assert contexts[0].chunk_seconds == 0
+    assert contexts[-1].chunk_seconds == pytest.approx(C, rel=0.01)
 
 
 def test_weights_edited_in_place_miss_until_they_are_put_back():

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from kvlift.core.context import NO_REQUEST, RequestContext
 from kvlift.core.groups import NO_BLOCK
 from kvlift.engines.sglang.epoch import KeyEpoch
 from kvlift.engines.sglang.linker_scheduler import ChunksToSave, LinkerScheduler
@@ -59,12 +60,14 @@ class LinkerMethods:
     ) -> None:
         self.forward_stream = forward_stream
         self.layer_done_counter = LayerCounter(pools.num_layers)
+        self.chunk_tokens = pools.shards[0].spec.chunk_tokens
+        self.save_context = NO_REQUEST
+        """Of the request whose KV is entering the radix tree. SGLang doesn't name it to `offload`."""
         self._worker = worker
         self._epoch = epoch or KeyEpoch()
         self._scheduler = LinkerScheduler(worker, max(pools.num_parts))
         self._page_size = pools.page_size
-        self._chunk_tokens = pools.shards[0].spec.chunk_tokens
-        self._pages_per_chunk = self._chunk_tokens // pools.page_size
+        self._pages_per_chunk = self.chunk_tokens // pools.page_size
         self._counts_tokens = rank == 0
         """Every rank loads the same tokens, so only one counts them."""
         self._request_counter = RequestCounter(worker.metrics, log_requests)
@@ -75,9 +78,11 @@ class LinkerMethods:
         self._num_loaded_requests: dict[int, int] = {}
         self._pages_on_device = 0
         """How many pages of the next lookup's first chunk the device has already."""
+        self._lookup_context = NO_REQUEST
 
-    def expect_lookup(self, num_device_tokens: int) -> None:
-        """The next lookup's pages follow this many tokens, and so may start within a chunk."""
+    def expect_lookup(self, num_device_tokens: int, context: RequestContext = NO_REQUEST) -> None:
+        """The next lookup is for this request. Its pages follow so many tokens, and so may start within a chunk."""
+        self._lookup_context = context
         self._pages_on_device = num_device_tokens // self._page_size % self._pages_per_chunk
 
     def lookup(self, rid: str, transfers: Sequence[Any]) -> list[int]:
@@ -85,7 +90,7 @@ class LinkerMethods:
         self._worker.wake_store()
         first_chunk_end = self._pages_per_chunk - 1 - self._pages_on_device
         last_pages = transfers[0].keys[first_chunk_end :: self._pages_per_chunk]
-        found = self._scheduler.lookup(rid, digests_of(last_pages, self._epoch.load_salt()))
+        found = self._scheduler.lookup(rid, digests_of(last_pages, self._epoch.load_salt()), self._lookup_context)
         self._miss_reasons[rid] = found.miss_reason
         return [num_chunks * self._pages_per_chunk - self._pages_on_device for num_chunks in found.hit_lengths]
 
@@ -148,7 +153,7 @@ class LinkerMethods:
         self._request_counter.count(
             rid,
             num_tokens=num_tokens,
-            max_hit_tokens=(num_tokens - 1) // self._chunk_tokens * self._chunk_tokens,
+            max_hit_tokens=(num_tokens - 1) // self.chunk_tokens * self.chunk_tokens,
             cached_tokens=cached_tokens,
             tokens_by_tier=tokens_by_tier,
             miss_reason=self._miss_reasons.get(rid, "absent"),
@@ -180,7 +185,7 @@ class LinkerMethods:
                 chunks_by_group[GROUP_IDS[pool_name]] = ChunksToSave(digests_of(page_hashes, salt), block_ids)
             return chunks_by_group
 
-        self._scheduler.save(await_chunks, sum(map(len, last_pages)))
+        self._scheduler.save(await_chunks, sum(map(len, last_pages)), self.save_context)
         return True
 
     def num_completed_offloads(self) -> int:

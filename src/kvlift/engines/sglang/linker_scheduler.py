@@ -81,7 +81,7 @@ class LinkerScheduler:
         self._release_latest()
         self._seconds_left = WAIT_SECONDS
 
-    def lookup(self, request_id: str, digests: Sequence[bytes]) -> LinkerLookup:
+    def lookup(self, request_id: str, digests: Sequence[bytes], context: RequestContext = NO_REQUEST) -> LinkerLookup:
         """Lock what the store has of these chunks, until the next lookup or step, or until `accept`."""
         self._release_latest()
         if not digests:
@@ -93,7 +93,6 @@ class LinkerScheduler:
         deadline = started + self._seconds_left if may_wait else None
         prefix = PrefixKeys(self._worker.shards, digests)
         num_chunks = min(len(digests), MAX_KEYS // len(prefix.shards))
-        context = RequestContext.for_request(request_id)
         acquired = self._worker.acquire(prefix, num_chunks, context, deadline, self._num_ranks)
         self._seconds_left -= time.monotonic() - started
         if may_wait:
@@ -133,10 +132,10 @@ class LinkerScheduler:
         num_layers = max(shard.layer_ids[-1] for shard in shards) + 1
         return self._worker.load_locked(hits, targets, fence, range(num_layers))
 
-    def save(self, await_chunks: AwaitChunks, num_chunks: int) -> None:
+    def save(self, await_chunks: AwaitChunks, num_chunks: int, context: RequestContext = NO_REQUEST) -> None:
         """Queue a save. `num_chunks` is what to count if it is dropped."""
         if len(self._saves) < MAX_SAVES:
-            job = Job(partial(self._save, await_chunks, num_chunks, self._worker.fence()), False)
+            job = Job(partial(self._save, await_chunks, num_chunks, context, self._worker.fence()), False)
         else:
             self._worker.metrics.record("dropped_chunks", num_chunks, "busy")
             job = Job(lambda _: False, False)
@@ -167,7 +166,9 @@ class LinkerScheduler:
             self._latest.acquired.locked.close()
         self._latest = None
 
-    def _save(self, await_chunks: AwaitChunks, num_chunks: int, fence: object, is_awaited: bool) -> bool:
+    def _save(
+        self, await_chunks: AwaitChunks, num_chunks: int, context: RequestContext, fence: object, is_awaited: bool
+    ) -> bool:
         metrics = self._worker.metrics
         try:
             groups = await_chunks()
@@ -182,9 +183,9 @@ class LinkerScheduler:
             return False
         if not batches:
             return True
-        is_stored = self._worker.save_chunks(batches, NO_REQUEST, fence, blocking=True).result()
+        is_stored = self._worker.save_chunks(batches, context, fence, blocking=True).result()
         # The store can't tell that a save starts at the root of the radix tree, and eviction learns only from those.
-        self._worker.touch(_keys_by_chunk(batches)[:MAX_KEYS], NO_REQUEST)
+        self._worker.touch(_keys_by_chunk(batches)[:MAX_KEYS], context)
         return is_stored
 
     def _batches_to_save(self, groups: Mapping[int, ChunksToSave]) -> list[KeyedBatch]:

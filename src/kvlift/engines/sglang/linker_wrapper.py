@@ -1,14 +1,19 @@
 """What stands between SGLang's radix tree and the linker. `patches.py` puts it in the place of SGLang's own class."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinkerWrapper
 
+from kvlift.engines.sglang.page_hashes import hashes_from_root
+from kvlift.engines.sglang.requests import RequestContexts
+
 
 class PrefixLinkerWrapper(UnifiedCacheLinkerWrapper):
-    """Tells the linker where in a prefix its pages are.
+    """Tells the linker where in a prefix its pages are, and which request they are for.
 
     SGLang's own wrapper names only the pages of one tree node, and a node may start at any page. But chunks of
     several pages have to start at the same places for all requests, or they would not be found again.
@@ -16,6 +21,7 @@ class PrefixLinkerWrapper(UnifiedCacheLinkerWrapper):
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
+        self._contexts = RequestContexts(self.cache_linker.chunk_tokens)
         self._unstarted_requests: dict[str, Any] = {}
         """By id: those that were matched since the last forward pass, and had never been in one."""
 
@@ -23,8 +29,19 @@ class PrefixLinkerWrapper(UnifiedCacheLinkerWrapper):
         has_started = req.already_computed or req.retracted_stain
         if not has_started:
             self._unstarted_requests[req.rid] = req
-        self.cache_linker.expect_lookup(result.device_prefix_len)
+        self.cache_linker.expect_lookup(result.device_prefix_len, self._contexts.of(req))
         return super().match(key, req, result)
+
+    @contextmanager
+    def inserting(self, req: Any) -> Iterator[None]:
+        """Put this around the insertion of a request's KV into the tree. All that is saved meanwhile is its prefix."""
+        self._contexts.time_prefill(req)
+        outer_context = self.cache_linker.save_context
+        self.cache_linker.save_context = self._contexts.of(req)
+        try:
+            yield
+        finally:
+            self.cache_linker.save_context = outer_context
 
     def finish_loads(self, *args: object) -> Any:
         # This follows each forward pass. A request that was left out of it is matched again before the next.
@@ -49,5 +66,5 @@ class PrefixLinkerWrapper(UnifiedCacheLinkerWrapper):
         if transfer.name != PoolName.KV:
             return transfer
         # A node's lock covers its ancestors. The store skips those that it has, and evicts them after the node.
-        page_hashes = [*self.cache.get_prefix_hash_values(node_id), *self.cache.tree_core.get_hash_values(node_id)]
+        page_hashes = hashes_from_root(self.cache, node_id)
         return replace(transfer, keys=page_hashes, device_indices=self.cache.path_device_indices(node_id))

@@ -10,6 +10,8 @@ the methods that load and update weights. An engine without kvlift gets only the
     Scheduler.handle_rpc_request             to notice weights that a remote call has changed
     SchedulerFlushWrapper.handle             to notice weights that were changed through shared memory
     SchedulerWeightUpdaterManager's methods  to stop loads and saves during an update, and change keys after it
+    UnifiedRadixCache.checkpoint_into_tree   to learn which request, and so which tenant, a save is for
+    UnifiedRadixCache.match_prefix           with the storage backend: to learn the same for a lookup
     TokenizerManager._tokenize_one_request   before SGLang 1.0: to name media by their content
     UnifiedCacheLinkerWrapper                with the linker: replaced by a subclass, see `patch_linker_wrapper`
 
@@ -101,6 +103,10 @@ def _patch_scheduler(has_linker: bool) -> None:
     _require_class(_MODEL_WORKER, "weight_update_runners")
     if has_linker:
         patch_linker_wrapper()
+        _wrap(_RADIX_CACHE, "checkpoint_into_tree", _checkpoint_with_linker)
+    else:
+        _wrap(_RADIX_CACHE, "checkpoint_into_tree", _checkpoint_with_storage)
+        _wrap(_RADIX_CACHE, "match_prefix", _match_with_storage)
 
 
 def _patch_weight_updater() -> None:
@@ -159,6 +165,29 @@ def _init_memory_pools(has_linker: bool, original: Original, scheduler: Any) -> 
 
             this_process.gpu_reservation = reserve_gpu_memory_for(runner)
     original(scheduler)
+
+
+def _checkpoint_with_linker(original: Original, cache: Any, req: Any, **kwargs: Any) -> Any:
+    """SGLang inserts what a request has computed into the radix tree, and the tree has the linker save it."""
+    if cache.linker is None:
+        # The linker has been detached.
+        return original(cache, req, **kwargs)
+    with cache.linker.inserting(req):
+        return original(cache, req, **kwargs)
+
+
+def _checkpoint_with_storage(original: Original, cache: Any, req: Any, **kwargs: Any) -> Any:
+    reply = original(cache, req, **kwargs)
+    if this_process.storage_contexts:
+        this_process.storage_contexts.note_insert(cache, req)
+    return reply
+
+
+def _match_with_storage(original: Original, cache: Any, params: Any) -> Any:
+    """A request is matched against the radix tree before the storage backend is asked for the rest."""
+    if this_process.storage_contexts and params.req is not None:
+        this_process.storage_contexts.note_match(params.req)
+    return original(cache, params)
 
 
 def _flush_cache(original: Original, *args: Any, **kwargs: Any) -> Any:

@@ -7,6 +7,7 @@ from kvlift.errors import ConfigError
 
 if TYPE_CHECKING:
     from kvlift.engines.sglang.loaded_model import SGLangModel
+    from kvlift.engines.sglang.storage_contexts import StorageContexts
     from kvlift.transfer.cuda.reservation import GpuReservation
 
 
@@ -15,6 +16,8 @@ class ProcessState:
     model: "SGLangModel | None" = None
     gpu_reservation: "GpuReservation | None" = None
     """Memory that is held for the linker while SGLang sizes its pools."""
+    storage_contexts: "StorageContexts | None" = None
+    """Where the patches note requests for the storage backend. None with the linker, or if it can't be told of them."""
     plugin_error: ConfigError | None = None
     """Why the patches could not be installed."""
 

@@ -6,11 +6,12 @@ from typing import Any, NoReturn
 import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolName, PoolTransferResult
 
-from kvlift.core.context import NO_REQUEST
+from kvlift.core.context import RequestContext
 from kvlift.core.groups import GroupShard, KVGroupSpec
 from kvlift.core.keys import MAX_KEYS
 from kvlift.core.match import MatchResult, match_prefix, valid_hit_lengths
 from kvlift.core.prefix import PrefixKeys
+from kvlift.engines.releases import SGLANG, parse_version
 from kvlift.engines.sglang.checks import checked_settings
 from kvlift.engines.sglang.compatibility import refusing_missing_hooks
 from kvlift.engines.sglang.host_pools import ParallelRank, capture_host_pool, is_replicated
@@ -18,6 +19,7 @@ from kvlift.engines.sglang.options import option
 from kvlift.engines.sglang.page_hashes import digests_of, pages_of
 from kvlift.engines.sglang.process import this_process
 from kvlift.engines.sglang.runtime import SGLangRuntime
+from kvlift.engines.sglang.storage_contexts import StorageContexts
 from kvlift.errors import ConfigError
 from kvlift.metrics.requests import RequestCounter
 from kvlift.worker.batches import KeyedBatch
@@ -43,6 +45,9 @@ class KVLiftStorage(HiCacheStorage):
         self._pools: dict[Any, Any] = {}
         self._shards: dict[Any, DeviceShard] = {}
         self._runtime: SGLangRuntime | None = None
+        self._contexts = StorageContexts(option("page_size"))
+        if _all_calls_have_requests():
+            this_process.storage_contexts = self._contexts
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         self._pools[PoolName.KV] = mem_pool_host
@@ -70,13 +75,13 @@ class KVLiftStorage(HiCacheStorage):
             earlier_runtime.close()
 
     def batch_exists(self, keys: list[str], extra_info: object = None) -> int:
-        return int(self.batch_exists_v2(keys).kv_hit_pages)
+        return int(self.batch_exists_v2(keys, None, extra_info).kv_hit_pages)
 
     def batch_exists_v2(self, keys: list[str], pool_transfers: Any = None, extra_info: object = None) -> Any:
         shards = self._lookup_shards(pool_transfers or ())
         digests = digests_of(keys[: MAX_KEYS // len(shards)], self._epoch.load_salt())
         prefix = PrefixKeys([*shards.values()], digests)
-        match = self._worker.lookup(prefix, len(digests), NO_REQUEST, spin=False)
+        match = self._worker.lookup(prefix, len(digests), self._contexts.for_read(extra_info), spin=False)
         self._count_lookup(len(keys), match)
         if not match.tier_flags:
             return PoolTransferResult.empty()
@@ -85,13 +90,14 @@ class KVLiftStorage(HiCacheStorage):
         return PoolTransferResult(match.num_chunks, pools_with_hits, valid_hit_lengths(prefix, match.tier_flags))
 
     def batch_get_v1(self, keys: list[str], host_indices: torch.Tensor, extra_info: object = None) -> list[bool]:
-        return self._load(PoolName.KV, keys, host_indices)
+        return self._load(PoolName.KV, keys, host_indices, self._contexts.for_read(extra_info))
 
     def batch_set_v1(self, keys: list[str], host_indices: torch.Tensor, extra_info: object = None) -> list[bool]:
         return self._save(PoolName.KV, keys, host_indices)
 
     def batch_get_v2(self, transfers: Sequence[Any], extra_info: object = None) -> dict[Any, list[bool]]:
-        return {pool.name: self._load(pool.name, pool.keys, pool.host_indices) for pool in transfers}
+        context = self._contexts.for_read(extra_info)
+        return {pool.name: self._load(pool.name, pool.keys, pool.host_indices, context) for pool in transfers}
 
     def batch_set_v2(self, transfers: Sequence[Any], extra_info: object = None) -> dict[Any, list[bool]]:
         return {pool.name: self._save(pool.name, pool.keys, pool.host_indices) for pool in transfers}
@@ -148,14 +154,16 @@ class KVLiftStorage(HiCacheStorage):
                 miss_reason=match.miss_reason,
             )
 
-    def _load(self, pool_name: Any, page_hashes: list[str] | None, slots: torch.Tensor | None) -> list[bool]:
+    def _load(
+        self, pool_name: Any, page_hashes: list[str] | None, slots: torch.Tensor | None, context: RequestContext
+    ) -> list[bool]:
         """Return for each page whether it was loaded."""
         if not page_hashes or slots is None:
             return [False] * len(page_hashes or ())
         shard = self._shards[pool_name]
         prefix = PrefixKeys([shard], digests_of(page_hashes, self._epoch.load_salt()))
         target = shard.batch(pages_of(slots, shard.group.block_size), min(len(page_hashes), MAX_KEYS))
-        loaded = self._worker.load(prefix, [target], NO_REQUEST, fence=None).result()
+        loaded = self._worker.load(prefix, [target], context, fence=None).result()
         num_loaded = loaded.tokens // prefix.chunk_tokens
         if num_loaded < len(page_hashes):
             self._worker.metrics.record("failed_loads", 1)
@@ -175,8 +183,17 @@ class KVLiftStorage(HiCacheStorage):
         shard = self._shards[pool_name]
         keys = [shard.space + digest for digest in digests_of(page_hashes, salt)]
         batch = KeyedBatch(shard.batch(pages_of(slots, shard.group.block_size), len(keys)), keys)
-        is_stored = self._worker.save_chunks([batch], NO_REQUEST, fence=None, blocking=True).result()
+        context = self._contexts.for_save(page_hashes[-1])
+        is_stored = self._worker.save_chunks([batch], context, fence=None, blocking=True).result()
         return [is_stored] * len(keys)
+
+
+def _all_calls_have_requests() -> bool:
+    """Whether both lookups and saves can be traced to requests. If only one kind could, their tenants would differ."""
+    reads_name_requests = parse_version(SGLANG.installed() or "") >= (1, 0, 1)
+    # A decode server and the buffer mode read and write on paths of their own. A prefill server shares their chunks.
+    is_disaggregated = option("disaggregation_mode") != "null"
+    return reads_name_requests and not is_disaggregated and option("hicache_host_memory_mode") != "buffer_only"
 
 
 def _hit_of_one_pool(match: MatchResult, index: int) -> int:

@@ -21,6 +21,7 @@ from kvlift.engines.transformers.checks import check_causal, check_model, probe_
 from kvlift.engines.transformers.forward import extend_cache
 from kvlift.engines.transformers.identity import LiveModelIdentity
 from kvlift.engines.transformers.peft_adapters import unwrap
+from kvlift.engines.transformers.prompt_timer import PromptTimer
 from kvlift.engines.transformers.recording_cache import RecordingCache, ReplySnapshotter
 from kvlift.engines.transformers.slots import CACHE_ARGUMENT, read_cache, shapes_and_dtypes, write_cache
 from kvlift.engines.transformers.spans import allocate_spans, as_paged_kv
@@ -109,6 +110,7 @@ class PrefixCache:
         self._lock = threading.RLock()
         self._pending_save: Future[Saved] | None = None
         self._last = Loaded(0, {})
+        self._prompt_timer = PromptTimer(self._device)
         self._num_uncached_calls = 0
         self._is_closed = False
 
@@ -144,7 +146,8 @@ class PrefixCache:
                 return self._generate_uncached(inputs, arguments)
 
             self._cache.set_identity(self._identity.engine_identity)
-            self._cache.call_context = RequestContext.for_request("", tenant_of(salt))
+            chunk_seconds = self._prompt_timer.seconds_for(self._chunk_tokens)
+            self._cache.call_context = RequestContext.for_request("", tenant_of(salt), chunk_seconds=chunk_seconds)
             patches.reset_rope_deltas(self._model)
             # Transformers skips the cached tokens only when the mask is as long as the prompt.
             arguments["attention_mask"] = call.attention_mask
@@ -225,10 +228,11 @@ class PrefixCache:
 
     def _generate_single(self, call: GenerateCall, scope: _KeyScope, arguments: dict[str, Any]) -> Any:
         recording = self._resume(call.prompts[0], scope)
+        callers_processors = arguments.get("logits_processor") or ()
+        processors = LogitsProcessorList([self._prompt_timer, *callers_processors])
         if self._has_state:
-            processors = arguments.get("logits_processor") or ()
-            snapshotter = ReplySnapshotter(recording, self._chunk_tokens, call.padded_length)
-            arguments["logits_processor"] = LogitsProcessorList([*processors, snapshotter])
+            processors.append(ReplySnapshotter(recording, self._chunk_tokens, call.padded_length))
+        arguments["logits_processor"] = processors
         arguments[CACHE_ARGUMENT] = recording
         output = self._model.generate(call.input_ids, **arguments)
         if isinstance(output, Tensor):
@@ -253,6 +257,7 @@ class PrefixCache:
         for index, prompt in enumerate(call.prompts):
             recording = self._resume(prompt, scope)
             extend_cache(self._model, recording, prompt[:-1])
+            self._prompt_timer.stop()
             self._start_save(recording, prompt, scope)
             first_row = index * call.sequences_per_prompt
             fill_rows(batch, slice(first_row, first_row + call.sequences_per_prompt), read_cache(recording))
@@ -265,26 +270,29 @@ class PrefixCache:
         self._wait_for_save()
         recording = RecordingCache(self._model, self._chunk_tokens)
         tokens = prompt[:-1]  # The last token is always computed: its logits give the first new token.
-        self._load_prefix(recording, tokens, scope)
+        num_restored = self._load_prefix(recording, tokens, scope)
+        self._prompt_timer.start(len(prompt) - num_restored)
         if self._has_state:
             for position in recording.snapshot_positions(len(tokens)):
                 extend_cache(self._model, recording, tokens[:position])
                 recording.snapshot(position)
         return recording
 
-    def _load_prefix(self, recording: RecordingCache, tokens: Tensor, scope: _KeyScope) -> None:
+    def _load_prefix(self, recording: RecordingCache, tokens: Tensor, scope: _KeyScope) -> int:
+        """Return how many tokens were restored."""
         hit_tokens = self._cache.lookup(tokens, scope.cache_salt)
         if not hit_tokens:
-            return
+            return 0
         spans = allocate_spans(self._template, hit_tokens, self._chunk_tokens)
         kv, block_tables = as_paged_kv(spans, hit_tokens, self._chunk_tokens)
         # It loads fewer tokens than the hit if chunks were lost since the lookup.
         loaded = self._cache.load(tokens[:hit_tokens], block_tables, scope.cache_salt, kv=kv).result()
         if not loaded.tokens:
-            return
+            return 0
         recording.restore(spans, loaded.tokens)
         tokens_by_tier = Counter(self._last.by_tier) + Counter(loaded.by_tier)
         self._last = Loaded(tokens_by_tier.total(), dict(tokens_by_tier))
+        return loaded.tokens
 
     def _start_save(self, recording: RecordingCache, tokens: Tensor, scope: _KeyScope) -> None:
         num_chunks = int(recording.get_seq_length()) // self._chunk_tokens

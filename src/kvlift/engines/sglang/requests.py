@@ -1,0 +1,67 @@
+"""What the store is told about each of SGLang's requests. This imports no SGLang. `req` is always SGLang's `Req`."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from msgspec.structs import replace
+
+from kvlift.core.context import NO_REQUEST, RequestContext
+from kvlift.core.prefill_rate import PrefillRate
+from kvlift.core.tenants import session_of, tenant_of
+
+
+@dataclass
+class _KnownRequest:
+    context: RequestContext
+    is_timed: bool = False
+
+
+class RequestContexts:
+    """Keeps a request's context for as long as SGLang keeps the request. Only `by_id` is for other threads."""
+
+    def __init__(self, chunk_tokens: int) -> None:
+        self._chunk_tokens = chunk_tokens
+        self._prefill_rate = PrefillRate()
+        self._by_req: WeakKeyDictionary[Any, _KnownRequest] = WeakKeyDictionary()
+        self._by_id: WeakValueDictionary[str, _KnownRequest] = WeakValueDictionary()
+
+    def of(self, req: Any) -> RequestContext:
+        return self._known(req).context
+
+    def by_id(self, request_id: str) -> RequestContext:
+        """`NO_REQUEST` if the request has gone, or was never seen."""
+        known = self._by_id.get(request_id)
+        return known.context if known else NO_REQUEST
+
+    def time_prefill(self, req: Any) -> None:
+        """Call whenever a request has computed something. Its prefill is counted once, by SGLang's own timestamps."""
+        known = self._known(req)
+        times = req.time_stats
+        if known.is_timed or not times.prefill_finished_time:
+            return
+        known.is_timed = True
+        # A retracted request has spent some of that time in the queue.
+        if times.forward_entry_time and not req.retracted_stain:
+            num_tokens = len(req.origin_input_ids) - req.cached_tokens
+            self._prefill_rate.add(num_tokens, times.prefill_finished_time - times.forward_entry_time)
+
+    def _known(self, req: Any) -> _KnownRequest:
+        known = self._by_req.get(req)
+        if known is None:
+            known = _KnownRequest(self._new_context(req))
+            self._by_req[req] = known
+            self._by_id[req.rid] = known
+        return known
+
+    def _new_context(self, req: Any) -> RequestContext:
+        # From 1.0 on, SGLang mixes a request's media into `cache_salt`, and keeps the client's salt beside it.
+        # An adapter's id goes into `extra_key`, which separates prefixes but names no tenant.
+        tenant = tenant_of(getattr(req, "_user_cache_salt", req.cache_salt))
+        # `sglang.Engine` doesn't check its arguments' types.
+        session = session_of(tenant, str(req.session_id or ""))
+        chunk_seconds = self._prefill_rate.seconds_for(self._chunk_tokens)
+        context = RequestContext.for_request(req.rid, tenant, session, chunk_seconds)
+        seconds_queued = time.perf_counter() - req.time_stats.scheduler_recv_time
+        return replace(context, started_at=time.monotonic() - seconds_queued)
