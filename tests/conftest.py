@@ -11,6 +11,8 @@ from kvlift.transfer import mover_for
 from tests.support.engines import apart
 from tests.support.kv import Pool
 
+pytest.register_assert_rewrite("tests.support.buckets")
+
 # Without a GPU the kernels run in Triton's interpreter, which must be chosen before they are imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

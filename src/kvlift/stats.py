@@ -57,3 +57,17 @@ class Stats:
     cluster_clears: int = 0
     cluster_errors: int = 0
     cluster_restarts: int = 0
+
+    object_up: int = 0
+    object_capacity_bytes: int = 0
+    object_stored_bytes: int = 0
+    object_keeps_versions: int = 0
+    object_read_bytes: int = 0
+    object_written_bytes: int = 0
+    object_skipped_chunks: int = 0
+    object_skipped_lookups: int = 0
+    object_damaged_chunks: int = 0
+    object_evicted_chunks: int = 0
+    object_erased_chunks: int = 0
+    object_clears: int = 0
+    object_errors: int = 0

@@ -9,11 +9,13 @@ import msgspec
 from kvlift.config import DiskWrites, Eviction, Settings
 from kvlift.host.numa import NumaNode
 from kvlift.store.nodes import nodes_for
+from kvlift.store.prefetcher import window_bytes
 from kvlift.store.tier_writer import WritePolicy
 from kvlift.store.trace_recorder import TraceRecorder
 from kvlift.tiers.cluster import ClusterOptions, ClusterTier
 from kvlift.tiers.disk import DiskTier
 from kvlift.tiers.encryption import ChunkCipher
+from kvlift.tiers.object_store import ObjectOptions, ObjectTier
 from kvlift.tiers.tier import LocalTier, SharedTier
 
 CONFIG_VARIABLE = "_KVLIFT_STORE_CONFIG"
@@ -31,6 +33,7 @@ class StoreConfig(msgspec.Struct, frozen=True):
     """Which chunks go to the disk."""
     max_age: float | None = None
     cluster: ClusterOptions | None = None
+    objects: ObjectOptions | None = None
     eviction: Eviction = "learned"
     trace: tuple[bytes, int] | None = None
     """The trace's path, and its largest size."""
@@ -50,6 +53,7 @@ class StoreConfig(msgspec.Struct, frozen=True):
             writes=settings.disk_writes,
             max_age=settings.max_age,
             cluster=ClusterOptions.of(settings),
+            objects=ObjectOptions.of(settings),
             eviction=settings.eviction,
             trace=trace,
             nodes=nodes_for(num_ranks),
@@ -60,7 +64,7 @@ class StoreConfig(msgspec.Struct, frozen=True):
     def write_policies(self) -> dict[str, WritePolicy]:
         """By the name of the tier."""
         cluster_policy: WritePolicy = "all" if self.cluster and self.cluster.writes else "none"
-        return {"disk": self.writes, "cluster": cluster_policy}
+        return {"disk": self.writes, "cluster": cluster_policy, "object": "all"}
 
     def open_trace(self) -> TraceRecorder | None:
         if not self.trace:
@@ -78,6 +82,8 @@ class StoreConfig(msgspec.Struct, frozen=True):
         tiers: list[SharedTier] = []
         if self.cluster:
             tiers.append(ClusterTier(self.cluster, arena_fd, arena, self._folder_paths))
+        if self.objects:
+            tiers.append(ObjectTier(self.objects, self.load_cipher(), len(arena), window_bytes(len(arena))))
         return tiers
 
     def open_tiers(self) -> list[LocalTier]:

@@ -77,7 +77,7 @@ class TierLookup:
 
     def may_arrive(self, keys: Sequence[bytes], context: RequestContext) -> bool:
         """Whether the first of a load's chunks, which is not in host memory, is worth waiting for."""
-        if self._prefetcher.is_coming(keys[0]):
+        if self._prefetcher.is_coming(keys[0], context):
             return True
         if not self._shared_executors:
             return False

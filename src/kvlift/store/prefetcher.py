@@ -21,7 +21,11 @@ from kvlift.tiers.tier import ChunkDamaged, TierOperation, Views
 from kvlift.units import MIB
 
 MAX_WINDOW_BYTES = 512 * MIB
-"""In bytes. The window is also at most a quarter of the arena."""
+
+
+def window_bytes(arena_size: int) -> int:
+    """How far ahead of a load its chunks are read."""
+    return min(MAX_WINDOW_BYTES, arena_size // 4)
 
 
 class Prefetcher:
@@ -33,7 +37,7 @@ class Prefetcher:
         activity: ActivityCounters,
     ) -> None:
         """`executors` are those of all lower tiers, the fastest first."""
-        self.window_pages = min(MAX_WINDOW_BYTES // PAGE, index.capacity_pages // 4)
+        self.window_pages = window_bytes(PAGE * index.capacity_pages) // PAGE
         self.reading_pages = 0
         self.source_tiers: dict[bytes, str] = {}
         """For each chunk that was prefetched and has not been loaded since: the tier that it came from."""
@@ -45,9 +49,9 @@ class Prefetcher:
         self._activity = activity
         self._reading: dict[bytes, ChunkPin] = {}
 
-    def is_coming(self, key: bytes) -> bool:
+    def is_coming(self, key: bytes, context: RequestContext) -> bool:
         """Whether the chunk is being read, or can be."""
-        return key in self._reading or bool(self._executor_with(key))
+        return key in self._reading or bool(self._executor_with(key, context))
 
     def prefetch(self, keys: Sequence[bytes], context: RequestContext, for_load: bool) -> None:
         """Start to read the first window of these chunks, for a load that waits or else after a lookup."""
@@ -61,7 +65,7 @@ class Prefetcher:
                 continue
             pin = self._reading.get(key)
             if not pin:
-                executor = self._executor_with(key)
+                executor = self._executor_with(key, context)
                 if not executor:
                     return
                 chunk = executor.tier.describe(key)
@@ -88,9 +92,9 @@ class Prefetcher:
         """Have the reads of erased chunks ignored when they end."""
         self._reading = {key: pin for key, pin in self._reading.items() if not is_erased(key, pin.chunk.tenant)}
 
-    def _executor_with(self, key: bytes) -> TierExecutor | None:
+    def _executor_with(self, key: bytes, context: RequestContext) -> TierExecutor | None:
         for executor in self._executors:
-            if key in executor.tier.keys and executor.is_readable:
+            if executor.can_read(key, context):
                 return executor
         return None
 

@@ -134,12 +134,11 @@ class TierWriter:
 
     def _unwritten_among(self, prefix: Sequence[bytes]) -> set[bytes]:
         """The chunks that host memory has, and that are neither in these tiers nor on their way."""
-        keys = set(prefix).difference(self._pending)
-        for executor in self.executors:
-            tier_keys = executor.tier.keys
-            keys = {key for key in keys if key not in tier_keys}
         host_keys = self._index.keys
-        return {key for key in keys if key in host_keys}
+        keys = {key for key in prefix if key in host_keys}.difference(self._pending)
+        for executor in self.executors:
+            keys = executor.unwritten_among(keys, self._index.describe)
+        return keys
 
     def _start_next(self, batch: _WriteBatch) -> bool:
         """Start to write the batch's next chunk, or skip it. False if it has to wait for room."""

@@ -7,7 +7,7 @@ from functools import partial
 
 from kvlift.core.context import RequestContext
 from kvlift.tiers.operation_queue import OperationCancelled, OperationQueue
-from kvlift.tiers.tier import LookupQuery, SharedTier, Tier, UpkeepUnfinished
+from kvlift.tiers.tier import ChunkInfo, LookupQuery, SharedTier, Tier, UpkeepUnfinished
 
 DEADLINE_SECONDS = 10.0
 """For one read or write."""
@@ -60,6 +60,15 @@ class TierExecutor:
         """A sentence for each queue that is paused or stuck."""
         problems = [queue.problem for queue in self._queues]
         return [problem for problem in problems if problem]
+
+    def can_read(self, key: bytes, context: RequestContext) -> bool:
+        """Whether to read this chunk from here, for the request of `context`."""
+        return key in self.tier.keys and self.is_readable
+
+    def unwritten_among(self, keys: set[bytes], describe: Callable[[bytes], ChunkInfo]) -> set[bytes]:
+        """Those of host memory's chunks that the tier needs."""
+        tier_keys = self.tier.keys
+        return {key for key in keys if key not in tier_keys}
 
     def measure(self, keys: Sequence[bytes], context: RequestContext) -> None:
         """Have the tier find out the sizes of the chunks that a load needs next. A local tier knows them."""

@@ -205,8 +205,10 @@ class SharedTier(Tier, Protocol):
     """A tier that other hosts fill too."""
 
     num_lookup_threads: int
-    num_unknown_tenant: int | None
-    """The result of `count_unknown_tenant`. None if that has failed, or if the tier can't count."""
+
+    @property
+    def num_unknown_tenant(self) -> int | None:
+        """The result of `count_unknown_tenant`. None if that has failed, or if the tier can't count."""
 
     def is_worth_asking(self, query: LookupQuery) -> bool:
         """False if the engine would compute the missing chunks sooner than this tier would deliver them."""
