@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: demo test lint format docs test-install test-deploy test-transformers test-vllm test-sglang test-mooncake
-.PHONY: soak test-soak fuzz test-gpu test-vllm-gpu test-sglang-gpu memcheck gpu-wheels environments
+.PHONY: test-fleet soak test-soak fuzz test-gpu test-vllm-gpu test-sglang-gpu memcheck gpu-wheels environments
 
 demo: .venv/.demo
 	$(BIN)/kvlift demo
@@ -66,6 +66,16 @@ test-mooncake: .venv/.mooncake .venv-vllm/.$(NEWEST_VLLM)
 	$(ISOLATED) $(BIN)/pytest -q -n 3 tests/real_mooncake $(PYTEST_ARGS)
 	.venv-vllm/bin/pip install -q ".[mooncake]"
 	$(ON_VLLM)$(NEWEST_VLLM) $(ISOLATED) .venv-vllm/bin/python $(VLLM_PYTEST) -m mooncake
+
+test-fleet: export VLLM_TARGET_DEVICE := cpu
+test-fleet: export CUDA_VISIBLE_DEVICES :=
+test-fleet: .venv/dynamo .venv-vllm/.$(NEWEST_VLLM)
+	.venv-vllm/bin/pip install -q .
+	$(ON_VLLM)$(NEWEST_VLLM) $(ISOLATED) .venv-vllm/bin/python $(VLLM_PYTEST) -m fleet
+
+# In a folder of its own, so that it changes no engine's pins.
+.venv/dynamo: | .venv/.torch
+	$(BIN)/pip install -q --target $@ ai-dynamo-runtime==1.6.1
 
 # The git URL installs the last commit, not the working tree.
 test-install: .venv/.dev

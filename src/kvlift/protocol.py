@@ -12,6 +12,7 @@ import msgspec
 from kvlift.core.context import NO_REQUEST, RequestContext, Tenant
 from kvlift.core.keys import KEY_BYTES, MAX_KEYS, SPACE_BYTES
 from kvlift.core.namespaces import MAX_ALIASES, MAX_FIELDS, MAX_VALUES
+from kvlift.core.residency import MAX_REPORTED
 
 VERSION = 5
 """Raise it with any change to a message. A client works only with a store of its own version."""
@@ -171,11 +172,20 @@ class PrepareRequest(_Message):
 class GaugesRequest(_Message):
     """The reply is a map of the store's gauges."""
 
+    after_others: bool = False
+    """First serve what other clients have sent so far, such as the releases of an engine's ranks."""
 
-class ChangesRequest(_Message):
-    """The reply is a `StoreChanges`. With `evictions`, the store keeps a list of them for the next such request."""
 
-    evictions: bool
+class WatchRequest(_Message):
+    """Where are these chunks, and which have moved since the last such request? The reply is a `ResidencyReport`.
+
+    The first one starts a log of changes for this client, which lasts as long as its connection.
+    """
+
+    groups: Annotated[list[Annotated[list[Space], msgspec.Meta(max_length=1024)]], msgspec.Meta(max_length=256)]
+    """For each KV cache group, the spaces of its shards."""
+    keys: Annotated[list[Key], msgspec.Meta(max_length=MAX_REPORTED)]
+    """Of each chunk's first shard."""
 
 
 class ModelNameRequest(_Message):
@@ -245,7 +255,7 @@ class ClearRequest(_Message):
 
 _PrefixRequest = LookupRequest | PromiseRequest | TouchRequest | DiscardRequest | PrepareRequest
 _LeasingRequest = LeaseRequest | FetchRequest | ReserveRequest | ReleaseRequest | CommitRequest
-_ReportingRequest = ModelNameRequest | AdoptRequest | IntroduceRequest | CountersRequest | ChangesRequest
+_ReportingRequest = ModelNameRequest | AdoptRequest | IntroduceRequest | CountersRequest | WatchRequest
 OperatorRequest = GaugesRequest | ActivityRequest | ContentsRequest | FlushRequest | FlushStatusRequest | ClearRequest
 AnyRequest = _PrefixRequest | _LeasingRequest | _ReportingRequest | OperatorRequest
 

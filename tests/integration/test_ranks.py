@@ -88,10 +88,10 @@ class Host:
                 self.scheduler.report_job(job, ok)
         assert not self.scheduler.has_jobs
 
-    def changes(self, evictions=False):
-        self.client.request_changes(evictions)
+    def gauges(self):
+        self.client.request_gauges()
         eventually(lambda: self.client.poll() or not self.client.has_pending_io)
-        return self.client.take_changes()[-1]
+        return self.client.take_gauges()[-1]
 
     def flush(self):
         with closing(BlockingClient.connect(self.path)) as store:
@@ -132,7 +132,7 @@ def test_equal_shards_are_stored_once(stack, device, tmp_path, parts, copies):
     host = Host(stack, shards, disk_path=(tmp_path,))
     host.save([*range(8)])
     host.flush()
-    gauges = host.changes().gauges
+    gauges = host.gauges()
     assert gauges["chunks"] == gauges["disk_chunks"] == 4 * copies
     assert host.load([*range(8, 16)]) == 256
     assert all(torch.equal(bits(tensor[:, :8]), bits(tensor[:, 8:16])) for tensor in tensors)
@@ -269,7 +269,7 @@ def test_a_frozen_store_is_asked_later_and_then_not_at_all(stack, monkeypatch):
     host = plain_host(stack)
     host.save([*range(8)])
     client, store, key = host.client, host.store(), bytes(32)
-    host.changes()
+    host.gauges()
     freeze(store)
     monkeypatch.setattr(nonblocking, "SILENCE_SECONDS", 1000)
     # More than the socket takes, which a blocking send would wait for.
@@ -286,9 +286,9 @@ def test_a_frozen_store_is_asked_later_and_then_not_at_all(stack, monkeypatch):
 def test_an_answer_that_lay_unread_through_a_slow_step_costs_no_save(stack, monkeypatch):
     host = plain_host(stack)
     client, store = host.client, host.store()
-    host.changes()
+    host.gauges()
     freeze(store)
-    client.request_changes(with_evictions=False)
+    client.request_gauges()
     store.resume()
     assert select.select([client._sock], [], [], 30)[0]
     monkeypatch.setattr(nonblocking, "SILENCE_SECONDS", 0)
@@ -322,17 +322,7 @@ def test_the_gauges_count_a_release_that_came_while_the_store_was_busy(monkeypat
             client.touch([bytes(32)], NO_REQUEST)
             client.poll()
             assert selected.wait(30)
-        client.request_changes(with_evictions=False)
+        client.request_gauges()
         go_on.set()
-        eventually(lambda: client.poll() or client._changes)
-        assert [own.gauges["leases"] for own in client.take_changes()] == [0]
-
-
-def test_evictions_are_told_to_whoever_asked_for_them(stack):
-    host = plain_host(stack)
-    assert host.changes(evictions=True).evicted is None
-    for seed in range(160):
-        host.save([*range(8)], seed)
-    changed = host.changes(evictions=False)
-    assert len(set(changed.evicted)) == 4 * 160 - changed.gauges["chunks"] > 0
-    assert host.changes().evicted is None
+        eventually(lambda: client.poll() or client._gauges)
+        assert [own["leases"] for own in client.take_gauges()] == [0]

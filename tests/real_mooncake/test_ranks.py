@@ -26,5 +26,5 @@ def test_equal_shards_are_in_the_pool_once(cluster, parts, copies):
         saver.flush()
         assert len(cluster.page("get_all_keys")) == 4 * copies
         assert loader.load([*range(8, 16)]) == 256
-        assert loader.changes().gauges["cluster_memory_chunks"] == 4 * copies
+        assert loader.gauges()["cluster_memory_chunks"] == 4 * copies
     assert all(torch.equal(bits(a[:, :8]), bits(b[:, 8:16])) for a, b in zip(saved, loaded, strict=True))

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from vllm.distributed.kv_events import BlockRemoved, BlockStored
+from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved, BlockStored
 from vllm.v1.engine.core import EngineCore
 
 from kvlift import ConfigError, LayoutError
@@ -168,7 +168,9 @@ def test_events_tell_a_router_what_the_store_holds(models):
     def held(medium):
         found = {}
         for event in events:
-            if isinstance(event, BlockStored) and event.medium == medium:
+            if isinstance(event, AllBlocksCleared):
+                found.clear()
+            elif isinstance(event, BlockStored) and event.medium == medium:
                 parents = [event.parent_block_hash, *event.block_hashes]
                 for n, block in enumerate(event.block_hashes):
                     found[block] = parents[n], event.token_ids[32 * n : 32 * n + 32], event.extra_keys[n]
@@ -186,6 +188,13 @@ def test_events_tell_a_router_what_the_store_holds(models):
         engine.answer(tokens(4 * C + 1, seed), sampling(1))
     assert len(held("CPU")) == 2 * engine.metrics()["chunks"] < 6 * 8
     assert not held("CPU").keys() & first
+
+    before_reset = held("CPU")
+    engine.forget()
+    engine.answer([5], sampling(1))
+    assert held("CPU") == before_reset
+    assert not held("GPU")
+    assert not held("STORAGE")
 
     assert engine.llm.reset_prefix_cache(reset_connector=True)
     engine.answer([5], sampling(1))

@@ -118,13 +118,13 @@ def test_the_last_save_is_counted_before_the_engine_goes_idle(models):
     engine.workers("slow_down", "stage", 0.1)
     engine.workers("end_jobs_once_counted")
     # An answer that the store still owes would keep the engine stepping, and so hide a late count.
-    client, ask = engine.kvlift._client, engine.kvlift._client.request_changes
+    client, ask = engine.kvlift._client, engine.kvlift._client.request_gauges
 
-    def ask_and_wait(with_evictions):
-        ask(with_evictions)
+    def ask_and_wait():
+        ask()
         eventually(lambda: client.poll() or not client.has_pending_io)
 
-    client.request_changes = ask_and_wait
+    client.request_gauges = ask_and_wait
     engine.answer(tokens(4 * C + 1), sampling(1))
     counted = engine.counted()
     assert counted["saved_chunks[raw]"] == 4

@@ -8,7 +8,7 @@ from kvlift.core.context import NO_REQUEST, RequestContext
 from kvlift.protocol import FetchRequest, LookupRequest, PromiseRequest
 from kvlift.store.connection import ClientConnection
 from kvlift.store.entries import StoreLease
-from kvlift.store.handler import EvictionLog, RequestHandler
+from kvlift.store.handler import RequestHandler
 from kvlift.store.tiering import TieringManager
 from kvlift.tiers import executor, operation_queue
 from kvlift.tiers.tier import ChunkInfo, ChunkMissing, TierOperation
@@ -60,9 +60,7 @@ class LyingPool:
 def rig(monkeypatch):
     monkeypatch.setattr(executor, "LOOKUP_DEADLINE_SECONDS", 60)
     pool, arena = LyingPool(), memoryview(bytearray(MIB))
-    tiering = TieringManager(
-        arena, [], [pool], {"cluster": "none"}, None, "lru", None, lambda: None, lambda _: None, None
-    )
+    tiering = TieringManager(arena, [], [pool], {"cluster": "none"}, None, "lru", None, lambda: None, None)
 
     def is_gone():
         tiering.poll()
@@ -123,7 +121,7 @@ def test_the_log_names_the_request_whose_timeout_pauses_a_tier(rig, monkeypatch,
     if queue == "reads":
         pool.keys.update(KEYS)
     request = request_type(KEYS, context=RequestContext("chat\n7"))
-    RequestHandler(tiering, EvictionLog(), None).handle(ClientConnection(None, operator_only=False), request)
+    RequestHandler(tiering, None).handle(ClientConnection(None, operator_only=False), request)
     eventually(lambda: tiering.poll() or caplog.messages)
     assert caplog.messages == [f"kvlift pauses its cluster {queue}: no answer (for request 'chat\\n7')"]
 

@@ -118,7 +118,7 @@ class Lifecycle(RuleBasedStateMachine):
         assert (readings["open_requests"], readings["held_blocks"]) == ({"": 0}, {"": 0})
         assert [request.closings for request in engine.requests] == [1] * len(engine.requests)
         assert not engine.uses
-        assert not engine.scheduler.saving
+        assert not engine.scheduler._jobs.saving
 
 
 TestLifecycle = Lifecycle.TestCase

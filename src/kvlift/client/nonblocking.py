@@ -15,7 +15,7 @@ import msgspec
 from kvlift import protocol
 from kvlift.client.base import StoreClient, StoreDown, check_welcome
 from kvlift.core.context import RequestContext
-from kvlift.core.status import StoreChanges
+from kvlift.core.residency import ResidencyReport
 from kvlift.errors import ConfigError
 
 SILENCE_SECONDS = 1.0
@@ -48,17 +48,23 @@ class NonBlockingClient(StoreClient):
 
     def __init__(self, path: Path) -> None:
         self.lower_tiers: list[str] = []
+        self.reports: deque[ResidencyReport] = deque()
+        """The replies to `watch`, for the caller to remove."""
         self._path = path
         self._sock: socket.socket | None = None
         self._inbox = bytearray()
         self._outbox = bytearray()
         self._due_replies: deque[_DueReply] = deque()
-        self._changes: list[StoreChanges] = []
+        self._gauges: list[dict[str, int]] = []
         self._introduction: protocol.IntroduceRequest | None = None
         self._socket_was_full = False
         self._last_heard = -float("inf")
         self._last_connect = -float("inf")
         self.poll()
+
+    @property
+    def is_connected(self) -> bool:
+        return self._sock is not None
 
     @property
     def is_up(self) -> bool:
@@ -99,14 +105,18 @@ class NonBlockingClient(StoreClient):
             os.sched_yield()
         return lookup.tier_flags
 
-    def request_changes(self, with_evictions: bool) -> None:
-        """Ask for the store's gauges, and maybe for what it has evicted. `take_changes` has the reply later."""
-        self._ask(protocol.ChangesRequest(with_evictions), _DueReply(StoreChanges, self._changes.append))
+    def request_gauges(self) -> None:
+        """`take_gauges` has the reply later."""
+        self._ask(protocol.GaugesRequest(after_others=True), _DueReply(dict[str, int], self._gauges.append))
 
-    def take_changes(self) -> list[StoreChanges]:
-        changes = self._changes.copy()
-        self._changes.clear()
-        return changes
+    def take_gauges(self) -> list[dict[str, int]]:
+        gauges = self._gauges.copy()
+        self._gauges.clear()
+        return gauges
+
+    def watch(self, groups: list[list[bytes]], keys: list[bytes]) -> None:
+        """Send a `protocol.WatchRequest`. The reply is added to `reports` later."""
+        self._ask(protocol.WatchRequest(groups, keys), _DueReply(ResidencyReport, self.reports.append))
 
     def poll(self) -> None:
         """Send and receive what can be without waiting. Call it at every step of the engine."""

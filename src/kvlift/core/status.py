@@ -5,14 +5,6 @@ import msgspec
 from kvlift.core.namespaces import Fields
 
 
-class StoreChanges(msgspec.Struct):
-    """What a scheduler asks for about once a second."""
-
-    gauges: dict[str, int]
-    evicted: list[bytes] | None
-    """The keys that have left host memory since it last asked. None the first time, or if they were too many."""
-
-
 class PendingErasure(msgspec.Struct):
     """What is still to be destroyed of the KV that has been cleared or has expired."""
 

@@ -9,7 +9,7 @@ failed, and one of a running request that it was preempted. The scheduler needs 
 """
 
 import time
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from kvlift.client import NonBlockingClient
@@ -73,11 +73,6 @@ class OffloadScheduler:
     def has_jobs(self) -> bool:
         """Whether the engine must keep stepping, requests or none, so that jobs are sent and reported."""
         return self._jobs.has_jobs
-
-    @property
-    def saving(self) -> Set[tuple[int, bytes]]:
-        """The group id and digest of each chunk on its way to the store."""
-        return self._jobs.saving
 
     def add_request(self, request_id: str, engine_request: EngineRequest, max_hit_tokens: int) -> None:
         """Its lookup goes out at once, so that the answer is there when the engine asks."""

@@ -13,6 +13,7 @@ from kvlift.store.entries import IsErased, StoreLease
 from kvlift.store.index import HostIndex
 from kvlift.store.names import NameRegistry
 from kvlift.store.prefetcher import Prefetcher
+from kvlift.store.residency_log import ResidencyLog
 from kvlift.store.tier_writer import TierWriter
 from kvlift.tiers.clock import clock
 from kvlift.tiers.tier import ClearScope, LocalTier, SharedTier
@@ -37,6 +38,7 @@ class ChunkEraser:
         prefetcher: Prefetcher,
         writers: Collection[TierWriter],
         names: NameRegistry,
+        residency: ResidencyLog,
         max_age: float | None,
     ) -> None:
         self._index = index
@@ -45,6 +47,7 @@ class ChunkEraser:
         self._prefetcher = prefetcher
         self._writers = writers
         self._names = names
+        self._residency = residency
         self._max_age = max_age
         self._scanned_at = 0.0
         self._past_clears: deque[_PastClear] = deque()
@@ -83,6 +86,7 @@ class ChunkEraser:
         self._erase_on_this_host(keys, scope.covers, scrub=True)
         for tier in self._shared_tiers:
             tier.wipe(scope)
+        self._residency.on_clear(scope)
         self._past_clears.append(_PastClear(time.monotonic(), scope))
         if len(self._past_clears) > MAX_PAST_CLEARS:
             self._past_clears.popleft()
@@ -111,6 +115,7 @@ class ChunkEraser:
         for tier in self._local_tiers:
             # A chunk from the future was saved before the clock was set back, while no store ran. Its age is unknown.
             keys += tier.saved_outside(earliest, now + scan_seconds)
+        self._residency.on_expiry(earliest)
         expired_keys = set(keys)
         self._erase_on_this_host(keys, lambda key, _: key in expired_keys, scrub=True)
 

@@ -7,9 +7,7 @@ from itertools import count
 from typing import NamedTuple
 
 from kvlift import protocol
-from kvlift.core.keys import MAX_KEYS
 from kvlift.core.places import PAGE, PLACE
-from kvlift.core.status import StoreChanges
 from kvlift.store.client_registry import ClientRegistry
 from kvlift.store.connection import ClientConnection, QueuedReply
 from kvlift.store.entries import StoreLease
@@ -31,28 +29,8 @@ class DeferredReply(NamedTuple):
     make_reply: Callable[[], object]
 
 
-class EvictionLog:
-    """For each client that has asked: the keys that have left host memory since it last did."""
-
-    def __init__(self) -> None:
-        self._keys_by_client: dict[ClientConnection, list[bytes]] = {}
-
-    def subscribe(self, client: ClientConnection) -> None:
-        self._keys_by_client[client] = []
-
-    def unsubscribe(self, client: ClientConnection) -> list[bytes] | None:
-        """Return the client's keys. None if it had not subscribed, or if they were too many."""
-        return self._keys_by_client.pop(client, None)
-
-    def add(self, key: bytes) -> None:
-        for client, keys in [*self._keys_by_client.items()]:
-            keys.append(key)
-            if len(keys) > MAX_KEYS:
-                del self._keys_by_client[client]
-
-
 class RequestHandler:
-    def __init__(self, tiering: TieringManager, evictions: EvictionLog, numa_allocator: NumaAllocator | None) -> None:
+    def __init__(self, tiering: TieringManager, numa_allocator: NumaAllocator | None) -> None:
         self.spin_until = 0.0
         """Until then another request is expected at any moment, so the server should not sleep."""
         self.due_replies: list[DeferredReply] = []
@@ -60,7 +38,6 @@ class RequestHandler:
         self.next_turn_replies: list[DeferredReply] = []
         """These become due when the server's next turn begins."""
         self._tiering = tiering
-        self._evictions = evictions
         self._numa_allocator = numa_allocator
         self._registry = ClientRegistry(tiering, numa_allocator)
         self._lease_ids = count()
@@ -101,14 +78,12 @@ class RequestHandler:
                 tiering.promise(keys, context)
             case protocol.DiscardRequest(key):
                 tiering.eraser.discard(key)
-            case protocol.GaugesRequest():
-                return store_gauges(tiering)
-            case protocol.ChangesRequest(wants_evictions):
-                # An idle engine asks no more, so first hear the releases that its workers sent since this turn began.
-                queued = QueuedReply()
-                client.queued_replies.append(queued)
-                make_reply = partial(self._changes, client, wants_evictions)
-                self.next_turn_replies.append(DeferredReply(client, queued, make_reply))
+            case protocol.GaugesRequest(after_others):
+                if not after_others:
+                    return store_gauges(tiering)
+                self._reply_next_turn(client, partial(store_gauges, tiering))
+            case protocol.WatchRequest(groups, keys):
+                self._reply_next_turn(client, partial(tiering.residency.report, client, groups, keys))
             case protocol.ModelNameRequest():
                 self._registry.set_model(client, request)
             case protocol.AdoptRequest(offers):
@@ -136,17 +111,20 @@ class RequestHandler:
     def forget(self, client: ClientConnection) -> None:
         """Call when a client's connection has ended."""
         self._registry.remove(client)
-        self._evictions.unsubscribe(client)
+        self._tiering.residency.remove_watcher(client)
 
     def _lookup(self, client: ClientConnection, request: protocol.LookupRequest) -> bytes | None:
         queued = QueuedReply()
 
         def on_answer(tier_flags: bytes) -> None:
+            self._tiering.residency.on_lookup(request.keys, tier_flags)
             self.due_replies.append(DeferredReply(client, queued, lambda: tier_flags))
 
         tier_flags = self._tiering.lookup.start(request.keys, request.lookback_chunks, request.context, on_answer)
         if tier_flags is None:
             client.queued_replies.append(queued)
+        else:
+            self._tiering.residency.on_lookup(request.keys, tier_flags)
         return tier_flags
 
     def _lease(
@@ -184,8 +162,8 @@ class RequestHandler:
         is_busy = index.num_leases > 1 or index.num_pins > 0
         return protocol.ReserveReply(places, is_busy, self._tiering.spills)
 
-    def _changes(self, client: ClientConnection, wants_evictions: bool) -> StoreChanges:
-        evicted_keys = self._evictions.unsubscribe(client)
-        if wants_evictions:
-            self._evictions.subscribe(client)
-        return StoreChanges(store_gauges(self._tiering), evicted_keys)
+    def _reply_next_turn(self, client: ClientConnection, make_reply: Callable[[], object]) -> None:
+        """An engine asks once its ranks have ended a job, and what they sent may have come since this turn began."""
+        queued = QueuedReply()
+        client.queued_replies.append(queued)
+        self.next_turn_replies.append(DeferredReply(client, queued, make_reply))

@@ -43,6 +43,8 @@ class Prefetcher:
         """For each chunk that was prefetched and has not been loaded since: the tier that it came from."""
         self.read_bytes: Counter[str] = Counter()
         self.damaged_chunks: Counter[str] = Counter()
+        self.on_admit: Callable[[bytes], object] = lambda _: None
+        """Gets the key of each chunk that has been read into host memory."""
         self._executors = executors
         self._index = index
         self._views_of = views_of
@@ -120,6 +122,7 @@ class Prefetcher:
             kv_bytes = pin.chunk.kv_bytes or checksum.kv_bytes(self._views_of(pin))
             if self._index.admit(pin, kv_bytes):
                 self.source_tiers[pin.key] = tier.name
+                self.on_admit(pin.key)
         elif not isinstance(error, OperationCancelled | TimeoutError) and pin.key in tier.keys:
             if isinstance(error, ChunkDamaged):
                 self.damaged_chunks[tier.name] += 1

@@ -16,7 +16,7 @@ from kvlift.host.mapping import map_shared
 from kvlift.store.config import StoreConfig
 from kvlift.store.connection import ClientConnection
 from kvlift.store.entries import StoreLease
-from kvlift.store.handler import DeferredReply, EvictionLog, ProtocolViolation, RequestHandler
+from kvlift.store.handler import DeferredReply, ProtocolViolation, RequestHandler
 from kvlift.store.listener import StoreListener
 from kvlift.store.nodes import NumaAllocator
 from kvlift.store.tiering import TICK_SECONDS, TieringManager
@@ -44,7 +44,6 @@ class StoreServer:
         arena = map_shared(self._arena_fd, self._capacity)
         numa_allocator = NumaAllocator.split(config.nodes, arena)
         self._trace = config.open_trace()
-        evictions = EvictionLog()
         self._tiering = TieringManager(
             arena,
             local_tiers=tiers,
@@ -54,10 +53,9 @@ class StoreServer:
             eviction=config.eviction,
             trace=self._trace,
             wake=self._wake,
-            on_eviction=evictions.add,
             numa_allocator=numa_allocator,
         )
-        self._handler = RequestHandler(self._tiering, evictions, numa_allocator)
+        self._handler = RequestHandler(self._tiering, numa_allocator)
         self._clients: set[ClientConnection] = set()
         self._quarantine: deque[tuple[float, StoreLease]] = deque()
         """The leases of clients that have gone, each with the time at which it is released."""

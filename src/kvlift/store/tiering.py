@@ -19,6 +19,7 @@ from kvlift.store.lookup import TierLookup
 from kvlift.store.names import NameRegistry
 from kvlift.store.nodes import NumaAllocator
 from kvlift.store.prefetcher import Prefetcher
+from kvlift.store.residency_log import ResidencyLog
 from kvlift.store.tier_writer import TierWriter, WritePolicy
 from kvlift.store.trace_recorder import TraceRecorder
 from kvlift.store.uses import UseTracker
@@ -45,13 +46,11 @@ class TieringManager:
         eviction: Eviction,
         trace: TraceRecorder | None,
         wake: Callable[[], object],
-        on_eviction: Callable[[bytes], None],
         numa_allocator: NumaAllocator | None,
     ) -> None:
-        """`wake` is called from any thread when `poll` has work. `on_eviction` gets each key that leaves the arena."""
+        """`wake` is called from any thread when `poll` has work."""
         self._arena = arena
         self._local_tiers = local_tiers
-        self._on_eviction = on_eviction
         self.num_evictions = 0
         self.activity = ActivityCounters()
         self.index = HostIndex(len(arena), time.monotonic, self._after_eviction, numa_allocator, self._zero_run)
@@ -78,12 +77,21 @@ class TieringManager:
         if self._write_back:
             self.index.must_wait_for = self._is_being_written_back
 
+        self.residency = ResidencyLog(self.index, local_tiers, shared_tiers)
         self.prefetcher = Prefetcher(self.executors, self.index, self._views_of, self.activity)
+        self.prefetcher.on_admit = self.residency.on_change
         self.lookup = TierLookup(self.index, self.prefetcher, self.executors)
         self.flushes = FlushTracker(self.writers.values())
         self.names = NameRegistry(local_tiers, self._spaces_with_chunks)
         self.eraser = ChunkEraser(
-            self.index, local_tiers, shared_tiers, self.prefetcher, self.writers.values(), self.names, max_age
+            self.index,
+            local_tiers,
+            shared_tiers,
+            self.prefetcher,
+            self.writers.values(),
+            self.names,
+            self.residency,
+            max_age,
         )
         eviction_manager = EvictionManager(self.index, local_tiers, self.writers, eviction, trace)
         self._uses = UseTracker(time.monotonic, eviction_manager.on_use)
@@ -170,6 +178,7 @@ class TieringManager:
         if goes_on:
             lease = lease.take_part()
         self.index.release(lease, commit=True, goes_on=goes_on)
+        self.residency.on_commit(lease.reserved)
         self._touch_lower_tiers(lease.keys)
         for writer in self._write_through:
             # The writer keeps the keys, and those of a lease that goes on still grow.
@@ -225,6 +234,7 @@ class TieringManager:
         tier = executor.tier
         log.warning("kvlift: %s", tier.problem or f"the {tier.name} can be used again")
         self._logged_problems[executor] = tier.problem
+        self.residency.on_tier_change(tier)
         # It may have come back empty, or with chunks that are too old by now.
         writer = self.writers[tier.name]
         if writer.policy == "all":
@@ -235,7 +245,7 @@ class TieringManager:
         self.prefetcher.source_tiers.pop(key, None)
         for writer in self.writers.values():
             writer.keys_to_retry.pop(key, None)
-        self._on_eviction(key)
+        self.residency.on_change(key)
         self.num_evictions += 1
 
     def _is_being_written_back(self, key: bytes) -> bool:

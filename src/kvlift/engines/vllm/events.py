@@ -1,119 +1,157 @@
 """KV events, which tell routers what the store holds in the terms of vLLM's own block hashes."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence, Set
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from threading import Thread
 from typing import Any
 
-from vllm.distributed.kv_events import MEDIUM_CPU, BlockRemoved, BlockStored
+import msgspec
+from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE, BlockRemoved, BlockStored, KVEventBatch
 from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys, maybe_convert_block_hash, to_event_extra_keys
+from vllm.v1.engine import EngineCoreRequestType
 
 from kvlift.core.groups import GroupShard, KVGroupSpec
-from kvlift.core.keys import SPACE_BYTES
+from kvlift.core.residency import BELOW_RAM, IN_RAM
+from kvlift.scheduler.announcer import Announcement
+from kvlift.scheduler.store_watcher import POLL_SECONDS, StoreWatcher
 
-ChunkId = tuple[int, bytes]
-"""kvlift's id of a group, and a chunk's digest."""
+BUSY_WAKE_SECONDS = 0.005
+"""How soon an idle engine is woken while the store owes it a report, or more is to be announced."""
+
+_MEDIA = {IN_RAM: MEDIUM_CPU, BELOW_RAM: MEDIUM_STORAGE}
+_decode_event = msgspec.msgpack.Decoder(BlockStored).decode
 
 
 class KVEventPublisher:
-    """Announces the chunks that this engine saved, and takes each back once any shard of it has left the store."""
+    """A request's `digests` are those of its leading chunks, as far as they have been computed."""
 
     def __init__(
-        self, groups: Mapping[int, KVGroupSpec], shards: Sequence[GroupShard], block_pool: Any, saving: Set[ChunkId]
+        self, groups: Mapping[int, KVGroupSpec], shards: Sequence[GroupShard], kv_cache_manager: Any, store_path: Path
     ) -> None:
-        """`groups` are by vLLM's group id. `saving` is a live view of the chunks that are on their way to the store."""
+        """`groups` are by vLLM's group id."""
         self._vllm_group_ids = [*groups]
         self._specs = [*groups.values()]
-        self._group_id_by_space = {shard.space: shard.group_id for shard in shards}
-        self._tokens_per_hash: int = block_pool.hash_block_size
-        self._lookahead_tokens: int = getattr(block_pool, "num_hash_lookahead_tokens", 0)
-        self._saving = saving
-        self._announced: dict[ChunkId, tuple[Any, ...]] = {}
-        """vLLM's hashes of each announced chunk's blocks."""
-        self._evicted_while_saving: set[ChunkId] = set()
-        """The store's word of an eviction can overtake the last rank's word of the save."""
-        self._events: list[Any] = []
+        self._chunk_tokens = self._specs[0].chunk_tokens
+        self._kv_cache_manager = kv_cache_manager
+        self._tokens_per_hash: int = kv_cache_manager.block_pool.hash_block_size
+        self._lookahead_tokens: int = getattr(kv_cache_manager.block_pool, "num_hash_lookahead_tokens", 0)
+        spaces: list[list[bytes]] = [[] for _ in groups]
+        for shard in shards:
+            spaces[shard.group_id].append(shard.space)
+        self._watcher = StoreWatcher(store_path, self._specs, spaces)
+        self.announcer = self._watcher.announcer
+        self._alarm: _Alarm | None = None
+        """Only an engine core in a process of its own has a loop that can be woken."""
 
-    def on_saved(self, request: Any, group_id: int, chunks: Sequence[int], digests: Sequence[bytes]) -> None:
-        spec = self._specs[group_id]
-        num_hashed_tokens = len(request.block_hashes) * self._tokens_per_hash
-        # One event can only describe consecutive blocks.
-        runs: list[range] = []
-        for chunk, digest in zip(chunks, digests, strict=True):
-            chunk_id = (group_id, digest)
-            if chunk_id in self._announced or chunk_id in self._evicted_while_saving:
-                continue
-            end_block = (chunk + 1) * spec.blocks_per_chunk
-            if end_block * spec.block_size > num_hashed_tokens:
-                continue
-            blocks = range(end_block - spec.stored_blocks_per_chunk, end_block)
-            self._announced[chunk_id] = tuple(self._block_hash(request, spec, block) for block in blocks)
-            if runs and runs[-1].stop == blocks.start:
-                runs[-1] = range(runs[-1].start, blocks.stop)
-            else:
-                runs.append(blocks)
-        for blocks in runs:
-            self._events.append(self._stored_event(request, group_id, blocks))
+    @property
+    def needs_steps(self) -> bool:
+        return not self._alarm and self._watcher.is_busy
 
-    def on_evicted(self, keys: Iterable[bytes]) -> None:
-        evicted = []
-        for key in keys:
-            # A shared store also evicts the chunks of other models.
-            group_id = self._group_id_by_space.get(key[:SPACE_BYTES])
-            if group_id is not None:
-                evicted.append((group_id, key[SPACE_BYTES:]))
-        candidates = self._evicted_while_saving.union(evicted)
-        self._evicted_while_saving = {chunk_id for chunk_id in candidates if chunk_id in self._saving}
-        self._remove(evicted)
+    def on_saved(self, request: Any, digests: Sequence[bytes], group_id: int, chunks: Sequence[int]) -> None:
+        num_hashed = self._num_hashed_chunks(request)
+        hashed_chunks = [chunk for chunk in chunks if chunk < num_hashed]
+        self.announcer.track(group_id, hashed_chunks, digests, partial(self._describe, request))
 
-    def clear(self) -> None:
-        """Take back all that was announced."""
-        self._remove([*self._announced])
+    def on_hit(self, request: Any, digests: Sequence[bytes], num_tokens: int) -> None:
+        num_chunks = min(num_tokens // self._chunk_tokens, len(digests))
+        for group_id, spec in enumerate(self._specs):
+            self.on_saved(request, digests, group_id, spec.needed_chunks(num_chunks))
+
+    def on_closed(self, request: Any, digests: Sequence[bytes]) -> None:
+        self.announcer.track_prefix(digests[: self._num_hashed_chunks(request)], partial(self._describe, request))
 
     def take_events(self) -> list[Any]:
-        events = self._events
-        self._events = []
-        return events
+        return [self._event(announcement) for announcement in self._watcher.take_announcements()]
 
-    def _remove(self, chunk_ids: Iterable[ChunkId]) -> None:
-        hashes_by_group: dict[int, list[Any]] = defaultdict(list)
-        for chunk_id in chunk_ids:
-            if chunk_id in self._announced:
-                group_id, _ = chunk_id
-                hashes_by_group[group_id] += self._announced.pop(chunk_id)
-        for group_id, block_hashes in hashes_by_group.items():
-            self._events.append(BlockRemoved(block_hashes, MEDIUM_CPU, group_idx=self._vllm_group_ids[group_id]))
+    def publish_while_idle(self, core: Any) -> None:
+        """vLLM publishes only after a step, but chunks leave the store at any time.
 
-    def _block_hash(self, request: Any, spec: KVGroupSpec, block: int) -> Any:
-        """vLLM's hash of a request's prefix up to the end of its `block`th block."""
-        end_token = (block + 1) * spec.block_size
+        Call this before an `EngineCoreProc` waits for input. It is woken for the next call, and runs no step for it.
+        """
+        # vLLM's own come first, as in a step: a reset's AllBlocksCleared would wipe what we announce again.
+        events = [*self._kv_cache_manager.take_events(), *self.take_events()]
+        if events:
+            core.scheduler.kv_event_publisher.publish(KVEventBatch(ts=time.time(), events=events))
+        if not self._alarm:
+            self._alarm = _Alarm(partial(core.input_queue.put_nowait, (EngineCoreRequestType.WAKEUP, None)))
+        self._alarm.set(BUSY_WAKE_SECONDS if self._watcher.is_busy else POLL_SECONDS)
+
+    def close(self) -> None:
+        self._watcher.close()
+
+    def _num_hashed_chunks(self, request: Any) -> int:
+        return len(request.block_hashes) * self._tokens_per_hash // self._chunk_tokens
+
+    def _block_hash(self, request: Any, end_token: int) -> Any:
+        """vLLM's hash of a request's prefix up to this token."""
         return maybe_convert_block_hash(request.block_hashes[end_token // self._tokens_per_hash - 1])
 
-    def _stored_event(self, request: Any, group_id: int, blocks: range) -> Any:
+    def _describe(self, request: Any, group_id: int, chunk: int) -> bytes:
+        """The event for one chunk's blocks, without the fields that all of a group's events share."""
         spec = self._specs[group_id]
         block_size = spec.block_size
         token_ids = request.all_token_ids
-        starts = [block * block_size for block in blocks]
-        extra_keys = [generate_block_hash_extra_keys(request, start, start + block_size, 0)[0] for start in starts]
-        parent_block_hash = None
-        if blocks.start > 0:
-            parent_block_hash = self._block_hash(request, spec, blocks.start - 1)
-        lora_id = None
-        lora_name = None
-        if request.lora_request:
-            lora_id = request.lora_request.adapter_id
-            lora_name = request.lora_request.name
+        end_token = (chunk + 1) * spec.chunk_tokens
+        start_token = end_token - spec.stored_blocks_per_chunk * block_size
+        block_ends = range(start_token + block_size, end_token + 1, block_size)
+        extra_keys = [generate_block_hash_extra_keys(request, end - block_size, end, 0)[0] for end in block_ends]
         event = BlockStored(
-            block_hashes=[self._block_hash(request, spec, block) for block in blocks],
-            parent_block_hash=parent_block_hash,
-            token_ids=token_ids[blocks.start * block_size : blocks.stop * block_size],
+            block_hashes=[self._block_hash(request, end) for end in block_ends],
+            parent_block_hash=self._block_hash(request, start_token) if start_token else None,
+            token_ids=list(token_ids[start_token:end_token]),
             block_size=block_size,
-            lora_id=lora_id,
-            medium=MEDIUM_CPU,
-            lora_name=lora_name,
+            lora_id=None,
+            medium=None,
+            lora_name=None,
             extra_keys=to_event_extra_keys(extra_keys),
-            group_idx=self._vllm_group_ids[group_id],
         )
+        if request.lora_request:
+            event.lora_id = request.lora_request.adapter_id
+            event.lora_name = request.lora_request.name
         if self._lookahead_tokens:
-            ends = [start + block_size for start in starts]
-            event.lookahead_token_ids = [token_ids[end : end + self._lookahead_tokens] for end in ends]
+            event.lookahead_token_ids = [list(token_ids[end : end + self._lookahead_tokens]) for end in block_ends]
+        return msgspec.msgpack.encode(event)
+
+    def _event(self, announcement: Announcement) -> Any:
+        event, *later_chunks = map(_decode_event, announcement.descriptions)
+        for later in later_chunks:
+            event.block_hashes += later.block_hashes
+        medium = _MEDIA[announcement.medium]
+        group_id = self._vllm_group_ids[announcement.group_id]
+        if not announcement.is_stored:
+            return BlockRemoved(event.block_hashes, medium, group_idx=group_id)
+        for later in later_chunks:
+            event.token_ids += later.token_ids
+            event.extra_keys += later.extra_keys
+            if self._lookahead_tokens:
+                event.lookahead_token_ids += later.lookahead_token_ids
+        event.medium = medium
+        event.group_idx = group_id
+        kind, sliding_window = self._kv_cache_manager.kv_cache_event_metadata[group_id]
+        event.kv_cache_spec_kind = kind
+        event.kv_cache_spec_sliding_window = sliding_window
         return event
+
+
+class _Alarm:
+    """Calls `ring` on a thread of its own, once the time of the latest `set` is up."""
+
+    def __init__(self, ring: Callable[[], object]) -> None:
+        self._ring = ring
+        self._delays: SimpleQueue[float] = SimpleQueue()
+        Thread(target=self._run, name="kvlift-events", daemon=True).start()
+
+    def set(self, seconds: float) -> None:
+        self._delays.put(seconds)
+
+    def _run(self) -> None:
+        seconds = None
+        while True:
+            try:
+                seconds = self._delays.get(timeout=seconds)
+            except Empty:
+                seconds = None
+                self._ring()

@@ -16,6 +16,7 @@ Most are here because no connector hook passes the model, or tells of an update 
       the LoRA manager's add_adapter                  adapters that bypass the engine core are noticed
     In a scheduler that has kvlift
       the KVCacheManager's reset_prefix_cache         a save under way doesn't make a reset fail
+      EngineCoreProc._notify_idle_state_callbacks     with KV events on, an idle engine publishes them too
     Wherever the connector is imported, before vLLM 0.35
       MultiConnector.get_handshake_metadata,          each child gets its own workers' handshake
         .set_xfer_handshake_metadata_pp_aware
@@ -222,6 +223,22 @@ def wrap_prefix_cache_reset(kv_cache_manager: Any, held_blocks: "HeldBlocks", on
         return was_reset
 
     _wrap(kv_cache_manager, "reset_prefix_cache", reset_prefix_cache)
+
+
+@functools.cache
+def wrap_idle_loop() -> None:
+    """An engine core calls this method whenever it is about to wait for input."""
+    from vllm.v1.engine.core import EngineCoreProc
+
+    def notify_idle_state_callbacks(original: Method, core: Any) -> None:
+        original(core)
+        for scheduler in _schedulers_of(core):
+            if scheduler.events:
+                scheduler.events.publish_while_idle(core)
+
+    # In a release without this method, events wait for the next step.
+    if hasattr(EngineCoreProc, "_notify_idle_state_callbacks"):
+        _wrap(EngineCoreProc, "_notify_idle_state_callbacks", notify_idle_state_callbacks)
 
 
 def _schedulers_of(core: Any) -> Iterator["ConnectorScheduler"]:

@@ -61,11 +61,15 @@ class VllmRequest:
         self.num_prompt_tokens: int = request.num_prompt_tokens
         self.tokens_by_tier: dict[str, int] = {}
         """Of its latest load."""
+        self.num_local_tokens = 0
+        """What vLLM's own cache had at its latest lookup."""
         self.next_step_tokens = 0
         """The `OffloadScheduler` need not hear of a step until so many tokens are computed."""
         self._chunk_tokens = chunk_tokens
         self._lookahead_tokens = lookahead_tokens
         self._events = events
+        self._digests: list[bytes] = []
+        """Those that have been asked for in the present epoch."""
         self._outputs_at_foreign_load = -1
         # A streaming session takes back tokens that it has already computed.
         is_cacheable = not request.resumable
@@ -104,6 +108,10 @@ class VllmRequest:
         return int(max(0, min(num_computed, self.request.num_tokens - self._lookahead_tokens)))
 
     def digests(self, epoch: str) -> Iterator[bytes]:
+        self._digests = []
+        return self._hash_chunks(epoch, self._digests)
+
+    def _hash_chunks(self, epoch: str, digests: list[bytes]) -> Iterator[bytes]:
         # vLLM's own hashes change with PYTHONHASHSEED, and before 0.35 leave the lookahead out. So we hash the
         # tokens, and take from vLLM all else that it keys a block by: salt, adapter, media and embeddings.
         # Stored chunks are found by these digests, so the recipe may not change.
@@ -119,14 +127,21 @@ class VllmRequest:
             # A client's uuid for an image may mean another image in another run.
             if first_uuid is not None and first_uuid < end:
                 running_hash.update(ascii(self.keys.run).encode())
-            yield running_hash.digest()[:DIGEST_BYTES]
+            digests.append(running_hash.digest()[:DIGEST_BYTES])
+            yield digests[-1]
             start = end
+
+    def on_hit(self, num_loaded_tokens: int) -> None:
+        if self._events:
+            self._events.on_hit(self.request, self._digests, self.num_local_tokens + num_loaded_tokens)
 
     def on_saved(self, group_id: int, chunks: Sequence[int], digests: Sequence[bytes]) -> None:
         if self._events:
-            self._events.on_saved(self.request, group_id, chunks, digests)
+            self._events.on_saved(self.request, self._digests, group_id, chunks)
 
     def on_closed(self) -> None:
+        if self._events:
+            self._events.on_closed(self.request, self._digests)
         log.debug("kvlift is done with the request %r", self.request.request_id)
 
 

@@ -33,7 +33,7 @@ from kvlift.units import format_size
 from kvlift.worker.worker import describe_capacity
 
 STORE_POLL_SECONDS = 1.0
-"""How often a busy engine asks the store for its gauges and evictions, and tells it its own counters."""
+"""How often a busy engine asks the store for its gauges, and tells it its own counters."""
 
 log = logging.getLogger("kvlift")
 
@@ -85,9 +85,10 @@ class ConnectorScheduler:
             log_requests=settings.log_requests,
         )
         events_config = vllm_config.kv_events_config
-        self._events: KVEventPublisher | None = None
+        self.events: KVEventPublisher | None = None
         if events_config and events_config.enable_kv_cache_events:
-            self._events = KVEventPublisher(groups, shards, kv_cache_manager.block_pool, self.offload.saving)
+            self.events = KVEventPublisher(groups, shards, kv_cache_manager, workers[0].rank.store_path)
+            patches.wrap_idle_loop()
 
         self._requests: dict[str, VllmRequest] = {}
         self._prefill_timer = PrefillTimer()
@@ -100,6 +101,8 @@ class ConnectorScheduler:
     @property
     def has_pending_work(self) -> bool:
         """Whether vLLM must keep stepping even without requests."""
+        if self.events and self.events.needs_steps:
+            return True
         return self.offload.has_jobs or self._client.has_pending_io
 
     def add_request(self, request: Any) -> None:
@@ -109,7 +112,7 @@ class ConnectorScheduler:
             self._chunk_tokens,
             self._vllm_config.num_prefill_lookahead_tokens,
             self._settings.offload_prompt_only,
-            self._events,
+            self.events,
             self._prefill_timer.rate.seconds_for(self._chunk_tokens),
         )
         self._requests[request.request_id] = tracked
@@ -120,6 +123,7 @@ class ConnectorScheduler:
         tracked = self._requests[request.request_id]
         self._check_weights()
         tracked.next_step_tokens = 0
+        tracked.num_local_tokens = num_local_tokens
         # From 0.36, vLLM ignores all hits of a request whose load has failed. Our second try loads the chunks
         # before the bad one, and we make no third.
         if self.offload.is_loading(request.request_id) and getattr(request, "has_failed_kv_load", False):
@@ -134,7 +138,9 @@ class ConnectorScheduler:
         self.weights.note_kv(has_media=False)
         block_tables = self._block_tables.convert(blocks.get_block_ids())
         tokens_by_tier = self.offload.schedule_load(request.request_id, num_tokens, block_tables)
-        self._requests[request.request_id].tokens_by_tier = tokens_by_tier
+        tracked = self._requests[request.request_id]
+        tracked.tokens_by_tier = tokens_by_tier
+        tracked.on_hit(num_tokens)
 
     def tokens_by_tier(self, request: Any) -> dict[str, int]:
         """Of the request's latest load."""
@@ -198,16 +204,18 @@ class ConnectorScheduler:
         self._start_epoch()
 
     def take_readings(self) -> MetricValues:
-        self._apply_store_changes()
+        for gauges in self._client.take_gauges():
+            self.offload.metrics.record_store_report(gauges)
         self.offload.record_gauges()
         return self.offload.metrics.take()
 
     def take_events(self) -> list[Any]:
-        self._apply_store_changes()
-        return self._events.take_events() if self._events else []
+        return self.events.take_events() if self.events else []
 
     def close(self) -> None:
         self._client.close()
+        if self.events:
+            self.events.close()
 
     def _schedule_saves(self, num_scheduled_tokens: Mapping[str, int], state_offloads: Mapping[str, Any]) -> None:
         if state_offloads:
@@ -251,11 +259,13 @@ class ConnectorScheduler:
         self.offload.reset(epoch)
         fields = {"epoch": shown_epoch} if epoch else {}
         self._client.introduce(EngineIdentity(ENGINE, self._run, fields), role="scheduler")
-        if self._events:
-            self._events.clear()
+        if self.events:
+            self.events.announcer.forget_all()
 
     def _note_prefix_cache_reset(self) -> None:
         self.weights.note_prefix_cache_reset()
+        if self.events:
+            self.events.announcer.on_router_reset()
         adapters_in_use = [tracked.keys.adapter for tracked in self._requests.values() if tracked.keys.adapter]
         self.adapters.note_prefix_cache_reset(adapters_in_use)
 
@@ -280,22 +290,12 @@ class ConnectorScheduler:
         if self._store_polled_at > self._counters_reported_at + STORE_POLL_SECONDS:
             self._counters_reported_at = self._store_polled_at
             self._report_counters()
-        self._client.request_changes(with_evictions=bool(self._events))
+        self._client.request_gauges()
 
     def _report_counters(self) -> None:
         # What was missed for want of a store is kept for the next one.
         if self._client.is_up:
             self._client.report_counters(self.offload.metrics.take_unreported())
-
-    def _apply_store_changes(self) -> None:
-        for changes in self._client.take_changes():
-            self.offload.metrics.record_store_report(changes.gauges)
-            if not self._events:
-                continue
-            if changes.evicted is None:
-                self._events.clear()
-            else:
-                self._events.on_evicted(changes.evicted)
 
 
 def _distinct_shards(workers: Sequence[HandshakeMetadata]) -> list[GroupShard]:
