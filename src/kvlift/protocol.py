@@ -253,10 +253,21 @@ class ClearRequest(_Message):
     """Erase only these tenants' chunks."""
 
 
+class CountUnknownTenantRequest(_Message):
+    """Count one model's chunks, or all, whose tenant isn't known. The reply is the number on this host.
+
+    After a flush, `StoreContents` has those of the shared tiers.
+    """
+
+    model: str | None
+    aliases: Aliases = msgspec.field(default_factory=list)
+
+
 _PrefixRequest = LookupRequest | PromiseRequest | TouchRequest | DiscardRequest | PrepareRequest
 _LeasingRequest = LeaseRequest | FetchRequest | ReserveRequest | ReleaseRequest | CommitRequest
 _ReportingRequest = ModelNameRequest | AdoptRequest | IntroduceRequest | CountersRequest | WatchRequest
-OperatorRequest = GaugesRequest | ActivityRequest | ContentsRequest | FlushRequest | FlushStatusRequest | ClearRequest
+_ErasingRequest = ClearRequest | CountUnknownTenantRequest | FlushRequest | FlushStatusRequest
+OperatorRequest = GaugesRequest | ActivityRequest | ContentsRequest | _ErasingRequest
 AnyRequest = _PrefixRequest | _LeasingRequest | _ReportingRequest | OperatorRequest
 
 

@@ -10,14 +10,23 @@ import typer
 from kvlift.cli.flags import AsJson
 from kvlift.cli.stores import UNNAMED_MODEL, connect, select_stores, takes_store_flags
 from kvlift.client import BlockingClient
-from kvlift.config import load_settings
+from kvlift.config import Settings, load_settings
 from kvlift.core.namespaces import real_paths
 from kvlift.core.status import PendingErasure, StoreContents
+from kvlift.core.tenants import UNKNOWN_TENANT, tenant_of
 from kvlift.errors import KVLiftError, UsageError
+from kvlift.tiers.object_store.upkeep import KEEPS_VERSIONS
 
 PATIENCE_SECONDS = 10.0
 """How long an erasure may go without progress, as it does while copies that were under way hold their chunks."""
 POLL_SECONDS = 0.02
+
+_PLACES = {"host": "on this host", "cluster": "in the cluster", "object": "in the object tier"}
+_SHARED_TIERS = {
+    "cluster": ("the cluster", "its master is failing, or no owner is up to record the clear"),
+    "object": ("the object tier", "the service is failing; a running store goes on trying"),
+}
+"""What each is called, and the usual reason why its clear fails."""
 
 
 @takes_store_flags
@@ -25,33 +34,37 @@ def clear(
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="Only this model: its name in `stats`, path or served name.")
     ] = None,
+    salt: Annotated[
+        str | None, typer.Option("--salt", metavar="SALT", help="Only this tenant: the cache salt of its requests.")
+    ] = None,
+    yes: Annotated[
+        bool, typer.Option("--yes", help="With --salt, erase the chunks whose tenant isn't known without asking.")
+    ] = False,
     as_json: AsJson = False,
     **settings: object,
 ) -> None:
-    """Erase all of a store's KV, or one model's, from every tier."""
-    launchers = select_stores(settings)
+    """Erase all of a store's KV, or one model's or tenant's, from every tier."""
+    if salt == "":
+        raise UsageError("--salt is empty: give the tenant's cache salt")
+    launchers = select_stores(settings, with_shared_tiers=salt is not None)
     if len(launchers) > 1:
         paths = ", ".join(str(launcher.path) for launcher in launchers)
         raise UsageError(f"choose one of your stores with --store: {paths}")
+    name = _name_in_store(model)
+    aliases = real_paths(model or "")
+    # Any chunk whose tenant isn't known may be this one's.
+    tenants = None if salt is None else [tenant_of(salt), UNKNOWN_TENANT]
     with connect(launchers[0]) as client:
+        if tenants and not yes:
+            _confirm_unknown_tenant(client.count_unknown_tenant(name, aliases))
         gauges_before = client.gauges()
-        num_chunks = client.clear(_name_in_store(model), real_paths(model or ""))
+        num_chunks = client.clear(name, aliases, tenants)
         is_synced, contents = _wait_for_erasure(client)
     _check_host_is_erased(is_synced, contents)
-
     counts = {"chunks": num_chunks}
-    has_cluster = "cluster_clears" in gauges_before
-    if has_cluster:
-        if contents.gauges["cluster_clears"] == gauges_before["cluster_clears"]:
-            why = "; ".join(contents.problems) or "its master is failing, or no owner is up to record the clear"
-            raise KVLiftError(f"cleared this host, but maybe not the cluster: {why}")
-        counts["cluster_chunks"] = contents.gauges["cluster_erased_chunks"] - gauges_before["cluster_erased_chunks"]
-    elif load_settings(settings, source="a flag").cluster_master:
-        raise KVLiftError(
-            f"erased {num_chunks:,} chunks, but not the cluster's: name a running store which has joined it"
-        )
+    counts |= _check_shared_tiers(gauges_before, contents, load_settings(settings, source="a flag"), num_chunks)
 
-    if model is not None and not any(counts.values()):
+    if model is not None and salt is None and not any(counts.values()):
         other_models = ", ".join(repr(name or UNNAMED_MODEL) for name in contents.models)
         raise UsageError(f"the store has nothing of {model!r}; it has {other_models or 'no KV'}")
     if model and "" in contents.models:
@@ -66,6 +79,20 @@ def _name_in_store(model: str | None) -> str | None:
     if model == UNNAMED_MODEL:
         return ""
     return model.encode(errors="replace").decode()
+
+
+def _confirm_unknown_tenant(counts_by_tier: dict[str, int | None]) -> None:
+    """Ask before erasing chunks that may be other tenants'. A count of None is one that a tier couldn't give."""
+    places = []
+    for tier, count in counts_by_tier.items():
+        if count != 0:
+            places.append(f"{'an unknown number' if count is None else format(count, ',')} {_PLACES[tier]}")
+    if not places:
+        return
+    print(f"Some chunks' tenant isn't known, so they must go too: {', '.join(places)}.", file=sys.stderr)
+    print("Erase them as well? [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise UsageError("nothing was erased: answer yes, or pass --yes")
 
 
 def _wait_for_erasure(client: BlockingClient) -> tuple[bool, StoreContents]:
@@ -102,11 +129,37 @@ def _check_host_is_erased(is_synced: bool, contents: StoreContents) -> None:
         )
 
 
+def _check_shared_tiers(
+    gauges_before: dict[str, int], contents: StoreContents, settings: Settings, num_chunks: int
+) -> dict[str, int]:
+    """Raise unless all shared tiers are cleared too. Return the number of chunks erased in each, by its JSON key."""
+    gauges = contents.gauges
+    counts = {}
+    for tier, (title, usual_cause) in _SHARED_TIERS.items():
+        if f"{tier}_clears" not in gauges:
+            continue
+        if gauges[f"{tier}_clears"] == gauges_before[f"{tier}_clears"]:
+            raise KVLiftError(
+                f"cleared this host, but maybe not {title}: {'; '.join(contents.problems) or usual_cause}"
+            )
+        counts[f"{tier}_chunks"] = gauges[f"{tier}_erased_chunks"] - gauges_before[f"{tier}_erased_chunks"]
+    if gauges.get("object_keeps_versions"):
+        raise KVLiftError(f"cleared this host, but not the object tier: {KEEPS_VERSIONS}, and empty this one by hand")
+    erased = f"erased {num_chunks:,} chunks"
+    if settings.cluster_master and "cluster_chunks" not in counts:
+        raise KVLiftError(f"{erased}, but not the cluster's: name a running store which has joined it")
+    if settings.object_url and "object_chunks" not in counts:
+        raise KVLiftError(f"{erased}, but not the object tier's: name it with --object-url, or pass --object-url off")
+    return counts
+
+
 def _print_counts(counts: dict[str, int], as_json: bool) -> None:
     if as_json:
         print(json.dumps(counts))
         return
     line = f"Erased {counts['chunks']:,} chunks"
+    if "object_chunks" in counts:
+        line += f", and {counts['object_chunks']:,} in the object tier"
     if "cluster_chunks" in counts:
         line += f", and {counts['cluster_chunks']:,} in the cluster, whose owners may keep copies in RAM and on SSD"
     print(f"{line}.")

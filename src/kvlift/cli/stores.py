@@ -20,23 +20,38 @@ PROBE_SECONDS = 1.0
 """The deadline for a store that nobody asked for by name, or that is being watched."""
 STORE_HELP = "The store's socket. Without it, your running stores are found."
 
-takes_store_flags = takes_settings(store=STORE_HELP, disk_path="The folders of a store that is not running.")
+takes_store_flags = takes_settings(
+    store=STORE_HELP,
+    disk_path="The folders of a store that is not running.",
+    object_url="An object tier, without a running store.",
+    encryption_key_file="With --object-url: the key of its hosts, by which their tenants are told apart.",
+)
 
 
-def select_stores(flags: Mapping[str, object]) -> list[StoreLauncher]:
-    """The store that the settings name by its socket or its folders, or else all that are running."""
+def select_stores(flags: Mapping[str, object], with_shared_tiers: bool = False) -> list[StoreLauncher]:
+    """The store that the settings name by its socket or its tiers, or else all that are running.
+
+    A store that has to be started gets the shared tiers that a variable or a file names only `with_shared_tiers`.
+    """
     settings = load_settings(flags, source="a flag")
-    # The flag --disk-path wins over a `store` from a variable or a file.
-    if settings.store and (flags["store"] or not flags["disk_path"]):
+    has_object_flag = bool(flags["object_url"] and settings.object_url)
+    # The flags that name tiers win over a `store` from a variable or a file.
+    if settings.store and (flags["store"] or not (flags["disk_path"] or has_object_flag)):
         return [NamedStore(settings.store)]
 
     # Settings that name a folder are about that folder, whatever else is running.
-    if settings.disk_path:
-        for folder in settings.disk_path:
+    if settings.disk_path or has_object_flag:
+        if has_object_flag and not flags["disk_path"]:
+            settings = replace(settings, disk_path=None)
+        for folder in settings.disk_path or ():
             if not (folder / INDEX_FILE).exists() and not (folder / DATA_FILE).exists():
                 raise UsageError(f"disk_path: {str(folder)!r} is not a kvlift folder")
-        # Without a quota or an age, merely looking drops nothing. Without a cluster, it is about that folder alone.
-        return [PrivateStore(replace(settings, host_size=MIB, disk_size=None, max_age=None, cluster_master=None))]
+        # Without a quota or an age, merely looking drops nothing. It gives a pool no memory.
+        settings = replace(settings, host_size=MIB, disk_size=None, max_age=None, cluster_segment_size=0)
+        if not with_shared_tiers:
+            object_url = settings.object_url if has_object_flag else None
+            settings = replace(settings, cluster_master=None, object_url=object_url)
+        return [PrivateStore(settings)]
 
     paths = running_stores()
     if not paths:

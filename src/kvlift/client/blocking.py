@@ -69,6 +69,12 @@ class BlockingClient(Connection, StoreClient):
     def activity(self) -> StoreActivity:
         return self.ask(protocol.ActivityRequest(), StoreActivity)
 
+    def count_unknown_tenant(self, model: str | None, aliases: Sequence[str] = ()) -> dict[str, int | None]:
+        """The chunks whose tenant isn't known: under "host" with the disk's, and in each shared tier if it can tell."""
+        on_this_host = self.ask(protocol.CountUnknownTenantRequest(model, [*aliases]), int)
+        self.flush()
+        return {"host": on_this_host, **self.contents().unknown_tenant_chunks}
+
     def clear(self, model: str | None, aliases: Sequence[str] = (), tenants: list[bytes] | None = None) -> int:
         """Erase the chunks of one model, of some tenants, or all. Return their number. A `flush` makes it durable."""
         return self.ask(protocol.ClearRequest(model, [*aliases], tenants), int)

@@ -21,6 +21,8 @@ class StoreContents(msgspec.Struct):
     """By model and tier: the number of chunks, and their bytes."""
     problems: list[str]
     unerased: PendingErasure
+    unknown_tenant_chunks: dict[str, int | None]
+    """By shared tier, at the last count. None if that has failed."""
 
 
 class NamespaceStatus(msgspec.Struct):

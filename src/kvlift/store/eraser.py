@@ -93,6 +93,17 @@ class ChunkEraser:
             self._past_clears[0] = self._past_clears[0]._replace(scope=ClearScope())
         return len(keys)
 
+    def count_unknown_tenant(self, models: Sequence[str] | None) -> int:
+        """Return the number of such chunks on this host. After a flush, `unknown_tenant_chunks` has the others."""
+        scope = self.scope_of(models, [UNKNOWN_TENANT])
+        for tier in self._shared_tiers:
+            tier.count_unknown_tenant(scope)
+        return len(self._keys_on_this_host(scope))
+
+    @property
+    def unknown_tenant_chunks(self) -> dict[str, int | None]:
+        return {tier.name: tier.num_unknown_tenant for tier in self._shared_tiers}
+
     def cancel_cleared_saves(self, lease: StoreLease, contexts: Sequence[RequestContext]) -> None:
         """Cancel the reservations of requests that a clear has hit. `contexts` are those of the lease's last ones."""
         if not self._past_clears or not contexts:

@@ -102,6 +102,8 @@ class RequestHandler:
             case protocol.ClearRequest(model, aliases, tenants):
                 models = None if model is None else [model, *aliases]
                 return tiering.eraser.clear(tiering.eraser.scope_of(models, tenants))
+            case protocol.CountUnknownTenantRequest(model, aliases):
+                return tiering.eraser.count_unknown_tenant(None if model is None else [model, *aliases])
             case protocol.ContentsRequest():
                 return store_contents(tiering)
             case _:

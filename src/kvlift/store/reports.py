@@ -41,4 +41,6 @@ def store_contents(tiering: TieringManager) -> StoreContents:
     problems = tiering.problems
     for executor in tiering.executors:
         problems += executor.queue_problems
-    return StoreContents(store_gauges(tiering), models, problems, tiering.eraser.pending())
+    return StoreContents(
+        store_gauges(tiering), models, problems, tiering.eraser.pending(), tiering.eraser.unknown_tenant_chunks
+    )
