@@ -8,7 +8,7 @@ from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
 from kvlift.core.tenants import UNKNOWN_TENANT, tenant_of
 from kvlift.worker import OffloadWorker
-from tests.real_sglang.client import clear_salt, connect, report
+from tests.real_sglang.client import clear_salt, connect, report, zero_store
 from tests.real_sglang.pools import IS_OLDEST
 from tests.real_sglang.server import HICACHE, Server
 from tests.real_sglang.test_engines import TINY, write_model
@@ -46,7 +46,7 @@ def record_lookups(path):
 
 @pytest.mark.each_release
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_salt_is_a_tenant_that_can_be_erased(tmp_path, backend):
+def test_a_salt_is_a_tenant_that_can_be_erased_and_that_other_hosts_find(tmp_path, backend):
     flags, num_chunks = BACKENDS[backend]
     trigger, latest_lookup = tmp_path / "clear", tmp_path / "lookup"
 
@@ -54,7 +54,10 @@ def test_a_salt_is_a_tenant_that_can_be_erased(tmp_path, backend):
         clear_while_computing(trigger)
         record_lookups(latest_lookup)
 
-    with Server(write_model(tmp_path / "model"), *TINY, *flags, inside=inside) as server:
+    model = write_model(tmp_path / "model")
+    (folder := tmp_path / "shared").mkdir()
+    settings = {"object_url": f"file://{folder}", "object_loads": "always"}
+    with Server(model, *TINY, *flags, inside=inside, **settings) as server:
         server.answer(PROMPT, cache_salt="erased", extra_key="no part of a tenant")
         assert json.loads(latest_lookup.read_text())[1] == 0
         reference = server.reference(PROMPT, HIT, cache_salt="kept")
@@ -76,3 +79,12 @@ def test_a_salt_is_a_tenant_that_can_be_erased(tmp_path, backend):
         # That request began before the second clear, so it has saved nothing. The next one saves again.
         server.miss(PROMPT, cache_salt="erased", extra_key="no part of a tenant")
         server.replay(PROMPT, "host", HIT, cache_salt="erased", extra_key="no part of a tenant")
+        assert clear_salt("erased") == num_chunks
+
+    # Objects have their tenant in their names, so a hit shows that lookups and saves agree on it.
+    with Server(model, *TINY, *flags, **settings) as other_host:
+        assert report()["chunks"] == 0
+        assert other_host.replay(PROMPT, "object", HIT, cache_salt="kept") == reference
+        other_host.miss(PROMPT, cache_salt="erased", extra_key="no part of a tenant")
+        zero_store()
+        assert other_host.replay(PROMPT, "host", HIT, cache_salt="kept") != reference
