@@ -10,9 +10,11 @@ from typing import Annotated, Any
 import msgspec
 
 from kvlift.core.context import NO_REQUEST, RequestContext, Tenant
+from kvlift.core.hints import MAX_RETAIN_SECONDS, HintAction
 from kvlift.core.keys import KEY_BYTES, MAX_KEYS, SPACE_BYTES
 from kvlift.core.namespaces import MAX_ALIASES, MAX_FIELDS, MAX_VALUES
 from kvlift.core.residency import MAX_REPORTED
+from kvlift.core.tenants import SESSION_BYTES
 
 VERSION = 5
 """Raise it with any change to a message. A client works only with a store of its own version."""
@@ -86,6 +88,25 @@ class TouchRequest(_Message):
     finished: bool | None = None
     """Whether the request has ended. None if the client can't tell."""
     context: RequestContext = NO_REQUEST
+
+
+class HintRequest(_Message):
+    """Retain, release, invalidate or prefetch a prefix, within the context's tenant.
+
+    A release or an invalidation with `keys` is trusted. Without them it is a remote client's, and touches only this
+    host's chunks that the context's session was the first to save, and that nobody else has used or retains.
+    A prefetch without `keys` is for the prefix that `name` was last used with.
+    """
+
+    action: HintAction
+    name: Annotated[bytes, msgspec.Meta(min_length=SESSION_BYTES, max_length=SESSION_BYTES)]
+    """Of a retention, or the context's session."""
+    context: RequestContext
+    keys: Keys = []
+    seconds: Annotated[float, msgspec.Meta(ge=0, le=MAX_RETAIN_SECONDS)] = 0.0
+    """How long to retain."""
+    wants_reply: bool = False
+    """The reply is how many of the leading `keys` are retained."""
 
 
 class LeaseRequest(_Message):
@@ -263,7 +284,7 @@ class CountUnknownTenantRequest(_Message):
     aliases: Aliases = msgspec.field(default_factory=list)
 
 
-_PrefixRequest = LookupRequest | PromiseRequest | TouchRequest | DiscardRequest | PrepareRequest
+_PrefixRequest = LookupRequest | PromiseRequest | TouchRequest | HintRequest | DiscardRequest | PrepareRequest
 _LeasingRequest = LeaseRequest | FetchRequest | ReserveRequest | ReleaseRequest | CommitRequest
 _ReportingRequest = ModelNameRequest | AdoptRequest | IntroduceRequest | CountersRequest | WatchRequest
 _ErasingRequest = ClearRequest | CountUnknownTenantRequest | FlushRequest | FlushStatusRequest

@@ -29,6 +29,9 @@ class Stats:
     promised_bytes: int = 0
     """The room of the chunks that are kept from eviction, because a lookup has found them."""
     leases: int = 0
+    retained_bytes: int = 0
+    retain_refused_chunks: int = 0
+    open_prefetches: int = 0
 
     disk_capacity_bytes: int = 0
     disk_stored_bytes: int = 0

@@ -8,7 +8,8 @@ from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, invaria
 
 from kvlift.core.places import PAGE, PLACE
 from kvlift.store.entries import StoreLease
-from kvlift.store.index import PROMISE_SECONDS, HostIndex
+from kvlift.store.index import HostIndex
+from kvlift.store.promises import PROMISE_SECONDS
 
 PAGES = 24
 PREFIXES = st.builds(
@@ -116,7 +117,7 @@ def test_a_large_chunk_finds_room_among_scattered_small_ones_in_few_tries(monkey
     random.Random(0).shuffle(small)
     save(index, small)
     tries, evict = [], index._evict
-    monkeypatch.setattr(index, "_evict", lambda pages: tries.append(pages) or evict(pages))
+    monkeypatch.setattr(index, "_evict", lambda pages, *rest: tries.append(pages) or evict(pages, *rest))
     index.lease(lease := StoreLease(), [b"large"])
     assert index.reserve(lease, [b"large"], [64 * PAGE], PAGE)
     assert len(tries) < 12

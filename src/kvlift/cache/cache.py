@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeAlias
 
 from kvlift.cache.arguments import CacheLayout
+from kvlift.cache.hints import PrefixHints
 from kvlift.cache.hit_counter import HitCounter
 from kvlift.cache.open_jobs import OpenJobs
 from kvlift.client.launch import NamedStore, PrivateStore
 from kvlift.config import load_settings
 from kvlift.core.context import RequestContext
+from kvlift.core.hints import DEFAULT_RETAIN_SECONDS, MAX_RETAIN_SECONDS
 from kvlift.core.keys import Hashes
 from kvlift.core.namespaces import EngineIdentity
 from kvlift.core.tenants import tenant_of
@@ -132,6 +134,33 @@ class Cache:
             self._open_jobs.add(saving)
             return saving
 
+    def retain(
+        self, tokens: "Integers | Hashes", seconds: float = DEFAULT_RETAIN_SECONDS, salt: str | None = None
+    ) -> int:
+        """Keep the stored prefix of `tokens` in RAM for `seconds`, at most an hour. Return how many tokens are kept.
+
+        They are fewer than are stored if the store's room for retained chunks runs out.
+        """
+        if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
+            raise UsageError(f"seconds must be a number above 0, not {seconds!r}")
+        with deferred_signals, self._open_jobs:
+            return self._hints_for(tokens, salt).retain(float(min(seconds, MAX_RETAIN_SECONDS)))
+
+    def release(self, tokens: "Integers | Hashes", salt: str | None = None) -> None:
+        """End the retention of these same tokens, and make their chunks the first to be evicted."""
+        with deferred_signals, self._open_jobs:
+            self._hints_for(tokens, salt).release()
+
+    def invalidate(self, tokens: "Integers | Hashes", salt: str | None = None) -> bool:
+        """Erase all chunks of `tokens` from every tier, retained or not. False if the store is down."""
+        with deferred_signals, self._open_jobs:
+            return self._hints_for(tokens, salt).invalidate()
+
+    def prefetch(self, tokens: "Integers | Hashes", salt: str | None = None) -> int:
+        """Start to bring the stored prefix of `tokens` up to RAM. Return how many tokens are stored."""
+        with deferred_signals, self._open_jobs:
+            return self._hints_for(tokens, salt).prefetch()
+
     def flush(self) -> None:
         """Wait for all saves started so far, and until the lower tiers have them."""
         with deferred_signals, self._open_jobs:
@@ -157,6 +186,10 @@ class Cache:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _hints_for(self, tokens: "Integers | Hashes", salt: str | None) -> PrefixHints:
+        checked = self._layout.check_tokens(tokens, salt, self._layout.kv)
+        return PrefixHints(self._worker, checked.prefix, checked.num_chunks, self._context(salt))
 
     def _context(self, salt: str | None) -> RequestContext:
         return RequestContext.for_request("", tenant_of(salt))

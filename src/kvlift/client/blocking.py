@@ -8,6 +8,7 @@ from kvlift.client.base import StoreClient
 from kvlift.client.connection import Connection
 from kvlift.client.lease import Lease
 from kvlift.core.context import RequestContext
+from kvlift.core.hints import HintAction
 from kvlift.core.namespaces import MAX_ALIASES
 from kvlift.core.status import StoreActivity, StoreContents
 
@@ -35,6 +36,10 @@ class BlockingClient(Connection, StoreClient):
     def discard(self, key: bytes) -> None:
         """Have the store forget a damaged chunk."""
         self.send(protocol.DiscardRequest(key))
+
+    def hint(self, action: HintAction, name: bytes, keys: list[bytes], context: RequestContext, seconds: float) -> int:
+        """Apply a `protocol.HintRequest`, and return how many of the leading keys are retained."""
+        return self.ask(protocol.HintRequest(action, name, context, keys, seconds, wants_reply=True), int)
 
     def flush(self, leaving: bool = False, seconds: float = float("inf")) -> bool:
         """Wait until the lower tiers have all that was committed, and return whether that worked in time.

@@ -81,6 +81,10 @@ class Settings:
         Eviction,
         Setting(values.eviction, "What to evict first: learned, from when prefixes come back, or lru."),
     ] = "learned"
+    tenant_share: Annotated[
+        float,
+        Setting(values.ratio, "The fraction of RAM, and of the disk, above which a salt's chunks go first; 1 is off."),
+    ] = 1.0
     trace_path: Annotated[
         Path | None,
         Setting(

@@ -54,6 +54,15 @@ class NodeStatus(msgspec.Struct):
     stored_bytes: int
 
 
+class TenantStatus(msgspec.Struct):
+    id: str
+    """See `tenants.short_id`."""
+    stored_bytes: dict[str, int]
+    """By tier."""
+    hit_chunks: int
+    """How many of its chunks have been loaded."""
+
+
 class StoreActivity(msgspec.Struct):
     """Who uses a store and how they fare, for `kvlift stats` and `kvlift top`."""
 
@@ -70,3 +79,5 @@ class StoreActivity(msgspec.Struct):
     clients: list[ClientStatus]
     nodes: list[NodeStatus]
     """Empty unless the arena is split."""
+    tenants: list[TenantStatus] = []
+    """The largest few, the largest first."""

@@ -15,6 +15,15 @@ def tenant_of(salt: str | None) -> bytes:
     return sha256(text.encode(errors="surrogatepass")).digest()[:TENANT_BYTES]
 
 
+def short_id(tenant: bytes) -> str:
+    """How operators see a tenant."""
+    if tenant == UNKNOWN_TENANT:
+        return "unknown"
+    if tenant == tenant_of(None):
+        return "unsalted"
+    return tenant.hex()[:12]
+
+
 def session_of(tenant: bytes, session_id: str | None) -> bytes:
     """The id of a client's session. Two tenants that choose the same `session_id` have different sessions."""
     if not session_id:

@@ -102,6 +102,15 @@ class EvictionOrder(Generic[Key]):
         else:
             del self._queues_by_ttl[ttl][key]
 
+    def discard(self, key: Key) -> bool:
+        """Forget a key that may not be there. Return whether it was."""
+        if self._default_queue.pop(key, None) is not None:
+            return True
+        ttl = self._ttl_by_key.pop(key, None)
+        if ttl is not None:
+            del self._queues_by_ttl[ttl][key]
+        return ttl is not None
+
     def victims(self) -> Iterator[Key]:
         """Iterate over all chunks, the least valuable first. Any other call makes the iterator invalid."""
         if not self._ttl_by_key:

@@ -28,6 +28,7 @@ METRICS: Mapping[str, Metric] = {
     "transfer_seconds": Metric(
         "histogram", "From a rank's start of a job to its end.", ("direction",), _SECONDS_BUCKETS
     ),
+    "hints": Metric("counter", "Actions in requests' hints, accepted or ignored.", ("action", "outcome")),
     "errors": Metric("counter", "Faults at run time. Each cost a miss or a save."),
     "reconnects": Metric("counter", "Times that a rank got a store again after losing one."),
     "capacity_bytes": Metric("gauge", "The size of the store's host memory."),
@@ -35,6 +36,9 @@ METRICS: Mapping[str, Metric] = {
     "kv_bytes": Metric("gauge", "The size of the stored KV on the device."),
     "chunks": Metric("gauge", "Chunks in host memory."),
     "leases": Metric("gauge", "Jobs that hold chunks in the store."),
+    "retained_bytes": Metric("gauge", "The part of host memory that hints keep from eviction."),
+    "retain_refused_chunks": Metric("counter", "Chunks that were not retained, as the room for that was used up."),
+    "open_prefetches": Metric("gauge", "Prefixes that hints have asked for, and that are still to come up to RAM."),
     "disk_capacity_bytes": Metric("gauge", "The room for chunks on disk. It is 0 while no folder can be used."),
     "disk_stored_bytes": Metric("gauge", "The part of it that is in use."),
     "disk_chunks": Metric("gauge", "Chunks on disk."),

@@ -86,6 +86,7 @@ class ClientRegistry:
             namespaces=list(namespace_by_id.values()),
             clients=clients,
             nodes=self._numa_allocator.status() if self._numa_allocator else [],
+            tenants=self._tiering.tenants.largest(),
         )
 
     def _namespace_by_run(self) -> dict[str, NamespaceStatus]:

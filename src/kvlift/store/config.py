@@ -35,6 +35,7 @@ class StoreConfig(msgspec.Struct, frozen=True):
     cluster: ClusterOptions | None = None
     objects: ObjectOptions | None = None
     eviction: Eviction = "learned"
+    tenant_share: float = 1.0
     trace: tuple[bytes, int] | None = None
     """The trace's path, and its largest size."""
     nodes: tuple[NumaNode, ...] = ()
@@ -55,6 +56,7 @@ class StoreConfig(msgspec.Struct, frozen=True):
             cluster=ClusterOptions.of(settings),
             objects=ObjectOptions.of(settings),
             eviction=settings.eviction,
+            tenant_share=settings.tenant_share,
             trace=trace,
             nodes=nodes_for(num_ranks),
             encryption_key_file=os.fsencode(settings.encryption_key_file or "") or None,

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from kvlift.config import Eviction
-from kvlift.eviction import POLICIES, EvictionPolicy, PrefixTTLs, num_keys_in_last_chunk
+from kvlift.core.tenants import UNKNOWN_TENANT
+from kvlift.eviction import POLICIES, PrefixTTLs, num_keys_in_last_chunk
 from kvlift.store.index import HostIndex
 from kvlift.store.tier_writer import TierWriter
 from kvlift.store.trace_recorder import TraceRecorder
@@ -12,6 +13,25 @@ from kvlift.tiers.tier import LocalTier
 
 LRU_USES_AFTER_WINDOW = 1024
 """For so many uses after that of a model with windows, eviction is by LRU."""
+
+
+class _TierPolicy:
+    """Tenants that are over their share have a policy of their own.
+
+    Otherwise a flood of prompts that never return would push all others out of the history, and teach the policy that
+    nobody's prompts return.
+    """
+
+    def __init__(self, eviction: Eviction) -> None:
+        self._within_share = POLICIES[eviction]()
+        self._over_share = POLICIES[eviction]()
+        self._num_uses = 0
+
+    def assign_ttls(self, prefix: Sequence[bytes], capacity_chunks: int, is_over_share: bool) -> PrefixTTLs:
+        policy = self._over_share if is_over_share else self._within_share
+        self._num_uses += 1
+        # The tier's order has one clock.
+        return policy.assign_ttls(prefix, capacity_chunks)._replace(now=self._num_uses)
 
 
 class EvictionManager:
@@ -22,7 +42,11 @@ class EvictionManager:
         writers: Mapping[str, TierWriter],
         eviction: Eviction,
         trace: TraceRecorder | None,
+        tenant_share: float = 1.0,
     ) -> None:
+        index.order.shares.set_share(tenant_share)
+        for tier in local_tiers:
+            tier.set_tenant_share(tenant_share)
         self._index = index
         self._local_tiers = local_tiers
         self._writers = writers
@@ -32,8 +56,8 @@ class EvictionManager:
         host_eviction = "lru" if "evicted" in write_policies else eviction
         # A disk that takes only some chunks isn't the cache that a policy takes it for.
         disk_eviction = eviction if write_policies == {"all"} else "lru"
-        self._host_policy = POLICIES[host_eviction]()
-        self._disk_policy = POLICIES[disk_eviction]()
+        self._host_policy = _TierPolicy(host_eviction)
+        self._disk_policy = _TierPolicy(disk_eviction)
         self._lru_uses_left = 0
 
     def on_use(self, prefix: Sequence[bytes]) -> None:
@@ -51,21 +75,32 @@ class EvictionManager:
         # A policy counts in chunks. The average size of those in host memory turns pages into chunks.
         num_pages = index.tally.pages.total()
         host_chunks = index.capacity_pages * num_chunks // num_pages
-        index.apply_ttls(prefix, self._decide(self._host_policy, prefix, host_chunks))
+        tenant = self._tenant_of(prefix)
+        is_over_share = tenant in index.order.shares.over_share
+        index.order.apply_ttls(prefix, self._decide(self._host_policy, prefix, host_chunks, is_over_share))
         disk_pages = sum(tier.capacity_pages for tier in self._local_tiers)
         if not disk_pages:
             return
         # The same TTLs for all drives, since a prefix needs them all. They wait for the prefix to be written.
-        prefix_ttls = self._decide(self._disk_policy, prefix, disk_pages * num_chunks // num_pages)
+        is_over_share = any(tenant in tier.shares.over_share for tier in self._local_tiers)
+        prefix_ttls = self._decide(self._disk_policy, prefix, disk_pages * num_chunks // num_pages, is_over_share)
         for tier in self._local_tiers:
             self._writers[tier.name].after_pending(partial(tier.apply_ttls, prefix, prefix_ttls))
 
-    def _decide(self, policy: EvictionPolicy, prefix: Sequence[bytes], capacity_chunks: int) -> PrefixTTLs:
+    def _decide(
+        self, policy: _TierPolicy, prefix: Sequence[bytes], capacity_chunks: int, is_over_share: bool
+    ) -> PrefixTTLs:
         # A hit that ends earlier needs a window that no use names. The policy would keep the rest without it, and
         # count that as a hit, so it can't tell that LRU does better.
         if self._lru_uses_left:
-            return policy.assign_ttls((), capacity_chunks)._replace(use_ttls=False)
-        return policy.assign_ttls(prefix, capacity_chunks)
+            return policy.assign_ttls((), capacity_chunks, is_over_share)._replace(use_ttls=False)
+        return policy.assign_ttls(prefix, capacity_chunks, is_over_share)
+
+    def _tenant_of(self, prefix: Sequence[bytes]) -> bytes:
+        stored_key = next(filter(self._index.keys.__contains__, prefix), None)
+        if stored_key is None:
+            return UNKNOWN_TENANT
+        return self._index.describe(stored_key).tenant
 
     def _kv_bytes_in_host(self, key: bytes) -> int:
         if key not in self._index.keys:

@@ -11,6 +11,7 @@ from kvlift.core.places import PAGE, PLACE
 from kvlift.store.client_registry import ClientRegistry
 from kvlift.store.connection import ClientConnection, QueuedReply
 from kvlift.store.entries import StoreLease
+from kvlift.store.hints import HintManager
 from kvlift.store.nodes import NumaAllocator
 from kvlift.store.reports import store_contents, store_gauges
 from kvlift.store.tiering import TieringManager
@@ -37,6 +38,7 @@ class RequestHandler:
         """The server sends these at the end of its turn."""
         self.next_turn_replies: list[DeferredReply] = []
         """These become due when the server's next turn begins."""
+        self.hints = HintManager(tiering)
         self._tiering = tiering
         self._numa_allocator = numa_allocator
         self._registry = ClientRegistry(tiering, numa_allocator)
@@ -52,6 +54,8 @@ class RequestHandler:
             self.spin_until = time.monotonic() + SPIN_SECONDS
         if self._numa_allocator:
             self._numa_allocator.client_node = client.node
+        if isinstance(request, protocol.LookupRequest | protocol.LeaseRequest | protocol.FetchRequest):
+            self.hints.on_use(request.keys, request.context)
         match request:
             case protocol.LookupRequest():
                 return self._lookup(client, request)
@@ -74,14 +78,18 @@ class RequestHandler:
                 tiering.index.make_room(num_bytes)
             case protocol.TouchRequest(keys, finished):
                 tiering.touch(keys, finished)
+                self.hints.on_touch(request)
+            case protocol.HintRequest():
+                num_retained = self.hints.apply(request)
+                return num_retained if request.wants_reply else None
             case protocol.PromiseRequest(keys, context):
                 tiering.promise(keys, context)
             case protocol.DiscardRequest(key):
                 tiering.eraser.discard(key)
             case protocol.GaugesRequest(after_others):
                 if not after_others:
-                    return store_gauges(tiering)
-                self._reply_next_turn(client, partial(store_gauges, tiering))
+                    return store_gauges(tiering, self.hints)
+                self._reply_next_turn(client, partial(store_gauges, tiering, self.hints))
             case protocol.WatchRequest(groups, keys):
                 self._reply_next_turn(client, partial(tiering.residency.report, client, groups, keys))
             case protocol.ModelNameRequest():
@@ -95,6 +103,7 @@ class RequestHandler:
             case protocol.ActivityRequest():
                 return self._registry.activity()
             case protocol.FlushRequest(leaving):
+                self.hints.invalidator.scrub_if_due(at_once=True)
                 return tiering.flush(leaving)
             case protocol.FlushStatusRequest(ticket):
                 succeeded = tiering.flushes.succeeded(ticket)
@@ -105,7 +114,7 @@ class RequestHandler:
             case protocol.CountUnknownTenantRequest(model, aliases):
                 return tiering.eraser.count_unknown_tenant(None if model is None else [model, *aliases])
             case protocol.ContentsRequest():
-                return store_contents(tiering)
+                return store_contents(tiering, self.hints)
             case _:
                 raise ProtocolViolation
         return None
@@ -160,7 +169,9 @@ class RequestHandler:
         max_pages = sum(request.sizes) // PAGE + len(request.sizes)
         self._tiering.write_ahead_of_eviction(max_pages)
         places = index.reserve(lease, request.keys, request.sizes, request.kv_bytes, request.contexts)
-        self._tiering.eraser.cancel_cleared_saves(lease, request.contexts[: len(places) // PLACE.size])
+        contexts = request.contexts[: len(places) // PLACE.size]
+        self._tiering.eraser.cancel_cleared_saves(lease, contexts)
+        self.hints.on_reserve(lease, request.keys, contexts)
         is_busy = index.num_leases > 1 or index.num_pins > 0
         return protocol.ReserveReply(places, is_busy, self._tiering.spills)
 

@@ -6,21 +6,21 @@ for a chunk that is being written; nobody else can see it before it is committed
 lasts while a lower tier reads or writes the pages.
 """
 
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import filterfalse
 
 from kvlift.core.context import NO_REQUEST, RequestContext
 from kvlift.core.places import NOWHERE, PAGE, PLACE
-from kvlift.core.tenants import TENANT_BYTES
-from kvlift.eviction import EvictionOrder, PrefixTTLs
+from kvlift.core.tenants import TENANT_BYTES, UNKNOWN_TENANT
+from kvlift.eviction import TierOrder
 from kvlift.store.entries import CHUNK_INFO, RUN, ChunkPin, IsErased, StoreLease, chunk_of, pages_of, runs_of
 from kvlift.store.nodes import NumaAllocator
+from kvlift.store.promises import PromiseTable
 from kvlift.store.zeroer import PageZeroer
 from kvlift.tiers.allocator import Run, RunAllocator
 from kvlift.tiers.clock import clock as age_clock
 from kvlift.tiers.tier import ChunkInfo, ClearScope, SpaceTally
-
-PROMISE_SECONDS = 5.0
 
 
 class HostIndex:
@@ -35,7 +35,6 @@ class HostIndex:
         """`capacity` is in bytes. `on_discard` gets the key of each chunk that is evicted or erased."""
         self._allocator = numa_allocator or RunAllocator(capacity // PAGE)
         self._numa_allocator = numa_allocator
-        self._clock = clock
         self._on_discard = on_discard
         self.capacity_pages = self._allocator.capacity_pages
         self.zeroer = PageZeroer(self.capacity_pages, zero_run)
@@ -46,16 +45,14 @@ class HostIndex:
         self.must_wait_for: Callable[[bytes], bool] | None = None
         """Eviction stops at a chunk of which this is true, rather than take younger ones."""
         self._entries: dict[bytes, bytes] = {}
-        self._order = EvictionOrder[bytes]()
+        self.order = TierOrder(self.capacity_pages, lambda key: self._entries[key][-TENANT_BYTES:])
         self._kv_bytes = 0
         self._leases: set[StoreLease] = set()
         # By entry and not by key, because a discarded chunk's pages stay leased while its key is saved anew.
         self._ref_counts: Counter[bytes] = Counter()
         self._orphans: set[bytes] = set()
         """The entries of no stored chunk that are still leased or pinned. The last reference frees them."""
-        self._promise_deadlines: OrderedDict[bytes, float] = OrderedDict()
-        self._promise_counts: Counter[bytes] = Counter()
-        self._promised_pages = 0
+        self.promises = PromiseTable(self.capacity_pages // 2, clock, lambda key: pages_of(self._entries[key]))
 
     @property
     def keys(self) -> Collection[bytes]:
@@ -80,34 +77,20 @@ class HostIndex:
 
     def victims(self) -> Iterator[bytes]:
         """All keys, the next to be evicted first."""
-        return self._order.victims()
+        return self.order.victims()
 
     def lookup(self, keys: Sequence[bytes]) -> bytes:
         """One byte for each key: 1 if its chunk is stored, else 0."""
         return bytes(map(self._entries.__contains__, keys))
 
     def touch(self, keys: Sequence[bytes]) -> None:
-        self._order.touch([key for key in keys if key in self._entries])
-
-    def apply_ttls(self, prefix: Sequence[bytes], prefix_ttls: PrefixTTLs) -> None:
-        self._order.apply_ttls(prefix, prefix_ttls)
+        self.order.touch([key for key in keys if key in self._entries])
 
     def promise(self, keys: Sequence[bytes]) -> None:
         """Keep these chunks from eviction for a while, as far as half of the arena holds all promised ones."""
-        self._expire_promises()
         stored_keys = [key for key in keys if key in self._entries]
-        self._order.touch(stored_keys)
-        deadline = self._clock() + PROMISE_SECONDS
-        for key in stored_keys:
-            if key in self._promise_deadlines:
-                self._promise_deadlines.move_to_end(key)
-            else:
-                num_pages = pages_of(self._entries[key])
-                if self._promised_pages + num_pages > self.capacity_pages // 2:
-                    break
-                self._promised_pages += num_pages
-            self._promise_deadlines[key] = deadline
-            self._promise_counts[key] += 1
+        self.order.touch(stored_keys)
+        self.promises.add(filterfalse(self.order.retained_keys.__contains__, stored_keys))
 
     def lease(self, lease: StoreLease, keys: Sequence[bytes]) -> bytes:
         """Add those of `keys` that are stored to `lease`, and return the place of each key."""
@@ -131,15 +114,16 @@ class HostIndex:
 
         Each chunk has the context of the request that computed it, or none has one.
         """
-        self._expire_promises()
+        self.promises.expire()
         page_counts = [(size + PAGE - 1) // PAGE for size in sizes]
         if not page_counts or max(page_counts) > self.capacity_pages:
             return b""
+        contexts = contexts or [NO_REQUEST] * len(keys)
         # Evicting for all at once frees neighbours together, so the new chunks mostly become neighbours too.
-        self._evict(sum(page_counts) - self._allocator.free_pages)
+        self._evict_for_batch(page_counts, contexts)
         places: list[bytes] = []
         now = age_clock.now()
-        for key, num_pages, context in zip(keys, page_counts, contexts or [NO_REQUEST] * len(keys), strict=True):
+        for key, num_pages, context in zip(keys, page_counts, contexts, strict=True):
             entry = self._allocate(ChunkInfo(num_pages, kv_bytes, now, context.tenant))
             if not entry:
                 break
@@ -174,20 +158,16 @@ class HostIndex:
         if not goes_on:
             self._leases.remove(lease)
         self.touch(lease.keys)
-        if commit:
-            return
-        # A load uses up one promise. Others may have been made the same, and a save was made none.
-        for key in named_keys & self._promise_deadlines.keys():
-            self._promise_counts[key] -= 1
-            if not self._promise_counts[key]:
-                self._end_promise(key)
+        # A save was made no promise.
+        if not commit:
+            self.promises.use(named_keys)
 
     def pin(self, key: bytes) -> ChunkPin:
         return self._pin(key, self._entries[key])
 
     def pin_new(self, key: bytes, chunk: ChunkInfo) -> ChunkPin | None:
         """Make room for a chunk from a lower tier. It is freed with the pin, unless the chunk has been admitted."""
-        self._expire_promises()
+        self.promises.expire()
         if chunk.num_pages > self.capacity_pages:
             return None
         entry = self._allocate(chunk)
@@ -215,16 +195,20 @@ class HostIndex:
         self._unref(pin.entry)
 
     def make_room(self, num_bytes: int) -> None:
-        self._expire_promises()
-        self._evict(num_bytes // PAGE - self._allocator.free_pages)
+        self.promises.expire()
+        num_pages = num_bytes // PAGE - self._allocator.free_pages
+        if num_pages <= 0:
+            return
+        # It isn't known yet whose chunks will come, and so whether they may take another tenant's room.
+        self._evict(num_pages, self.order.surplus() if self.order.shares.are_enforced else None)
 
     def discard(self, key: bytes) -> None:
         if key not in self._entries:
             return
-        if key in self._promise_deadlines:
-            self._end_promise(key)
+        if key in self.promises.deadlines:
+            self.promises.end(key)
         entry = self._entries.pop(key)
-        self._order.forget(key)
+        self.order.forget(key)
         self._on_discard(key)
         num_pages, kv_bytes, _, _ = CHUNK_INFO.unpack_from(entry, PLACE.size)
         self._kv_bytes -= kv_bytes
@@ -234,6 +218,14 @@ class HostIndex:
         else:
             self._free(entry)
 
+    def erase(self, keys: Sequence[bytes]) -> None:
+        """Discard these chunks, and have their pages zeroed once no copy uses them."""
+        # Any of those may be an earlier copy of such a chunk, or one that is being read.
+        self.zero_when_free |= self._orphans
+        for key in filter(self._entries.__contains__, keys):
+            self.zero_when_free.add(self._entries[key])
+            self.discard(key)
+
     def zero_free_pages(self) -> None:
         """Have all pages zeroed that hold no stored chunk: what is left of erased ones, and of evicted ones."""
         reserved_entries = {entry for lease in self._leases for _, entry in lease.reserved}
@@ -241,30 +233,44 @@ class HostIndex:
         self.zeroer.start(self._allocator.holes())
 
     def gauges(self) -> dict[str, int]:
-        self._expire_promises()
+        self.promises.expire()
         return {
             "capacity_bytes": self.capacity_pages * PAGE,
             "chunks": len(self._entries),
             "kv_bytes": self._kv_bytes,
             "stored_bytes": (self.capacity_pages - self.free_pages) * PAGE,
-            "promised_bytes": self._promised_pages * PAGE,
+            "promised_bytes": self.promises.num_pages * PAGE,
             "leases": self.num_leases,
         }
 
     def _allocate(self, chunk: ChunkInfo) -> bytes | None:
         """Return a new entry, for which others are evicted if need be."""
-        pages_to_evict = max(1, chunk.num_pages - self._allocator.free_pages)
-        while (runs := self._allocator.allocate(chunk.num_pages)) is None:
-            if not self._evict(pages_to_evict):
-                return None
-            # Each try walks past all that is held, so where the holes stay small the tries must be few.
-            pages_to_evict = max(2 * pages_to_evict, chunk.num_pages // 8)
+        self.order.shares.add(chunk.tenant, chunk.num_pages)
+        runs = self._allocator.allocate(chunk.num_pages) or self._allocate_by_eviction(chunk)
+        if not runs:
+            self.order.shares.remove(chunk.tenant, chunk.num_pages)
+            return None
         self.zeroer.before_use(runs)
         place = b"".join([RUN.pack(*run) for run in runs]).ljust(PLACE.size, b"\0")
         return place + CHUNK_INFO.pack(*chunk)
 
+    def _allocate_by_eviction(self, chunk: ChunkInfo) -> list[Run] | None:
+        pages_to_evict = max(1, chunk.num_pages - self.free_pages)
+        runs = None
+        while runs is None:
+            if not self._evict(pages_to_evict, self.order.victims_for(chunk.tenant)):
+                # If there is room enough but in too small holes, even retained chunks must not stop saves.
+                is_fragmented = self.free_pages >= max(2 * chunk.num_pages, self.capacity_pages // 16)
+                if not is_fragmented or not self._evict(pages_to_evict, self.order.victims()):
+                    return None
+            # Each try walks past all that is held, so where the holes stay small the tries must be few.
+            pages_to_evict = max(2 * pages_to_evict, chunk.num_pages // 8)
+            runs = self._allocator.allocate(chunk.num_pages)
+        return runs
+
     def _free(self, entry: bytes) -> None:
         runs = runs_of(entry)
+        self.order.shares.remove(entry[-TENANT_BYTES:], pages_of(entry))
         self._allocator.free(runs)
         if entry in self.zero_when_free:
             self.zero_when_free.remove(entry)
@@ -291,17 +297,35 @@ class HostIndex:
                 self._orphans.remove(entry)
                 self._free(entry)
 
-    def _evict(self, num_pages: int) -> bool:
-        """Free so many more pages, or as many as nobody relies on. False if nothing was evicted."""
-        candidates = self.victims()
-        if self._numa_allocator and num_pages > 0:
+    def _evict_for_batch(self, page_counts: Sequence[int], contexts: Sequence[RequestContext]) -> None:
+        missing_pages = sum(page_counts) - self.free_pages
+        if missing_pages <= 0:
+            return
+        shares = self.order.shares
+        if not shares.are_enforced:
+            self._evict(missing_pages)
+            return
+        # A tenant's new chunks count towards its share. What they may take from others is left to `_allocate`.
+        for num_pages, context in zip(page_counts, contexts, strict=True):
+            shares.add(context.tenant, num_pages)
+        self._evict(missing_pages, self.order.surplus() if shares.over_share else None)
+        for num_pages, context in zip(page_counts, contexts, strict=True):
+            shares.remove(context.tenant, num_pages)
+
+    def _evict(self, num_pages: int, candidates: Iterator[bytes] | None = None) -> bool:
+        """Free so many more pages, or as many as nobody relies on. False if nothing was evicted.
+
+        By default, all chunks but the retained ones are `candidates`.
+        """
+        candidates = candidates or self.order.victims_for(UNKNOWN_TENANT)
+        if self._numa_allocator:
             candidates = self._numa_allocator.nearest_first(candidates, len(self._entries), self._first_page)
         victims = []
         for key in candidates:
             if num_pages <= 0 or (self.must_wait_for and self.must_wait_for(key)):
                 break
             entry = self._entries[key]
-            if key not in self._promise_deadlines and entry not in self._ref_counts:
+            if key not in self.promises.deadlines and entry not in self._ref_counts:
                 victims.append(key)
                 num_pages -= pages_of(entry)
         for key in victims:
@@ -311,16 +335,3 @@ class HostIndex:
     def _first_page(self, key: bytes) -> int:
         first_page: int = RUN.unpack_from(self._entries[key])[0]
         return first_page
-
-    def _expire_promises(self) -> None:
-        now = self._clock()
-        while self._promise_deadlines:
-            oldest_key = next(iter(self._promise_deadlines))
-            if self._promise_deadlines[oldest_key] > now:
-                break
-            self._end_promise(oldest_key)
-
-    def _end_promise(self, key: bytes) -> None:
-        del self._promise_deadlines[key]
-        del self._promise_counts[key]
-        self._promised_pages -= pages_of(self._entries[key])

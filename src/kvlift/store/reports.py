@@ -4,11 +4,12 @@ from collections import Counter, defaultdict
 
 from kvlift.core.places import PAGE
 from kvlift.core.status import StoreContents
+from kvlift.store.hints import HintManager
 from kvlift.store.tiering import TieringManager
 
 
-def store_gauges(tiering: TieringManager) -> dict[str, int]:
-    gauges = tiering.index.gauges()
+def store_gauges(tiering: TieringManager, hints: HintManager) -> dict[str, int]:
+    gauges = tiering.index.gauges() | hints.gauges()
     prefetcher = tiering.prefetcher
     for tier_name, writer in tiering.writers.items():
         tier_gauges = {
@@ -30,7 +31,7 @@ def store_gauges(tiering: TieringManager) -> dict[str, int]:
     return gauges
 
 
-def store_contents(tiering: TieringManager) -> StoreContents:
+def store_contents(tiering: TieringManager, hints: HintManager) -> StoreContents:
     models: dict[str, dict[str, tuple[int, int]]] = defaultdict(dict)
     model_by_space = tiering.names.model_by_space
     for tier_name, tally in tiering.tallies():
@@ -42,5 +43,5 @@ def store_contents(tiering: TieringManager) -> StoreContents:
     for executor in tiering.executors:
         problems += executor.queue_problems
     return StoreContents(
-        store_gauges(tiering), models, problems, tiering.eraser.pending(), tiering.eraser.unknown_tenant_chunks
+        store_gauges(tiering, hints), models, problems, tiering.eraser.pending(), tiering.eraser.unknown_tenant_chunks
     )

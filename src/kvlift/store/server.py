@@ -54,6 +54,7 @@ class StoreServer:
             trace=self._trace,
             wake=self._wake,
             numa_allocator=numa_allocator,
+            tenant_share=config.tenant_share,
         )
         self._handler = RequestHandler(self._tiering, numa_allocator)
         self._clients: set[ClientConnection] = set()
@@ -108,6 +109,7 @@ class StoreServer:
                 self._selector.unregister(client.sock)
             client.sock.close()
         self._clients.clear()
+        self._handler.hints.invalidator.scrub_if_due(at_once=True)
         ticket = self._tiering.flush(leaving=True)
         if self._trace:
             self._trace.close()
@@ -140,6 +142,7 @@ class StoreServer:
         self._tiering.index.zeroer.zero_some()
         if self._tiering.tick_seconds:
             self._tiering.poll()
+        self._handler.hints.poll()
         while due_replies:
             self._send_deferred(due_replies.pop(0))
 

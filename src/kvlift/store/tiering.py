@@ -20,6 +20,7 @@ from kvlift.store.names import NameRegistry
 from kvlift.store.nodes import NumaAllocator
 from kvlift.store.prefetcher import Prefetcher
 from kvlift.store.residency_log import ResidencyLog
+from kvlift.store.tenant_stats import TenantStats
 from kvlift.store.tier_writer import TierWriter, WritePolicy
 from kvlift.store.trace_recorder import TraceRecorder
 from kvlift.store.uses import UseTracker
@@ -47,10 +48,12 @@ class TieringManager:
         trace: TraceRecorder | None,
         wake: Callable[[], object],
         numa_allocator: NumaAllocator | None,
+        tenant_share: float = 1.0,
     ) -> None:
         """`wake` is called from any thread when `poll` has work."""
         self._arena = arena
-        self._local_tiers = local_tiers
+        self.local_tiers = local_tiers
+        self.tenant_share = tenant_share
         self.num_evictions = 0
         self.activity = ActivityCounters()
         self.index = HostIndex(len(arena), time.monotonic, self._after_eviction, numa_allocator, self._zero_run)
@@ -81,6 +84,7 @@ class TieringManager:
         self.prefetcher = Prefetcher(self.executors, self.index, self._views_of, self.activity)
         self.prefetcher.on_admit = self.residency.on_change
         self.lookup = TierLookup(self.index, self.prefetcher, self.executors)
+        self.tenants = TenantStats(self.index, local_tiers)
         self.flushes = FlushTracker(self.writers.values())
         self.names = NameRegistry(local_tiers, self._spaces_with_chunks)
         self.eraser = ChunkEraser(
@@ -93,7 +97,7 @@ class TieringManager:
             self.residency,
             max_age,
         )
-        eviction_manager = EvictionManager(self.index, local_tiers, self.writers, eviction, trace)
+        eviction_manager = EvictionManager(self.index, local_tiers, self.writers, eviction, trace, tenant_share)
         self._uses = UseTracker(time.monotonic, eviction_manager.on_use)
 
         self.tick_seconds: float | None = None
@@ -117,7 +121,7 @@ class TieringManager:
     def tallies(self) -> list[tuple[str, SpaceTally]]:
         """What each tier of this host holds, with its name."""
         tallies = [("host", self.index.tally)]
-        for tier in self._local_tiers:
+        for tier in self.local_tiers:
             tallies.append((tier.name, tier.tally))
         return tallies
 
@@ -158,6 +162,7 @@ class TieringManager:
     def release(self, lease: StoreLease, loaded: bool) -> None:
         """End the lease of a load, or of a save that is given up."""
         if loaded:
+            self.tenants.count_load(lease)
             for key in lease.prefetched_keys:
                 self.prefetcher.source_tiers.pop(key, None)
         self.index.release(lease, commit=False)
@@ -200,7 +205,7 @@ class TieringManager:
     def adopt(self, offers: Mapping[bytes, bytes]) -> bool:
         """Pass on the offers of a `protocol.AdoptRequest`, and return whether all tiers have decided."""
         # An adopter that any folder remembers has won in all tiers.
-        for tier in self._local_tiers:
+        for tier in self.local_tiers:
             adopters = tier.adopters
             offers = {former: space for former, space in offers.items() if adopters.get(former, space) == space}
         for executor in self.executors:

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from kvlift.core.context import RequestContext
 from kvlift.core.keys import SPACE_BYTES
 from kvlift.core.tenants import UNKNOWN_TENANT
-from kvlift.eviction import PrefixTTLs
+from kvlift.eviction import PrefixTTLs, TenantShares
 
 Views = Sequence[memoryview]
 """A chunk's pages in the arena, in order."""
@@ -191,6 +191,15 @@ class LocalTier(Tier, Protocol):
 
     def apply_ttls(self, prefix: Sequence[bytes], prefix_ttls: PrefixTTLs) -> None:
         """Place a prefix in the order of eviction, as the policy has decided at the end of its request."""
+
+    @property
+    def shares(self) -> TenantShares: ...
+
+    def set_tenant_share(self, share: float) -> None:
+        """Above this fraction of the tier, a tenant's own chunks are evicted first."""
+
+    def demote(self, keys: Sequence[bytes]) -> None:
+        """Make these chunks the first to be evicted, until they are used again."""
 
     def saved_outside(self, earliest: float, latest: float) -> list[bytes]:
         """The keys of the chunks that were saved before `earliest` or after `latest`."""

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from kvlift.client import LeaseRefused, StoreDown
+from kvlift.client.hints import count_hints, send_hints_on_arrival, send_hints_on_finish
 from kvlift.client.launch import EngineStore, NamedStore, PrivateStore, StoreLauncher
 from kvlift.config import Settings
 from kvlift.core.context import RequestContext
+from kvlift.core.hints import HintAction, RequestHints
 from kvlift.core.match import MatchResult, match_prefix
 from kvlift.core.namespaces import EngineIdentity
 from kvlift.core.prefix import PrefixKeys
@@ -124,13 +126,15 @@ class OffloadWorker:
         """Have the store wake up while the caller prepares a load or a save."""
         self._session.wake_store()
 
-    def lookup(self, prefix: PrefixKeys, num_chunks: int, context: RequestContext, spin: bool = True) -> MatchResult:
-        """Find the longest hit in any tier. The store keeps it for a few seconds, and starts to prefetch it."""
+    def lookup(
+        self, prefix: PrefixKeys, num_chunks: int, context: RequestContext, spin: bool = True, promises: bool = True
+    ) -> MatchResult:
+        """Find the longest hit in any tier. If it `promises`, the store keeps it briefly, and starts to prefetch it."""
         self.metrics.record("lookups", 1)
         with suppress(StoreDown), self._session.use() as client:
             tier_flags = client.lookup(prefix.keys(num_chunks), context, spin, prefix.lookback_chunks)
             match = match_prefix(prefix, tier_flags)
-            if match.num_chunks:
+            if match.num_chunks and promises:
                 client.promise(prefix.needed_keys(match.num_chunks), context)
             return match
         return match_prefix(prefix, b"")
@@ -209,6 +213,25 @@ class OffloadWorker:
         """Tell eviction that a prefix was used. The keys go chunk by chunk, head first."""
         with suppress(StoreDown), self._session.use() as client:
             client.touch(keys, context)
+
+    def hint(
+        self, action: HintAction, name: bytes, keys: list[bytes], context: RequestContext, seconds: float
+    ) -> int | None:
+        """Apply a `protocol.HintRequest`. Return how many leading keys are retained, or None if the store is down."""
+        with suppress(StoreDown), self._session.use() as client:
+            return client.hint(action, name, keys, context, seconds)
+        return None
+
+    def hints_on_arrival(self, hints: RequestHints, context: RequestContext) -> None:
+        """Count a request's hints, and apply those that come before its lookup."""
+        count_hints(self.metrics, hints)
+        with suppress(StoreDown), self._session.use() as client:
+            send_hints_on_arrival(client, hints, context)
+
+    def hints_on_finish(self, hints: RequestHints, keys: list[bytes], context: RequestContext) -> None:
+        """Apply the rest, once the request's saves have ended. `keys` are those of its last `touch`."""
+        with suppress(StoreDown), self._session.use() as client:
+            send_hints_on_finish(client, hints, keys, context)
 
     def store_gauges(self) -> dict[str, int]:
         """Empty while the store is down."""

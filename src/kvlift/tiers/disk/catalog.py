@@ -7,7 +7,8 @@ its bytes, which the chunk's checksum shows, but a chunk that was synced is neve
 from collections.abc import Callable, Collection, Sequence
 from itertools import islice
 
-from kvlift.eviction import EvictionOrder
+from kvlift.core.tenants import UNKNOWN_TENANT
+from kvlift.eviction import TierOrder
 from kvlift.tiers.allocator import Run, RunAllocator
 from kvlift.tiers.clock import clock
 from kvlift.tiers.disk.records import (
@@ -44,7 +45,7 @@ class DiskCatalog:
         self.on_change: Callable[[bytes], object] = lambda _: None
         """It gets the key of each chunk that has been added or removed."""
         self.tally = SpaceTally()
-        self.order = EvictionOrder[bytes]()
+        self.order = TierOrder(capacity_pages, lambda key: parsed.entries[key][ENTRY_TENANT])
         self.unsaved_records = dict.fromkeys(parsed.damaged_slots, EMPTY_RECORD)
         """By slot, the records that differ from those on disk."""
         self.runs_to_destroy: list[Run] = []
@@ -62,7 +63,7 @@ class DiskCatalog:
             holes = RunAllocator(written_pages, used_runs).holes()
             self.runs_to_destroy += _parts_beyond(capacity_pages, holes)
         for key in self.entries:
-            self.tally.add(key, self.describe(key).num_pages)
+            self._count(key, self.describe(key))
         self.order.touch(sorted(self.entries, key=self._recency_rank))
 
     def describe(self, key: bytes) -> ChunkInfo:
@@ -104,8 +105,10 @@ class DiskCatalog:
             if not entry.startswith(minute, MINUTE_OFFSET):
                 self._set_entry(key, entry[:MINUTE_OFFSET] + minute + entry[BODY_OFFSET:])
 
-    def allocate(self, num_pages: int, evict: bool = True, spare_beyond_quota: bool = False) -> list[Run] | None:
-        """Room for a chunk, by eviction if need be.
+    def allocate(
+        self, num_pages: int, evict: bool = True, spare_beyond_quota: bool = False, tenant: bytes = UNKNOWN_TENANT
+    ) -> list[Run] | None:
+        """Room for a chunk of this tenant's, by eviction if need be.
 
         Evicting a chunk beyond the quota frees no room. That is right only if it has nowhere to move to, since
         otherwise it would push out a more recent one.
@@ -114,7 +117,7 @@ class DiskCatalog:
         while (runs := allocator.allocate(num_pages)) is None:
             if not evict:
                 return None
-            oldest_key = self._next_victim(spare_beyond_quota)
+            oldest_key = self._next_victim(spare_beyond_quota, tenant)
             if oldest_key is None or num_pages > allocator.capacity_pages:
                 return None
             victims = []
@@ -136,7 +139,7 @@ class DiskCatalog:
             return
         if key in self.entries:
             slot, minute, _, _ = ENTRY_FRONT.unpack_from(self.entries[key])
-            self.tally.remove(key, self.describe(key).num_pages)
+            self._uncount(key)
             self.runs_to_destroy += self.runs(key)
             self._clear_second_record(key)
         else:
@@ -146,7 +149,7 @@ class DiskCatalog:
         self._set_entry(key, pack_entry(slot, minute, chunk, runs))
         if has_second_record:
             self._add_second_record(key)
-        self.tally.add(key, chunk.num_pages)
+        self._count(key, chunk)
         self.on_change(key)
 
     def scrub(self) -> None:
@@ -197,8 +200,8 @@ class DiskCatalog:
         _, minute, saved_at, _ = ENTRY_FRONT.unpack_from(self.entries[key])
         return -minute, saved_at
 
-    def _next_victim(self, spare_beyond_quota: bool) -> bytes | None:
-        for key in islice(self.order.victims(), MAX_SKIPPED):
+    def _next_victim(self, spare_beyond_quota: bool, tenant: bytes) -> bytes | None:
+        for key in islice(self.order.victims_for(tenant), MAX_SKIPPED):
             if not spare_beyond_quota or not self.is_beyond_quota(key):
                 return key
         return None
@@ -245,6 +248,15 @@ class DiskCatalog:
         if key in self._tenant_slots:
             self._clear_slot(self._tenant_slots.pop(key))
 
+    def _count(self, key: bytes, chunk: ChunkInfo) -> None:
+        self.tally.add(key, chunk.num_pages)
+        self.order.shares.add(chunk.tenant, chunk.num_pages)
+
+    def _uncount(self, key: bytes) -> None:
+        chunk = self.describe(key)
+        self.tally.remove(key, chunk.num_pages)
+        self.order.shares.remove(chunk.tenant, chunk.num_pages)
+
     def _set_entry(self, key: bytes, entry: bytes) -> None:
         self.entries[key] = entry
         slot, record = pack_record(key, entry)
@@ -257,10 +269,10 @@ class DiskCatalog:
         self._free_pages_may_hold_kv = True
 
     def _remove(self, key: bytes) -> list[Run]:
+        self._uncount(key)
         entry = self.entries.pop(key)
         runs = entry_runs(entry)
         self.order.forget(key)
-        self.tally.remove(key, sum(num_pages for _, num_pages in runs))
         self._clear_slot(entry_slot(entry))
         self._clear_second_record(key)
         self.on_change(key)

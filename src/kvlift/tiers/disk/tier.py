@@ -10,7 +10,7 @@ from kvlift.core.context import RequestContext
 from kvlift.core.keys import SPACE_BYTES
 from kvlift.core.places import PAGE
 from kvlift.core.tenants import UNKNOWN_TENANT
-from kvlift.eviction import PrefixTTLs
+from kvlift.eviction import PrefixTTLs, TenantShares
 from kvlift.tiers import checksum
 from kvlift.tiers.clock import clock
 from kvlift.tiers.disk.adopted import AdoptedKeys, AdoptionRecord
@@ -52,6 +52,7 @@ class DiskTier:
         self._offers: dict[bytes, bytes] = {}
         """The space that asks for each former one, until that is in the folder's table or has been turned down."""
         self._sync_callbacks: list[Callable[[bool], object]] = []
+        self._tenant_share = 1.0
         self._has_unsaved_names = False
         self._is_destroying = False
         self._saved_since_shrink_step = False
@@ -75,6 +76,10 @@ class DiskTier:
     @property
     def tally(self) -> SpaceTally:
         return self._adopted.tally()
+
+    @property
+    def shares(self) -> TenantShares:
+        return self._catalog.order.shares
 
     @property
     def adopters(self) -> Mapping[bytes, bytes]:
@@ -126,6 +131,13 @@ class DiskTier:
     def apply_ttls(self, prefix: Sequence[bytes], prefix_ttls: PrefixTTLs) -> None:
         self._catalog.order.apply_ttls(self._stored_keys(prefix), prefix_ttls)
 
+    def set_tenant_share(self, share: float) -> None:
+        self._tenant_share = share
+        self.shares.set_share(share)
+
+    def demote(self, keys: Sequence[bytes]) -> None:
+        self._catalog.order.demote([key for key in self._stored_keys(keys) if key in self._catalog.entries])
+
     def read(self, key: bytes, into: Views, context: RequestContext) -> TierOperation:
         files = self._files
         assert files
@@ -160,8 +172,11 @@ class DiskTier:
         is_overwrite = not catalog.allocator.free_pages
         # A folder that is out of use for now may have room for the chunks that wait to move.
         spare_beyond_quota = not all(other.capacity_pages for other in self.neighbours)
-        runs = catalog.allocate(chunk.num_pages, evict, spare_beyond_quota)
+        # The chunk counts towards its tenant's share while it is written.
+        catalog.order.shares.add(chunk.tenant, chunk.num_pages)
+        runs = catalog.allocate(chunk.num_pages, evict, spare_beyond_quota, chunk.tenant)
         if runs is None:
+            catalog.order.shares.remove(chunk.tenant, chunk.num_pages)
             return None
         drive_was_full = False
 
@@ -174,6 +189,7 @@ class DiskTier:
                 raise
 
         def end(succeeded: bool) -> None:
+            catalog.order.shares.remove(chunk.tenant, chunk.num_pages)
             if succeeded:
                 catalog.add(key, chunk, runs)
                 self._full_drive.overwrites_fail = False
@@ -314,6 +330,7 @@ class DiskTier:
         self.problem = None
         self._files = opened.files
         self._catalog = opened.catalog
+        self.shares.set_share(self._tenant_share)
         # A cycle of references would keep the folder locked after the tier has gone.
         self._catalog.on_change = partial(DiskTier._report_change, weakref.proxy(self))
         self._adopted = AdoptedKeys(opened.catalog, opened.adoptions)

@@ -1,0 +1,115 @@
+"""What the store knows of sessions, so that a hint can name one and need not bring its prompt along."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from kvlift.core.context import RequestContext
+from kvlift.store.hints.tables import ENTRY_BYTES, unpack_keys
+
+SPARE_OWNED_KEYS = 4096
+"""The table of owners may have so many keys, and twice the host's chunks, before it is searched for evicted ones."""
+CHECKS_PER_NEW_KEY = 4
+
+
+class ChunkOwners:
+    """A session *owns* the chunks that it was the first to save, until anybody else uses them."""
+
+    def __init__(self, is_on_this_host: Callable[[bytes], bool], count_chunks: Callable[[], int]) -> None:
+        self._is_on_this_host = is_on_this_host
+        self._count_chunks = count_chunks
+        self._session_by_key: OrderedDict[bytes, bytes] = OrderedDict()
+        self._keys_by_session: dict[bytes, dict[bytes, None]] = {}
+
+    def __len__(self) -> int:
+        return len(self._session_by_key)
+
+    def keys_of(self, session: bytes) -> list[bytes]:
+        """In the order in which they were saved."""
+        return list(self._keys_by_session.get(session, ()))
+
+    def owned_among(self, keys: Sequence[bytes], session: bytes) -> list[bytes]:
+        return [key for key in keys if self._session_by_key.get(key) == session]
+
+    def on_save(self, keys: Sequence[bytes], contexts: Sequence[RequestContext]) -> None:
+        """These chunks are about to be written, each for the request with that context."""
+        if not self._session_by_key and not any(context.session for context in contexts):
+            return
+        for key, context in zip(keys, contexts, strict=False):
+            if key in self._session_by_key:
+                self.on_use([key], context.session)
+            elif context.session and not self._is_on_this_host(key):
+                self._add(key, context.session)
+        self._drop_evicted(CHECKS_PER_NEW_KEY * len(keys))
+
+    def on_use(self, keys: Sequence[bytes], session: bytes) -> None:
+        """A request of this session, or of none, has named these chunks."""
+        session_by_key = self._session_by_key
+        if session_by_key:
+            self.forget([key for key in keys if session_by_key.get(key, session) != session])
+
+    def forget(self, keys: Sequence[bytes]) -> None:
+        for key in keys:
+            session = self._session_by_key.pop(key, None)
+            if session:
+                del self._keys_by_session[session][key]
+                if not self._keys_by_session[session]:
+                    del self._keys_by_session[session]
+
+    def _add(self, key: bytes, session: bytes) -> None:
+        self._session_by_key[key] = session
+        self._keys_by_session.setdefault(session, {})[key] = None
+
+    def _drop_evicted(self, max_checks: int) -> None:
+        """Go round the table, a few keys at a time. That spares each eviction, in any tier, a call."""
+        max_keys = 2 * self._count_chunks() + SPARE_OWNED_KEYS
+        for _ in range(max_checks):
+            if len(self._session_by_key) <= max_keys:
+                return
+            oldest_key = next(iter(self._session_by_key))
+            if self._is_on_this_host(oldest_key):
+                self._session_by_key.move_to_end(oldest_key)
+            else:
+                self.forget([oldest_key])
+
+
+class _LatestPrefix(NamedTuple):
+    packed_keys: bytes
+    prefetched_at: float | None = None
+    """When the latest request that has prefetched it began."""
+
+
+class LatestPrefixes:
+    """The prefix that each session or retention has last used. The least recent are forgotten."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.num_bytes = 0
+        self._max_bytes = max_bytes
+        self._by_name: OrderedDict[bytes, _LatestPrefix] = OrderedDict()
+
+    def keys_of(self, name: bytes) -> list[bytes]:
+        if name not in self._by_name:
+            return []
+        return unpack_keys(self._by_name[name].packed_keys)
+
+    def note_prefetch(self, name: bytes, started_at: float | None) -> None:
+        """A request may be there only to carry this hint, so its own short prompt must not replace the prefix."""
+        if name in self._by_name:
+            self._by_name[name] = self._by_name[name]._replace(prefetched_at=started_at)
+            self._by_name.move_to_end(name)
+
+    def add(self, name: bytes, keys: Sequence[bytes], started_at: float | None) -> None:
+        packed_keys = b"".join(keys)
+        former = self._by_name.get(name, _LatestPrefix(b""))
+        carried_prefetch = started_at is not None and started_at == former.prefetched_at
+        if not keys or (carried_prefetch and len(packed_keys) < len(former.packed_keys)):
+            return
+        self.forget(name)
+        self._by_name[name] = _LatestPrefix(packed_keys)
+        self.num_bytes += ENTRY_BYTES + len(packed_keys)
+        while self.num_bytes > self._max_bytes:
+            self.forget(next(iter(self._by_name)))
+
+    def forget(self, name: bytes) -> None:
+        if name in self._by_name:
+            self.num_bytes -= ENTRY_BYTES + len(self._by_name.pop(name).packed_keys)
