@@ -99,6 +99,11 @@ def test_a_stored_folder_of_each_format_still_opens(tmp_path, name, tenants):
     assert version_of(folder) == 2
 
 
+def test_a_stored_encrypted_folder_still_opens(tmp_path):
+    (tmp_path / "key").write_text(bytes(range(32)).hex())
+    assert_opens_whole(copy_of("format-2-encrypted", tmp_path), encryption_key_file=tmp_path / "key")
+
+
 def test_an_upgrade_survives_a_kill_before_and_after_each_write(tmp_path):
     versions_left = set()
     for num_calls in itertools.count():

@@ -11,6 +11,7 @@ from kvlift.client.launch import START_SECONDS, NamedStore, PrivateStore, StoreL
 from kvlift.config import load_settings
 from kvlift.errors import KVLiftError, UsageError
 from kvlift.store.runtime import runtime_folder, store_sockets
+from kvlift.tiers.disk.encryption import OTHER_KEY_PREFIX
 from kvlift.tiers.disk.files import DATA_FILE, INDEX_FILE
 from kvlift.units import MIB
 
@@ -64,9 +65,11 @@ def connect(launcher: StoreLauncher) -> Iterator[BlockingClient]:
     """A client for the length of a `with` block, in which losing the store raises a KVLiftError."""
     try:
         with closing(launcher.start()) as client:
-            if isinstance(launcher, PrivateStore) and client.problems:
+            # A folder needs no key to be counted or cleared.
+            problems = [problem for problem in client.problems if not problem.startswith(OTHER_KEY_PREFIX)]
+            if isinstance(launcher, PrivateStore) and problems:
                 other_stores = "".join(f" {path}" for path in running_stores() if path != launcher.path)
-                raise UsageError(f"{client.problems[0]}. If a store runs there, name it: --store{other_stores}")
+                raise UsageError(f"{problems[0]}. If a store runs there, name it: --store{other_stores}")
             # Clearing millions of chunks takes seconds.
             client.set_deadline(START_SECONDS)
             yield client

@@ -91,11 +91,12 @@ class StoreConfig(msgspec.Struct, frozen=True):
     def open_tiers(self) -> list[LocalTier]:
         """Open a disk tier for each folder. They divide `disk_size` evenly."""
         folders = self._folder_paths
+        cipher = self.load_cipher()
         if self.disk_size:
-            tiers = [DiskTier(folder, self.disk_size // len(folders)) for folder in folders]
+            tiers = [DiskTier(folder, self.disk_size // len(folders), cipher=cipher) for folder in folders]
         else:
             drives = [_drive_of(folder) for folder in folders]
-            tiers = [DiskTier(folder, None, drives.count(drive)) for folder, drive in zip(folders, drives, strict=True)]
+            tiers = [DiskTier(folder, None, drives.count(_drive_of(folder)), cipher) for folder in folders]
         for tier in tiers:
             tier.neighbours = [other for other in tiers if other is not tier]
         return list(tiers)

@@ -86,7 +86,7 @@ class TierExecutor:
             return
         callbacks = self._sync_callbacks
         self._sync_callbacks = []
-        on_answer = partial(self._after_upkeep, callbacks, bool(self.tier.capacity_pages))
+        on_answer = partial(self._after_upkeep, callbacks)
         operation = None
         if upkeep.has_room and not upkeep.is_paused:
             operation = self.tier.upkeep(durable=bool(callbacks))
@@ -95,12 +95,12 @@ class TierExecutor:
         else:
             on_answer(OperationCancelled())
 
-    def _after_upkeep(self, callbacks: list[SyncCallback], was_usable: bool, error: Exception | None) -> None:
+    def _after_upkeep(self, callbacks: list[SyncCallback], error: Exception | None) -> None:
         if isinstance(error, UpkeepUnfinished):
             self._sync_callbacks += callbacks
             return
         for on_synced in callbacks:
-            on_synced(was_usable and error is None)
+            on_synced(error is None)
 
 
 class SharedTierExecutor(TierExecutor):

@@ -1,12 +1,12 @@
 """A folder's chunks under their present keys, where some were stored under a former space."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kvlift.core.keys import SPACE_BYTES
 from kvlift.tiers.adoption import AdoptionTable
 from kvlift.tiers.disk.catalog import DiskCatalog
-from kvlift.tiers.tier import SpaceTally
+from kvlift.tiers.tier import ClearScope, SpaceTally
 
 
 class AdoptionRecord(NamedTuple):
@@ -34,6 +34,21 @@ class AdoptedKeys(Collection[bytes]):
             if former_key in self._catalog.entries and self._is_adopted(former_key):
                 return former_key
         return key
+
+    def stored_keys(self, keys: Sequence[bytes]) -> Sequence[bytes]:
+        if not self.records:
+            return keys
+        return list(map(self.stored_key, keys))
+
+    def keys_in(self, scope: ClearScope) -> list[bytes]:
+        keys: Iterable[bytes] = self._catalog.entries
+        if scope.tenants is not None:
+            keys = self._catalog.keys_of(scope.tenants)
+        if self.records:
+            keys = map(self.table.present_key, keys)
+        if scope.spaces is None:
+            return list(keys)
+        return [key for key in keys if key[:SPACE_BYTES] in scope.spaces]
 
     def tally(self) -> SpaceTally:
         """The catalog's tally, with each former space counted for its adopter."""

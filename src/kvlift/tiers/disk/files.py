@@ -18,6 +18,8 @@ from kvlift.core.places import PAGE
 from kvlift.errors import ConfigError
 from kvlift.tiers.allocator import Run
 from kvlift.tiers.disk import header, page_io
+from kvlift.tiers.disk.encryption import encrypted_copy
+from kvlift.tiers.encryption import ChunkCipher
 from kvlift.tiers.private import GROUP_AND_OTHERS, make_private, refuse_another_owner
 from kvlift.tiers.tier import ChunkDamaged, TierFull, Views
 from kvlift.units import MIB
@@ -47,8 +49,9 @@ class FilesVanished(OSError):
 class FolderFiles:
     """It holds the folder's lock until the last reference to it goes, so no write can outlive the lock."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, cipher: ChunkCipher | None = None) -> None:
         self.folder = folder
+        self._cipher = cipher
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         _make_all_private(folder)
         self._index = self._open(INDEX_FILE)
@@ -117,6 +120,7 @@ class FolderFiles:
 
     def write_key_id(self, key_id: bytes) -> None:
         os.pwrite(self._index, header.pack_key_id(key_id), header.KEY_ID_OFFSET)
+        os.fdatasync(self._index)
         self.key_id = key_id
 
     def read_table(self, name: str, table_type: type[T]) -> T | None:
@@ -139,11 +143,15 @@ class FolderFiles:
         finally:
             os.close(folder_fd)
 
-    def read(self, runs: Sequence[Run], into: Views) -> None:
+    def read(self, runs: Sequence[Run], into: Views, stored_key: bytes) -> None:
         if not page_io.transfer(os.preadv, self._data, runs, into):
             raise ChunkDamaged
+        if self._cipher:
+            self._cipher.decrypt(into, stored_key)
 
     def write(self, runs: Sequence[Run], views: Views) -> None:
+        if self._cipher:
+            views = [encrypted_copy(self._cipher, views)]
         end_page = max(start + num_pages for start, num_pages in runs)
         with self._growth_lock:
             if PAGE * end_page > self.data_size:

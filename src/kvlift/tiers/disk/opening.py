@@ -11,7 +11,7 @@ from kvlift.tiers.disk.adopted import AdoptionRecord
 from kvlift.tiers.disk.catalog import DiskCatalog
 from kvlift.tiers.disk.files import ADOPTED_FILE, MODELS_FILE, FolderFiles, FolderLocked
 from kvlift.tiers.disk.records import RECORD
-from kvlift.tiers.encryption import NO_KEY_ID
+from kvlift.tiers.encryption import NO_KEY_ID, ChunkCipher, key_id_of
 from kvlift.units import KIB
 
 LOCK_WAIT_SECONDS = 3.0
@@ -34,7 +34,8 @@ class OpenFolder(NamedTuple):
 class FolderOpener:
     """Its methods wait for the disk. They return the error for which the folder can't be used for now."""
 
-    def __init__(self, folder: Path, quota: int | None, folders_on_drive: int) -> None:
+    def __init__(self, folder: Path, quota: int | None, folders_on_drive: int, cipher: ChunkCipher | None) -> None:
+        self._cipher = cipher
         self._folder = folder
         self._quota = quota
         self._folders_on_drive = folders_on_drive
@@ -54,12 +55,14 @@ class FolderOpener:
 
     def open(self) -> OpenFolder | Exception:
         try:
-            files = FolderFiles(self._folder)
-            if files.key_id is None:
-                files.write_key_id(NO_KEY_ID)
+            files = FolderFiles(self._folder, self._cipher)
             capacity_pages = self._capacity_pages(files)
             exceeds_quota = files.set_limits(PAGE * capacity_pages, RECORD.size * capacity_pages)
             catalog = DiskCatalog(capacity_pages, files.read_records(), files.data_size // PAGE)
+            if files.key_id is None:
+                # Pages without records may hold plain KV, which the tier destroys before it takes a key.
+                has_only_leftovers = files.data_size and not catalog.entries
+                files.write_key_id(NO_KEY_ID if has_only_leftovers else key_id_of(self._cipher))
             model_names = files.read_table(MODELS_FILE, dict[bytes, str]) or {}
             adoptions = files.read_table(ADOPTED_FILE, dict[bytes, AdoptionRecord]) or {}
             return OpenFolder(files, catalog, model_names, adoptions, exceeds_quota)

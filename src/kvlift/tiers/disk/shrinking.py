@@ -150,7 +150,7 @@ class FolderShrinker:
     def _copy(self, moves: list[_ChunkMove]) -> None:
         for move in moves:
             try:
-                self._files.read(move.old_runs, [move.buffer])
+                self._files.read(move.old_runs, [move.buffer], move.stored_key)
                 checksum.rekey([move.buffer], move.stored_key, move.new_key)
                 move.write.run()
             except (OSError, ChunkDamaged, TierFull) as error:

@@ -2,12 +2,11 @@
 
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 from kvlift.core.context import RequestContext
-from kvlift.core.keys import SPACE_BYTES
 from kvlift.core.places import PAGE
 from kvlift.core.tenants import UNKNOWN_TENANT
 from kvlift.eviction import PrefixTTLs, TenantShares
@@ -15,11 +14,13 @@ from kvlift.tiers import checksum
 from kvlift.tiers.clock import clock
 from kvlift.tiers.disk.adopted import AdoptedKeys, AdoptionRecord
 from kvlift.tiers.disk.catalog import DiskCatalog
+from kvlift.tiers.disk.encryption import describe_other_key
 from kvlift.tiers.disk.files import FolderFiles
 from kvlift.tiers.disk.full_drive import FullDrivePolicy
 from kvlift.tiers.disk.opening import FolderOpener, OpenFolder
 from kvlift.tiers.disk.shrinking import FolderShrinker
 from kvlift.tiers.disk.upkeep import UpkeepRound
+from kvlift.tiers.encryption import ChunkCipher, key_id_of
 from kvlift.tiers.tier import ChunkInfo, ClearScope, SpaceTally, TierFull, TierOperation, Views, operation_with_result
 
 CHECK_SECONDS = 1.0
@@ -32,7 +33,9 @@ class DiskTier:
     name = "disk"
     num_threads = 8
 
-    def __init__(self, folder: Path, quota: int | None, folders_on_drive: int = 1) -> None:
+    def __init__(
+        self, folder: Path, quota: int | None, folders_on_drive: int = 1, cipher: ChunkCipher | None = None
+    ) -> None:
         """Wait until the folder is open, or is found to be unusable for now. A folder that never will be raises.
 
         Without a `quota`, the folders on one drive divide half of its room.
@@ -40,10 +43,11 @@ class DiskTier:
         self.neighbours: Sequence[DiskTier] = ()
         """The other folders of the quota, which take what no longer fits in this one."""
         self.model_names: Mapping[bytes, str] = {}
-        self.problem: str | None = None
         self.on_change: Callable[[bytes, bool], object] = lambda _key, _is_stored: None
         self._folder = folder
-        self._opener = FolderOpener(folder, quota, folders_on_drive)
+        self._key_id = key_id_of(cipher)
+        self._opener = FolderOpener(folder, quota, folders_on_drive, cipher)
+        self._open_problem: str | None = None
         self._full_drive = FullDrivePolicy(folder)
         self._files: FolderFiles | None = None
         self._catalog = DiskCatalog(0, b"", 0)
@@ -60,15 +64,32 @@ class DiskTier:
         self._install(self._opener.open_at_start())
 
     @property
+    def problem(self) -> str | None:
+        if self._files and self._is_locked:
+            return describe_other_key(self._folder, self._files.key_id, self._key_id)
+        return self._open_problem
+
+    @property
+    def has_other_key(self) -> bool:
+        """Whether the folder's header names another key than ours. An empty folder takes ours by the next upkeep."""
+        return self._files is not None and self._files.key_id != self._key_id
+
+    @property
     def capacity_pages(self) -> int:
+        if self._is_locked:
+            return 0
         return self._catalog.allocator.capacity_pages
 
     @property
     def free_pages(self) -> int:
+        if self._is_locked:
+            return 0
         return self._catalog.allocator.free_pages
 
     @property
     def keys(self) -> Collection[bytes]:
+        if self._is_locked:
+            return ()
         if self._adopted.records:
             return self._adopted
         return self._catalog.entries
@@ -91,7 +112,7 @@ class DiskTier:
 
     @property
     def is_erasing(self) -> bool:
-        return self.has_unerased_bytes or bool(self._shrinker and self._shrinker.is_moving)
+        return self.has_unerased_bytes or self._needs_our_key or bool(self._shrinker and self._shrinker.is_moving)
 
     @property
     def has_unerased_bytes(self) -> bool:
@@ -99,7 +120,8 @@ class DiskTier:
 
     def gauges(self) -> dict[str, int]:
         stored_bytes = PAGE * self.tally.pages.total()
-        return {"capacity_bytes": PAGE * self.capacity_pages, "stored_bytes": stored_bytes, "chunks": len(self.keys)}
+        num_chunks = len(self._catalog.entries)
+        return {"capacity_bytes": PAGE * self.capacity_pages, "stored_bytes": stored_bytes, "chunks": num_chunks}
 
     def adopt(self, offers: Mapping[bytes, bytes]) -> None:
         self._offers = {**offers, **self._offers}
@@ -116,27 +138,21 @@ class DiskTier:
         return self._catalog.saved_outside(earliest, latest)
 
     def keys_in(self, scope: ClearScope) -> list[bytes]:
-        keys: Iterable[bytes] = self._catalog.entries
-        if scope.tenants is not None:
-            keys = self._catalog.keys_of(scope.tenants)
-        if self._adopted.records:
-            keys = map(self._adopted.table.present_key, keys)
-        if scope.spaces is None:
-            return list(keys)
-        return [key for key in keys if key[:SPACE_BYTES] in scope.spaces]
+        return self._adopted.keys_in(scope)
 
     def touch(self, keys: Sequence[bytes]) -> None:
-        self._catalog.touch(self._stored_keys(keys))
+        if not self._is_locked:
+            self._catalog.touch(self._adopted.stored_keys(keys))
 
     def apply_ttls(self, prefix: Sequence[bytes], prefix_ttls: PrefixTTLs) -> None:
-        self._catalog.order.apply_ttls(self._stored_keys(prefix), prefix_ttls)
+        self._catalog.order.apply_ttls(self._adopted.stored_keys(prefix), prefix_ttls)
 
     def set_tenant_share(self, share: float) -> None:
         self._tenant_share = share
         self.shares.set_share(share)
 
     def demote(self, keys: Sequence[bytes]) -> None:
-        self._catalog.order.demote([key for key in self._stored_keys(keys) if key in self._catalog.entries])
+        self._catalog.order.demote([key for key in self._adopted.stored_keys(keys) if key in self._catalog.entries])
 
     def read(self, key: bytes, into: Views, context: RequestContext) -> TierOperation:
         files = self._files
@@ -147,7 +163,7 @@ class DiskTier:
         runs = self._catalog.runs(stored_key)
 
         def run() -> None:
-            files.read(runs, into)
+            files.read(runs, into, stored_key)
             checksum.rekey(into, stored_key, key)
 
         return TierOperation(run)
@@ -166,7 +182,7 @@ class DiskTier:
         # The folder may have been opened anew by the time that the write ends.
         files = self._files
         catalog = self._catalog
-        if not files:
+        if not files or self.has_other_key:
             return None
         evict = evict and not self.is_erasing and self._full_drive.eviction_helps
         is_overwrite = not catalog.allocator.free_pages
@@ -214,6 +230,8 @@ class DiskTier:
         self._catalog.scrub()
 
     def upkeep(self, durable: bool) -> TierOperation | None:
+        if durable and not self._files:
+            return None
         durable = durable or bool(self._sync_callbacks)
         self._full_drive.allow_growth_if_due(self._catalog)
         if not durable:
@@ -229,8 +247,17 @@ class DiskTier:
             return operation_with_result(self._opener.open, self._install)
         return self._start_round(self._files, durable)
 
+    @property
+    def _is_locked(self) -> bool:
+        """Whether the folder holds chunks of another key. They can be counted and erased, but nothing else."""
+        return self.has_other_key and bool(self._catalog.entries)
+
+    @property
+    def _needs_our_key(self) -> bool:
+        return self.has_other_key and not self._catalog.entries
+
     def _has_unsaved_work(self) -> bool:
-        if self._catalog.unsaved_records or self._catalog.runs_to_destroy:
+        if self._catalog.unsaved_records or self._catalog.runs_to_destroy or self._needs_our_key:
             return True
         return bool(self._offers) and self._full_drive.may_retry_tables
 
@@ -240,17 +267,14 @@ class DiskTier:
             self._shrinker = None
         if not self._shrinker or not self._saved_since_shrink_step:
             return None
+        if any(folder.has_other_key for folder in (self, *self.neighbours)):
+            return None
         self._saved_since_shrink_step = False
         return self._shrinker.step(self.neighbours, self._adopted)
 
     def _report_change(self, stored_key: bytes) -> None:
         key = self._adopted.table.present_key(stored_key)
         self.on_change(key, key in self.keys)
-
-    def _stored_keys(self, keys: Sequence[bytes]) -> Sequence[bytes]:
-        if not self._adopted.records:
-            return keys
-        return list(map(self._adopted.stored_key, keys))
 
     def _drop_useless_offers(self) -> None:
         """Drop the offers for a former space that is adopted already, or of which the folder has nothing."""
@@ -264,6 +288,9 @@ class DiskTier:
         if self._offers:
             adoptions = {former_space: AdoptionRecord(space, now) for former_space, space in self._offers.items()}
             adoptions.update(self._adopted.records)
+        if self._needs_our_key:
+            self.scrub()
+        may_make_room = not self._is_locked and self._full_drive.may_make_room_for((self.model_names, self._offers))
         upkeep = UpkeepRound(
             files,
             records=self._catalog.unsaved_records,
@@ -271,8 +298,9 @@ class DiskTier:
             model_names=self.model_names if self._has_unsaved_names else None,
             adoptions=adoptions,
             clock_lead=clock.lead,
+            new_key_id=self._key_id if self._needs_our_key else None,
             durable=durable,
-            may_make_room=self._full_drive.may_make_room_for((self.model_names, self._offers)),
+            may_make_room=may_make_room,
             is_shrinking=bool(self._shrinker),
         )
         self._catalog.unsaved_records = {}
@@ -322,12 +350,12 @@ class DiskTier:
         self._call_sync_callbacks(len(self._sync_callbacks), synced=False)
         if isinstance(opened, Exception):
             reason = getattr(opened, "strerror", None) or opened
-            self.problem = f"the folder {str(self._folder)!r} can't be used for now: {reason}"
+            self._open_problem = f"the folder {str(self._folder)!r} can't be used for now: {reason}"
             self._files = None
             self._catalog = DiskCatalog(0, b"", 0)
             self._adopted = AdoptedKeys(self._catalog, {})
             return
-        self.problem = None
+        self._open_problem = None
         self._files = opened.files
         self._catalog = opened.catalog
         self.shares.set_share(self._tenant_share)

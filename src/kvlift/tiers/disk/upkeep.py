@@ -24,6 +24,8 @@ class UpkeepRound:
     model_names: Mapping[bytes, str] | None
     adoptions: Mapping[bytes, AdoptionRecord] | None
     clock_lead: float
+    new_key_id: bytes | None
+    """The key that an empty folder is to take, once all that is left of its former chunks has gone."""
     durable: bool
     may_make_room: bool
     """Whether the tier will give up chunks for a table that doesn't fit, so that another round is worth waiting for."""
@@ -63,8 +65,10 @@ class UpkeepRound:
         self.files.write_clock_lead(self.clock_lead)
         if self.runs_to_destroy or self.records or (self.tables_lack_room and self.may_make_room):
             raise UpkeepUnfinished
-        if self.durable:
+        if self.durable or self.new_key_id:
             self.files.sync()
+        if self.new_key_id:
+            self.files.write_key_id(self.new_key_id)
 
     def _write_records(self) -> None:
         self.max_slots = self.files.write_records(self.records)
