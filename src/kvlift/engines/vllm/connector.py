@@ -1,6 +1,7 @@
 """The class that vLLM loads. vLLM makes one in the scheduler and one in each worker, and this routes their hooks."""
 
 import logging
+from collections import Counter
 from contextlib import suppress
 from typing import Any
 
@@ -24,7 +25,8 @@ from kvlift.engines.vllm.scheduler import ConnectorScheduler
 from kvlift.engines.vllm.stats import ConnectorPromMetrics, ConnectorStats
 from kvlift.engines.vllm.worker import ConnectorWorker
 
-_SOURCES = {"host": CacheHitSource.HOST, "disk": CacheHitSource.DISK, "cluster": CacheHitSource.EXTERNAL_UNSPECIFIED}
+_SOURCES = {"host": CacheHitSource.HOST, "disk": CacheHitSource.DISK}
+"""vLLM has no name for a tier that hosts share."""
 
 log = logging.getLogger("kvlift")
 
@@ -141,7 +143,10 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
             self._scheduler.schedule_load(request, blocks, num_external_tokens)
 
     def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
-        return {_SOURCES[tier]: tokens for tier, tokens in self._scheduler.tokens_by_tier(request).items()}
+        tokens_by_source = Counter[Any]()
+        for tier, tokens in self._scheduler.tokens_by_tier(request).items():
+            tokens_by_source[_SOURCES.get(tier, CacheHitSource.EXTERNAL_UNSPECIFIED)] += tokens
+        return dict(tokens_by_source)
 
     def build_connector_meta(self, scheduler_output: Any) -> StepMetadata:
         return self._scheduler.on_step(scheduler_output)
