@@ -19,7 +19,7 @@ from kvlift.tiers.object_store.objects import ChunkObjects, ListedChunk
 MIN_SAMPLE = 500
 """A listing takes in enough folders to have about this many chunks, if the bucket has."""
 ROUNDS_PER_QUOTA = 16
-"""A host goes through all folders once for each sixteenth of the quota that it writes, and leaves that much room."""
+"""A host goes through all folders at least once for each sixteenth of the quota that it writes, and leaves that much room."""
 ROUNDS_PER_MAX_AGE = 16
 IDLE_SECONDS = 60.0
 MIN_REWRITE_AGE = 2.0
@@ -51,6 +51,8 @@ class BucketSweeper:
         self._bytes_at_start: int | None = None
         self._next_folder = random.randrange(16**MAX_DEPTH)
         self._swept_at = -inf
+        self._jitter = random.random()
+        """Hosts that start together would otherwise all sweep at once, and late."""
         self._rewrite_age = inf
 
     @property
@@ -59,7 +61,7 @@ class BucketSweeper:
         pause = IDLE_SECONDS
         if self._max_age:
             pause = min(pause, self._max_age / ROUNDS_PER_MAX_AGE / num_folders)
-        has_written_enough = self.unswept_bytes > self.quota / ROUNDS_PER_QUOTA / num_folders
+        has_written_enough = self.unswept_bytes > self._jitter * self.quota / ROUNDS_PER_QUOTA / num_folders
         return bool(has_written_enough or time.monotonic() > self._swept_at + pause)
 
     @property
@@ -105,6 +107,7 @@ class BucketSweeper:
             unswept_before = min(unswept_before, 2 * self.quota // ROUNDS_PER_QUOTA // num_folders + 1)
         self.unswept_bytes -= unswept_before
         self._swept_at = time.monotonic()
+        self._jitter = random.random()
         self.depth = len(result.digits)
         if self.depth < MAX_DEPTH and len(result.kept) > 2 * 16 * MIN_SAMPLE:
             self.depth += 1
