@@ -19,7 +19,7 @@ from kvlift.tiers.object_store.objects import ChunkObjects, ListedChunk
 MIN_SAMPLE = 500
 """A listing takes in enough folders to have about this many chunks, if the bucket has."""
 ROUNDS_PER_QUOTA = 16
-"""A host goes through all folders at least once for each sixteenth of the quota that it writes, and leaves that much room."""
+"""A host goes through all folders at least once for each 1/16 of the quota that it writes. That much stays free."""
 ROUNDS_PER_MAX_AGE = 16
 IDLE_SECONDS = 60.0
 MIN_REWRITE_AGE = 2.0
