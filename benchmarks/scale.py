@@ -26,6 +26,7 @@ from kvlift.client.launch import NamedStore, PrivateStore
 from kvlift.client.nonblocking import NonBlockingClient
 from kvlift.config import Settings
 from kvlift.core import keys
+from kvlift.core.context import NO_REQUEST
 from kvlift.core.groups import KVGroupSpec
 from kvlift.core.places import PAGE
 from kvlift.engines.sglang.linker_scheduler import ChunksToSave, LinkerScheduler
@@ -115,6 +116,7 @@ def scheduler(length):
     shard, table = engine_shard(0, SPEC, kvlift.Group(pages(length), AXES), "m", 0, True), [[*range(length // BLOCK)]]
     engine = SimpleNamespace(num_prompt_tokens=length + 1, may_load=True, max_save_tokens=length)
     engine.digests = partial(keys.token_digests, np.arange(length, dtype="<u4").tobytes(), CHUNK)
+    engine.context = NO_REQUEST
     engine.on_saved = engine.on_closed = engine.hold = engine.release = lambda *_: None
     with (
         closing(Store(length)) as store,

@@ -85,7 +85,7 @@ def test_several_stores_are_found_wherever_they_listen_even_if_frozen(folder):
     pool = Pool()
     with serving("--store", folder / "elsewhere") as standalone:
         alone = report("stats")
-        assert alone.keys() == {"tiers", "models", "problems"}
+        assert alone.keys() == {"tiers", "models", "tenants", "problems"}
         with pool.cache() as private_epoch, pool.cache(store=standalone.path):
             private_epoch.save(TOKENS, BLOCKS).result()
             found = {store.pop("store"): store for store in report("stats")["stores"]}

@@ -99,6 +99,7 @@ def by_scheduler(prompts, capacity, ranks=2, batch=3, **settings):
         request = SimpleNamespace(
             num_prompt_tokens=end - TOKENS, may_load=True, max_save_tokens=end, digests=lambda _: iter(digests)
         )
+        request.context = NO_REQUEST
         request.on_saved, request.on_closed = lambda *_: None, lambda: closed.append(True)
         question = client.start_lookup([device.shards[0].space + digest for digest in digests], NO_REQUEST)
         while (flags := client.poll_lookup(question)) is None:

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Mapping
 from typing import Annotated, Any
 
+import msgspec
 import typer
 from rich.console import Console
 from rich.table import Table
@@ -14,6 +15,7 @@ from kvlift.cli.flags import AsJson
 from kvlift.cli.namespaces import field_texts, namespace_heading, namespace_report, reasons_not_shared
 from kvlift.cli.snapshots import FailedSnapshot, Snapshots, StoreSnapshot, successful, take_snapshot, try_snapshot
 from kvlift.cli.stores import UNNAMED_MODEL, connect, select_stores, takes_store_flags
+from kvlift.cli.tenants import fill_tenant_table, has_salts
 from kvlift.cli.terminal import one_line
 from kvlift.client.launch import StoreLauncher
 from kvlift.core.status import NamespaceStatus
@@ -71,6 +73,7 @@ def _report(snapshots: Snapshots, with_namespaces: bool) -> dict[str, Any]:
         reports[str(path)] = {
             "tiers": snapshot.gauges_by_tier(),
             "models": _usage_by_model(snapshot),
+            "tenants": msgspec.to_builtins(snapshot.activity.tenants),
             "problems": snapshot.contents.problems,
         }
         if with_namespaces:
@@ -99,6 +102,10 @@ def _print_store(snapshot: StoreSnapshot, every_field: bool) -> None:
     # The cluster gets no columns, since no one host knows what the pool holds.
     cluster = local_tiers.pop("cluster", None)
     console.print(_usage_table(_usage_by_model(snapshot), local_tiers))
+    if has_salts(snapshot.activity.tenants):
+        tenants = Table()
+        fill_tenant_table(tenants, snapshot.activity.tenants)
+        console.print(tenants)
     if "disk" in local_tiers:
         print(_traffic_line("disk", local_tiers["disk"]))
     if cluster:

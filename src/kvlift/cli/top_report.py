@@ -9,7 +9,7 @@ import msgspec
 
 from kvlift.cli.namespaces import epoch_changes
 from kvlift.cli.snapshots import FailedSnapshot, StoreSnapshot
-from kvlift.core.status import NodeStatus, StoreActivity
+from kvlift.core.status import NodeStatus, StoreActivity, TenantStatus
 
 _Counters = Mapping[str, float]
 """Sums by a metric's name and label, as in "missed_tokens absent"."""
@@ -65,6 +65,7 @@ class StoreReport:
     breakers: dict[str, str]
     clients: list[dict[str, Any]]
     """Each client's engine, and the fields of its `ClientStatus`."""
+    tenants: list[TenantStatus]
     miss_causes: list[str]
     problems: list[str]
 
@@ -92,6 +93,7 @@ def make_report(path: Path, snapshot: StoreSnapshot | FailedSnapshot) -> StoreRe
         total=_period_figures(activity.totals, activity.age, tiers),
         breakers={name: _breaker_state(drives_up) for name, drives_up in activity.breakers.items()},
         clients=_clients(activity),
+        tenants=activity.tenants,
         miss_causes=list(epoch_changes(snapshot)),
         problems=snapshot.contents.problems,
     )

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from kvlift.cli.namespaces import reasons_not_shared
 from kvlift.cli.snapshots import Snapshots, successful
+from kvlift.cli.tenants import fill_tenant_table, has_salts
 from kvlift.cli.terminal import one_line
 from kvlift.cli.top_report import FailedStoreReport, PeriodFigures, StoreReport, TransferFigures, make_report
 from kvlift.units import format_size
@@ -63,6 +64,10 @@ def _store_section(report: StoreReport | FailedStoreReport) -> Iterator[Renderab
     misses = _misses_table(report.recent, report.total)
     if misses.row_count:
         yield misses
+    if has_salts(report.tenants):
+        tenants = _new_table(left=[], right=[])
+        fill_tenant_table(tenants, report.tenants)
+        yield tenants
     for cause in report.miss_causes:
         yield _line(cause, "yellow")
     yield ""

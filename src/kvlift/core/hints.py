@@ -47,9 +47,12 @@ class RequestHints:
         return [name for action, name in self.on_arrival if action == "release" and name not in self.retain_seconds]
 
 
-def parse_hints(envelope: object, context: RequestContext) -> RequestHints:
-    """Read an envelope, which may be any JSON value. Whatever is wrong with it is counted, and never raises."""
-    hints = RequestHints()
+def parse_hints(envelope: object, context: RequestContext, hints: RequestHints | None = None) -> RequestHints:
+    """Read an envelope, which may be any JSON value. Whatever is wrong with it is counted, and never raises.
+
+    Given the `hints` of the request's other envelope, it adds to those.
+    """
+    hints = hints or RequestHints()
     if envelope is None:
         return hints
     actions = _actions_in(envelope)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from kvlift.client.nonblocking import PendingLookup
 from kvlift.core.groups import GroupShard
+from kvlift.core.hints import RequestHints
 from kvlift.core.match import MatchResult
 from kvlift.core.prefix import PrefixKeys
 from kvlift.scheduler.interfaces import EngineRequest
@@ -47,6 +48,7 @@ class RequestState:
         self.request_id = request_id
         self.context = engine_request.context
         self.engine_request = engine_request
+        self.hints: RequestHints | None = None
         self.phase = RequestPhase.WAITING
         self.num_jobs = 0
         self.num_local_tokens = 0

@@ -13,7 +13,9 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from kvlift.client import NonBlockingClient
+from kvlift.client.hints import count_hints, send_hints_on_arrival, send_hints_on_finish
 from kvlift.core.groups import GroupShard, KVGroupSpec
+from kvlift.core.hints import RequestHints
 from kvlift.core.jobs import GroupChunks, StepJobs
 from kvlift.core.keys import MAX_KEYS
 from kvlift.metrics import MetricsRecorder
@@ -74,9 +76,15 @@ class OffloadScheduler:
         """Whether the engine must keep stepping, requests or none, so that jobs are sent and reported."""
         return self._jobs.has_jobs
 
-    def add_request(self, request_id: str, engine_request: EngineRequest, max_hit_tokens: int) -> None:
+    def add_request(
+        self, request_id: str, engine_request: EngineRequest, max_hit_tokens: int, hints: RequestHints | None = None
+    ) -> None:
         """Its lookup goes out at once, so that the answer is there when the engine asks."""
         request = self._requests[request_id] = RequestState(request_id, engine_request, self._shards, self._epoch)
+        if hints and hints.outcomes:
+            request.hints = hints
+            count_hints(self.metrics, hints)
+            send_hints_on_arrival(self._client, hints, request.context)
         max_chunks = self._max_hit_chunks(max_hit_tokens)
         if engine_request.may_load and max_chunks > 0:
             self._lookups.start(request, max_chunks)
@@ -258,6 +266,14 @@ class OffloadScheduler:
         if request.saved_chunks:
             self._client.touch(request.prefix.needed_keys(request.saved_chunks), request.context, finished)
 
+    def _send_final_hints(self, request: RequestState) -> None:
+        if not request.hints:
+            return
+        # A request that may save nothing can still retain its hit.
+        hit_chunks = request.match.num_chunks if request.match else 0
+        keys = request.prefix.needed_keys(max(request.saved_chunks, hit_chunks))
+        send_hints_on_finish(self._client, request.hints, keys, request.context)
+
     def _count_hit(self, request: RequestState, cached_tokens: int) -> None:
         """Called as a request starts to compute, so that only loads that worked are counted."""
         for tier, num_tokens in request.loaded_by_tier.items():
@@ -279,4 +295,5 @@ class OffloadScheduler:
         if request in self._finished and not request.num_jobs:
             self._finished.remove(request)
             self._touch(request, finished=True)
+            self._send_final_hints(request)
             request.engine_request.on_closed()

@@ -14,6 +14,7 @@ from kvlift.core.keys import DIGEST_BYTES
 from kvlift.core.tenants import session_of, tenant_of
 from kvlift.engines.vllm.adapters import AdapterTracker
 from kvlift.engines.vllm.events import KVEventPublisher
+from kvlift.engines.vllm.hints import hints_of
 from kvlift.engines.vllm.media import first_uuid_offset
 from kvlift.engines.vllm.weight_updates import WeightTracker
 
@@ -58,6 +59,7 @@ class VllmRequest:
         tenant = tenant_of(request.cache_salt or None)
         session = session_of(tenant, getattr(request, "session_id", None))
         self.context = RequestContext.for_request(request.request_id, tenant, session, chunk_seconds)
+        self.hints = hints_of(request, self.context)
         self.num_prompt_tokens: int = request.num_prompt_tokens
         self.tokens_by_tier: dict[str, int] = {}
         """Of its latest load."""
@@ -78,7 +80,7 @@ class VllmRequest:
         skips_connectors = getattr(request, "skip_reading_external_kv", False)
         self._wants_loads = is_cacheable and not skips_cache and not skips_connectors
         self._max_save_tokens = 0
-        if is_cacheable:
+        if is_cacheable and not self.hints.forbids_saves:
             max_tokens = self.num_prompt_tokens
             if not prompt_only:
                 max_tokens += request.max_tokens

@@ -116,7 +116,7 @@ class ConnectorScheduler:
             self._prefill_timer.rate.seconds_for(self._chunk_tokens),
         )
         self._requests[request.request_id] = tracked
-        self.offload.add_request(request.request_id, tracked, tracked.max_hit_tokens)
+        self.offload.add_request(request.request_id, tracked, tracked.max_hit_tokens, tracked.hints)
 
     def lookup(self, request: Any, num_local_tokens: int) -> int | None:
         """How many tokens can be loaded beyond those in vLLM's own cache. None means ask again later."""
