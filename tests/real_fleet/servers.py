@@ -26,10 +26,6 @@ BUCKET = "kvs"
 
 
 class SeaweedFS:
-    """Its ports are fixed, so one network namespace has room for one."""
-
-    port = 8333
-
     def __init__(self, folder):
         assert [name for _, name in socket.if_nameindex()] == ["lo"], "run this through tests/real_mooncake/isolated"
         identities = [
@@ -37,11 +33,17 @@ class SeaweedFS:
             for key_id, actions in ((KEY_ID, ["Admin", "Read", "Write", "List"]), (READER, ["Read", "List"]))
         ]
         (folder / "s3.json").write_text(json.dumps({"identities": identities}))
+        # It also listens on sockets in /tmp that are named after its ports, and that all network namespaces share.
+        self.port = 2000 + 4 * secrets.randbelow(1500)
+        self._master_port = self.port + 1
         command = ["weed", "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.peers=none"]
         command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=1024", "-volume.max=32"]
         command += ["-s3", f"-s3.port={self.port}", "-s3.port.iceberg=0", f"-s3.config={folder / 's3.json'}"]
-        # Its Unix sockets have the same names in every network namespace.
-        self._sockets_before = set(Path("/tmp").glob("seaweedfs-*.sock"))
+        command += [
+            f"-master.port={self._master_port}",
+            f"-volume.port={self.port + 2}",
+            f"-filer.port={self.port + 3}",
+        ]
         with (folder / "weed.log").open("w") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=log)
         try:
@@ -56,7 +58,7 @@ class SeaweedFS:
 
     def bucket_with_versions(self):
         script = "s3.bucket.create -name versions\ns3.bucket.versioning -name versions -enable\n"
-        shell = ["weed", "shell", "-master=127.0.0.1:9333"]
+        shell = ["weed", "shell", f"-master=127.0.0.1:{self._master_port}"]
         subprocess.run(shell, input=script, text=True, capture_output=True, check=True, timeout=60)
         return self.bucket("versions")
 
@@ -72,8 +74,9 @@ class SeaweedFS:
         # It would take 30 seconds to end on SIGTERM.
         self.process.kill()
         self.process.wait()
-        for path in set(Path("/tmp").glob("seaweedfs-*.sock")) - self._sockets_before:
-            path.unlink(missing_ok=True)
+        for port in range(self.port, self.port + 4):
+            for path in Path("/tmp").glob(f"seaweedfs-*[-1]{port}.sock"):
+                path.unlink(missing_ok=True)
 
     def _wait_until_writable(self):
         """The first put creates the bucket, and one of the next waits some seconds for a volume."""

@@ -11,7 +11,7 @@ from kvlift.tiers.executor import DEADLINE_SECONDS
 from kvlift.tiers.object_store import aws
 from kvlift.tiers.object_store.bucket import ROOT, BucketRefused, ObjectInfo
 from kvlift.tiers.tier import Views
-from kvlift.units import GIB, MIB
+from kvlift.units import GIB, KIB
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta
@@ -22,7 +22,7 @@ SMALL_CALL_SECONDS = 3.0
 MAX_RETRIES = 3
 """For 503 and the like, with pauses from 50 ms up. obstore's default would take 11 seconds to give a dead server up."""
 RETRY_SECONDS = 2.0
-PIECE_BYTES = MIB
+PIECE_BYTES = 256 * KIB
 """An object is copied to the arena in pieces of about this size, as they arrive."""
 NAMES_PER_PAGE = 1000
 
