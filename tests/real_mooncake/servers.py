@@ -29,6 +29,7 @@ data = bytearray(pool.get(name))
 data[len(data) // 2] ^= 1
 os._exit(bool(pool.remove(name, True) or pool.put(name, bytes(data))))
 """
+READ = JOIN + "sys.stdout.buffer.write(pool.get(name)); sys.stdout.flush(); os._exit(0)"
 REMOVE = JOIN + "os._exit(bool(pool.remove(name, True)))"
 
 
@@ -95,11 +96,15 @@ class Cluster:
 
     def spoil(self, key):
         """Flip one bit of a chunk in the pool."""
-        (name,) = [name for name in self.page("get_all_keys") if name.endswith(key.hex())]
-        subprocess.run([sys.executable, "-c", SPOIL, f"127.0.0.1:{free_port()}", self.address, name], check=True)
+        (name,) = [name for name in self.page("get_all_keys") if key.hex() in name]
+        subprocess.run([sys.executable, "-c", SPOIL, *self._joining(name)], check=True)
+
+    def read(self, name):
+        done = subprocess.run([sys.executable, "-c", READ, *self._joining(name)], check=True, stdout=subprocess.PIPE)
+        return done.stdout
 
     def remove(self, name):
-        subprocess.run([sys.executable, "-c", REMOVE, f"127.0.0.1:{free_port()}", self.address, name], check=True)
+        subprocess.run([sys.executable, "-c", REMOVE, *self._joining(name)], check=True)
 
     def page(self, route):
         with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{self._metrics_port}/{route}", timeout=5) as page:
@@ -116,6 +121,9 @@ class Cluster:
                     return
             time.sleep(0.05)
         raise AssertionError(f"the master's {name} never got there")
+
+    def _joining(self, name):
+        return f"127.0.0.1:{free_port()}", self.address, name
 
     def close(self):
         for server in (*self._owners, self.master):

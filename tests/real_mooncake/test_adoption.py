@@ -5,6 +5,9 @@ from itertools import count
 
 import pytest
 
+from kvlift.core.context import RequestContext
+from kvlift.core.tenants import UNKNOWN_TENANT, tenant_of
+from kvlift.core.tiers import ABSENT, TIER_FLAGS
 from tests.real_mooncake.hosts import kvlift
 from tests.real_mooncake.servers import MIB
 from tests.support.former_names import CHUNKS, Engine, save_with_release
@@ -42,3 +45,14 @@ def test_clearing_the_model_takes_what_it_adopted(engine):
     adopter = engine("new", "old")
     assert kvlift("clear", "--store", adopter.store, "--model", "shown", "--json")["cluster_chunks"] == CHUNKS
     assert engine("new", "old").restored_from() is engine("old").restored_from() is None
+
+
+def test_a_tenant_finds_the_released_names_until_the_chunks_of_unknown_tenants_are_cleared(engine):
+    reader = engine("old")
+    context = RequestContext(tenant=tenant_of("a"))
+    assert reader.client.count_unknown_tenant(None, [])["cluster"] is None
+    for cleared_tenant, flag in ((tenant_of("a"), TIER_FLAGS["cluster"]), (UNKNOWN_TENANT, ABSENT)):
+        reader.client.clear(None, tenants=[cleared_tenant])
+        reader.client.flush()
+        assert set(reader.client.lookup(reader.keys, context)) == {flag}
+    assert reader.client.gauges()["cluster_erased_chunks"] == CHUNKS

@@ -5,15 +5,21 @@ import time
 
 import pytest
 
+from kvlift.core.tenants import tenant_of
 from kvlift.tiers.cluster.tier import CHECK_SECONDS
 from tests.real_mooncake.hosts import BLOCKS, CHUNKS, TOKENS, kvlift, publish
 from tests.real_mooncake.servers import MIB
 from tests.real_mooncake.test_offload import RAM, SALTS, overfill
+from tests.support.commands import report
 from tests.support.waiting import eventually
 
 
 def marks(cluster):
     return [name for name in cluster.page("get_all_keys") if name.startswith("kvlift-cleared/")]
+
+
+def objects_of(cluster, salt):
+    return [name for name in cluster.page("get_all_keys") if f"-t{tenant_of(salt).hex()}" in name]
 
 
 def test_an_owners_restart_brings_back_only_what_was_not_cleared(cluster, host, pool, tmp_path):
@@ -40,6 +46,35 @@ def test_an_owners_restart_brings_back_only_what_was_not_cleared(cluster, host, 
     pool.assert_restores(host(model="kept"), TOKENS, pool[BLOCKS], SALTS[0], tier="cluster")
     publish(newcomer, SALTS[0])
     pool.assert_restores(host(), TOKENS, pool[BLOCKS], SALTS[0], tier="cluster")
+
+
+def test_a_cleared_tenant_stays_away_after_an_owners_restart_and_the_others_come_back(cluster, host, pool, tmp_path):
+    owner = cluster.owner(RAM, 8 * MIB)
+    overfill(saver := host(), SALTS[:8])
+    for scope in (["--salt", SALTS[0]], ["--salt", SALTS[1], "--model", "test"]):
+        assert report("clear", "--store", saver.store, "--yes", *scope)["cluster_chunks"] == CHUNKS
+    saver.close()
+    owner.kill()
+    cluster.wait_for("master_total_capacity_bytes", lambda size: not size)
+    time.sleep(1)
+    owner.start()
+    for salt in SALTS[:3]:
+        eventually(lambda: len(objects_of(cluster, salt)) == CHUNKS)  # noqa: B023
+    assert not marks(cluster)
+
+    # The first host has the notes of the clears, and tells the pool, which tells a host that knows nothing.
+    first = host()
+    assert [first.lookup(TOKENS, salt) for salt in SALTS[:2]] == [0, 0]
+    eventually(lambda: len(marks(cluster)) == 5)
+    shutil.rmtree(tmp_path / "state")
+    newcomer = host()
+    assert [newcomer.lookup(TOKENS, salt) for salt in SALTS[:2]] == [0, 0]
+    pool.assert_restores(newcomer, TOKENS, pool[BLOCKS], SALTS[2], tier="cluster")
+    overfill(newcomer, SALTS[:1])
+    pool.assert_restores(first, TOKENS, pool[BLOCKS], SALTS[0], tier="cluster")
+
+    report("clear", "--store", newcomer.store)
+    assert not objects_of(cluster, SALTS[0])
 
 
 def test_hosts_follow_each_others_clears_however_many(cluster, host, pool):

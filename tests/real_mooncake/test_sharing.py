@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, closing
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
@@ -46,11 +47,12 @@ def test_one_host_restores_what_another_saved(cluster, host, pool, capfd, mode, 
     assert got.cluster_written_bytes == got.cluster_failed_chunks == got.cluster_errors == 0
 
 
-def test_objects_have_their_released_names(cluster, host, pool):
+def test_objects_have_their_documented_names(cluster, host, pool):
     cluster.owner(64 * MIB)
     publish(saver := host(cluster_deployment="prod"))
     keys = keys_of(saver, TOKENS, None)[:CHUNKS]
-    assert {*cluster.page("get_all_keys")} == {f"kvlift/c3469e1c4627ee00/{key.hex()}" for key in keys}
+    tenant = sha256(b"tenant").hexdigest()[:32]
+    assert {*cluster.page("get_all_keys")} == {f"kvlift/c3469e1c4627ee00/{key.hex()}-t{tenant}" for key in keys}
 
 
 def test_only_mooncakes_own_processes_listen_on_the_network(cluster, host):

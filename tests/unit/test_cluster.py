@@ -24,6 +24,7 @@ from kvlift.tiers.cluster.options import ClusterOptions
 from kvlift.tiers.cluster.pool_client import PoolClient
 from kvlift.tiers.cluster.staging import StagingBudget
 from kvlift.tiers.cluster.state import PoolState, PoolStateFiles
+from kvlift.tiers.encryption import NO_KEY_ID
 from tests.support.kv import Pool
 
 MASTER = "127.0.0.1:1"
@@ -109,7 +110,7 @@ def test_batches_are_as_full_as_the_staging_budget_allows(pages, ratio):
 
 def test_a_get_that_finds_no_usable_replica_is_answered_and_ends_nothing():
     client = SimpleNamespace(batch_get_replica_desc=lambda _: {}, batch_get_into_multi_buffers=lambda *_: [-702])
-    replies = PoolClient(client, SimpleNamespace, 0, options()).get([get(1)])
+    replies = PoolClient(client, SimpleNamespace, 0, 0, options()).get([get(1)])
     assert [reply.error for batch in replies for reply in batch] == [-702]
 
 
@@ -157,12 +158,14 @@ def test_a_wipe_takes_the_former_spaces_that_only_the_state_files_remember(monke
     monkeypatch.setattr(PoolStateFiles, "read", lambda _: PoolState(adopters={b"old": b"new", b"other": b"another"}))
     monkeypatch.setattr(PoolStateFiles, "write", lambda *_: None)
     patterns, scopes = [], []
-    monkeypatch.setattr(ClearGenerations, "advance", lambda _, client, cleared: scopes.extend(cleared))
+    monkeypatch.setattr(
+        ClearGenerations, "advance", lambda _, client, cleared: scopes.extend(space.hex() for space in cleared)
+    )
 
     def wipe(asked):
         patterns.extend(asked)
         return SimpleNamespace(error=0, numbers=[0])
 
-    PoolObjects(options(), SimpleNamespace(wipe=wipe, client=None), ()).wipe([b"new"])
+    PoolObjects(options(), SimpleNamespace(wipe=wipe, client=None), (), NO_KEY_ID).wipe([b"new"], None)
     assert scopes == [b"new".hex(), b"old".hex()]
     assert patterns[0].endswith(f"({'|'.join(scopes)})")

@@ -83,7 +83,7 @@ class StoreConfig(msgspec.Struct, frozen=True):
         """The fastest comes first."""
         tiers: list[SharedTier] = []
         if self.cluster:
-            tiers.append(ClusterTier(self.cluster, arena_fd, arena, self._folder_paths))
+            tiers.append(ClusterTier(self.cluster, arena_fd, arena, self._folder_paths, self.load_cipher()))
         if self.objects:
             tiers.append(ObjectTier(self.objects, self.load_cipher(), len(arena), window_bytes(len(arena))))
         return tiers

@@ -1,4 +1,4 @@
-"""The process that runs Mooncake's client for a store: python -m kvlift.tiers.cluster PIPE_FD [ARENA_FD].
+"""The process that runs Mooncake's client for a store: python -m kvlift.tiers.cluster PIPE_FD [BUFFER_FD...].
 
 Calls wait in queues, and a thread takes all that have gathered as one batch.
 """
@@ -82,7 +82,8 @@ class CallQueue:
         os._exit(1)
 
 
-def main(options: ClusterOptions, pipe_fd: int, arena_fd: int | None = None) -> None:
+def main(options: ClusterOptions, pipe_fd: int, *buffer_fds: int) -> None:
+    """Gets go into the first of the buffers, which is the arena, and puts come from the last."""
     pipe = Connection(pipe_fd)
     send_lock = threading.Lock()
 
@@ -101,16 +102,17 @@ def main(options: ClusterOptions, pipe_fd: int, arena_fd: int | None = None) -> 
         return
     client = mooncake.MooncakeDistributedStore()
     status = _join(client, options)
-    arena_address = 0
-    if not status and arena_fd is not None:
-        arena = mmap.mmap(arena_fd, 0)
-        arena.madvise(mmap.MADV_DONTDUMP)
-        arena_address = ctypes.addressof(ctypes.c_char.from_buffer(arena))
-        status = client.register_buffer(arena_address, len(arena))
+    buffers = [mmap.mmap(descriptor, 0) for descriptor in buffer_fds]
+    addresses = []
+    for buffer in buffers:
+        buffer.madvise(mmap.MADV_DONTDUMP)
+        addresses.append(ctypes.addressof(ctypes.c_char.from_buffer(buffer)))
+        status = status or client.register_buffer(addresses[-1], len(buffer))
     send([PoolReply(join_call.id, status)])
     if status:
         return
-    pool = PoolClient(client, mooncake.ReplicateConfig, arena_address, options)
+    addresses = addresses or [0]
+    pool = PoolClient(client, mooncake.ReplicateConfig, addresses[0], addresses[-1], options)
     default_queue = CallQueue(pool.ask_master, send, num_threads=1)
     queue_by_verb = {
         "get": CallQueue(pool.get, send, num_threads=2, max_calls=BATCH_CHUNKS),

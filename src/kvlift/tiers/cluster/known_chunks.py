@@ -7,6 +7,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from kvlift.tiers.cluster.messages import SIZED_AT_ONCE
+from kvlift.tiers.cluster.names import StoredChunk
+from kvlift.tiers.tier import ClearScope
 
 MAX_KNOWN = 1 << 19
 MAX_ASKED = 1 << 15
@@ -23,8 +25,7 @@ class KnownChunk(NamedTuple):
     num_pages: int
     """0 until they are known."""
     heard_at: float
-    stored_key: bytes
-    """The chunk's own key, or a former one."""
+    stored: StoredChunk
 
 
 class KnownChunkCache:
@@ -33,7 +34,7 @@ class KnownChunkCache:
     def __init__(self) -> None:
         self.by_key: OrderedDict[bytes, KnownChunk] = OrderedDict()
         """What was heard of longest ago comes first."""
-        self.unsized_keys: dict[bytes, None] = {}
+        self.unsized: dict[bytes, StoredChunk] = {}
         """The chunks whose size is still to be asked for, in order."""
         self._unreadable_until: OrderedDict[bytes, float] = OrderedDict()
 
@@ -52,19 +53,21 @@ class KnownChunkCache:
                 asked_keys.append(key)
         return asked_keys[:MAX_ASKED]
 
-    def next_unsized(self) -> tuple[list[bytes], list[bytes]]:
-        """As many unsized chunks as one call may ask about: their keys, and the keys that they are stored under."""
-        keys = list(islice(self.unsized_keys, SIZED_AT_ONCE))
-        stored_keys = [self.by_key[key].stored_key if key in self.by_key else key for key in keys]
-        return keys, stored_keys
+    def next_unsized(self) -> dict[bytes, StoredChunk]:
+        """As many unsized chunks as one call may ask about."""
+        return dict(islice(self.unsized.items(), SIZED_AT_ONCE))
 
-    def remember(self, key: bytes, num_pages: int, stored_key: bytes) -> None:
-        self.by_key[key] = KnownChunk(num_pages, time.monotonic(), stored_key)
+    def remember(self, key: bytes, num_pages: int, stored: StoredChunk) -> None:
+        self.by_key[key] = KnownChunk(num_pages, time.monotonic(), stored)
         self.by_key.move_to_end(key)
         self.forget_stale()
 
     def forget(self, key: bytes) -> None:
         self.by_key.pop(key, None)
+
+    def forget_in(self, scope: ClearScope) -> None:
+        for key in [key for key, known in self.by_key.items() if scope.covers(key, known.stored.tenant)]:
+            del self.by_key[key]
 
     def forget_stale(self) -> None:
         by_key = self.by_key

@@ -71,13 +71,14 @@ class _ProcessSupervisor:
 class PoolMembership:
     """The constructor, `check` and `wipe` wait, and are for one thread at a time."""
 
-    def __init__(self, options: ClusterOptions, arena_fd: int) -> None:
+    def __init__(self, options: ClusterOptions, *buffer_fds: int) -> None:
+        """`buffer_fds` are as for `MooncakeProcess`."""
         self._options = options
         is_embedded = bool(options.segment_size)
         if is_embedded and options.offload and options.offload_path:
             _make_offload_folder(options.offload_path)
         client_options = options.as_guest if is_embedded else options
-        self._client = _ProcessSupervisor(partial(MooncakeProcess, client_options, arena_fd), pause_after_crash=0)
+        self._client = _ProcessSupervisor(partial(MooncakeProcess, client_options, *buffer_fds), pause_after_crash=0)
         self._supervisors = [self._client]
         self._owner: _ProcessSupervisor | None = None
         if is_embedded:

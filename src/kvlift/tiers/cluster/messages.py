@@ -6,7 +6,7 @@ import msgspec
 
 Verb = Literal["join", "ping", "exist", "find", "get", "put", "size", "erase", "wipe", "claim"]
 Span = tuple[int, int]
-"""An offset in the arena, and a length, in bytes."""
+"""An offset and a length in bytes: in the arena, or for an encrypted put in the buffer of ciphertext."""
 
 # Where the pool read a chunk from.
 MEMORY = "memory"
@@ -56,7 +56,7 @@ class PoolCall(msgspec.Struct, array_like=True):
     names: list[str]
     """Objects: one for `get` and `put`. For `wipe`, patterns. For `claim`, one and then its value."""
     spans: list[Span]
-    """For `get` and `put`: where the object lies in the arena."""
+    """For `get` and `put`: where the object lies."""
     request_id: str
     """For the log. It may be empty."""
 

@@ -73,11 +73,15 @@ class PoolClient:
     """Each public method takes a batch of calls, and yields replies as soon as it has them."""
 
     def __init__(
-        self, client: Any, new_placement: Callable[[], Any], arena_address: int, options: ClusterOptions
+        self, client: Any, new_placement: Callable[[], Any], get_address: int, put_address: int, options: ClusterOptions
     ) -> None:
-        """`client` is Mooncake's `MooncakeDistributedStore`, and `new_placement` its `ReplicateConfig`."""
+        """`client` is Mooncake's `MooncakeDistributedStore`, and `new_placement` its `ReplicateConfig`.
+
+        The spans of gets count from `get_address`, and those of puts from `put_address`.
+        """
         self._client = client
-        self._arena_address = arena_address
+        self._get_address = get_address
+        self._put_address = put_address
         self._chunk_placement = new_placement()
         self._chunk_placement.preferred_segment = options.preferred_segment or ""
         self._pinned_placement = new_placement()
@@ -127,7 +131,8 @@ class PoolClient:
         yield replies
         pauses = _retry_pauses()
         while unsent:
-            results = self._client.batch_put_from_multi_buffers(*self._buffers_of(unsent), self._chunk_placement)
+            buffers = _buffers_of(unsent, self._put_address)
+            results = self._client.batch_put_from_multi_buffers(*buffers, self._chunk_placement)
             pause = 0.0
             if any(code in _FULL_ERRORS for code in results):
                 pause = next(pauses, 0.0)
@@ -235,7 +240,7 @@ class PoolClient:
     def _read(self, calls: list[PoolCall]) -> Iterator[list[PoolReply]]:
         """Other hosts fill the owner's buffer too, so a batch that is refused is halved, and a lone chunk waits."""
         for pause in _retry_pauses():
-            results = self._client.batch_get_into_multi_buffers(*self._buffers_of(calls))
+            results = self._client.batch_get_into_multi_buffers(*_buffers_of(calls, self._get_address))
             if len(calls) > 1 or results[0] != codes.STAGING_FULL:
                 break
             time.sleep(pause)
@@ -263,13 +268,14 @@ class PoolClient:
             return codes.TOO_LARGE
         return result
 
-    def _buffers_of(self, calls: Sequence[PoolCall]) -> _BatchBuffers:
-        addresses = []
-        lengths = []
-        for call in calls:
-            addresses.append([self._arena_address + offset for offset, _ in call.spans])
-            lengths.append([length for _, length in call.spans])
-        return _BatchBuffers(_names_of(calls), addresses, lengths)
+
+def _buffers_of(calls: Sequence[PoolCall], base_address: int) -> _BatchBuffers:
+    addresses = []
+    lengths = []
+    for call in calls:
+        addresses.append([base_address + offset for offset, _ in call.spans])
+        lengths.append([length for _, length in call.spans])
+    return _BatchBuffers(_names_of(calls), addresses, lengths)
 
 
 def _names_of(calls: Sequence[PoolCall]) -> list[str]:

@@ -56,11 +56,14 @@ class _PendingCall(NamedTuple):
 class MooncakeProcess:
     """Safe to use from several threads."""
 
-    def __init__(self, options: ClusterOptions, arena_fd: int | None = None, **variables: str) -> None:
-        """Start the process, which joins the pool. It can transfer chunks only if it has the arena's descriptor."""
+    def __init__(self, options: ClusterOptions, *buffer_fds: int, **variables: str) -> None:
+        """Start the process, which joins the pool.
+
+        To transfer chunks it needs `buffer_fds`: the arena, and then the buffer of ciphertext if puts come from that.
+        """
         ours, theirs = socket.socketpair()
         with theirs:
-            self._process = _spawn(options, theirs.fileno(), arena_fd, variables)
+            self._process = _spawn(options, theirs.fileno(), buffer_fds, variables)
         # In case it freezes halfway through a message.
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(SILENCE_SECONDS), 0))
         self._pipe = Connection(ours.detach())
@@ -69,7 +72,7 @@ class MooncakeProcess:
         self._send_lock = threading.Lock()
         self._pending: dict[int, _PendingCall] = {}
         self._last_reply_at: dict[Verb, float] = {}
-        self._slow_seconds = SLOW_SECONDS | {"join": _join_seconds(options, arena_fd)}
+        self._slow_seconds = SLOW_SECONDS | {"join": _join_seconds(options, buffer_fds)}
         self.exit_error: Exception | None = None
         """Why the process has ended. None while it runs."""
         self.joined = self.submit("join")
@@ -132,11 +135,9 @@ class MooncakeProcess:
 
 
 def _spawn(
-    options: ClusterOptions, pipe_fd: int, arena_fd: int | None, variables: dict[str, str]
+    options: ClusterOptions, pipe_fd: int, buffer_fds: Sequence[int], variables: dict[str, str]
 ) -> "subprocess.Popen[bytes]":
-    descriptors = [pipe_fd]
-    if arena_fd is not None:
-        descriptors.append(arena_fd)
+    descriptors = [pipe_fd, *buffer_fds]
     environment = DEFAULT_VARIABLES | dict(os.environ) | variables
     environment[OPTIONS_VARIABLE] = msgspec.json.encode(options).decode()
     secret_urls = [url for url in (options.master, options.metadata) if address_without_secrets(url) != url]
@@ -169,10 +170,8 @@ def _relay_log(log: IO[bytes], secret_urls: Sequence[str]) -> None:
                 sys.stderr.write(without_secrets(line))
 
 
-def _join_seconds(options: ClusterOptions, arena_fd: int | None) -> float:
+def _join_seconds(options: ClusterOptions, buffer_fds: Sequence[int]) -> float:
     if options.segment_size:
         return SLOW_SECONDS["join"]
-    registered_bytes = options.buffer_size
-    if arena_fd is not None:
-        registered_bytes += os.fstat(arena_fd).st_size
+    registered_bytes = options.buffer_size + sum(os.fstat(descriptor).st_size for descriptor in buffer_fds)
     return min(SLOW_SECONDS["join"], GUEST_JOIN_SECONDS + JOIN_SECONDS_PER_GIB * registered_bytes / GIB)

@@ -9,16 +9,20 @@ from pathlib import Path
 
 import msgspec
 
+from kvlift.tiers.cluster.generations import since_last_full_clear
+
 log = logging.getLogger("kvlift")
 
 
 class PoolState(msgspec.Struct):
-    """It is stored as a msgpack map with the keys `clears` and `takers`."""
+    """It is stored as a msgpack map with the keys `clears`, `takers` and `tenant_clears`."""
 
     clears: dict[str, int] = {}
     """As in `ClearGenerations.clears`."""
     adopters: dict[bytes, bytes] = msgspec.field(default_factory=dict, name="takers")
     """By former space."""
+    tenant_clears: dict[str, int] = {}
+    """As in `ClearGenerations.tenant_clears`."""
 
 
 class PoolStateFiles:
@@ -36,7 +40,7 @@ class PoolStateFiles:
         for path in self._paths:
             with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
                 copy = msgspec.msgpack.decode(path.read_bytes(), type=PoolState)
-                _merge_clears(state, copy.clears)
+                _merge_clears(state, copy)
                 state.adopters = copy.adopters | state.adopters
         return state
 
@@ -46,7 +50,7 @@ class PoolStateFiles:
             return
         # Another of this user's stores may have written more.
         merged = self.read()
-        _merge_clears(merged, state.clears)
+        _merge_clears(merged, state)
         merged.adopters |= state.adopters
         content = msgspec.msgpack.encode(merged)
         errors = []
@@ -62,10 +66,16 @@ class PoolStateFiles:
             log.warning("kvlift can't keep the pool's clears over a restart: %s; set XDG_STATE_HOME", errors[-1])
 
 
-def _merge_clears(state: PoolState, clears: Mapping[str, int]) -> None:
-    for scope, count in clears.items():
-        if count > state.clears.get(scope, 0):
-            state.clears[scope] = count
+def _merge_clears(state: PoolState, other: PoolState) -> None:
+    _raise_counts(state.clears, other.clears)
+    _raise_counts(state.tenant_clears, other.tenant_clears)
+    state.tenant_clears = since_last_full_clear(state.tenant_clears, state.clears)
+
+
+def _raise_counts(counts: dict[str, int], other_counts: Mapping[str, int]) -> None:
+    for scope, count in other_counts.items():
+        if count > counts.get(scope, 0):
+            counts[scope] = count
 
 
 def _replace_file(path: Path, content: bytes) -> None:

@@ -14,11 +14,14 @@ from kvlift.core.tenants import UNKNOWN_TENANT
 from kvlift.tiers import checksum
 from kvlift.tiers.clock import clock
 from kvlift.tiers.cluster import messages as codes
+from kvlift.tiers.cluster.encryption import CiphertextBuffer
 from kvlift.tiers.cluster.known_chunks import MAX_KNOWN, KnownChunkCache
 from kvlift.tiers.cluster.membership import PoolMembership
 from kvlift.tiers.cluster.messages import FAILED, OUTCOMES, UNSIZED, PoolReply, Span, raise_on_error
+from kvlift.tiers.cluster.names import StoredChunk
 from kvlift.tiers.cluster.objects import FoundChunks, PoolObjects
 from kvlift.tiers.cluster.options import ClusterOptions
+from kvlift.tiers.encryption import ChunkCipher, key_id_of
 from kvlift.tiers.tier import (
     ChunkDamaged,
     ChunkInfo,
@@ -33,8 +36,6 @@ from kvlift.units import format_size
 
 CHECK_SECONDS = 1.0
 """The pool is checked this often, and asked about other hosts' clears."""
-VERIFY_PUTS_SECONDS = 35.0
-"""For 30 seconds after a put was cut short, another of that object succeeds without storing it."""
 _UNLIMITED_PAGES = 1 << 48
 _DAMAGE_ERRORS = (codes.BAD_CHECKSUM, codes.CANT_OPEN, codes.CANT_READ)
 _ABSENCE_ERRORS = (
@@ -57,8 +58,17 @@ class ClusterTier:
     # An operation only waits for the Mooncake process, which makes its batches from those that wait together.
     num_threads = 64
     num_lookup_threads = 4
+    # Mooncake's client can count the objects that match a pattern only by removing them.
+    num_unknown_tenant = None
 
-    def __init__(self, options: ClusterOptions, arena_fd: int, arena: memoryview, folders: Sequence[Path] = ()) -> None:
+    def __init__(
+        self,
+        options: ClusterOptions,
+        arena_fd: int,
+        arena: memoryview,
+        folders: Sequence[Path],
+        cipher: ChunkCipher | None,
+    ) -> None:
         """Wait for a first try at joining. A pool that is down is tried again; one that can never work raises.
 
         The disk's `folders` get a copy of what must outlast the pool's memory.
@@ -69,23 +79,28 @@ class ClusterTier:
         options.check_host(len(arena))
         self.problem: str | None = None
         self.on_change: Callable[[bytes, bool], object] = lambda _key, _is_stored: None
-        self.num_unknown_tenant: int | None = None
         self._options = options
         self._arena_address = _address_of(arena)
         self._arena_size = len(arena)
-        self._membership = PoolMembership(options, arena_fd)
-        self._objects = PoolObjects(options, self._membership, folders)
+        self._cipher = cipher
+        self._ciphertext: CiphertextBuffer | None = None
+        buffer_fds = [arena_fd]
+        if cipher and options.writes:
+            self._ciphertext = CiphertextBuffer(len(arena))
+            buffer_fds.append(self._ciphertext.descriptor)
+        self._membership = PoolMembership(options, *buffer_fds)
+        self._objects = PoolObjects(options, self._membership, folders, key_id_of(cipher))
         self._known = KnownChunkCache()
         self._naming: object = None
         """The `PoolObjects.naming` under which the known chunks were found."""
         self._offers: dict[bytes, bytes] = {}
         self._num_decided_offers = 0
-        self._keys_to_erase: dict[bytes, None] = {}
-        self._pending_wipes: list[list[bytes] | None] = []
+        self._keys_to_erase: dict[bytes, bytes] = {}
+        """With their tenants."""
+        self._pending_wipes: list[ClearScope] = []
         self._counters = Counter[str]()
         self._has_warned_of_size = False
         self._checked_at = 0.0
-        self._verify_puts_until = 0.0
         self._after_check(num_offers=0, failure=self._objects.refresh({}))
         if options.writes and not self.problem:
             self._objects.refuse_unknown_tenant()
@@ -120,7 +135,8 @@ class ClusterTier:
         return gauges
 
     def describe(self, key: bytes) -> ChunkInfo:
-        return ChunkInfo(self._known.by_key[key].num_pages, 0, clock.now())
+        known = self._known.by_key[key]
+        return ChunkInfo(known.num_pages, 0, clock.now(), known.stored.tenant)
 
     def touch(self, keys: Sequence[bytes]) -> None:
         self._known.forget_stale()
@@ -130,34 +146,37 @@ class ClusterTier:
 
     def measure(self, keys: Sequence[bytes]) -> TierOperation | None:
         """Upkeep does that."""
-        self._known.unsized_keys[keys[0]] = None
+        self._known.unsized[keys[0]] = self._known.by_key[keys[0]].stored
         return None
 
     def count_unknown_tenant(self, scope: ClearScope) -> None:
-        self.num_unknown_tenant = None
+        """The pool can't."""
 
     def find(self, query: LookupQuery) -> TierOperation | None:
         asked_keys = self._known.worth_asking(query.missing_keys, self._keys_to_erase)
         if not asked_keys or self._pending_wipes:
             return None
-        return operation_with_result(partial(self._objects.find, asked_keys), partial(self._learn, asked_keys))
+        find = partial(self._objects.find, asked_keys, query.context.tenant)
+        return operation_with_result(find, partial(self._learn, asked_keys))
 
     def read(self, key: bytes, into: Views, context: RequestContext) -> TierOperation:
         spans = self._spans_of(into)
-        stored_key = self._known.by_key[key].stored_key
+        stored = self._known.by_key[key].stored
         has_started = False
         reply: PoolReply | None = None
 
         def run() -> None:
             nonlocal has_started, reply
             has_started = True
-            reply = self._objects.call("get", [stored_key], spans, context.request_id)
+            reply = self._objects.get(stored, spans, context.request_id)
             if reply.error in _DAMAGE_ERRORS:
                 raise ChunkDamaged
             if reply.error in _ABSENCE_ERRORS:
                 raise ChunkMissing
             raise_on_error(reply)
-            checksum.rekey(into, stored_key, key)
+            if self._cipher:
+                self._cipher.decrypt(into, stored.key)
+            checksum.rekey(into, stored.key, key)
 
         def end(_: bool) -> None:
             if has_started:
@@ -169,41 +188,53 @@ class ClusterTier:
         # A put leaves an object that is there as it is, so the bad one has to go first.
         if key in self._keys_to_erase or self._pending_wipes:
             return None
-        spans = self._spans_of(views)
+        stored = StoredChunk(key, chunk.tenant)
+        ciphertext = self._ciphertext
+        span = ciphertext.allocate(PAGE * chunk.num_pages) if ciphertext else None
+        if self._cipher and not span:
+            return None
         sent_bytes: int | None = None
 
         def run() -> None:
             nonlocal sent_bytes
-            sent_bytes = self._put(key, spans)
+            if self._cipher and ciphertext and span:
+                self._cipher.encrypt(views, ciphertext.view_of(span))
+                sent_bytes = self._objects.put(stored, [span])
+            else:
+                sent_bytes = self._objects.put(stored, self._spans_of(views))
 
         def end(succeeded: bool) -> None:
+            if ciphertext and span:
+                ciphertext.free(span)
             self._counters["written_bytes"] += sent_bytes or 0
             if succeeded:
                 # If the pool had the chunk, its size is unknown: another host's copy may be packed where ours is raw.
-                num_pages = chunk.num_pages if sent_bytes else 0
-                self._known.remember(key, num_pages, key)
+                self._remember(key, chunk.num_pages if sent_bytes else 0, stored)
             elif sent_bytes is not None:
                 # It was erased here while on its way there.
-                self.erase([key])
+                self.erase([key], chunk.tenant)
 
         return TierOperation(run, end)
 
     def erase(self, keys: Sequence[bytes], tenant: bytes = UNKNOWN_TENANT) -> None:
         for key in keys:
-            self._known.forget(key)
-            self._keys_to_erase[key] = None
+            known = self._known.by_key.pop(key, None)
+            if known and known.stored.tenant != UNKNOWN_TENANT:
+                self._keys_to_erase[key] = known.stored.tenant
+            elif tenant != UNKNOWN_TENANT or key not in self._keys_to_erase:
+                self._keys_to_erase[key] = tenant
+            self.on_change(key, False)
 
     def wipe(self, scope: ClearScope) -> None:
         """A wipe is tried once. Any later, it would take what other hosts have saved since."""
-        self._known.by_key.clear()
-        spaces = scope.spaces
-        if spaces is None:
-            self._pending_wipes.append(None)
-        elif spaces:
-            former_spaces = [former_space for former_space, space in self._offers.items() if space in spaces]
-            self._pending_wipes.append([*spaces, *former_spaces])
-        else:
+        if frozenset() in (scope.spaces, scope.tenants):
             self._counters["clears"] += 1
+            return
+        self._known.forget_in(scope)
+        spaces = scope.spaces
+        if spaces is not None:
+            spaces |= {former_space for former_space, space in self._offers.items() if space in spaces}
+        self._pending_wipes.append(scope._replace(spaces=spaces))
 
     def upkeep(self, durable: bool) -> TierOperation | None:
         is_usable = self.capacity_pages > 0
@@ -216,30 +247,20 @@ class ClusterTier:
             return None
         if durable or self.is_erasing:
             return self._erase_in_pool()
-        if not self._known.unsized_keys:
+        unsized = self._known.next_unsized()
+        if not unsized:
             return None
-        keys, stored_keys = self._known.next_unsized()
-        return operation_with_result(partial(self._objects.sizes, stored_keys), partial(self._learn, keys))
-
-    def _put(self, key: bytes, spans: list[Span]) -> int:
-        """Return the bytes that were sent, which are none if the pool had the chunk. This waits for the pool."""
-        try:
-            (sent_bytes,) = self._objects.ask("put", [key], spans)
-        except (ConnectionError, TimeoutError):
-            self._verify_puts_until = time.monotonic() + VERIFY_PUTS_SECONDS
-            raise
-        if time.monotonic() < self._verify_puts_until and not any(self._objects.ask("find", [key])):
-            raise ChunkMissing
-        return sent_bytes
+        ask_sizes = partial(self._objects.sizes, list(unsized.values()))
+        return operation_with_result(ask_sizes, partial(self._learn, list(unsized)))
 
     def _erase_in_pool(self) -> TierOperation:
-        keys = list(self._keys_to_erase)
+        keys = dict(self._keys_to_erase)
         wipes = list(self._pending_wipes)
         removed_counts: list[int] = []
 
         def run() -> None:
-            for spaces in wipes:
-                removed_counts.append(self._objects.wipe(spaces))
+            for scope in wipes:
+                removed_counts.append(self._objects.wipe(scope.spaces, scope.tenants))
             if keys:
                 self._objects.erase(keys)
 
@@ -263,7 +284,7 @@ class ClusterTier:
             self._counters["errors"] += 1
             self.problem = f"Mooncake at {self._options.shown_master!r} can't be used for now: {failure}"
             self._known.by_key.clear()
-            self._known.unsized_keys.clear()
+            self._known.unsized.clear()
         self._forget_if_renamed()
 
     def _forget_if_renamed(self) -> None:
@@ -273,23 +294,31 @@ class ClusterTier:
             self._known.by_key.clear()
 
     def _learn(self, keys: Sequence[bytes], found: FoundChunks) -> None:
-        known_chunks = self._known.by_key
-        unsized_keys = self._known.unsized_keys
-        for key, (stored_key, size) in zip(keys, found, strict=True):
-            unsized_keys.pop(key, None)
+        unsized = self._known.unsized
+        for key, (stored, size) in zip(keys, found, strict=True):
+            unsized.pop(key, None)
             if size > 0 and size % PAGE:
                 # A chunk is whole pages, so this object is none.
-                self.erase([key])
-            if not size or size > self._arena_size or key in self._keys_to_erase or self._pending_wipes:
-                known_chunks.pop(key, None)
+                self.erase([key], stored.tenant)
+            if not size:
+                self.on_change(key, False)
+            is_being_wiped = self._pending_wipes and any(wipe.covers(*stored) for wipe in self._pending_wipes)
+            if not size or size > self._arena_size or key in self._keys_to_erase or is_being_wiped:
+                self._known.forget(key)
                 continue
             num_pages = max(0, size) // PAGE
-            known = known_chunks.get(key)
-            if size == UNSIZED and known and known.stored_key == stored_key:
+            known = self._known.by_key.get(key)
+            if size == UNSIZED and known and known.stored == stored:
                 num_pages = known.num_pages
-            self._known.remember(key, num_pages, stored_key)
-            if not num_pages and len(unsized_keys) < MAX_KNOWN:
-                unsized_keys[key] = None
+            self._remember(key, num_pages, stored)
+            if not num_pages and len(unsized) < MAX_KNOWN:
+                unsized[key] = stored
+
+    def _remember(self, key: bytes, num_pages: int, stored: StoredChunk) -> None:
+        is_new = key not in self._known.by_key
+        self._known.remember(key, num_pages, stored)
+        if is_new:
+            self.on_change(key, True)
 
     def _after_read(self, key: bytes, num_bytes: int, reply: PoolReply | None) -> None:
         """`reply` is None if the call raised."""
@@ -300,6 +329,8 @@ class ClusterTier:
         if reply and (not reply.error or reply.error in _DAMAGE_ERRORS):
             return
         self._known.forget(key)
+        if reply and reply.error == codes.MISSING:
+            self.on_change(key, False)
         if not reply or reply.error not in (codes.MISSING, codes.WRONG_SIZE):
             self._known.mark_unreadable(key)
         if reply and reply.error == codes.TOO_LARGE and not self._has_warned_of_size:
