@@ -2,6 +2,7 @@
 
 import re
 import stat
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -29,7 +30,9 @@ class SettingsFile(NamedTuple):
     notices: list[str]
 
 
-def read_settings_file(path: Path, named_by: str, ranks: int, engine: Engine | None) -> SettingsFile:
+def read_settings_file(
+    path: Path, named_by: str, ranks: int, engine: Engine | None, environ: Mapping[str, str]
+) -> SettingsFile:
     """A file that is valid TOML counts as kvlift's, whatever its name. `named_by` is the source that gave the path."""
     source = f"the file {str(path)!r}"
     try:
@@ -45,7 +48,7 @@ def read_settings_file(path: Path, named_by: str, ranks: int, engine: Engine | N
     else:
         return _parse_toml_entries(entries, source)
 
-    foreign = ForeignSettings(source, ranks, engine)
+    foreign = ForeignSettings(source, ranks, engine, environ)
     if file_format == "json":
         read_mooncake(data, foreign)
     else:

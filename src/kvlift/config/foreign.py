@@ -1,6 +1,6 @@
 """What the readers of other programs' files share. Each key of such a file becomes a setting or gets a notice."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -33,6 +33,7 @@ class ForeignSettings:
     ranks: int
     """The engine's workers on this host. Other programs give a size for each rank, and kvlift for the host."""
     engine: Engine | None
+    environ: Mapping[str, str] = field(default_factory=dict, repr=False)
     entries: Entries = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
 

@@ -11,6 +11,7 @@ import yaml
 
 from kvlift.config import values
 from kvlift.config.foreign import ForeignSettings, KeyValues, unique_keys
+from kvlift.config.lmcache_objects import read_folder_url, read_plugins, read_s3_url
 from kvlift.config.mooncake import read_mooncake_keys
 from kvlift.config.yaml_files import parse_yaml
 from kvlift.errors import ConfigError
@@ -27,6 +28,7 @@ _KNOWN_KEYS = {
     "max_local_cpu_size",
     "max_local_disk_size",
     "remote_serde",
+    "remote_storage_plugins",
     "remote_url",
     "save_decode_cache",
 }
@@ -156,15 +158,20 @@ def _read_remote(table: KeyValues, extra: KeyValues, foreign: ForeignSettings) -
         foreign.add_notice("remote_serde", f"is unsupported: in place of {serde!r:.80}, kvlift packs KV without loss")
     url = str(table.pop("remote_url", "")).strip()
     mooncake_url = _MOONCAKE_URL.fullmatch(url)
+    if url.lower().startswith("s3://"):
+        read_s3_url(url, extra, foreign)
+    elif url.lower().startswith("fs://"):
+        read_folder_url(url, foreign)
+    elif url and not mooncake_url:
+        # Only the scheme is shown, since the rest of a URL may hold a password.
+        scheme = re.match(r"[\w+-]+://", url, re.ASCII)
+        shown = scheme[0] if scheme else "this"
+        foreign.add_notice("remote_url", f"is unsupported: kvlift reads s3://, fs:// and mooncakestore://, not {shown}")
+    read_plugins(table, extra, foreign)
     if mooncake_url:
         read_mooncake_keys(extra, foreign)
         _read_mooncake_url(mooncake_url, foreign)
         return
-    if url:
-        # Only the scheme is shown, since the rest of a URL may hold a password.
-        scheme = re.match(r"[\w+-]+://", url, re.ASCII)
-        shown = scheme[0] if scheme else "this"
-        foreign.add_notice("remote_url", f"is unsupported: kvlift's remote is mooncakestore://HOST:PORT, not {shown}")
     for key in extra:
         foreign.note_unused(f"extra_config.{key}")
 

@@ -55,7 +55,7 @@ def load_settings(
     file = SettingsFile("toml", {}, [])
     config = native.pop("config", None)
     if config:
-        file = read_settings_file(config.value, config.source, ranks, engine)
+        file = read_settings_file(config.value, config.source, ranks, engine, environ)
     notices += file.notices
     foreign: Entries = {}
     if file.format == "toml":
