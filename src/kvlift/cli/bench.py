@@ -2,6 +2,9 @@
 
 import json
 import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,9 +12,10 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from kvlift.cli.flags import AsJson
+from kvlift.cli.flags import AsJson, takes_settings
 from kvlift.cli.terminal import one_line
-from kvlift.errors import UsageError
+from kvlift.config import Settings, load_settings
+from kvlift.errors import KVLiftError, UsageError
 from kvlift.units import GIB, MIB, format_size, parse_size
 
 MIN_SIZE = 8 * MIB
@@ -19,8 +23,14 @@ MAX_SIZE = 16 * GIB
 DEFAULT_GPU_SIZE = GIB
 DEFAULT_CPU_SIZE = 64 * MIB
 DEFAULT_DISK_SIZE = 512 * MIB
+"""Also for the object tier."""
+_MEASURED_SETTINGS = ("packing", "pin_memory", "encryption_key_file")
 
 
+@takes_settings(
+    object_url="Also measure this bucket or shared folder, with objects that are then removed.",
+    encryption_key_file="Measure the disk and the object tier with this key.",
+)
 def bench(
     size: Annotated[str | None, typer.Option(help="KV to move: by default 1GB on a GPU, else 64MB.")] = None,
     disk_path: Annotated[
@@ -30,16 +40,19 @@ def bench(
     all_gpus: Annotated[
         bool, typer.Option("--all-gpus", help="Load every visible GPU at once, each with --size, through one store.")
     ] = False,
+    **flags: object,
 ) -> None:
     """Time loads and saves of Gaussian KV in Llama-3-8B's shape, beside a plain copy and the plain disk."""
     num_bytes = None
     if size is not None:
         num_bytes = _parse_size_flag(size)
+    settings = load_settings(flags, source="a flag")
 
     import torch
 
     from kvlift.tools.bench.disk import measure_disk
     from kvlift.tools.bench.multi_device import measure_devices
+    from kvlift.tools.bench.objects import measure_objects
     from kvlift.tools.bench.single_device import measure_device
 
     on_gpu = torch.cuda.is_available()
@@ -48,7 +61,7 @@ def bench(
     device = torch.device("cuda" if on_gpu else "cpu")
     default_size = DEFAULT_GPU_SIZE if on_gpu else DEFAULT_CPU_SIZE
     logging.getLogger("kvlift").setLevel(logging.WARNING)
-    with Console(stderr=True).status("Measuring"):
+    with _only_measured_settings(settings), Console(stderr=True).status("Measuring"):
         if all_gpus:
             gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
             report = measure_devices(num_bytes or default_size, gpus)
@@ -58,10 +71,34 @@ def bench(
             report["disk"] = measure_disk(num_bytes or DEFAULT_DISK_SIZE, device, disk_path.expanduser())
         except OSError as error:
             report["disk"] = {"problem": f"can't measure {str(disk_path)!r}: {error.strerror}"}
+        if settings.object_url:
+            try:
+                report["object"] = measure_objects(num_bytes or DEFAULT_DISK_SIZE, device, settings.object_url)
+            except (OSError, KVLiftError) as error:
+                reason = getattr(error, "strerror", None) or error
+                report["object"] = {"problem": f"can't measure {settings.object_url!r}: {reason}"}
     if as_json:
         print(json.dumps(report))
     else:
         _print_report(report, on_gpu)
+
+
+@contextmanager
+def _only_measured_settings(settings: Settings) -> Iterator[None]:
+    """Hide the other `KVLIFT_*` variables. With a real store or tier, the random KV would evict what that holds."""
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.upper().startswith("KVLIFT_")}
+    kept = {
+        f"KVLIFT_{name.upper()}": str(getattr(settings, name))
+        for name in _MEASURED_SETTINGS
+        if name in settings.sources
+    }
+    os.environ.update(kept)
+    try:
+        yield
+    finally:
+        for name in kept:
+            del os.environ[name]
+        os.environ.update(hidden)
 
 
 def _parse_size_flag(size: str) -> int:
@@ -85,6 +122,8 @@ def _print_report(report: dict[str, Any], on_gpu: bool) -> None:
         _add_rows(table, gpu_report, on_gpu, prefix=f"GPU {index}: ")
     Console().print(table)
     print(_disk_line(report["disk"]))
+    if "object" in report:
+        print(_object_line(report["object"]))
 
 
 def _add_rows(table: Table, report: dict[str, Any], on_gpu: bool, prefix: str = "") -> None:
@@ -104,3 +143,11 @@ def _disk_line(disk: dict[str, Any]) -> str:
     reads = f"reads {disk['read_gbps']:.2f} GB/s, {disk['read_to_disk']:.2f}x plain direct I/O"
     writes = f"writes {disk['write_gbps']:.2f} GB/s, {disk['write_to_disk']:.2f}x plain direct I/O"
     return f"Disk: kvlift {reads}; {writes}."
+
+
+def _object_line(tier: dict[str, Any]) -> str:
+    if "problem" in tier:
+        return f"Object tier: {one_line(tier['problem'])}"
+    reads = f"loads {tier['read_gbps']:.2f} GB/s, {tier['read_to_plain']:.2f}x plain parallel GETs"
+    writes = f"writes {tier['write_gbps']:.2f} GB/s, {tier['write_to_plain']:.2f}x plain parallel PUTs"
+    return f"Object tier: kvlift {reads}; {writes}. Each stored byte holds {tier['packing']:.2f} of KV."

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import typer
@@ -16,6 +17,7 @@ from kvlift.engines.releases import SGLANG, VLLM
 from kvlift.engines.sglang import launch as sglang
 from kvlift.engines.vllm import launch as vllm
 from kvlift.errors import UsageError
+from kvlift.tools.doctor.objects import refuse_wrong_settings
 from kvlift.urls import MASK, without_secrets
 
 _PLUGIN_NAME = "kvlift"
@@ -47,7 +49,7 @@ def run(
     engine_command = find_engine(command or [])
     support = _SUPPORT_BY_ENGINE[engine_command.engine]
     # Bad settings fail here, before the engine's slow start.
-    load_settings(settings, source="a flag")
+    checked_settings = load_settings(settings, source="a flag")
     support.check_release()
 
     changed_variables = _allow_plugin_in_environment(support.plugins_variable)
@@ -55,8 +57,19 @@ def run(
     new_command = [*launcher, *support.attach(engine_command.arguments, settings)]
     if print_only:
         _print_command(new_command, changed_variables)
-    else:
-        _exec_command(new_command, changed_variables)
+        return
+    # Opening a bucket tidies the AWS variables, which the engine must get as they were.
+    environment = os.environ | changed_variables
+    if not checked_settings.store and not _has_wrapper(launcher):
+        refuse_wrong_settings(checked_settings)
+    _exec_command(new_command, environment)
+
+
+def _has_wrapper(launcher: list[str]) -> bool:
+    """A wrapper may give the engine other keys, another user or another host. Its store then does the checking."""
+    is_program = len(launcher) == 1 and Path(launcher[0]).name in _SUPPORT_BY_ENGINE
+    is_module = len(launcher) == 3 and launcher[1] == "-m"
+    return not (is_program or is_module)
 
 
 def _allow_plugin_in_environment(variable: str) -> dict[str, str]:
@@ -101,12 +114,12 @@ def _print_command(command: list[str], variables: dict[str, str]) -> None:
     print(shell_line(masked_command))
 
 
-def _exec_command(command: list[str], variables: dict[str, str]) -> None:
+def _exec_command(command: list[str], environment: dict[str, str]) -> None:
     """Replace this process with the engine, so that it gets the signals and gives the exit code."""
     # Python ignores these signals, which a new program would inherit.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     try:
-        os.execvpe(command[0], command, os.environ | variables)
+        os.execvpe(command[0], command, environment)
     except OSError as error:
         raise UsageError(f"can't run {command[0]!r}: {error.strerror}") from None

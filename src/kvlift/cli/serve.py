@@ -32,6 +32,7 @@ log = logging.getLogger("kvlift")
     "disk_writes",
     "max_age",
     "eviction",
+    "tenant_share",
     "trace_path",
     "trace_size",
     "object_url",
@@ -68,7 +69,14 @@ def serve(
             signal.signal(stop_signal, lambda *_: server.stop())
         listener = _listen(path, gid)
         for tier in tiers:
-            log.info("kvlift: %s", tier.problem or f"the {tier.name} has {len(tier.keys):,} chunks")
+            if not tier.problem:
+                log.info("kvlift: the %s has %s chunks", tier.name, f"{len(tier.keys):,}")
+        if settings.object_url:
+            log.info("kvlift: the object tier is %r", settings.object_url)
+        for problem in server.problems:
+            log.warning("kvlift: %s", problem)
+        if settings.encryption_key_file:
+            log.info("kvlift: chunks below RAM are encrypted")
         log.info("kvlift: serving %s of host memory at %r", format_size(store_config.capacity), str(path))
         is_flushed = server.serve(listener)
         if not is_flushed:

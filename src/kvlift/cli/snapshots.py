@@ -18,7 +18,7 @@ class StoreSnapshot(NamedTuple):
         """The store's gauges for each tier that it has, without the tier's prefix in their names."""
         by_tier: dict[str, dict[str, int]] = {"host": {}}
         for name, value in self.contents.gauges.items():
-            if name.startswith(("disk_", "cluster_")):
+            if name.startswith(("disk_", "cluster_", "object_")):
                 tier, _, gauge = name.partition("_")
                 by_tier.setdefault(tier, {})[gauge] = value
             else:

@@ -99,8 +99,9 @@ def _usage_by_model(snapshot: StoreSnapshot) -> dict[str, _GaugesByTier]:
 def _print_store(snapshot: StoreSnapshot, every_field: bool) -> None:
     console = Console()
     local_tiers = snapshot.gauges_by_tier()
-    # The cluster gets no columns, since no one host knows what the pool holds.
+    # The shared tiers get no columns, since no one host knows whose chunks they hold.
     cluster = local_tiers.pop("cluster", None)
+    objects = local_tiers.pop("object", None)
     console.print(_usage_table(_usage_by_model(snapshot), local_tiers))
     if has_salts(snapshot.activity.tenants):
         tenants = Table()
@@ -111,6 +112,9 @@ def _print_store(snapshot: StoreSnapshot, every_field: bool) -> None:
     if cluster:
         print(_traffic_line("cluster", cluster))
         print(_cluster_reads_line(cluster))
+    if objects:
+        print(_traffic_line("object", objects))
+        print(_object_usage_line(objects))
     for problem in snapshot.contents.problems:
         print(one_line(problem))
     for namespace in snapshot.activity.namespaces:
@@ -157,6 +161,16 @@ def _cluster_reads_line(gauges: Mapping[str, int]) -> str:
         size = format_size(gauges[f"{outcome}_bytes"])
         parts.append(f"{outcome} {num_chunks:,} ({size})")
     return f"cluster chunks: {', '.join(parts)}"
+
+
+def _object_usage_line(gauges: Mapping[str, int]) -> str:
+    line = (
+        f"object tier: about {format_size(gauges['stored_bytes'])} of {format_size(gauges['capacity_bytes'])} "
+        f"used by all hosts, {gauges['skipped_lookups']:,} lookups skipped as slower than computing"
+    )
+    if gauges["keeps_versions"]:
+        line += "; the bucket keeps versions, so neither its quota nor a clear holds"
+    return line
 
 
 def _print_indented(paragraph: str, console_width: int) -> None:

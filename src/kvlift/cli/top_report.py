@@ -47,7 +47,7 @@ class PeriodFigures:
 
 @dataclass(frozen=True)
 class TierFill:
-    """All None for a cluster, since no host knows how full its pool is."""
+    """All None for a cluster, since no host knows how full its pool is. An object tier counts no chunks."""
 
     capacity_bytes: int | None
     stored_bytes: int | None

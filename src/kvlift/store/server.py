@@ -64,6 +64,11 @@ class StoreServer:
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._wake_fd, selectors.EVENT_READ)
 
+    @property
+    def problems(self) -> list[str]:
+        """A sentence for each tier that can't be used. Ask before `serve`, or on its thread."""
+        return self._tiering.problems
+
     def serve(self, listener: StoreListener, owner: socket.socket | None = None, outlive_owner: bool = False) -> bool:
         """Answer requests until `stop` is called, then flush the lower tiers and return whether that worked.
 

@@ -237,7 +237,7 @@ class TieringManager:
     def _after_tier_change(self, executor: TierExecutor) -> None:
         """Handle a tier that has gone out of use, or has come back."""
         tier = executor.tier
-        log.warning("kvlift: %s", tier.problem or f"the {tier.name} can be used again")
+        log.warning("kvlift: %s", tier.problem or f"the {tier.name} tier can be used again")
         self._logged_problems[executor] = tier.problem
         self.residency.on_tier_change(tier)
         # It may have come back empty, or with chunks that are too old by now.

@@ -92,7 +92,7 @@ class _DemoModel:
         self._reference_kv = prefill(self._model, self.prompt)
 
     def open_cache(self, **settings: object) -> PrefixCache:
-        return PrefixCache(self._model, host_size=self._host_size, cluster_master="off", **settings)
+        return PrefixCache(self._model, host_size=self._host_size, cluster_master="off", object_url="off", **settings)
 
     def answer_cold(self, cache: PrefixCache) -> float:
         """Return the seconds to the first token."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from kvlift.config import Settings
-from kvlift.tools.doctor import cluster, disk, gpu, host, releases, round_trip
+from kvlift.tools.doctor import cluster, disk, encryption, gpu, host, objects, releases, round_trip
 from kvlift.tools.doctor.finding import Finding
 from kvlift.tools.doctor.isolation import run_in_child
 
@@ -18,8 +18,10 @@ CHECKS = {
     "numa": host.check_numa,
     "gpu": gpu.check,
     "engines": releases.check,
+    "encryption": encryption.check,
     "disk": disk.check,
     "cluster": cluster.check,
+    "object": objects.check,
     "round trip": round_trip.check,
 }
 

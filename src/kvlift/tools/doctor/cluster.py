@@ -75,6 +75,7 @@ def _check_round_trip(settings: Settings, options: ClusterOptions) -> Iterator[F
     guest_settings["cluster_mode"] = None
     guest_settings["cluster_segment_size"] = 0
     guest_settings["cluster_hostname"] = options.as_guest.hostname
+    guest_settings["encryption_key_file"] = settings.encryption_key_file
     advice = "check that an owner or an embedded store runs, and that this host reaches its ports"
     # The first embedded host finds a pool without memory, which is no failure.
     status_if_failed: Status = "warning" if options.segment_size else "failure"

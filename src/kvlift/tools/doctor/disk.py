@@ -33,13 +33,13 @@ def check(settings: Settings, root: Path = Path("/")) -> Iterator[Finding]:
     folder_quota = (settings.disk_size or 0) // len(settings.disk_path)
     for folder in settings.disk_path:
         try:
-            yield from _check_folder(folder, folder_quota or MIN_DISK_SIZE, root)
+            yield from _check_folder(folder, folder_quota or MIN_DISK_SIZE, settings.encryption_key_file, root)
         except OSError as error:
             advice = "choose a folder that this user can write, or give it to them, on a drive with room"
             yield Finding("failure", f"{str(folder)!r} can't be used: {error.strerror or error}", advice)
 
 
-def _check_folder(folder: Path, needed_bytes: int, root: Path) -> Iterator[Finding]:
+def _check_folder(folder: Path, needed_bytes: int, key_file: Path | None, root: Path) -> Iterator[Finding]:
     name = repr(str(folder))
     # A store would make the folder, but this check must not. So it tries the nearest one that exists.
     existing_folder = next(filter(os.path.lexists, (folder, *folder.parents)))
@@ -52,7 +52,7 @@ def _check_folder(folder: Path, needed_bytes: int, root: Path) -> Iterator[Findi
             yield Finding("warning", f"{name} is in use by a running store, and only one can have it", advice)
         stored_bytes = _STAT_BLOCK_BYTES * (folder / DATA_FILE).stat().st_blocks
     usable_bytes = shutil.disk_usage(existing_folder).free + stored_bytes
-    file_system = _file_system_type(existing_folder, root)
+    file_system = file_system_type(existing_folder, root)
 
     with tempfile.TemporaryDirectory(prefix="kvlift-doctor-", dir=existing_folder) as scratch:
         fact = f"{name} is on {file_system}, with {format_size(usable_bytes)} of room"
@@ -66,7 +66,9 @@ def _check_folder(folder: Path, needed_bytes: int, root: Path) -> Iterator[Findi
         if needed_bytes > usable_bytes:
             fact = f"{name} would fill its drive before it has {format_size(needed_bytes)}"
             yield Finding("warning", fact, "lower disk_size, or free some room")
-        yield from round_trip.check_tier("disk", _DRIVE_ADVICE, disk_path=[scratch], disk_size=MIN_DISK_SIZE)
+        yield from round_trip.check_tier(
+            "disk", _DRIVE_ADVICE, disk_path=[scratch], disk_size=MIN_DISK_SIZE, encryption_key_file=key_file
+        )
 
 
 def _has_direct_io(folder: Path) -> bool:
@@ -75,7 +77,7 @@ def _has_direct_io(folder: Path) -> bool:
     return bool(fcntl.fcntl(files._data, fcntl.F_GETFL) & os.O_DIRECT)
 
 
-def _file_system_type(folder: Path, root: Path) -> str:
+def file_system_type(folder: Path, root: Path) -> str:
     device = folder.stat().st_dev
     device_number = f"{os.major(device)}:{os.minor(device)}"
     with suppress(OSError):
