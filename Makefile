@@ -67,11 +67,17 @@ test-mooncake: .venv/.mooncake .venv-vllm/.$(NEWEST_VLLM)
 	.venv-vllm/bin/pip install -q ".[mooncake]"
 	$(ON_VLLM)$(NEWEST_VLLM) $(ISOLATED) .venv-vllm/bin/python $(VLLM_PYTEST) -m mooncake
 
+SEAWEEDFS := $(CURDIR)/.venv/seaweedfs
+$(SEAWEEDFS)/bin/weed: | .venv/.torch
+	micromamba create -qy -p $(SEAWEEDFS) -c conda-forge seaweedfs
+
+test-fleet soak test-soak: export PATH := $(PATH):$(SEAWEEDFS)/bin
 test-fleet: export VLLM_TARGET_DEVICE := cpu
 test-fleet: export CUDA_VISIBLE_DEVICES :=
-test-fleet: .venv/dynamo .venv-vllm/.$(NEWEST_VLLM)
-	.venv-vllm/bin/pip install -q .
-	$(ON_VLLM)$(NEWEST_VLLM) $(ISOLATED) .venv-vllm/bin/python $(VLLM_PYTEST) -m fleet
+test-fleet: .venv/.dev $(SEAWEEDFS)/bin/weed .venv/dynamo .venv-vllm/.$(NEWEST_VLLM)
+	OMP_NUM_THREADS=1 $(ISOLATED) $(BIN)/pytest -q tests/real_fleet $(PYTEST_ARGS)
+	.venv-vllm/bin/pip install -q ".[s3]"
+	$(ON_VLLM)$(NEWEST_VLLM) $(ISOLATED) .venv-vllm/bin/python $(VLLM_PYTEST) -n 2 -m fleet
 
 # In a folder of its own, so that it changes no engine's pins.
 .venv/dynamo: | .venv/.torch
@@ -89,10 +95,10 @@ $(DEPLOY_TOOLS)/bin/prometheus: | .venv/.torch
 	micromamba create -qy -p $(DEPLOY_TOOLS) -c conda-forge prometheus kubernetes-server=1.34 kubernetes-client=1.34 etcd bubblewrap
 
 SOAK_SECONDS ?= 1800
-soak: .venv/.mooncake
+soak: .venv/.mooncake $(SEAWEEDFS)/bin/weed
 	OMP_NUM_THREADS=1 $(ISOLATED) $(BIN)/python -m tests.soak $(SOAK_SECONDS)
 
-test-soak: .venv/.mooncake
+test-soak: .venv/.mooncake $(SEAWEEDFS)/bin/weed
 	OMP_NUM_THREADS=1 $(ISOLATED) $(BIN)/pytest -q --noconftest tests/soak/test_checks.py
 
 # For each target.
