@@ -12,6 +12,7 @@ from tests.real_sglang.client import clear_salt, connect, report, zero_store
 from tests.real_sglang.pools import IS_OLDEST
 from tests.real_sglang.server import HICACHE, Server
 from tests.real_sglang.test_engines import TINY, write_model
+from tests.real_sglang.test_hints import hints
 from tests.support.real_engines import tokens
 from tests.support.waiting import eventually
 
@@ -58,7 +59,8 @@ def test_a_salt_is_a_tenant_that_can_be_erased_and_that_other_hosts_find(tmp_pat
     (folder := tmp_path / "shared").mkdir()
     settings = {"object_url": f"file://{folder}", "object_loads": "always"}
     with Server(model, *TINY, *flags, inside=inside, **settings) as server:
-        server.answer(PROMPT, cache_salt="erased", extra_key="no part of a tenant")
+        retain = {"session_id": "chat", "kv_hints": hints(("retain", {}))}
+        server.answer(PROMPT, cache_salt="erased", extra_key="no part of a tenant", **retain)
         assert json.loads(latest_lookup.read_text())[1] == 0
         reference = server.reference(PROMPT, HIT, cache_salt="kept")
         eventually(lambda: report()["chunks"] == 2 * num_chunks)
@@ -70,6 +72,9 @@ def test_a_salt_is_a_tenant_that_can_be_erased_and_that_other_hosts_find(tmp_pat
             return
         assert tenant == tenant_of("kept").hex()
         assert chunk_seconds > 0
+        is_retained = backend == "linker"
+        assert server.metrics()["hints[retain][accepted]" if is_retained else "hints[retain][ignored]"] == 1
+        assert bool(report()["retained_bytes"]) == is_retained
 
         assert clear_salt("erased") == num_chunks
         assert server.replay(PROMPT, "host", HIT, cache_salt="kept") == reference

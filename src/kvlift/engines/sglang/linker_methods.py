@@ -9,6 +9,7 @@ import torch
 
 from kvlift.core.context import NO_REQUEST, RequestContext
 from kvlift.core.groups import NO_BLOCK
+from kvlift.core.hints import RequestHints
 from kvlift.engines.sglang.epoch import KeyEpoch
 from kvlift.engines.sglang.linker_scheduler import ChunksToSave, LinkerScheduler
 from kvlift.engines.sglang.page_hashes import digests_of, pages_of
@@ -62,14 +63,14 @@ class LinkerMethods:
         self.layer_done_counter = LayerCounter(pools.num_layers)
         self.chunk_tokens = pools.shards[0].spec.chunk_tokens
         self.save_context = NO_REQUEST
-        """Of the request whose KV is entering the radix tree. SGLang doesn't name it to `offload`."""
+        """Of the request that the next `offload` is for. SGLang doesn't name it."""
         self._worker = worker
         self._epoch = epoch or KeyEpoch()
         self._scheduler = LinkerScheduler(worker, max(pools.num_parts))
         self._page_size = pools.page_size
         self._pages_per_chunk = self.chunk_tokens // pools.page_size
-        self._counts_tokens = rank == 0
-        """Every rank loads the same tokens, so only one counts them."""
+        self._is_first_rank = rank == 0
+        """Every rank has the same requests, so only one counts their tokens and hints."""
         self._request_counter = RequestCounter(worker.metrics, log_requests)
         self._miss_reasons: dict[str, str] = {}
         self._tokens_by_tier: dict[str, Mapping[str, int]] = {}
@@ -137,14 +138,14 @@ class LinkerMethods:
         if not loaded.tokens:
             self._worker.metrics.record("failed_loads", num_requests)
             return False
-        if self._counts_tokens:
+        if self._is_first_rank:
             for tier, num_tokens in loaded.by_tier.items():
                 self._worker.metrics.record("loaded_tokens", num_tokens, tier)
         return True
 
     def count_prompt(self, rid: str, num_tokens: int, cached_tokens: int, loaded_tokens: int) -> None:
         """A request has started to compute after its `cached_tokens`, of which we loaded `loaded_tokens`."""
-        if not self._counts_tokens:
+        if not self._is_first_rank:
             return
         tokens_by_tier = self._tokens_by_tier.get(rid, {})
         if sum(tokens_by_tier.values()) != loaded_tokens:
@@ -187,6 +188,23 @@ class LinkerMethods:
 
         self._scheduler.save(await_chunks, sum(map(len, last_pages)), self.save_context)
         return True
+
+    def begin_request(self, hints: RequestHints, context: RequestContext) -> None:
+        """Count a request's hints, and apply those that come before its lookup. They cover all ranks' chunks."""
+        if self._is_first_rank:
+            self._worker.hints_on_arrival(hints, context)
+
+    def end_request(
+        self, page_hashes: Sequence[str], hints: RequestHints, context: RequestContext, needs_touch: bool
+    ) -> None:
+        """A request with these pages has ended. Its last hints are applied after the saves that are queued now."""
+        salt = self._epoch.save_salt()
+        last_pages = page_hashes[self._pages_per_chunk - 1 :: self._pages_per_chunk]
+
+        def make_digests() -> list[bytes]:
+            return [] if salt is None else digests_of(last_pages, salt)
+
+        self._scheduler.end_request(make_digests, hints, context, needs_touch)
 
     def num_completed_offloads(self) -> int:
         # SGLang asks this at the start of each step, and tells of steps in no other way.

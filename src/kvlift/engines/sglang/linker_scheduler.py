@@ -8,10 +8,12 @@ import logging
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
+from concurrent import futures
 from functools import partial
 from typing import NamedTuple
 
 from kvlift.core.context import NO_REQUEST, RequestContext
+from kvlift.core.hints import RequestHints
 from kvlift.core.keys import MAX_KEYS
 from kvlift.core.match import valid_hit_lengths
 from kvlift.core.prefix import PrefixKeys
@@ -27,6 +29,7 @@ WAIT_SECONDS = 1.0
 """How long one step of the engine may wait for lower tiers, over all of its lookups."""
 MAX_WAITED_REQUESTS = 1024
 MAX_SAVES = 1024
+MAX_ENDING_REQUESTS = 1024
 
 log = logging.getLogger("kvlift")
 
@@ -75,6 +78,7 @@ class LinkerScheduler:
         self._stored_chunks: OrderedDict[tuple[str, bytes], int] = OrderedDict()
         """For each request that has waited for the lower tiers, the hit that they had. By id and last digest."""
         self._saves: deque[Job[bool]] = deque()
+        self._request_ends: deque[Job[None]] = deque()
         self._save_thread = JobThread("kvlift-offload")
 
     def begin_step(self) -> None:
@@ -142,6 +146,28 @@ class LinkerScheduler:
         self._saves.append(job)
         self._save_thread.add(job)
 
+    def end_request(
+        self, make_digests: Callable[[], list[bytes]], hints: RequestHints, context: RequestContext, needs_touch: bool
+    ) -> None:
+        """Queue a request's last hints behind its saves. `make_digests` gives its prefix, on another thread."""
+        while self._request_ends and self._request_ends[0].done():
+            self._request_ends.popleft()
+        # A rank that saves nothing has only chunks that another one names.
+        shards = [shard for shard in self._worker.shards if shard.saves]
+        if not shards or len(self._request_ends) >= MAX_ENDING_REQUESTS:
+            return
+
+        def run(_is_awaited: bool) -> None:
+            digests = make_digests()
+            keys = PrefixKeys(shards, digests).needed_keys(len(digests))[:MAX_KEYS]
+            if needs_touch and keys:
+                self._worker.touch(keys, context)
+            self._worker.hints_on_finish(hints, keys, context)
+
+        job = Job(run, None)
+        self._request_ends.append(job)
+        self._save_thread.add(job)
+
     def num_ended_saves(self) -> int:
         """How many of the oldest saves have ended."""
         return next((index for index, job in enumerate(self._saves) if not job.done()), len(self._saves))
@@ -151,11 +177,13 @@ class LinkerScheduler:
         return self._saves.popleft().result()
 
     def reset(self) -> None:
-        """Let the saves end, and forget all requests."""
+        """Let the saves and the hints behind them end, and forget all requests."""
         self.begin_step()
         self._stored_chunks.clear()
-        while self._saves:
-            self.pop_save()
+        # Waiting for one job at a time could run it here, beside the one before it on the thread.
+        futures.wait(self._saves)
+        futures.wait(self._request_ends)
+        self._saves.clear()
 
     def close(self) -> None:
         self.reset()

@@ -1,15 +1,13 @@
 """What stands between SGLang's radix tree and the linker. `patches.py` puts it in the place of SGLang's own class."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinkerWrapper
 
+from kvlift.engines.sglang.linker_requests import LinkerRequests
 from kvlift.engines.sglang.page_hashes import hashes_from_root
-from kvlift.engines.sglang.requests import RequestContexts
 
 
 class PrefixLinkerWrapper(UnifiedCacheLinkerWrapper):
@@ -21,7 +19,7 @@ class PrefixLinkerWrapper(UnifiedCacheLinkerWrapper):
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
-        self._contexts = RequestContexts(self.cache_linker.chunk_tokens)
+        self.requests = LinkerRequests(self.cache, self.cache_linker)
         self._unstarted_requests: dict[str, Any] = {}
         """By id: those that were matched since the last forward pass, and had never been in one."""
 
@@ -29,19 +27,8 @@ class PrefixLinkerWrapper(UnifiedCacheLinkerWrapper):
         has_started = req.already_computed or req.retracted_stain
         if not has_started:
             self._unstarted_requests[req.rid] = req
-        self.cache_linker.expect_lookup(result.device_prefix_len, self._contexts.of(req))
+        self.cache_linker.expect_lookup(result.device_prefix_len, self.requests.context_of(req))
         return super().match(key, req, result)
-
-    @contextmanager
-    def inserting(self, req: Any) -> Iterator[None]:
-        """Put this around the insertion of a request's KV into the tree. All that is saved meanwhile is its prefix."""
-        self._contexts.time_prefill(req)
-        outer_context = self.cache_linker.save_context
-        self.cache_linker.save_context = self._contexts.of(req)
-        try:
-            yield
-        finally:
-            self.cache_linker.save_context = outer_context
 
     def finish_loads(self, *args: object) -> Any:
         # This follows each forward pass. A request that was left out of it is matched again before the next.
@@ -59,6 +46,8 @@ class PrefixLinkerWrapper(UnifiedCacheLinkerWrapper):
         return pages in restorable
 
     def _offload_node(self, node_id: int, transfers: list[Any]) -> None:
+        if not self.requests.begin_save():
+            return
         super()._offload_node(node_id, [self._with_ancestors(node_id, transfer) for transfer in transfers])
 
     def _with_ancestors(self, node_id: int, transfer: Any) -> Any:

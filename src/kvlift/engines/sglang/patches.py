@@ -10,7 +10,7 @@ the methods that load and update weights. An engine without kvlift gets only the
     Scheduler.handle_rpc_request             to notice weights that a remote call has changed
     SchedulerFlushWrapper.handle             to notice weights that were changed through shared memory
     SchedulerWeightUpdaterManager's methods  to stop loads and saves during an update, and change keys after it
-    UnifiedRadixCache.checkpoint_into_tree   to learn which request, and so which tenant, a save is for
+    UnifiedRadixCache.checkpoint_into_tree   to learn which request a save is for, and when that request ends
     UnifiedRadixCache.match_prefix           with the storage backend: to learn the same for a lookup
     TokenizerManager._tokenize_one_request   before SGLang 1.0: to name media by their content
     UnifiedCacheLinkerWrapper                with the linker: replaced by a subclass, see `patch_linker_wrapper`
@@ -172,7 +172,7 @@ def _checkpoint_with_linker(original: Original, cache: Any, req: Any, **kwargs: 
     if cache.linker is None:
         # The linker has been detached.
         return original(cache, req, **kwargs)
-    with cache.linker.inserting(req):
+    with cache.linker.requests.inserting(req):
         return original(cache, req, **kwargs)
 
 

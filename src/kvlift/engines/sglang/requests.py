@@ -1,6 +1,7 @@
-"""What the store is told about each of SGLang's requests. This imports no SGLang. `req` is always SGLang's `Req`."""
+"""What kvlift knows of each of SGLang's requests. This imports no SGLang. `req` is always SGLang's `Req`."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -8,52 +9,57 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from msgspec.structs import replace
 
 from kvlift.core.context import NO_REQUEST, RequestContext
+from kvlift.core.hints import RequestHints, parse_hints
 from kvlift.core.prefill_rate import PrefillRate
 from kvlift.core.tenants import session_of, tenant_of
+from kvlift.engines.sglang.hints import hints_envelope_of
 
 
 @dataclass
-class _KnownRequest:
+class SGLangRequest:
     context: RequestContext
+    hints: RequestHints
     is_timed: bool = False
+    has_saved: bool = False
 
 
-class RequestContexts:
-    """Keeps a request's context for as long as SGLang keeps the request. Only `by_id` is for other threads."""
+class SGLangRequests:
+    """Keeps each request for as long as SGLang keeps its `Req`. Only `context_by_id` is for other threads."""
 
-    def __init__(self, chunk_tokens: int) -> None:
+    def __init__(self, chunk_tokens: int, on_arrival: Callable[[SGLangRequest], object]) -> None:
+        """`on_arrival` is called once for each request, when it is first seen."""
         self._chunk_tokens = chunk_tokens
+        self._on_arrival = on_arrival
         self._prefill_rate = PrefillRate()
-        self._by_req: WeakKeyDictionary[Any, _KnownRequest] = WeakKeyDictionary()
-        self._by_id: WeakValueDictionary[str, _KnownRequest] = WeakValueDictionary()
+        self._by_req: WeakKeyDictionary[Any, SGLangRequest] = WeakKeyDictionary()
+        self._by_id: WeakValueDictionary[str, SGLangRequest] = WeakValueDictionary()
 
-    def of(self, req: Any) -> RequestContext:
-        return self._known(req).context
+    def of(self, req: Any) -> SGLangRequest:
+        request = self._by_req.get(req)
+        if request is None:
+            context = self._new_context(req)
+            request = SGLangRequest(context, parse_hints(hints_envelope_of(req), context))
+            self._by_req[req] = request
+            self._by_id[req.rid] = request
+            self._on_arrival(request)
+        return request
 
-    def by_id(self, request_id: str) -> RequestContext:
+    def context_by_id(self, request_id: str) -> RequestContext:
         """`NO_REQUEST` if the request has gone, or was never seen."""
-        known = self._by_id.get(request_id)
-        return known.context if known else NO_REQUEST
+        request = self._by_id.get(request_id)
+        return request.context if request else NO_REQUEST
 
     def time_prefill(self, req: Any) -> None:
         """Call whenever a request has computed something. Its prefill is counted once, by SGLang's own timestamps."""
-        known = self._known(req)
+        request = self.of(req)
         times = req.time_stats
-        if known.is_timed or not times.prefill_finished_time:
+        if request.is_timed or not times.prefill_finished_time:
             return
-        known.is_timed = True
+        request.is_timed = True
         # A retracted request has spent some of that time in the queue.
         if times.forward_entry_time and not req.retracted_stain:
             num_tokens = len(req.origin_input_ids) - req.cached_tokens
             self._prefill_rate.add(num_tokens, times.prefill_finished_time - times.forward_entry_time)
-
-    def _known(self, req: Any) -> _KnownRequest:
-        known = self._by_req.get(req)
-        if known is None:
-            known = _KnownRequest(self._new_context(req))
-            self._by_req[req] = known
-            self._by_id[req.rid] = known
-        return known
 
     def _new_context(self, req: Any) -> RequestContext:
         # From 1.0 on, SGLang mixes a request's media into `cache_salt`, and keeps the client's salt beside it.

@@ -18,6 +18,7 @@ from kvlift.engines.sglang.host_pools import ParallelRank, capture_host_pool, is
 from kvlift.engines.sglang.options import option
 from kvlift.engines.sglang.page_hashes import digests_of, pages_of
 from kvlift.engines.sglang.process import this_process
+from kvlift.engines.sglang.requests import SGLangRequest
 from kvlift.engines.sglang.runtime import SGLangRuntime
 from kvlift.engines.sglang.storage_contexts import StorageContexts
 from kvlift.errors import ConfigError
@@ -45,7 +46,7 @@ class KVLiftStorage(HiCacheStorage):
         self._pools: dict[Any, Any] = {}
         self._shards: dict[Any, DeviceShard] = {}
         self._runtime: SGLangRuntime | None = None
-        self._contexts = StorageContexts(option("page_size"))
+        self._contexts = StorageContexts(option("page_size"), self._ignore_hints)
         if _all_calls_have_requests():
             this_process.storage_contexts = self._contexts
 
@@ -140,6 +141,12 @@ class KVLiftStorage(HiCacheStorage):
             name: GroupShard(group_id=0, spec=KVGroupSpec(page_size, page_size, tokens), space=self._shards[name].space)
             for name, tokens in lookback_tokens.items()
         }
+
+    def _ignore_hints(self, request: SGLangRequest) -> None:
+        """SGLang saves a request's pages when it likes, so a hint could not be applied after them."""
+        if self._counts_tokens:
+            for (action, _), num_hints in request.hints.outcomes.items():
+                self._worker.metrics.record("hints", num_hints, action, "ignored")
 
     def _count_lookup(self, num_pages: int, match: MatchResult) -> None:
         """SGLang asks about the pages that its own tiers lack, and doesn't say for which request."""

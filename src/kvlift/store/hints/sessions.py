@@ -2,9 +2,11 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from kvlift.core.context import RequestContext
+from kvlift.core.keys import SPACE_BYTES
 from kvlift.store.hints.tables import ENTRY_BYTES, unpack_keys
 
 SPARE_OWNED_KEYS = 4096
@@ -74,7 +76,8 @@ class ChunkOwners:
 
 
 class _LatestPrefix(NamedTuple):
-    packed_keys: bytes
+    parts: list[bytes]
+    """Packed keys, with no space in two parts. Each of SGLang's ranks names only its own."""
     prefetched_at: float | None = None
     """When the latest request that has prefetched it began."""
 
@@ -90,7 +93,8 @@ class LatestPrefixes:
     def keys_of(self, name: bytes) -> list[bytes]:
         if name not in self._by_name:
             return []
-        return unpack_keys(self._by_name[name].packed_keys)
+        keys_by_part = [unpack_keys(part) for part in self._by_name[name].parts]
+        return [key for key in chain.from_iterable(zip_longest(*keys_by_part)) if key]
 
     def note_prefetch(self, name: bytes, started_at: float | None) -> None:
         """A request may be there only to carry this hint, so its own short prompt must not replace the prefix."""
@@ -100,16 +104,22 @@ class LatestPrefixes:
 
     def add(self, name: bytes, keys: Sequence[bytes], started_at: float | None) -> None:
         packed_keys = b"".join(keys)
-        former = self._by_name.get(name, _LatestPrefix(b""))
+        former = self._by_name.get(name, _LatestPrefix([]))
+        other_parts = [part for part in former.parts if part[:SPACE_BYTES] not in packed_keys]
+        replaced_bytes = _bytes_of(former.parts) - _bytes_of(other_parts)
         carried_prefetch = started_at is not None and started_at == former.prefetched_at
-        if not keys or (carried_prefetch and len(packed_keys) < len(former.packed_keys)):
+        if not keys or (carried_prefetch and _bytes_of([packed_keys]) < replaced_bytes):
             return
         self.forget(name)
-        self._by_name[name] = _LatestPrefix(packed_keys)
-        self.num_bytes += ENTRY_BYTES + len(packed_keys)
+        self._by_name[name] = _LatestPrefix([*other_parts, packed_keys])
+        self.num_bytes += _bytes_of(self._by_name[name].parts)
         while self.num_bytes > self._max_bytes:
             self.forget(next(iter(self._by_name)))
 
     def forget(self, name: bytes) -> None:
         if name in self._by_name:
-            self.num_bytes -= ENTRY_BYTES + len(self._by_name.pop(name).packed_keys)
+            self.num_bytes -= _bytes_of(self._by_name.pop(name).parts)
+
+
+def _bytes_of(parts: Sequence[bytes]) -> int:
+    return sum(ENTRY_BYTES + len(part) for part in parts)
