@@ -3,6 +3,9 @@
 import json
 import subprocess
 import sys
+from contextlib import suppress
+
+import psutil
 
 from tests.support.kv import store_process
 
@@ -12,7 +15,14 @@ CHUNKS, CHUNK_BYTES = 16, 260 << 10
 
 def mooncake_children(cache):
     """The one that transfers comes first."""
-    return sorted(store_process(cache).children(), key=lambda own: -len(own.cmdline()))
+    return sorted(store_process(cache).children(), key=_num_arguments, reverse=True)
+
+
+def _num_arguments(process):
+    """A client that can't join exits at once."""
+    with suppress(psutil.NoSuchProcess):
+        return len(process.cmdline())
+    return 0
 
 
 def publish(cache, salt=None):

@@ -8,12 +8,14 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, closing
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 
 import pytest
 
 from kvlift import ConfigError
+from kvlift.client import BlockingClient, StoreDown
 from kvlift.tiers.cluster.known_chunks import STALE_SECONDS
 from kvlift.tiers.cluster.options import RDMA_DEVICES
 from tests.real_mooncake.hosts import BLOCKS, CHUNK_BYTES, CHUNKS, TOKENS, kvlift, mooncake_children, publish
@@ -224,10 +226,19 @@ def test_the_manuals_commands(pool, tmp_path_factory):
         start(master, lambda: _listens(50051))
         start(owner, lambda: _listens(50052))
         for name in "ab":
-            start(serve, (folder / name).is_socket, SOCKET=str(folder / name))
+            start(serve, partial(_answers, folder / name), SOCKET=str(folder / name))
         with pool.cache(store=folder / "a") as saver, pool.cache(store=folder / "b") as loader:
             publish(saver)
             pool.assert_restores(loader, TOKENS, pool[BLOCKS], tier="cluster")
+
+
+def _answers(store):
+    """A store tries its socket once before it opens its tiers, so the file alone says nothing."""
+    try:
+        BlockingClient.connect(store).close()
+    except StoreDown:
+        return False
+    return True
 
 
 def _listens(port):
