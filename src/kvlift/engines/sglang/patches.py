@@ -129,7 +129,7 @@ def patch_linker_wrapper() -> None:
     _offload_node         to save a node together with its ancestors, so that chunks start at the root
     """
     _require_class(_LINKER_WRAPPER, "match", "finish_loads", "_offload_node")
-    _require_class(_RADIX_CACHE, "get_prefix_hash_values", "path_device_indices")
+    _require_class(_RADIX_CACHE, "get_prefix_hash_values", "path_device_indices", "_all_reduce_attn_groups")
     with refusing_missing_hooks():
         from kvlift.engines.sglang.linker_wrapper import PrefixLinkerWrapper
     # The radix cache wraps a linker in whatever class has this name in its module.
