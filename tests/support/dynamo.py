@@ -14,26 +14,31 @@ from tests.support.waiting import eventually
 
 PACKAGE = os.environ.get("DYNAMO_PATH", str(ROOT / ".venv/dynamo"))
 """`make test-fleet` installs it there, apart from the engines' packages."""
+_NO_REUSE = {"Connection": "close"}
+"""Tests fork, and a connection must not be shared."""
 
 
 class Indexer:
     def __init__(self, port):
-        self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=30, trust_env=False)
+        self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=30, trust_env=False, headers=_NO_REUSE)
 
     def is_up(self):
         with suppress(httpx.TransportError):
             return self.http.get("/health").is_success
 
-    def match(self, tokens, worker=1):
+    def match(self, tokens, worker=1, **fields):
         """The leading tokens that are on the GPU, on it or in RAM, and in any tier."""
-        answer = self.http.post("/query", json={"model_name": "m", "token_ids": tokens}).raise_for_status().json()
+        answer = (
+            self.http.post("/query", json={"model_name": "m", "token_ids": tokens, **fields}).raise_for_status().json()
+        )
         found = answer["instances"].get(str(worker), {})
         return tuple(found.get(tier, 0) for tier in ("gpu", "cpu", "disk"))
 
-    def await_match(self, tokens, expected, worker=1):
+    def await_match(self, tokens, expected, worker=1, **fields):
         with suppress(AssertionError):
-            eventually(lambda: self.match(tokens, worker) == expected, 20)
-        assert self.match(tokens, worker) == expected, f"{self.match(tokens, worker)} is not {expected}"
+            eventually(lambda: self.match(tokens, worker, **fields) == expected, 20)
+        found = self.match(tokens, worker, **fields)
+        assert found == expected, f"the indexer says {found}, not {expected}"
 
 
 @contextmanager

@@ -22,6 +22,10 @@ class PrefixLinkerWrapper(UnifiedCacheLinkerWrapper):
         self.requests = LinkerRequests(self.cache, self.cache_linker)
         self._unstarted_requests: dict[str, Any] = {}
         """By id: those that were matched since the last forward pass, and had never been in one."""
+        self._num_queued_saves = 0
+        self._events = None
+        if self.cache.tree_core.kv_events.enabled:
+            self._events = self.cache_linker.start_events(self.cache)
 
     def match(self, key: Any, req: Any, result: Any) -> Any:
         has_started = req.already_computed or req.retracted_stain
@@ -41,6 +45,26 @@ class PrefixLinkerWrapper(UnifiedCacheLinkerWrapper):
         self.cache_linker.forget_prompts()
         return super().finish_loads(*args)
 
+    def on_insert(self, key: Any, last_node: object) -> None:
+        if self._events:
+            self._events.on_insert(key, last_node, self._num_queued_saves)
+
+    def take_events(self) -> list[Any]:
+        if not self._events:
+            return []
+        return list(self._events.take_events(self._num_queued_saves - len(self.pending_offloads)))
+
+    def reset(self) -> None:
+        super().reset()
+        if self._events:
+            self._events.on_flush()
+
+    def close(self) -> None:
+        super().close()
+        if self._events:
+            self._events.close()
+            self._events = None
+
     def _lease_agreed_prefix(self, *, restorable: list[int], pages: int, **_: object) -> bool:
         # The ranks may have agreed on a shorter hit than this one's. Its lookup holds every length that it reported.
         return pages in restorable
@@ -49,6 +73,7 @@ class PrefixLinkerWrapper(UnifiedCacheLinkerWrapper):
         if not self.requests.begin_save():
             return
         super()._offload_node(node_id, [self._with_ancestors(node_id, transfer) for transfer in transfers])
+        self._num_queued_saves += 1
 
     def _with_ancestors(self, node_id: int, transfer: Any) -> Any:
         """Extend a node's transfer of full attention back to the root. A window or a state stays as it is."""

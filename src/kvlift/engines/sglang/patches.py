@@ -12,6 +12,7 @@ the methods that load and update weights. An engine without kvlift gets only the
     SchedulerWeightUpdaterManager's methods  to stop loads and saves during an update, and change keys after it
     UnifiedRadixCache.checkpoint_into_tree   to learn which request a save is for, and when that request ends
     UnifiedRadixCache.match_prefix           with the storage backend: to learn the same for a lookup
+    UnifiedRadixCache.insert, .take_events   with the linker and KV events: to tell routers what the store holds
     TokenizerManager._tokenize_one_request   before SGLang 1.0: to name media by their content
     UnifiedCacheLinkerWrapper                with the linker: replaced by a subclass, see `patch_linker_wrapper`
 
@@ -121,12 +122,13 @@ def _patch_weight_updater() -> None:
 
 
 def patch_linker_wrapper() -> None:
-    """Have SGLang's radix cache drive the linker through `PrefixLinkerWrapper`, which overrides four methods:
+    """Have SGLang's radix cache drive the linker through `PrefixLinkerWrapper`, which overrides these methods:
 
     match                 to tell the linker where in a chunk a lookup starts
     finish_loads          to count each prompt's hits and misses, once it has started to compute
     _lease_agreed_prefix  to spare a second lookup when the ranks agree on a shorter hit
     _offload_node         to save a node together with its ancestors, so that chunks start at the root
+    reset, close          with KV events: to announce the store's chunks again, or take them back
     """
     _require_class(_LINKER_WRAPPER, "match", "finish_loads", "_offload_node")
     _require_class(_RADIX_CACHE, "get_prefix_hash_values", "path_device_indices", "_all_reduce_attn_groups")
@@ -174,6 +176,28 @@ def _checkpoint_with_linker(original: Original, cache: Any, req: Any, **kwargs: 
         return original(cache, req, **kwargs)
     with cache.linker.requests.inserting(req):
         return original(cache, req, **kwargs)
+
+
+@cache
+def patch_kv_events() -> None:
+    """Call it once the linker has events to publish."""
+    _wrap(_RADIX_CACHE, "insert", _insert)
+    _wrap(_RADIX_CACHE, "take_events", _take_events)
+
+
+def _insert(original: Original, cache: Any, params: Any) -> Any:
+    result = original(cache, params)
+    if cache.linker is not None:
+        cache.linker.on_insert(params.key, result.last_device_node)
+    return result
+
+
+def _take_events(original: Original, cache: Any) -> Any:
+    # The tree's own come first: a flush's AllBlocksCleared would wipe what we announce again.
+    events = original(cache)
+    if cache.linker is None:
+        return events
+    return [*events, *cache.linker.take_events()]
 
 
 def _checkpoint_with_storage(original: Original, cache: Any, req: Any, **kwargs: Any) -> Any:
