@@ -8,11 +8,13 @@ from kvlift.core.context import RequestContext
 from kvlift.core.places import PAGE
 from kvlift.core.tenants import tenant_of
 from kvlift.errors import UsageError
+from kvlift.store.entries import StoreLease
 from kvlift.tiers.disk import DiskTier
 from kvlift.tiers.disk.opening import OTHER_FILES
 from kvlift.tiers.disk.records import RECORD
 from kvlift.units import MIB
 from tests.integration.test_erasure import readable
+from tests.support.direct_store import DirectStore, context_of, keys_named
 from tests.support.faulty_tier import FaultyTier, serving
 from tests.support.kv import Pool, client_of, keys_of, marked_pool
 from tests.support.waiting import eventually
@@ -162,3 +164,25 @@ def test_a_save_in_flight_does_not_bring_an_invalidated_prefix_back(tmp_path, st
 def test_a_bad_time_is_refused(seconds):
     with serving(None, RAM) as store, Pool().cache(store=store) as cache, pytest.raises(UsageError, match="seconds"):
         cache.retain(TOKENS, seconds)
+
+
+def test_a_hint_overtakes_the_requests_of_its_session_that_began_before_it():
+    store, keys = DirectStore(24), keys_named("chat", 3)
+    slow, later = context_of(None, "chat"), context_of(None, "chat")
+    store.hint("invalidate", later.session, later)
+    store.request(keys, slow)
+    assert store.tiers(keys) == [0] * 3
+    store.request(keys, later)
+    assert store.hint("retain", slow.session, slow, keys, 60) == 0
+    assert store.hint("retain", later.session, later, keys, 60) == 3
+    store.hint("release", slow.session, slow)
+    assert store.hints.retentions.num_pages == 3
+
+
+def test_retained_chunks_make_way_for_a_large_one_that_fits_nowhere_between_them():
+    store, keys, context = DirectStore(64), keys_named("small", 64), context_of(None)
+    store.request(keys, context)
+    assert store.hint("retain", bytes(16), context, keys[::3], 60) == 22
+    store.index.lease(lease := StoreLease(), [bytes(32)])
+    assert store.index.reserve(lease, [bytes(32)], [12 * PAGE], 1)
+    assert 0 < store.hints.retentions.num_pages < 22

@@ -13,7 +13,6 @@ COMMON = SIZES | {"vocab_size": VOCABULARY, "tie_word_embeddings": False}
 KINDS = {
     "llama": ("llama", {}),
     "retrained": ("llama", {"initializer_range": 0.07}),
-    "chat": ("llama", {"vocab_size": 49152}),
     "stranger": ("llama", {"num_hidden_layers": 1, "intermediate_size": 64}),
     "window": (
         "gemma3_text",

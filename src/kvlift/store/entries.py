@@ -14,6 +14,8 @@ from kvlift.tiers.tier import ChunkInfo
 
 RUN = struct.Struct("<II")
 CHUNK_INFO = struct.Struct(f"<IQd{TENANT_BYTES}s")
+_NUM_PAGES = struct.Struct("<I")
+_NO_FURTHER_RUNS = bytes(PLACE.size - RUN.size)
 WHOLE_PREFIX_RATIO = 16
 """A save in parts commits its whole prefix again each time that a sixteenth of its keys are new.
 
@@ -91,12 +93,15 @@ class ChunkPin:
 
 
 def runs_of(entry: bytes) -> list[Run]:
-    # A place is padded with runs of no pages.
+    # A place is padded with runs of no pages. Most have one run.
+    if entry.startswith(_NO_FURTHER_RUNS, RUN.size):
+        return [RUN.unpack_from(entry)]
     return [run for run in RUN.iter_unpack(entry[: PLACE.size]) if run[1]]
 
 
 def pages_of(entry: bytes) -> int:
-    return int(CHUNK_INFO.unpack_from(entry, PLACE.size)[0])
+    num_pages: int = _NUM_PAGES.unpack_from(entry, PLACE.size)[0]
+    return num_pages
 
 
 def chunk_of(entry: bytes) -> ChunkInfo:

@@ -261,7 +261,7 @@ class HostIndex:
             if not self._evict(pages_to_evict, self.order.victims_for(chunk.tenant)):
                 # If there is room enough but in too small holes, even retained chunks must not stop saves.
                 is_fragmented = self.free_pages >= max(2 * chunk.num_pages, self.capacity_pages // 16)
-                if not is_fragmented or not self._evict(pages_to_evict, self.order.victims()):
+                if not is_fragmented or not self._evict(chunk.num_pages, self.order.victims()):
                     return None
             # Each try walks past all that is held, so where the holes stay small the tries must be few.
             pages_to_evict = max(2 * pages_to_evict, chunk.num_pages // 8)

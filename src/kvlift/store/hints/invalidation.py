@@ -17,14 +17,14 @@ SCRUB_SECONDS = 10.0
 class PrefixInvalidator:
     def __init__(self, tiering: TieringManager, clock: Callable[[], float]) -> None:
         self.cutoffs = Cutoffs()
-        """Of the keys and the sessions that were invalidated."""
+        """Of the keys that were invalidated, and of the sessions that have invalidated any."""
         self._tiering = tiering
         self._clock = clock
         self._is_scrub_due = False
         self._scrubbed_at = -inf
 
-    def erase_on_this_host(self, keys: Sequence[bytes], started_at: float) -> None:
-        """Requests that began before `started_at` can't save these chunks again."""
+    def erase_on_this_host(self, keys: Sequence[bytes]) -> None:
+        """It cancels the saves that have room already. Those that have none yet take an entry in `cutoffs`."""
         if not keys:
             return
         tiering = self._tiering
@@ -33,7 +33,6 @@ class PrefixInvalidator:
         def is_erased(key: bytes, _: bytes) -> bool:
             return key in erased_keys
 
-        self.cutoffs.add(keys, started_at)
         tiering.index.cancel_reservations(is_erased)
         tiering.index.erase(keys)
         for tier in tiering.local_tiers:
@@ -55,7 +54,7 @@ class PrefixInvalidator:
         """`contexts` are those of the lease's last reservations."""
         if not contexts or not self.cutoffs:
             return
-        is_overtaken = self.cutoffs.is_overtaken
+        is_overtaken = self.cutoffs.may_be_overtaken
         for (key, entry), context in zip(lease.reserved[-len(contexts) :], contexts, strict=True):
             started_at = context.started_at
             if started_at is None or started_at >= self.cutoffs.latest:

@@ -107,13 +107,15 @@ class HintManager:
     def _invalidate(self, name: bytes, hint: protocol.HintRequest, started_at: float) -> None:
         context = hint.context
         keys = self._end_retention(name, hint, started_at)
-        if not hint.keys:
+        if hint.keys:
+            self.invalidator.cutoffs.add(keys, started_at)
+        elif context.session:
             keys = self._unretained(keys)
-        if context.session and hint.name == context.session:
+            # Nobody else has used these chunks, so one entry does for them all.
             self.invalidator.cutoffs.add([context.session], started_at)
         self.latest_prefixes.forget(name)
         self.owners.forget(keys)
-        self.invalidator.erase_on_this_host(keys, started_at)
+        self.invalidator.erase_on_this_host(keys)
         self._forget_absent(keys)
         if hint.keys:
             self.invalidator.erase_in_shared_tiers(keys, context.tenant)

@@ -41,8 +41,9 @@ class Cutoffs:
             _, forgotten = self._times.popitem(last=False)
             self._latest_forgotten = max(self._latest_forgotten, forgotten)
 
-    def is_overtaken(self, name: bytes, started_at: float | None) -> bool:
-        """If a cutoff has been forgotten since the request began, it may have been this one, so the answer is yes."""
-        if started_at is None:
-            return False
-        return started_at < max(self._latest_forgotten, self._times.get(name, -inf))
+    def is_overtaken(self, name: bytes, started_at: float) -> bool:
+        return started_at < self._times.get(name, -inf)
+
+    def may_be_overtaken(self, name: bytes, started_at: float) -> bool:
+        """Also true if any cutoff has been forgotten that came after the request began."""
+        return started_at < self._latest_forgotten or self.is_overtaken(name, started_at)
