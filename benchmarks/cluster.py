@@ -24,11 +24,12 @@ from xxhash import xxh3_128
 
 import kvlift
 from kvlift.client import BlockingClient
-from kvlift.client.blocking import POLL_SECONDS
-from kvlift.core.context import NO_REQUEST
+from kvlift.core.context import RequestContext
+from kvlift.core.tenants import tenant_of
 from kvlift.core.tiers import TIER_FLAGS
 from kvlift.tiers.cluster.process import DEFAULT_VARIABLES
 from kvlift.units import MIB
+from kvlift.worker.prefix_load import poll_seconds
 from tests.real_mooncake.servers import Cluster
 
 # Llama-3-8B's shape.
@@ -90,18 +91,19 @@ def gaussian_kv():
 
 def bring_up(store, keys):
     """What a load asks of the store, without the copy to a device that follows."""
-    start = time.perf_counter()
-    assert all(store.lookup(keys, NO_REQUEST))
+    context = RequestContext(tenant=tenant_of(None))
+    start = time.monotonic()
+    assert all(store.lookup(keys, context))
     while keys:
-        lease = store.lease(NO_REQUEST, spin=False)
+        lease = store.lease(context, spin=False)
         places, prefetched, gone = lease.fetch(keys)
         lease.release(loaded=True)
         assert not gone
         assert [*prefetched.values()] == [TIER_FLAGS["cluster"]] * len(places)
         keys = keys[len(places) :]
         if not places:
-            time.sleep(POLL_SECONDS)
-    return time.perf_counter() - start
+            time.sleep(poll_seconds(start))
+    return time.monotonic() - start
 
 
 def plain_socket(source, target):

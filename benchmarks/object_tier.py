@@ -18,10 +18,10 @@ import torch
 
 import kvlift
 from kvlift.client import BlockingClient
-from kvlift.client.blocking import POLL_SECONDS
 from kvlift.core.context import RequestContext
 from kvlift.core.tenants import tenant_of
 from kvlift.core.tiers import TIER_FLAGS
+from kvlift.worker.prefix_load import poll_seconds
 from tests.real_fleet.servers import SeaweedFS, aws_variables
 
 # Llama-3-8B's shape.
@@ -49,7 +49,7 @@ def bare_gets(bucket, names, num_threads):
 def bring_up(store, keys):
     """All that a load asks of the store, from its lookup on, without the copy to a device that runs beside it."""
     context = RequestContext(tenant=tenant_of(None))
-    start = time.perf_counter()
+    start = time.monotonic()
     assert all(store.lookup(keys, context))
     while keys:
         lease = store.lease(context, spin=False)
@@ -59,8 +59,8 @@ def bring_up(store, keys):
         assert [*prefetched.values()] == [TIER_FLAGS["object"]] * len(places)
         keys = keys[len(places) :]
         if not places:
-            time.sleep(POLL_SECONDS)
-    return time.perf_counter() - start
+            time.sleep(poll_seconds(start))
+    return time.monotonic() - start
 
 
 def first_load(kv, stack, settings):

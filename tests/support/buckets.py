@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 
 import pytest
+import torch
 
 from kvlift.client import BlockingClient
 from kvlift.config import load_settings
@@ -118,6 +119,18 @@ class TestObjectTier:
         publish(second)
         assert second.stats().object_written_bytes == 0
         pool.assert_restores(host(), TOKENS, pool[BLOCKS], tier="object")
+
+    def test_chunks_of_any_sizes_take_only_their_own_room(self, host, pool, bucket):
+        """A lookup learns the sizes of the first and the last. Of those between, some are larger and some smaller."""
+        pool.tensor[:, :, 4:8] = 1
+        pool.tensor[:, :, 12:16].view(torch.int16).random_(generator=torch.Generator().manual_seed(0))
+        publish(host(packing="on"))
+        sizes = [size for name, size in bucket.sizes().items() if "/chunks/" in name]
+        assert len(set(sizes)) >= 3
+        second = host()
+        pool.assert_restores(second, TOKENS, pool[BLOCKS], tier="object")
+        stats = second.stats()
+        assert (stats.stored_bytes, stats.object_read_bytes, stats.object_errors) == (sum(sizes), sum(sizes), 0)
 
     def test_a_prefix_larger_than_ram_streams_through_it(self, host):
         pool = Pool(blocks=256)

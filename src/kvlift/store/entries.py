@@ -92,6 +92,25 @@ class ChunkPin:
         self.runs = runs_of(entry)
 
 
+def entry_of(runs: list[Run], chunk: ChunkInfo) -> bytes:
+    place = b"".join([RUN.pack(*run) for run in runs]).ljust(PLACE.size, b"\0")
+    return place + CHUNK_INFO.pack(*chunk)
+
+
+def split_runs(runs: list[Run], num_pages: int) -> tuple[list[Run], list[Run]]:
+    """The first so many pages, and the rest."""
+    front = []
+    rest = []
+    for start, size in runs:
+        front_pages = min(size, num_pages)
+        num_pages -= front_pages
+        if front_pages:
+            front.append((start, front_pages))
+        if front_pages < size:
+            rest.append((start + front_pages, size - front_pages))
+    return front, rest
+
+
 def runs_of(entry: bytes) -> list[Run]:
     # A place is padded with runs of no pages. Most have one run.
     if entry.startswith(_NO_FURTHER_RUNS, RUN.size):

@@ -14,7 +14,18 @@ from kvlift.core.context import NO_REQUEST, RequestContext
 from kvlift.core.places import NOWHERE, PAGE, PLACE
 from kvlift.core.tenants import TENANT_BYTES, UNKNOWN_TENANT
 from kvlift.eviction import TierOrder
-from kvlift.store.entries import CHUNK_INFO, RUN, ChunkPin, IsErased, StoreLease, chunk_of, pages_of, runs_of
+from kvlift.store.entries import (
+    CHUNK_INFO,
+    RUN,
+    ChunkPin,
+    IsErased,
+    StoreLease,
+    chunk_of,
+    entry_of,
+    pages_of,
+    runs_of,
+    split_runs,
+)
 from kvlift.store.nodes import NumaAllocator
 from kvlift.store.promises import PromiseTable
 from kvlift.store.zeroer import PageZeroer
@@ -176,6 +187,23 @@ class HostIndex:
         self._orphans.add(entry)
         return self._pin(key, entry)
 
+    def trim(self, pin: ChunkPin, chunk: ChunkInfo) -> None:
+        """The room from `pin_new` has turned out to be for this chunk. Free the pages that it doesn't fill."""
+        kept_runs, spare_runs = split_runs(pin.runs, chunk.num_pages)
+        entry = entry_of(kept_runs, chunk)
+        spare_entry = entry_of(spare_runs, chunk._replace(num_pages=pin.chunk.num_pages - chunk.num_pages))
+        if pin.entry in self.zero_when_free:
+            self.zero_when_free.remove(pin.entry)
+            self.zero_when_free.update([entry, spare_entry] if spare_runs else [entry])
+        if spare_runs:
+            self._free(spare_entry)
+        self._orphans.remove(pin.entry)
+        self._orphans.add(entry)
+        self._ref_counts[entry] = self._ref_counts.pop(pin.entry)
+        pin.entry = entry
+        pin.chunk = chunk
+        pin.runs = kept_runs
+
     def admit(self, pin: ChunkPin, kv_bytes: int) -> bool:
         """Store the chunk that was read into the room from `pin_new`. False if it was saved anew meanwhile."""
         if pin.key in self._entries:
@@ -251,8 +279,7 @@ class HostIndex:
             self.order.shares.remove(chunk.tenant, chunk.num_pages)
             return None
         self.zeroer.before_use(runs)
-        place = b"".join([RUN.pack(*run) for run in runs]).ljust(PLACE.size, b"\0")
-        return place + CHUNK_INFO.pack(*chunk)
+        return entry_of(runs, chunk)
 
     def _allocate_by_eviction(self, chunk: ChunkInfo) -> list[Run] | None:
         pages_to_evict = max(1, chunk.num_pages - self.free_pages)

@@ -17,7 +17,7 @@ from kvlift.store.index import HostIndex
 from kvlift.tiers import checksum
 from kvlift.tiers.executor import TierExecutor
 from kvlift.tiers.operation_queue import OperationCancelled
-from kvlift.tiers.tier import ChunkDamaged, TierOperation, Views
+from kvlift.tiers.tier import ChunkDamaged, ChunkLarger, TierOperation, Views
 from kvlift.units import MIB
 
 MAX_WINDOW_BYTES = 512 * MIB
@@ -60,7 +60,7 @@ class Prefetcher:
         # Lookups can fill only half of what may be read at once, so they never keep a load waiting.
         max_reading_pages = 2 * self.window_pages if for_load else self.window_pages
         pages_ahead = 0
-        for position, key in enumerate(keys):
+        for key in keys:
             if key in self._index.keys:
                 if key in self.source_tiers:
                     pages_ahead += self._index.describe(key).num_pages
@@ -71,10 +71,7 @@ class Prefetcher:
                 if not executor:
                     return
                 chunk = executor.tier.describe(key)
-                if not chunk.num_pages:
-                    executor.measure(keys[position:], context)
-                    return
-                if not executor.reads.has_room:
+                if not chunk.num_pages or not executor.reads.has_room:
                     return
                 if chunk.tenant == UNKNOWN_TENANT:
                     # Only a request with the chunk's salt can have its key.
@@ -118,12 +115,17 @@ class Prefetcher:
             return
         del self._reading[pin.key]
         if not error:
+            chunk = executor.chunk_as_read(pin.key, pin.chunk)
+            if not chunk:
+                return
+            if chunk != pin.chunk:
+                self._index.trim(pin, chunk)
             self.read_bytes[tier.name] += PAGE * pin.chunk.num_pages
             kv_bytes = pin.chunk.kv_bytes or checksum.kv_bytes(self._views_of(pin))
             if self._index.admit(pin, kv_bytes):
                 self.source_tiers[pin.key] = tier.name
                 self.on_admit(pin.key)
-        elif not isinstance(error, OperationCancelled | TimeoutError) and pin.key in tier.keys:
+        elif not isinstance(error, OperationCancelled | TimeoutError | ChunkLarger) and pin.key in tier.keys:
             if isinstance(error, ChunkDamaged):
                 self.damaged_chunks[tier.name] += 1
             # A chunk gets one try. The next save of its prefix brings a new copy.

@@ -20,7 +20,6 @@ INQUIRY_SECONDS = 2 * DEADLINE_SECONDS
 MAX_READS = 256
 MAX_WRITES_PER_THREAD = 4
 MAX_LOOKUPS = 256
-MEASURE_THREADS = 2
 
 SyncCallback = Callable[[bool], object]
 
@@ -70,8 +69,9 @@ class TierExecutor:
         tier_keys = self.tier.keys
         return {key for key in keys if key not in tier_keys}
 
-    def measure(self, keys: Sequence[bytes], context: RequestContext) -> None:
-        """Have the tier find out the sizes of the chunks that a load needs next. A local tier knows them."""
+    def chunk_as_read(self, key: bytes, expected: ChunkInfo) -> ChunkInfo | None:
+        """A chunk that has just been read may be smaller or older than its tier had said. None if it is of no use."""
+        return expected
 
     def sync(self, on_synced: SyncCallback) -> None:
         """Make all that has been written and erased durable. `on_synced` is told whether that worked."""
@@ -112,24 +112,14 @@ class SharedTierExecutor(TierExecutor):
         super().__init__(tier, wake)
         title = f"{tier.name} lookups"
         self._lookups = OperationQueue(title, tier.num_lookup_threads, MAX_LOOKUPS, LOOKUP_DEADLINE_SECONDS, wake)
-        self._sizes = OperationQueue(f"{tier.name} size checks", MEASURE_THREADS, MAX_LOOKUPS, DEADLINE_SECONDS, wake)
-        self._queues += [self._lookups, self._sizes]
+        self._queues.append(self._lookups)
         self._inquired_at: OrderedDict[bytes, float] = OrderedDict()
         """By the first key of each recent `inquire`, the oldest first."""
         self._unanswered: set[bytes] = set()
 
     @property
-    def is_readable(self) -> bool:
-        return super().is_readable and self._sizes.is_working
-
-    @property
     def serves_lookups(self) -> bool:
         return self.is_readable and self._lookups.is_working
-
-    def measure(self, keys: Sequence[bytes], context: RequestContext) -> None:
-        operation = self.tier.measure(keys) if self._sizes.has_room else None
-        if operation:
-            self._sizes.submit(operation, lambda _: None, context=context)
 
     def find(self, query: LookupQuery, on_answer: Callable[[], object]) -> bool:
         """Ask about the missing chunks, and call `on_answer` by the deadline. False if there is nothing to wait for."""

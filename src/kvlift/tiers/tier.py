@@ -86,6 +86,10 @@ class ChunkMissing(Exception):
     """The tier works, but can't give this chunk."""
 
 
+class ChunkLarger(ChunkMissing):
+    """The tier had guessed the chunk's size too low. It knows that now, so the next read will have room."""
+
+
 class TierFull(Exception):
     """The tier works, but found no room for this chunk. It will make some for the next."""
 
@@ -224,9 +228,6 @@ class SharedTier(Tier, Protocol):
 
     def find(self, query: LookupQuery) -> TierOperation | None:
         """Bring `keys` up to date for the missing chunks. None if it is already."""
-
-    def measure(self, keys: Sequence[bytes]) -> TierOperation | None:
-        """Find out the sizes of some chunks that a load needs next. None if that is under way."""
 
     def wipe(self, scope: ClearScope) -> None:
         """Erase all such chunks, whichever host has saved them."""

@@ -22,6 +22,7 @@ from kvlift.worker.session import StoreSession
 # The PCIe link idles until the first chunks are leased. So a small head goes first, and the rest is leased meanwhile.
 HEAD_BYTES = 64 * MIB
 GROWTH = 16
+MAX_POLL_SECONDS = 0.01
 STALL_SECONDS = DEADLINE_SECONDS + 2
 """A load gives up on a chunk that the lower tiers have not delivered in this time."""
 
@@ -146,7 +147,8 @@ class PrefixLoad:
         smallest_chunk_bytes = min(target.format.min_size[True] for target in self._targets)
         num_ahead = min(MAX_FETCH_KEYS, 2 * MAX_WINDOW_BYTES // smallest_chunk_bytes + 2)
         num_copied = 0
-        deadline = time.monotonic() + STALL_SECONDS
+        started_at = time.monotonic()
+        deadline = started_at + STALL_SECONDS
         while num_copied < len(positions) and time.monotonic() <= deadline:
             locked = self.copies.hold(self._new_locked_prefix(spin=False))
             num_locked = locked.fetch(positions[num_copied : num_copied + num_ahead])
@@ -160,7 +162,7 @@ class PrefixLoad:
                 num_copied += num_locked
                 deadline = time.monotonic() + STALL_SECONDS
             else:
-                time.sleep(POLL_SECONDS)
+                time.sleep(poll_seconds(started_at))
         return num_copied
 
     def _start_copy(self, locked: LockedPrefix, positions: Sequence[int]) -> None:
@@ -190,6 +192,11 @@ class PrefixLoad:
     def _new_locked_prefix(self, spin: bool) -> LockedPrefix:
         formats = [target.format for target in self._targets]
         return LockedPrefix(self._session, self._metrics, self._prefix, formats, self._context, spin)
+
+
+def poll_seconds(started_at: float) -> float:
+    """How long a load that began then waits between two fetches. Each costs the store time that its reads need."""
+    return min(max(POLL_SECONDS, (time.monotonic() - started_at) / 20), MAX_POLL_SECONDS)
 
 
 def _flag_blocks(shard: GroupShard, target: ChunkBatch) -> bytes | None:

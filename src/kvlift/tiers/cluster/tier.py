@@ -136,6 +136,8 @@ class ClusterTier:
 
     def describe(self, key: bytes) -> ChunkInfo:
         known = self._known.by_key[key]
+        if not known.num_pages:
+            self._known.unsized[key] = known.stored
         return ChunkInfo(known.num_pages, 0, clock.now(), known.stored.tenant)
 
     def touch(self, keys: Sequence[bytes]) -> None:
@@ -143,11 +145,6 @@ class ClusterTier:
 
     def is_worth_asking(self, query: LookupQuery) -> bool:
         return True
-
-    def measure(self, keys: Sequence[bytes]) -> TierOperation | None:
-        """Upkeep does that."""
-        self._known.unsized[keys[0]] = self._known.by_key[keys[0]].stored
-        return None
 
     def count_unknown_tenant(self, scope: ClearScope) -> None:
         """The pool can't."""

@@ -38,8 +38,8 @@ class Bucket(Protocol):
     def head(self, name: str) -> ObjectInfo | None:
         """None if there is no such object."""
 
-    def read_into(self, name: str, views: Views) -> bool:
-        """False if there is no such object, or if its size is not that of `views`."""
+    def read_into(self, name: str, views: Views) -> ObjectInfo | None:
+        """Copy an object to the front of `views`, unless it is too large for them. None if there is no such object."""
 
     def write(self, name: str, views: Views) -> None:
         """Readers see all of the new object, or all of the one before it."""
@@ -52,3 +52,13 @@ class Bucket(Protocol):
 
     def delete(self, names: Sequence[str]) -> None:
         """Those that don't exist are passed over."""
+
+
+def front_of(views: Views, size: int) -> Views:
+    """The first `size` bytes of these views."""
+    front = []
+    for view in views:
+        if size > 0:
+            front.append(view[:size])
+        size -= len(view)
+    return front

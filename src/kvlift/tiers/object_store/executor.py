@@ -9,7 +9,7 @@ from kvlift.tiers.tier import ChunkInfo
 
 
 class ObjectTierExecutor(SharedTierExecutor):
-    """It gives up a load that is much slower than computing, and has old objects written again."""
+    """It gives up a load that is much slower than computing, has old objects written again, and learns sizes late."""
 
     tier: ObjectTier
 
@@ -21,3 +21,9 @@ class ObjectTierExecutor(SharedTierExecutor):
 
     def unwritten_among(self, keys: set[bytes], describe: Callable[[bytes], ChunkInfo]) -> set[bytes]:
         return self.tier.worth_writing(keys, describe)
+
+    def chunk_as_read(self, key: bytes, expected: ChunkInfo) -> ChunkInfo | None:
+        if key not in self.tier.keys:
+            return None
+        chunk = self.tier.describe(key)
+        return expected._replace(num_pages=chunk.num_pages, saved_at=chunk.saved_at)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from kvlift.errors import ConfigError
 from kvlift.tiers.disk.page_io import is_drive_full
-from kvlift.tiers.object_store.bucket import ROOT, BucketRefused, ObjectInfo
+from kvlift.tiers.object_store.bucket import ROOT, BucketRefused, ObjectInfo, front_of
 from kvlift.tiers.private import make_private
 from kvlift.tiers.tier import ChunkMissing, TierFull, Views
 
@@ -55,11 +55,14 @@ class FolderBucket:
             return None
         return ObjectInfo(name, status.st_size, status.st_mtime)
 
-    def read_into(self, name: str, views: Views) -> bool:
+    def read_into(self, name: str, views: Views) -> ObjectInfo | None:
         with suppress(FileNotFoundError), open(self._root / name, "rb", opener=_open_private) as file:
-            if os.fstat(file.fileno()).st_size == sum(map(len, views)):
-                return all(file.readinto(view) == len(view) for view in views)
-        return False
+            status = os.fstat(file.fileno())
+            if status.st_size <= sum(map(len, views)):
+                for view in front_of(views, status.st_size):
+                    file.readinto(view)
+            return ObjectInfo(name, status.st_size, status.st_mtime)
+        return None
 
     def write(self, name: str, views: Views) -> None:
         draft = self._write_draft(name, views)

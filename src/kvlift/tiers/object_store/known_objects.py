@@ -1,14 +1,17 @@
 """What a store last heard of the chunks in a bucket, which other hosts fill and evict too."""
 
 import time
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
+from kvlift.core.keys import SPACE_BYTES
 from kvlift.tiers.object_store.names import MAX_DEPTH
 
 MAX_KNOWN = 1 << 18
 MAX_HOLES = 4096
+MAX_SPACES = 4096
+SIZES_PER_SPACE = 32
 
 
 class KnownObject(NamedTuple):
@@ -32,6 +35,7 @@ class KnownObjectCache:
         """The chunks that a load has missed in the middle of a prefix."""
         self._on_change = on_change
         self._keys_by_folder: dict[str, set[bytes]] = defaultdict(set)
+        self._recent_pages_by_space: dict[bytes, deque[int]] = defaultdict(lambda: deque(maxlen=SIZES_PER_SPACE))
 
     def remember(self, key: bytes, key_hash: str, tenant: bytes, num_pages: int = 0, written_at: float = 0.0) -> None:
         """Without `num_pages`, what was known of the object's size and age is kept."""
@@ -43,11 +47,26 @@ class KnownObjectCache:
         self.by_key[key] = KnownObject(key_hash, tenant, num_pages, written_at if num_pages else now, now)
         if num_pages:
             self.holes.pop(key, None)
+            if len(self._recent_pages_by_space) > MAX_SPACES:
+                self._recent_pages_by_space.clear()
+            self._recent_pages_by_space[key[:SPACE_BYTES]].append(num_pages)
         if not known:
             self._keys_by_folder[key_hash[:MAX_DEPTH]].add(key)
             self._on_change(key, True)
         if len(self.by_key) > MAX_KNOWN:
             self.forget(next(iter(self.by_key)))
+
+    def pages_to_read(self, key: bytes) -> int:
+        """The chunk's size if that is known, or else most likely enough room. Asking would double the requests."""
+        num_pages = self.by_key[key].num_pages
+        if num_pages:
+            return num_pages
+        recent_pages = self._recent_pages_by_space.get(key[:SPACE_BYTES]) or [1]
+        largest = max(recent_pages)
+        # Raw chunks are all of one size, and packed ones differ by a few percent.
+        if len(recent_pages) > 1 and min(recent_pages) == largest:
+            return largest
+        return largest + largest // 32 + 1
 
     def forget(self, key: bytes) -> None:
         known = self.by_key.pop(key, None)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from kvlift.core.places import PAGE
 from kvlift.tiers.encryption import ChunkCipher
-from kvlift.tiers.object_store.bucket import Bucket, BucketRefused, ObjectInfo
+from kvlift.tiers.object_store.bucket import ROOT, Bucket, BucketRefused, ObjectInfo, front_of
 from kvlift.tiers.object_store.names import MODELS, ChunkName, ObjectNames, folder_of, parse_chunk_name
-from kvlift.tiers.tier import ChunkMissing, TierFull, Views
+from kvlift.tiers.tier import ChunkDamaged, ChunkMissing, TierFull, Views
 
 SECRET = "secret"
 SECRET_BYTES = 32
@@ -94,16 +94,22 @@ class ChunkObjects:
     def is_expired(self, written_at: float) -> bool:
         return self._lifetime < inf and not -MAX_SECONDS_AHEAD < time.monotonic() - written_at < self._lifetime
 
-    def head_all(self, keys: Sequence[bytes], tenant: bytes, seconds: float | None) -> list[StoredObject | None]:
+    def head_all(self, keys: Sequence[bytes], tenant: bytes, seconds: float) -> list[StoredObject | None]:
         """Ask about all these chunks at once. After `seconds`, this raises `TimeoutError`."""
         names = [self.names.name_of(key, tenant) for key in keys]
         return list(self.threads.map(self._head, names, timeout=seconds))
 
-    def read(self, key: bytes, tenant: bytes, into: Views) -> None:
-        if not self.bucket.read_into(self.names.name_of(key, tenant), into):
+    def read(self, key: bytes, tenant: bytes, into: Views) -> StoredObject:
+        """Copy a chunk to the front of `into`, unless it is too large for that."""
+        info = self.bucket.read_into(self.names.name_of(key, tenant), into)
+        stored = self._stored(info) if info else None
+        if not stored or self.is_expired(stored.written_at):
             raise ChunkMissing
-        if self._cipher:
-            self._cipher.decrypt(into, key)
+        if not stored.is_whole_pages:
+            raise ChunkDamaged
+        if self._cipher and stored.size <= sum(map(len, into)):
+            self._cipher.decrypt(front_of(into, stored.size), key)
+        return stored
 
     def write(self, key: bytes, tenant: bytes, views: Views, rewrite_before: float) -> tuple[StoredObject, bool]:
         """Write a chunk, unless its object is there and was written after `rewrite_before`.
@@ -137,10 +143,14 @@ class ChunkObjects:
     def _agree_on_secret(self) -> None:
         """Take the bucket's. If it has none, or has lost it, offer ours."""
         secret = bytearray(SECRET_BYTES)
-        if not self.bucket.read_into(SECRET, [memoryview(secret)]):
+        info = self.bucket.read_into(SECRET, [memoryview(secret)])
+        if not info:
             self.bucket.create(SECRET, self._secret)
-            if not self.bucket.read_into(SECRET, [memoryview(secret)]):
-                raise BucketRefused(f"its object {SECRET!r} is damaged: delete that, and run `kvlift clear`")
+            info = self.bucket.read_into(SECRET, [memoryview(secret)])
+        if not info:
+            raise OSError("an object that was just written is not there")
+        if info.size != SECRET_BYTES:
+            raise BucketRefused(f"its object {ROOT}/{SECRET} is damaged: delete that, and run `kvlift clear`")
         if secret != self._secret:
             self._secret = bytes(secret)
             self.names = ObjectNames(self._secret)

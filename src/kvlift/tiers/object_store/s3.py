@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from kvlift.errors import ConfigError
 from kvlift.tiers.executor import DEADLINE_SECONDS
 from kvlift.tiers.object_store import aws
-from kvlift.tiers.object_store.bucket import ROOT, BucketRefused, ObjectInfo
+from kvlift.tiers.object_store.bucket import ROOT, BucketRefused, ObjectInfo, front_of
 from kvlift.tiers.tier import Views
 from kvlift.units import GIB, KIB
 
@@ -70,12 +70,14 @@ class S3Bucket:
             return _info_of(self._small_calls.head(name))
         return None
 
-    def read_into(self, name: str, views: Views) -> bool:
+    def read_into(self, name: str, views: Views) -> ObjectInfo | None:
         with self._translated_errors(), suppress(FileNotFoundError):
             response = self._transfers.get(name)
-            if response.meta["size"] == sum(map(len, views)):
-                return _fill(views, response.stream(PIECE_BYTES))
-        return False
+            info = _info_of(response.meta)
+            if info.size <= sum(map(len, views)):
+                _fill(front_of(views, info.size), response.stream(PIECE_BYTES))
+            return info
+        return None
 
     def write(self, name: str, views: Views) -> None:
         content = views[0] if len(views) == 1 else b"".join(views)
@@ -140,17 +142,17 @@ def _info_of(meta: "ObjectMeta") -> ObjectInfo:
     return ObjectInfo(meta["path"], meta["size"], meta["last_modified"].timestamp())
 
 
-def _fill(views: Views, pieces: Iterator[bytes]) -> bool:
-    """Copy the pieces to the views, which are cut in other places. Return whether there were enough."""
+def _fill(views: Views, pieces: Iterator[bytes]) -> None:
+    """Copy the pieces to the views, which are cut in other places."""
     piece = memoryview(b"")
     for view in views:
         while view:
             piece = piece or memoryview(next(pieces, b""))
             if not piece:
-                return False
+                raise OSError("the response has ended early")
             size = min(len(view), len(piece))
             view[:size] = piece[:size]
             view = view[size:]
             piece = piece[size:]
     # A connection is used again only if its response was read to the end.
-    return not piece and not next(pieces, b"")
+    next(pieces, None)

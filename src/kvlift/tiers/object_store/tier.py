@@ -16,7 +16,16 @@ from kvlift.tiers.object_store.names import model_marker
 from kvlift.tiers.object_store.objects import WRITABLE_SHARE_OF_MAX_AGE, ChunkObjects, StoredObject
 from kvlift.tiers.object_store.options import ObjectOptions
 from kvlift.tiers.object_store.upkeep import ObjectUpkeep
-from kvlift.tiers.tier import ChunkDamaged, ChunkInfo, ChunkMissing, ClearScope, LookupQuery, TierOperation, Views
+from kvlift.tiers.tier import (
+    ChunkDamaged,
+    ChunkInfo,
+    ChunkLarger,
+    ChunkMissing,
+    ClearScope,
+    LookupQuery,
+    TierOperation,
+    Views,
+)
 from kvlift.units import MIB
 
 MAX_WRITING_BYTES = 512 * MIB
@@ -24,7 +33,6 @@ MAX_WRITING_BYTES = 512 * MIB
 MAX_MARKERS = 4096
 FRESH_SECONDS = 1.0
 """A hit that was found isn't asked about again for this long."""
-MEASURED_AT_ONCE = 64
 ABANDON_RATIO = 2.0
 """A load that is under way is given up once it is this much slower than computing."""
 _COUNTERS = (
@@ -56,7 +64,6 @@ class ObjectTier:
         self._known = KnownObjectCache(lambda key, is_stored: self.on_change(key, is_stored))
         self._upkeep = ObjectUpkeep(options, self._objects, self._known)
         self._times = LoadTimes(self.num_threads, window_bytes)
-        self._measuring: set[bytes] = set()
         self._writing_bytes = 0
 
     @property
@@ -96,11 +103,13 @@ class ObjectTier:
         self._upkeep.add_markers([model_marker(name, space) for name in names for space in spaces], MAX_MARKERS)
 
     def describe(self, key: bytes) -> ChunkInfo:
+        """Until the chunk has been read, its size may be a guess, and its age too low."""
         known = self._known.by_key[key]
+        num_pages = min(self._known.pages_to_read(key), self._arena_size // PAGE)
         age = 0.0
         if self._options.max_age:
             age = time.monotonic() - known.written_at + WRITABLE_SHARE_OF_MAX_AGE * self._options.max_age
-        return ChunkInfo(known.num_pages, 0, clock.now() - max(0.0, age), known.tenant)
+        return ChunkInfo(num_pages, 0, clock.now() - max(0.0, age), known.tenant)
 
     def touch(self, keys: Sequence[bytes]) -> None:
         """A use counts by way of `worth_writing`."""
@@ -132,56 +141,36 @@ class ObjectTier:
         lookup = BucketLookup(self._objects, query, holes, self._arena_size)
         return TierOperation(lookup.run, partial(self._after_lookup, lookup))
 
-    def measure(self, keys: Sequence[bytes]) -> TierOperation | None:
-        if keys[0] in self._measuring:
-            return None
-        by_key = self._known.by_key
-        tenant = by_key[keys[0]].tenant
-        unsized_keys = [key for key in keys[:MEASURED_AT_ONCE] if key in by_key and not by_key[key].num_pages]
-        self._measuring.update(unsized_keys)
-        found: list[StoredObject | None] = []
-
-        def run() -> None:
-            found.extend(self._objects.head_all(unsized_keys, tenant, seconds=None))
-
-        def end(succeeded: bool) -> None:
-            self._measuring.difference_update(unsized_keys)
-            if not succeeded:
-                self._upkeep.note_failure()
-                self._known.forget(unsized_keys[0])
-                return
-            for key, stored in zip(unsized_keys, found, strict=True):
-                if key in by_key and not self._learn(key, tenant, stored):
-                    self._known.note_hole(key)
-
-        return TierOperation(run, end)
-
     def read(self, key: bytes, into: Views, context: RequestContext) -> TierOperation:
-        known = self._known.by_key[key]
-        outcome: Exception | float | None = None
+        tenant = self._known.by_key[key].tenant
+        room = sum(map(len, into))
+        stored: StoredObject | None = None
+        failure: Exception | None = None
+        seconds = 0.0
 
         def run() -> None:
-            nonlocal outcome
+            nonlocal stored, failure, seconds
             started_at = time.monotonic()
             try:
-                if self._objects.is_expired(known.written_at):
-                    raise ChunkMissing
-                self._objects.read(key, known.tenant, into)
+                stored = self._objects.read(key, tenant, into)
             except (OSError, ChunkMissing, ChunkDamaged) as error:
-                outcome = error
+                failure = error
                 raise
-            outcome = time.monotonic() - started_at
+            if stored.size > room:
+                raise ChunkLarger
+            seconds = time.monotonic() - started_at
 
         def end(succeeded: bool) -> None:
-            if isinstance(outcome, float):
-                self._times.add_read(key, PAGE * known.num_pages, outcome)
-            if isinstance(outcome, OSError):
+            if stored and seconds:
+                self._times.add_read(key, stored.size, seconds)
+            if isinstance(failure, OSError):
                 self._upkeep.note_failure()
-            # A damaged one stays known, for the store to erase. No other failure is a reason to take it from others.
-            if isinstance(outcome, OSError | ChunkMissing):
-                self._known.note_hole(key)
-            elif outcome is not None and not succeeded:
+            if isinstance(failure, ChunkDamaged) or (seconds and not succeeded):
+                # Only damage is a reason to take an object from the other hosts.
                 self._upkeep.counters["damaged_chunks"] += 1
+                self.erase([key], tenant)
+            elif failure or (stored and not self._learn(key, tenant, stored)):
+                self._known.note_hole(key)
 
         return TierOperation(run, end)
 
