@@ -201,9 +201,13 @@ def test_ranks_that_start_together_start_one_store():
 def test_a_killed_store_is_replaced_while_the_engine_idles(stack):
     host = plain_host(stack)
     host.save([*range(8)])
+    host.gauges()
     host.store().kill()
     eventually(lambda: host.ranks[0].worker.metrics.total("reconnects"))
-    eventually(lambda: host.client.poll() or (host.client.is_up and not host.client.has_pending_io))
+    # The scheduler's very first lookup is answered by the new store.
+    lookup = host.client.start_lookup([bytes(32)], NO_REQUEST)
+    eventually(lambda: host.client.poll_lookup(lookup) is not None)
+    assert lookup.tier_flags == bytes(1)
     assert host.load([*range(8)]) == 0
     host.save([*range(8)])
     assert host.restores()

@@ -1,6 +1,7 @@
 """The store's client for an engine's scheduler, which must never wait for the store."""
 
 import os
+import select
 import socket
 import time
 from collections import deque
@@ -88,6 +89,7 @@ class NonBlockingClient(StoreClient):
     def start_lookup(
         self, keys: list[bytes], context: RequestContext, lookback_chunks: Sequence[int] = (0,)
     ) -> PendingLookup:
+        self._replace_dead_connection()
         lookup = PendingLookup()
         request = protocol.LookupRequest(keys, context, [*lookback_chunks])
         if not self._ask(request, _DueReply(bytes, lookup.resolve)):
@@ -147,6 +149,16 @@ class NonBlockingClient(StoreClient):
     @property
     def _is_overdue(self) -> bool:
         return bool(self._due_replies) and time.monotonic() - self._last_heard > SILENCE_SECONDS
+
+    def _replace_dead_connection(self) -> None:
+        """An idle engine doesn't notice that its store has been restarted, and its next lookup would be lost."""
+        if self._sock is None or self._due_replies:
+            return
+        watch = select.poll()
+        watch.register(self._sock, select.POLLRDHUP)
+        if watch.poll(0):
+            self.close()
+            self.poll()
 
     def _connect(self) -> None:
         self._last_connect = self._last_heard = time.monotonic()

@@ -1,7 +1,7 @@
 """Which chunks one folder holds, and where. A state machine: it reads and yields records, but does no I/O.
 
-A chunk's record is written after its bytes, and cleared some time after it is evicted. So a record may outlive
-its bytes, which the chunk's checksum shows, but a chunk that was synced is never lost to a crash.
+A chunk's record is written after its bytes, and cleared before they are overwritten. So a crash never loses a chunk
+that was synced, and never leaves a record over another chunk's bytes.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -28,6 +28,7 @@ from kvlift.tiers.disk.records import (
     pack_second_record,
     parse_records,
 )
+from kvlift.tiers.disk.stale_records import StaleRecords
 from kvlift.tiers.tier import ChunkInfo, SpaceTally
 
 MAX_SKIPPED = 1024
@@ -48,6 +49,7 @@ class DiskCatalog:
         self.order = TierOrder(capacity_pages, lambda key: parsed.entries[key][ENTRY_TENANT])
         self.unsaved_records = dict.fromkeys(parsed.damaged_slots, EMPTY_RECORD)
         """By slot, the records that differ from those on disk."""
+        self.stale_records = StaleRecords()
         self.runs_to_destroy: list[Run] = []
         """Erased pages, which must be destroyed before they are used again."""
         self.max_slots: int | None = None
@@ -274,6 +276,7 @@ class DiskCatalog:
         runs = entry_runs(entry)
         self.order.forget(key)
         self._clear_slot(entry_slot(entry))
+        self.stale_records.add(entry_slot(entry))
         self._clear_second_record(key)
         self.on_change(key)
         return runs

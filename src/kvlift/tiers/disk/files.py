@@ -19,6 +19,7 @@ from kvlift.errors import ConfigError
 from kvlift.tiers.allocator import Run
 from kvlift.tiers.disk import header, page_io
 from kvlift.tiers.disk.encryption import encrypted_copy
+from kvlift.tiers.disk.records import EMPTY_RECORD
 from kvlift.tiers.encryption import ChunkCipher
 from kvlift.tiers.private import GROUP_AND_OTHERS, make_private, refuse_another_owner
 from kvlift.tiers.tier import ChunkDamaged, TierFull, Views
@@ -112,6 +113,20 @@ class FolderFiles:
                     raise
                 return (index_size - PAGE) // len(record)
         return None
+
+    def clear_records(self, slots: Iterable[int]) -> None:
+        """Make these slots empty, durably."""
+        index_size = os.fstat(self._index).st_size
+        try:
+            for slot in slots:
+                offset = PAGE + slot * len(EMPTY_RECORD)
+                if offset < index_size:
+                    os.pwrite(self._index, EMPTY_RECORD[: index_size - offset], offset)
+            os.fdatasync(self._index)
+        except OSError as error:
+            if page_io.is_drive_full(error):
+                raise TierFull from None
+            raise
 
     def write_clock_lead(self, lead: float) -> None:
         if lead != self.clock_lead:

@@ -194,11 +194,13 @@ class DiskTier:
         if runs is None:
             catalog.order.shares.remove(chunk.tenant, chunk.num_pages)
             return None
+        num_removals = catalog.stale_records.num_removals
         drive_was_full = False
 
         def run() -> None:
             nonlocal drive_was_full
             try:
+                catalog.stale_records.clear(num_removals, files.clear_records)
                 files.write(runs, views)
             except TierFull:
                 drive_was_full = True
@@ -294,6 +296,8 @@ class DiskTier:
         upkeep = UpkeepRound(
             files,
             records=self._catalog.unsaved_records,
+            stale_records=self._catalog.stale_records,
+            num_removals=self._catalog.stale_records.num_removals,
             runs_to_destroy=self._catalog.runs_to_destroy,
             model_names=self.model_names if self._has_unsaved_names else None,
             adoptions=adoptions,

@@ -10,6 +10,7 @@ from kvlift.tiers.allocator import Run
 from kvlift.tiers.disk.adopted import AdoptionRecord
 from kvlift.tiers.disk.files import ADOPTED_FILE, MODELS_FILE, FilesVanished, FolderFiles
 from kvlift.tiers.disk.page_io import is_drive_full
+from kvlift.tiers.disk.stale_records import StaleRecords
 from kvlift.tiers.tier import UpkeepUnfinished
 
 
@@ -20,6 +21,9 @@ class UpkeepRound:
     files: FolderFiles
     records: dict[int, bytes]
     """By slot."""
+    stale_records: StaleRecords
+    num_removals: int
+    """Of `stale_records`, when `records` were taken."""
     runs_to_destroy: list[Run]
     model_names: Mapping[bytes, str] | None
     adoptions: Mapping[bytes, AdoptionRecord] | None
@@ -71,7 +75,8 @@ class UpkeepRound:
             self.files.write_key_id(self.new_key_id)
 
     def _write_records(self) -> None:
-        self.max_slots = self.files.write_records(self.records)
+        with self.stale_records.saving(self.records, self.num_removals) as records:
+            self.max_slots = self.files.write_records(records)
         if self.max_slots is None:
             self.records = {}
 
