@@ -11,13 +11,18 @@ RUN python3 -m pip wheel --no-cache-dir --no-deps --wheel-dir /dist .
 # An engine's own image, with kvlift beside it.
 FROM ${ENGINE_IMAGE} AS engine
 COPY --from=wheel /dist /dist
-RUN python3 -m pip install --no-cache-dir /dist/*.whl
+RUN python3 -m pip install --no-cache-dir "$(echo /dist/*.whl)[s3,encryption]"
+
+# vLLM's router, for fleet.yaml.
+FROM ${PYTHON_IMAGE} AS router
+RUN python3 -m pip install --no-cache-dir "vllm-router==0.1.17"
 
 # The store alone. It needs every dependency but torch, which is gigabytes.
 FROM ${PYTHON_IMAGE} AS store
 COPY --from=wheel /dist /dist
 RUN python3 -m pip install --no-cache-dir --no-deps /dist/*.whl \
-    && python3 -m pip install --no-cache-dir numpy msgspec typer rich pyyaml xxhash filelock prometheus-client
+    && python3 -m pip install --no-cache-dir numpy msgspec typer rich pyyaml xxhash filelock prometheus-client \
+    && python3 -m pip install --no-cache-dir obstore cryptography
 ARG MOONCAKE=no
 RUN if [ "$MOONCAKE" = yes ]; then \
         apt-get update \

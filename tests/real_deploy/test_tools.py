@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import subprocess
 import sys
 from urllib.parse import urlencode
@@ -10,7 +11,7 @@ import prometheus_client
 
 from tests.real_deploy.programs import KVLIFT, get, running
 from tests.support import deploy_files
-from tests.support.deploy_files import CHOICES, DEPLOY, SERVICE
+from tests.support.deploy_files import CHOICES, DEPLOY, FLEET_POD, ROOT, SERVICE, variables
 from tests.support.kv import Pool
 from tests.support.waiting import eventually
 
@@ -57,10 +58,27 @@ def test_kubernetes_accepts_the_manifests(folder, stack):
     done = kubectl(*apply, text=manifests)
     assert (done.stderr, done.stdout) == ("", "daemonset.apps/kvlift created\ndeployment.apps/vllm created\n")
 
+    done = kubectl(*apply, text=(DEPLOY / "fleet.yaml").read_text())
+    assert (done.stderr, done.stdout.count(" created\n")) == ("", 5)
+    # The guide's commands make the Secrets that the replicas name.
+    guide = (ROOT / "docs/fleet.md").read_text().replace("\\\n", "")
+    for command in re.findall(r"^kubectl (create secret .*)", guide, re.MULTILINE):
+        assert not kubectl(*command.replace("=kvlift.key", f"={key}").split()).returncode
+    (engine,) = FLEET_POD["containers"]
+    (volume,) = FLEET_POD["volumes"]
+
+    def secret(name):
+        return json.loads(kubectl("get", "secret", name, "-o", "json").stdout)["data"]
+
+    assert "AWS_SECRET_ACCESS_KEY" in secret(engine["envFrom"][0]["secretRef"]["name"])
+    (key_name,) = secret(volume["secret"]["secretName"])
+    assert variables(engine)["KVLIFT_ENCRYPTION_KEY_FILE"] == f"{engine['volumeMounts'][0]['mountPath']}/{key_name}"
+
 
 def test_prometheus_answers_every_query_of_the_dashboard(folder, stack):
     """The store is real. The engines are their exporter, fed with every metric."""
     flags = "--store", folder / "s", "--host-size", "8MB", "--disk-path", folder / "disk", "--http", "9425"
+    flags += "--object-url", f"file://{folder}/shared"
     stack.enter_context(running(*KVLIFT, "serve", *flags))
     engines = {port: deploy_files.EngineMetrics(prefix) for port, prefix in enumerate(CHOICES["engine"], 8000)}
     for port, engine in engines.items():

@@ -95,8 +95,9 @@ def test_an_engine_keeps_its_packages_and_gains_few(engine, wheel, tmp_path):
 
     alone = resolve(engine)
     # The file's pins now stand for what is installed: they are kept, unless kvlift rules one out.
-    beside = resolve(engine, f"kvlift @ {wheel.as_uri()}")
+    beside = resolve(engine, f"kvlift[s3,encryption] @ {wheel.as_uri()}")
     print(f"{engine} has {len(alone)} packages, and gains {sorted(own.split()[0] for own in beside - alone)}")
     assert engine in alone
     assert alone < beside
+    assert {"obstore", "cryptography"} <= {own.partition("==")[0] for own in beside}
     assert len(beside - alone) <= 10

@@ -19,6 +19,11 @@ DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
 STORE_POD, ENGINE_POD = (
     own["spec"]["template"]["spec"] for own in yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
 )
+FLEET_POD, ROUTER_POD = (
+    own["spec"]["template"]["spec"]
+    for own in yaml.safe_load_all((DEPLOY / "fleet.yaml").read_text())
+    if "template" in own["spec"]
+)
 
 _unit = ConfigParser(interpolation=None)
 _unit.read(DEPLOY / "kvlift.service")

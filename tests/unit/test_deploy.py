@@ -1,8 +1,10 @@
 """The files in deploy/ name only what kvlift has. `make test-deploy` gives them to the real tools."""
 
+import json
 import re
 import shlex
 import tomllib
+from urllib.parse import urlsplit
 
 import pytest
 from packaging.requirements import Requirement
@@ -11,7 +13,17 @@ from typer.main import get_command
 from kvlift.cli import app
 from kvlift.config import load_settings
 from tests.support import deploy_files
-from tests.support.deploy_files import CHOICES, ENGINE_POD, ROOT, SERVICE, STORE_POD, instruction, variables
+from tests.support.deploy_files import (
+    CHOICES,
+    ENGINE_POD,
+    FLEET_POD,
+    ROOT,
+    ROUTER_POD,
+    SERVICE,
+    STORE_POD,
+    instruction,
+    variables,
+)
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
@@ -55,7 +67,21 @@ def test_each_command_line_is_understood(words, environment):
     assert (str(settings.store), settings.notices) == ("/run/kvlift/store.sock", ())
 
 
+def test_the_fleets_router_listens_to_what_its_replicas_publish():
+    (engine,) = FLEET_POD["containers"]
+    settings = load_settings({}, variables(engine))
+    assert (settings.object_url, settings.notices) == ("s3://my-bucket/kv", ())
+    block_size, _, events = engine["args"]
+    router_flags = ROUTER_POD["containers"][0]["args"]
+    assert block_size.replace("--", "--kv-event-") in router_flags
+    assert f"--kv-event-model={engine['command'][-1]}" in router_flags
+    for url in router_flags[router_flags.index("--worker-urls") + 1 :]:
+        for flag, key in (("--kv-event-source", "endpoint"), ("--kv-event-replay-source", "replay_endpoint")):
+            assert f"{flag}={url}={json.loads(events)[key].replace('*', urlsplit(url).hostname)}" in router_flags
+
+
 def test_the_stores_image_has_every_dependency_but_torch():
     lines = re.findall(r"pip install --no-cache-dir ([a-z][\w -]*)", deploy_files.DOCKERFILE)
-    needs = [*PROJECT["dependencies"], *PROJECT["optional-dependencies"]["mooncake"]]
+    extras = PROJECT["optional-dependencies"]
+    needs = [*PROJECT["dependencies"], *extras["mooncake"], *extras["s3"], *extras["encryption"]]
     assert {*" ".join(lines).split()} == {Requirement(need).name for need in needs} - {"torch"}
