@@ -18,9 +18,10 @@ import torch
 
 import kvlift
 from kvlift.client import BlockingClient
-from kvlift.core.context import RequestContext
+from kvlift.core.context import NO_REQUEST, RequestContext
 from kvlift.core.tenants import tenant_of
 from kvlift.core.tiers import TIER_FLAGS
+from kvlift.units import GIB, MIB
 from kvlift.worker.prefix_load import poll_seconds
 from tests.real_fleet.servers import SeaweedFS, aws_variables
 
@@ -38,11 +39,18 @@ def gaussian_kv():
     return torch.stack([torch.randn(shape, generator=generator).bfloat16() for _ in range(LAYERS)])
 
 
-def bare_gets(bucket, names, num_threads):
-    """Each object is received and dropped: it is neither kept nor checked."""
+def bare_gets(bucket, names, num_threads, buffers=None):
+    """Nothing is checked. Each object is copied to its buffer, if it has one, and otherwise dropped as it arrives."""
+
+    def get(name):
+        content = bucket.client.get(name).bytes()
+        if buffers:
+            buffers[name][:] = memoryview(content)
+        return len(content)
+
     with ThreadPoolExecutor(num_threads) as threads:
         start = time.perf_counter()
-        assert all(threads.map(lambda name: len(bucket.client.get(name).bytes()), names))
+        assert all(threads.map(get, names))
         return time.perf_counter() - start
 
 
@@ -65,9 +73,13 @@ def bring_up(store, keys):
 
 def first_load(kv, stack, settings):
     """A function that times `bring_up` in a store that knows nothing of the objects, as on a new host."""
-    # Its RAM holds less than the prefix, so each chunk has been evicted before its turn comes again.
-    cache = stack.enter_context(kvlift.Cache(kv, "bench", host_size=KV_BYTES // 2, **settings))
+    # An arena of 2 GiB reads as far ahead as any larger one. The part that isn't reserved here holds less than the
+    # prefix, so each chunk has been evicted before its turn comes again.
+    cache = stack.enter_context(kvlift.Cache(kv, "bench", host_size=2 * GIB, **settings))
     store = stack.enter_context(closing(BlockingClient.connect(cache.store)))
+    filler = stack.enter_context(store.lease(NO_REQUEST))
+    filler.add([bytes(32)])
+    assert filler.reserve([bytes(32)], [2 * GIB - 600 * MIB], 1, lambda: None).places
     keys = cache._layout.check_tokens(TOKENS, None, kv).prefix.keys(NUM_CHUNKS)
 
     def run():
@@ -92,7 +104,11 @@ def measure(server, key_file, num_rounds):
     assert len(sizes) == NUM_CHUNKS
     stored_bytes = sum(sizes.values())
 
-    contenders = {f"bare, {count} at once": partial(bare_gets, bucket, [*sizes], count) for count in BARE_THREADS}
+    buffers = {name: memoryview(bytearray(size)) for name, size in sizes.items()}
+    contenders = {}
+    for count in BARE_THREADS:
+        contenders[f"bare and dropped, {count} at once"] = partial(bare_gets, bucket, [*sizes], count)
+        contenders[f"bare and kept, {count} at once"] = partial(bare_gets, bucket, [*sizes], count, buffers)
     with ExitStack() as stack:
         _, contenders["kvlift"] = first_load(kv, stack, plain)
         cache, contenders["kvlift, encrypted"] = first_load(kv, stack, encrypted)
@@ -106,12 +122,15 @@ def measure(server, key_file, num_rounds):
 
     rates = {name: [rates[name] for rates in rounds[1:]] for name in contenders}
     medians = {name: statistics.median(values) for name, values in rates.items()}
-    best_bare = max(rate for name, rate in medians.items() if name.startswith("bare"))
+    ratios = {}
+    for bare in ("bare and dropped", "bare and kept"):
+        best_bare = max(rate for name, rate in medians.items() if name.startswith(bare))
+        ratios[bare] = {name: medians[name] / best_bare for name in ("kvlift", "kvlift, encrypted")}
     return {
         "GB/s of stored bytes: median, least, most": {
             name: [medians[name], min(values), max(values)] for name, values in rates.items()
         },
-        "kvlift / the best bare": {name: medians[name] / best_bare for name in ("kvlift", "kvlift, encrypted")},
+        "kvlift / the best bare": ratios,
         "packing": KV_BYTES / stored_bytes,
         "GB/s of stored bytes, encrypted, with unpacking on the CPU": unpacked_rate,
     }
