@@ -74,7 +74,7 @@ class Settings:
         float | None,
         Setting(
             values.duration,
-            "How long KV may stay on this host after it was saved, or read from a pool, such as 90s, 30m, 12h or 7d.",
+            "How long KV is kept after it was saved, or read from a pool, such as 90s, 30m, 12h or 7d.",
         ),
     ] = None
     eviction: Annotated[
