@@ -14,6 +14,7 @@ from kvlift.tiers.disk.opening import OTHER_FILES
 from kvlift.tiers.disk.records import RECORD
 from kvlift.units import MIB
 from tests.integration.test_erasure import readable
+from tests.support.buckets import host_with
 from tests.support.direct_store import DirectStore, context_of, keys_named
 from tests.support.faulty_tier import FaultyTier, serving
 from tests.support.kv import Pool, client_of, keys_of, marked_pool
@@ -186,3 +187,20 @@ def test_retained_chunks_make_way_for_a_large_one_that_fits_nowhere_between_them
     store.index.lease(lease := StoreLease(), [bytes(32)])
     assert store.index.reserve(lease, [bytes(32)], [12 * PAGE], 1)
     assert 0 < store.hints.retentions.num_pages < 22
+
+
+def test_another_host_prefetches_from_a_shared_tier_and_invalidates_there(tmp_path):
+    pool, url = Pool(), f"file://{tmp_path}"
+    with host_with(pool, object_url=url) as saver, host_with(pool, object_url=url) as other:
+        for salt in ("a", "b"):
+            saver.save(TOKENS, BLOCKS, salt).result()
+        saver.flush()
+        assert other.prefetch(TOKENS, "a") == 256
+        eventually(lambda: not other.stats().open_prefetches)
+        pool.assert_restores(other, TOKENS, pool[BLOCKS], "a", tier="host")
+        # This host has never seen these.
+        other.invalidate(TOKENS, "b")
+        other.flush()
+    with host_with(pool, object_url=url) as newcomer:
+        assert [newcomer.lookup(TOKENS, salt) for salt in ("a", "b")] == [256, 0]
+        assert len([path for path in tmp_path.rglob("*") if "/chunks/" in str(path) and path.is_file()]) == 4

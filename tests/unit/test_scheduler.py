@@ -317,7 +317,7 @@ def test_each_prompt_token_is_counted_once(model):
     assert (readings["engine_tokens"], readings["loaded_tokens"]) == ({"": 4}, {"host": 8})
     assert readings["resumed_tokens"] == {"host": 12}
 
-    engine.store.start_lookup = lambda keys, context: bytes(
+    engine.store.start_lookup = lambda keys, *_: bytes(
         TIER_FLAGS["disk"] * (key in engine.store.chunks) for key in keys
     )
     engine.serve(PROMPT)
@@ -363,6 +363,6 @@ def test_a_producer_sends_its_saves_as_the_request_ends(role):
 
 def test_a_chunk_counts_for_the_lowest_tier_of_any_shard():
     engine = Engine(MODELS["full"], ranks=2)
-    engine.store.start_lookup = lambda keys, context: bytes([1, 1, 1, 2, 3, 2, 1, 3])
+    engine.store.start_lookup = lambda keys, *_: bytes([1, 1, 1, 2, 3, 2, 1, 3])
     engine.schedule(request := engine.arrive(PROMPT), local=6)
     assert engine.scheduler._requests[request.name].loaded_by_tier == {"disk": 2, "cluster": 8}
