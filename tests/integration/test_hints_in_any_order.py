@@ -1,15 +1,10 @@
 """Hints, tenants, expiry and erasure in any order, against a model of who has used and retained what."""
 
-import shutil
-import tempfile
+import random
 from collections import Counter, defaultdict
-from pathlib import Path
 from typing import NamedTuple
-from unittest.mock import patch
 
-from hypothesis import Phase, settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+import pytest
 
 from kvlift import protocol
 from kvlift.core.hints import retention_name
@@ -19,7 +14,7 @@ from kvlift.tiers.disk import DiskTier
 from kvlift.tiers.disk.files import DATA_FILE
 from tests.support.direct_store import DirectStore, context_of, keys_named
 
-CHUNKS, MAX_AGE = 24, 1000
+CHUNKS, MAX_AGE, NUM_STEPS = 24, 1000, 300
 
 
 class Chat(NamedTuple):
@@ -36,18 +31,11 @@ class Chat(NamedTuple):
         return context_of(self.salt, self.session_id)
 
 
-CHATS = st.builds(Chat, st.sampled_from("aab"), st.sampled_from(["x", "x", "y", None]), st.integers(0, 2))
-LEASES = st.sampled_from(["x", "turn"])
-
-
-class Tenants(RuleBasedStateMachine):
-    @initialize(eviction=st.sampled_from(["learned", "lru"]), share=st.sampled_from([0.5, 1.0]), has_disk=st.booleans())
-    def start(self, eviction, share, has_disk):
-        self.folder, real_now = Path(tempfile.mkdtemp()), clock.now
-        self.disk = DiskTier(self.folder, 320 * 1024) if has_disk else None
+class Tenants:
+    def __init__(self, folder, eviction, share):
+        self.folder = folder
+        self.disk = folder and DiskTier(folder, 320 * 1024)
         self.store = DirectStore(CHUNKS, self.disk, eviction, share, MAX_AGE)
-        self.clock = patch.object(clock, "now", lambda: real_now() + self.store.skipped_seconds)
-        self.clock.start()
         self.share, self.num_floods = share, 0
         self.saves = []
         self.users = defaultdict(set)
@@ -72,11 +60,10 @@ class Tenants(RuleBasedStateMachine):
         for key in chat.keys:
             self.users[key].add(chat.session_id)
 
-    @rule(chat=CHATS, ends=st.booleans())
     def start_a_request(self, chat, ends):
-        context, in_flight = chat.context(), {key for _, other, _ in self.saves for key in other.keys}
-        for key in set(chat.keys) - self.stored(chat.keys) - in_flight:
-            self.users[key].clear()
+        context = chat.context()
+        for key in set(chat.keys) - self.stored(chat.keys):
+            self.users[key] = {other.session_id for _, other, _ in self.saves if key in other.keys}
         self.note_use(chat)
         self.erased -= set(chat.keys)
         lease, _ = self.store.start_save(chat.keys, context)
@@ -84,14 +71,13 @@ class Tenants(RuleBasedStateMachine):
         if ends or len(self.saves) > 2:
             self.end_a_request(-1)
 
-    @precondition(lambda self: self.saves)
-    @rule(which=st.sampled_from([0, -1]))
     def end_a_request(self, which):
+        if not self.saves:
+            return
         lease, chat, context = self.saves.pop(which)
         self.note_use(chat)
         self.store.finish_save(lease, chat.keys, context)
 
-    @rule(chat=CHATS, lease_id=LEASES, seconds=st.sampled_from([100, 3000]))
     def retain(self, chat, lease_id, seconds):
         self.start_a_request(chat, ends=True)
         context = chat.context()
@@ -103,7 +89,6 @@ class Tenants(RuleBasedStateMachine):
         else:
             self.retained.pop(name, None)
 
-    @rule(chat=CHATS, lease_id=LEASES, action=st.sampled_from(["release", "invalidate", "invalidate"]))
     def end_a_lease_remotely(self, chat, lease_id, action):
         context, before = chat.context(), self.all_keys()
         name = retention_name(context, lease_id)
@@ -121,12 +106,10 @@ class Tenants(RuleBasedStateMachine):
             assert left <= self.store.hints.retentions.retained.keys()
         self.erased |= gone
 
-    @rule(chat=CHATS)
     def invalidate_by_key(self, chat):
         self.store.hint("invalidate", bytes(16), chat.context(), chat.keys)
         self.note_erased(set(chat.keys))
 
-    @rule(chat=CHATS)
     def prefetch(self, chat):
         was_stored = all(self.store.tiers(chat.keys))
         self.store.hint("prefetch", bytes(16), chat.context(), chat.keys)
@@ -134,14 +117,12 @@ class Tenants(RuleBasedStateMachine):
             self.store.settle()
             assert self.store.tiers(chat.keys) == [1] * 4
 
-    @rule(salt=st.sampled_from("ab"))
     def clear(self, salt):
         others = self.all_keys() - {key for topic in range(3) for key in Chat(salt, None, topic).keys}
         self.store.send(protocol.ClearRequest(None, [], [tenant_of(salt)]))
         assert self.all_keys() == others
         self.note_erased({key for topic in range(3) for key in Chat(salt, None, topic).keys})
 
-    @rule(seconds=st.sampled_from([200, 200, MAX_AGE]))
     def time_passes(self, seconds):
         before = self.all_keys()
         self.store.skipped_seconds += seconds
@@ -154,7 +135,6 @@ class Tenants(RuleBasedStateMachine):
             tenant_of(salt) + name for name, (salt, _, _) in self.retained.items()
         }
 
-    @rule()
     def flood(self):
         index = self.store.index
         for _ in range(4):
@@ -168,14 +148,12 @@ class Tenants(RuleBasedStateMachine):
             assert not is_over_share or protected <= index.keys.keys()
             self.store.settle()
 
-    @invariant()
     def retained_chunks_are_in_ram_and_take_at_most_half(self):
         self.store.settle()
         for _, keys, _ in self.retained.values():
             assert keys <= self.store.index.keys.keys()
         assert len(self.store.hints.retentions.retained) == self.store.hints.retentions.num_pages <= CHUNKS // 2
 
-    @invariant()
     def erased_chunks_stay_gone_and_leave_no_bytes(self):
         assert not self.erased & self.all_keys()
         if self.erased and not self.saves:
@@ -184,7 +162,6 @@ class Tenants(RuleBasedStateMachine):
             memory = self.store.arena[:] + ((self.folder / DATA_FILE).read_bytes() if self.disk else b"")
             assert not [key for key in self.erased if key[16:] in memory]
 
-    @invariant()
     def each_tier_orders_and_counts_all_its_chunks(self):
         index = self.store.index
         assert sorted(index.victims()) == sorted(index.keys)
@@ -194,16 +171,34 @@ class Tenants(RuleBasedStateMachine):
             assert sorted(self.disk._catalog.order.victims()) == sorted(self.disk.keys)
             assert self.disk.shares.pages == Counter(self.disk.describe(key).tenant for key in self.disk.keys)
 
-    def teardown(self):
-        if not hasattr(self, "clock"):
-            return
-        self.store.skipped_seconds += 3600
-        self.store.settle()
-        self.clock.stop()
-        shutil.rmtree(self.folder)
-        retentions = self.store.hints.retentions
-        assert (retentions.by_name, retentions.retained, retentions.num_pages) == ({}, {}, 0)
 
+@pytest.mark.parametrize("has_disk", [False, True])
+@pytest.mark.parametrize(("eviction", "share"), [("learned", 0.5), ("learned", 1.0), ("lru", 0.5), ("lru", 1.0)])
+def test_any_order_of_calls_keeps_the_rules(tmp_path, monkeypatch, eviction, share, has_disk):
+    tenants, real_now = Tenants(tmp_path if has_disk else None, eviction, share), clock.now
+    monkeypatch.setattr(clock, "now", lambda: real_now() + tenants.store.skipped_seconds)
+    chance = random.Random(f"{eviction} {share} {has_disk}")
+    pick = chance.choice
+    for _ in range(NUM_STEPS):
+        chat, lease_id = Chat(pick("aab"), pick(["x", "x", "y", None]), chance.randrange(3)), pick(["x", "y", "turn"])
+        weighted_calls = [
+            (6, tenants.start_a_request, chat, pick([True, True, False])),
+            (4, tenants.end_a_request, pick([0, -1])),
+            (3, tenants.retain, chat, lease_id, pick([100, 3000])),
+            (2, tenants.end_a_lease_remotely, chat, lease_id, "release"),
+            (6, tenants.end_a_lease_remotely, chat, pick([chat.session_id or "x", lease_id]), "invalidate"),
+            (1, tenants.invalidate_by_key, chat),
+            (2, tenants.prefetch, chat),
+            (0.5, tenants.clear, chat.salt),
+            (1, tenants.time_passes, pick([200, 200, MAX_AGE])),
+            (1, tenants.flood),
+        ]
+        ((_, call, *arguments),) = chance.choices(weighted_calls, [weight for weight, *_ in weighted_calls])
+        call(*arguments)
+        tenants.retained_chunks_are_in_ram_and_take_at_most_half()
+        tenants.erased_chunks_stay_gone_and_leave_no_bytes()
+        tenants.each_tier_orders_and_counts_all_its_chunks()
 
-TestTenants = Tenants.TestCase
-TestTenants.settings = settings(max_examples=40, stateful_step_count=40, phases=[Phase.generate])
+    tenants.time_passes(3600)
+    retentions = tenants.store.hints.retentions
+    assert (retentions.by_name, retentions.retained, retentions.num_pages) == ({}, {}, 0)
