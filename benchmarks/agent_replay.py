@@ -24,9 +24,9 @@ class HintPlan:
     token. Only the prefetch looks ahead: it stands for a tool that shows its progress, or a person who starts to type.
     """
 
-    actions: tuple[str, ...] = ()
-    retain_seconds: float = 0.0
-    notice_seconds: float = 0.0
+    actions: tuple[str, ...]
+    retain_seconds: float
+    notice_seconds: float
     """A wait of over twice this long is known to be ending so long before it does."""
 
 

@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, fields
 from importlib import import_module
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.agent_workload import WorkloadShape, mean_live_tokens
 from benchmarks.engine_vllm import LLAMA_8B, POOL_BYTES
@@ -41,7 +42,7 @@ SHAPES = {
 }
 DEFAULTS = {
     "gpu": {"pool_size": POOL_BYTES, "host_size": 64 * GIB, "warm_up_seconds": 60.0, "seconds": 120.0},
-    "cpu": {"pool_size": 8 * MIB, "host_size": 16 * MIB, "warm_up_seconds": 5.0, "seconds": 15.0},
+    "cpu": {"pool_size": 8 * MIB, "host_size": 16 * MIB, "warm_up_seconds": 3.0, "seconds": 9.0},
 }
 ENGINE_OPTIONS = {
     "gpu": {"gpu_memory_utilization": 0.05},
@@ -68,6 +69,20 @@ RETAIN_THINK_TIMES = 15
 """Nine in ten waits are shorter than so many medians."""
 
 
+class Run(NamedTuple):
+    seed: int
+    contender: str
+    eviction: str | None = None
+    hints: tuple[str, ...] = ()
+
+
+def parse_hints(text):
+    actions = tuple(text.split("+"))
+    if not set(actions) <= set(HINTS):
+        raise argparse.ArgumentTypeError(f"join some of {', '.join(HINTS)} with +")
+    return actions
+
+
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -81,7 +96,12 @@ def parse_arguments():
     add("--eviction", nargs="+", choices=["learned", "lru"], default=["learned"], help="kvlift runs once with each")
     add("--kv-ratio", type=float, default=3.0, help="the open conversations' KV over the pool, which sets --users")
     add("--users", type=int)
-    add("--hints", nargs="+", choices=HINTS, help="by default all, less prefetch without a disk")
+    add(
+        "--hints",
+        nargs="+",
+        type=parse_hints,
+        help="a run for each set, such as retain+release; by default all that apply",
+    )
     add("--retain-seconds", type=float, help=f"by default {RETAIN_THINK_TIMES} times --think-seconds")
     add("--notice-seconds", type=float, help="how early a prefetch comes; by default --think-seconds")
     add("--warm-up-seconds", type=float)
@@ -103,7 +123,7 @@ def fill_in_defaults(args):
     if args.contenders is None:
         args.contenders = [name for name in CONTENDERS if args.scale == "gpu" or name not in PEERS]
     if args.hints is None:
-        args.hints = [name for name in HINTS if args.disk_size or name != "prefetch"]
+        args.hints = [tuple(name for name in HINTS if args.disk_size or name != "prefetch")]
     if args.retain_seconds is None:
         args.retain_seconds = RETAIN_THINK_TIMES * args.think_seconds
     if args.notice_seconds is None:
@@ -124,18 +144,18 @@ def pool_tokens(args):
     return args.pool_size // (values_per_token * bytes_per_value)
 
 
-def connector_config(args, contender, eviction, folder):
-    if contender in PEERS:
-        class_name, options = PEERS[contender]
+def connector_config(args, run, folder):
+    if run.contender in PEERS:
+        class_name, options = PEERS[run.contender]
         extra_config = {"cpu_bytes_to_use": args.host_size, **options}
         return {"kv_connector": class_name, "kv_role": "kv_both", "kv_connector_extra_config": extra_config}
-    settings = {"host_size": args.host_size, "eviction": eviction}
+    settings = {"host_size": args.host_size, "eviction": run.eviction}
     if args.disk_size:
         settings |= {"disk_path": str(folder / "disk"), "disk_size": args.disk_size}
     return transfer_config(**settings)
 
 
-def start_engine(args, contender, eviction, folder):
+def start_engine(args, run, folder):
     from vllm import AsyncEngineArgs
     from vllm.config import KVTransferConfig
     from vllm.v1.engine.async_llm import AsyncLLM
@@ -144,8 +164,8 @@ def start_engine(args, contender, eviction, folder):
     model_folder.mkdir()
     (model_folder / "config.json").write_text(json.dumps(MODELS[args.scale]))
     connector = None
-    if contender != "none":
-        connector = KVTransferConfig(**connector_config(args, contender, eviction, folder))
+    if run.contender != "none":
+        connector = KVTransferConfig(**connector_config(args, run, folder))
     config = AsyncEngineArgs(
         model=str(model_folder),
         dtype=MODELS[args.scale]["dtype"],
@@ -166,41 +186,46 @@ def start_engine(args, contender, eviction, folder):
     return AsyncLLM.from_vllm_config(config)
 
 
-def run_contender(args, contender, eviction, seed):
+def measure(args, run):
     """Call it in a new process, since vLLM's metrics are global."""
     from benchmarks.agent_replay import AgentReplay, HintPlan
 
-    hints = HintPlan()
-    if contender == "kvlift-hints":
-        hints = HintPlan(tuple(args.hints), args.retain_seconds, args.notice_seconds)
+    hints = HintPlan(run.hints, args.retain_seconds, args.notice_seconds)
 
     async def replay(engine):
         try:
             await engine.collective_rpc("randomise")
             player = AgentReplay(engine, hints)
-            return await player.run(shape_of(args), seed, args.users, args.warm_up_seconds, args.seconds)
+            return await player.run(shape_of(args), run.seed, args.users, args.warm_up_seconds, args.seconds)
         finally:
             engine.shutdown()
 
     with tempfile.TemporaryDirectory() as folder:
-        report = asyncio.run(replay(start_engine(args, contender, eviction, Path(folder))))
-    return {"contender": contender, "eviction": eviction, "seed": seed} | report
+        report = asyncio.run(replay(start_engine(args, run, Path(folder))))
+    return run._asdict() | report
 
 
-def runs_of(args):
-    """Each run's contender, eviction policy and seed. Every other seed goes backwards, so that drift favours none."""
-    variants = []
+def runs_of(args, seed):
     for contender in args.contenders:
-        policies = args.eviction if contender.startswith("kvlift") else [None]
-        variants += [(contender, eviction) for eviction in policies]
-    for seed in args.seeds:
-        for contender, eviction in variants:
-            yield contender, eviction, seed
-        variants.reverse()
+        if contender == "kvlift":
+            yield from (Run(seed, contender, eviction) for eviction in args.eviction)
+        elif contender == "kvlift-hints":
+            yield from (Run(seed, contender, eviction, hints) for eviction in args.eviction for hints in args.hints)
+        else:
+            yield Run(seed, contender)
+
+
+def all_runs(args):
+    """Every other seed's go backwards, so that a machine's drift favours no contender."""
+    for number, seed in enumerate(args.seeds):
+        runs = list(runs_of(args, seed))
+        if number % 2:
+            runs.reverse()
+        yield from runs
 
 
 def describe(result, args):
-    title = " ".join(filter(None, [result["contender"], result["eviction"]]))
+    title = " ".join(filter(None, [result["contender"], result["eviction"], "+".join(result["hints"])]))
     tiers = ", ".join(f"{tier} {ratio:.1%}" for tier, ratio in result["hit_ratio_by_tier"].items())
     return (
         f"{title}, seed {result['seed']}: {result['requests']} requests, "
@@ -226,9 +251,9 @@ def main():
         context = multiprocessing.get_context("fork")
     print(f"{args.users} users, and a pool of {pool_tokens(args)} tokens", flush=True)
     results = []
-    for run in runs_of(args):
+    for run in all_runs(args):
         with ProcessPoolExecutor(1, context) as process:
-            results.append(process.submit(run_contender, args, *run).result())
+            results.append(process.submit(measure, args, run).result())
         print(describe(results[-1], args), flush=True)
         if args.json:
             args.json.write_text(json.dumps({"flags": vars(args), "results": results}, indent=1, default=str))
