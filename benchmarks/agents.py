@@ -1,8 +1,8 @@
 """Coding agents on real vLLM: hit ratio, first-token time, time between tokens, and tokens a second.
 
 A fixed number of users each keep a conversation open, whose KV is together three times the engine's pool. Each
-contender gets a fresh engine and the same conversations, and is measured for the same time, so a faster one gets further
-into them. The weights are random. Usage: python -m benchmarks.agents [--scale cpu] [--contenders NAME ...]
+contender gets a fresh engine and the same conversations, and is measured for the same time, so a faster one gets
+further into them. The weights are random. Usage: python -m benchmarks.agents [--scale cpu] [--contenders NAME ...]
 """
 
 import argparse
