@@ -1,5 +1,6 @@
 """python -m tests.soak SECONDS, inside tests/real_mooncake/isolated. The logs are left in build/soak."""
 
+import os
 import shutil
 import signal
 import sys
@@ -12,7 +13,7 @@ if __name__ == "__main__":
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     shutil.rmtree(logs := Path("build/soak").absolute(), ignore_errors=True)
     logs.mkdir(parents=True)
-    verdict = soak(float(sys.argv[1]), logs)
+    verdict = soak(float(sys.argv[1]), logs, is_encrypted=bool(os.environ.get("SOAK_ENCRYPTED")))
     for check, (ok, text) in verdict.items():
         print(f"{'ok' if ok else 'FAILED':6}  {check:11}  {text}")
     sys.exit(not all(finding.ok for finding in verdict.values()))

@@ -13,24 +13,30 @@ from functools import partial
 import numpy as np
 
 import kvlift
+from kvlift.client import StoreDown
 from kvlift.client.launch import NamedStore
 from kvlift.client.nonblocking import NonBlockingClient
 from kvlift.config import Settings
 from kvlift.core import keys
-from kvlift.core.context import NO_REQUEST
+from kvlift.core.context import NO_REQUEST, RequestContext
 from kvlift.core.groups import KVGroupSpec
+from kvlift.core.hints import PROTOCOL_VERSION, parse_hints
+from kvlift.core.tenants import session_of, tenant_of
 from kvlift.engines.sglang.linker_scheduler import ChunksToSave, LinkerScheduler
 from kvlift.engines.vllm.job_runner import JobRunner
 from kvlift.scheduler.scheduler import OffloadScheduler
+from kvlift.scheduler.store_watcher import StoreWatcher
 from kvlift.units import KIB
 from kvlift.worker import OffloadWorker
 from kvlift.worker.shards import engine_shard
+from tests.soak.router import Router, describer
 from tests.soak.slate import CALLS
-from tests.soak.truth import BLOCK, CHUNK, LONGEST, Pages, prompt
+from tests.soak.truth import BLOCK, CHUNK, LONGEST, Pages, next_turn
 from tests.support.kv import AXES
 
 M_MMAP_THRESHOLD = -3
 EACH, BLOCKS, WINDOW = CHUNK // BLOCK, LONGEST // BLOCK, 128
+LONGEST_RETAIN_SECONDS = 4
 SPEC = KVGroupSpec(CHUNK, BLOCK, None)
 GROUPS = {
     "full": partial(kvlift.Group, axes=AXES),
@@ -74,7 +80,9 @@ class Library:
             with self.slate.timing("flush"):
                 self.cache.flush()
         elif busy:
-            self._serve(prompt(self.rng), abort=luck > 0.85)
+            turn = next_turn(self.rng)
+            self._serve(turn.tokens, turn.salt, abort=luck > 0.85)
+            self._hint(turn)
         return bool(self.cache) and not busy
 
     def close(self):
@@ -83,45 +91,75 @@ class Library:
                 self.cache.close()
         self.cache = None
 
-    def _serve(self, tokens, abort):
+    def _hint(self, turn):
+        retain = partial(self.cache.retain, seconds=self.rng.uniform(0.1, LONGEST_RETAIN_SECONDS))
+        hints = [None, retain, self.cache.release, self.cache.prefetch, self.cache.invalidate]
+        (hint,) = self.rng.choices(hints, weights=[84, 5, 5, 5, 1])
+        if hint == self.cache.prefetch:
+            turn = next_turn(self.rng)
+        if hint:
+            with self.slate.timing("hint"):
+                hint(turn.tokens, salt=turn.salt)
+            self.slate.hints += 1
+
+    def _serve(self, tokens, salt, abort):
         tokens = tokens[: len(tokens) // BLOCK * BLOCK]
         table = self.rng.sample(range(2 * BLOCKS), len(tokens) // BLOCK)
         tables = dict.fromkeys(self.pages, table)
         if abort or self.rng.random() < 0.5:
             with self.slate.timing("lookup"):
-                self.cache.lookup(tokens)
+                self.cache.lookup(tokens, salt)
         if abort:
             self.slate.aborts += 1
             return
         for pages in self.pages.values():
             pages.spoil(table)
         with self.slate.timing("load"):
-            loaded = self.cache.load(tokens, tables).result()
+            loaded = self.cache.load(tokens, tables, salt).result()
         self.slate.count(loaded.by_tier)
         for name, pages in self.pages.items():
             reach = {"full": loaded.tokens, "window": WINDOW, "state": BLOCK}[name]
-            pages.check("", tokens, table, range(max(0, loaded.tokens - reach) // BLOCK, loaded.tokens // BLOCK))
-            pages.compute("", tokens, table, range(len(table)))
+            pages.check(salt, tokens, table, range(max(0, loaded.tokens - reach) // BLOCK, loaded.tokens // BLOCK))
+            pages.compute(salt, tokens, table, range(len(table)))
         with self.slate.timing("save"):
-            self.cache.save(tokens, tables).result()
+            self.cache.save(tokens, tables, salt).result()
 
 
 class Request:
     may_load = True
-    context = NO_REQUEST
 
-    def __init__(self, name, tokens):
-        self.name, self.tokens, self.num_prompt_tokens, self.max_save_tokens = name, tokens, len(tokens), len(tokens)
+    def __init__(self, name, turn, chunk_seconds, announcer):
+        self.name = name
+        self.tokens = turn.tokens
+        self.salt = turn.salt
+        self.num_prompt_tokens = self.max_save_tokens = len(turn.tokens)
+        tenant = tenant_of(turn.salt)
+        self.context = RequestContext.for_request(name, tenant, session_of(tenant, turn.session_id), chunk_seconds)
         self.phase, self.table, self.computed, self.weights, self.tiers = "waiting", [], 0, "", {}
+        self._announcer = announcer
+        self._digests = []
 
     def digests(self, epoch):
-        return keys.token_digests(self.tokens.tobytes(), CHUNK, epoch)
+        self._digests = [*keys.token_digests(self.tokens.tobytes(), CHUNK, f"{epoch} {self.salt}")]
+        return iter(self._digests)
 
-    def on_saved(self, *_):
-        pass
+    def on_saved(self, group_id, chunks, _):
+        self._announcer.track(group_id, chunks, self._digests, describer(self._digests, self.context.tenant))
 
     def on_closed(self):
-        pass
+        self._announcer.track_prefix(self._digests, describer(self._digests, self.context.tenant))
+
+
+def hint_envelope(rng, session_id):
+    """What a client of vLLM's HTTP API sends as `kv_hints`."""
+    actions = []
+    for action, share in {"retain": 0.15, "release": 0.08, "prefetch": 0.1, "invalidate": 0.03}.items():
+        if rng.random() < share:
+            payload = {"lease_id": rng.choice([session_id, "tool"]), "ttl_s": rng.uniform(0.1, LONGEST_RETAIN_SECONDS)}
+            actions.append(
+                {"action_id": action, "action_type": f"cpu.{action}", "action_version": "1", "payload": payload}
+            )
+    return {"protocol_version": PROTOCOL_VERSION, "actions": actions}
 
 
 class Scheduler:
@@ -140,6 +178,10 @@ class Scheduler:
         ]
         self.client = NonBlockingClient(store)
         self.scheduler = OffloadScheduler([SPEC], shards, 2, self.client, self)
+        self.store = store
+        spaces = [shard.space for shard in shards]
+        self.watcher = StoreWatcher(store, [SPEC], [spaces])
+        self.router = Router(spaces)
         self.free, self.uses = [*range(4 * BLOCKS)], Counter()
         self.requests, self.jobs, self.arrived, self.failed = {}, {}, Counter(), set()
 
@@ -156,15 +198,15 @@ class Scheduler:
         with self.slate.timing("engine step"):
             self.client.poll()
             if busy and len(self.requests) < 4 and self.rng.random() < 0.3:
-                request = Request(os.urandom(8).hex(), prompt(self.rng))
-                self.requests[request.name] = request
-                self.scheduler.add_request(request.name, request, request.num_prompt_tokens - 1)
+                self._add_request()
             if busy and self.rng.random() < 0.003:
                 self.weights = os.urandom(8).hex()
                 self.scheduler.reset(self.weights)
+                self.watcher.announcer.forget_all()
                 self.slate.resets += 1
             for request in [*self.requests.values()]:
                 self._schedule(request)
+            self._publish_events()
         orders = self.scheduler.take_jobs(step_is_empty=not self.requests)
         self.jobs |= {job.job_id: [time.monotonic(), len(self.ranks)] for job in (*orders.loads, orders.save) if job}
         self.slate.began[CALLS.index("engine job")] = min((began for began, _ in self.jobs.values()), default=0)
@@ -177,12 +219,37 @@ class Scheduler:
                 self._collect(rank)
         self.scheduler.metrics.take()
         self.slate.held = len(self.uses)
+        if self.slate.must_compare and not self.watcher.is_busy:
+            self._compare_router()
         return not (busy or self.requests or self.scheduler.has_jobs)
 
     def close(self):
         self.client.close()
+        self.watcher.close()
         for rank in self.ranks:
             rank.close()
+
+    def _add_request(self):
+        turn = next_turn(self.rng)
+        # An engine that computes fast has the store pass over a slow bucket.
+        chunk_seconds = self.rng.choice([0.0, 0.002, 0.1])
+        request = Request(os.urandom(8).hex(), turn, chunk_seconds, self.watcher.announcer)
+        hints = parse_hints(hint_envelope(self.rng, turn.session_id), request.context)
+        self.slate.hints += len(hints.on_arrival) + len(hints.retain_seconds)
+        self.requests[request.name] = request
+        self.scheduler.add_request(request.name, request, request.num_prompt_tokens - 1, hints)
+
+    def _publish_events(self):
+        for announcement in self.watcher.take_announcements():
+            self.slate.events += 1
+            for broken_rule in self.router.apply(announcement):
+                self.slate.wrong_events += 1
+                print(f"a chunk was {broken_rule}")
+
+    def _compare_router(self):
+        with suppress(StoreDown):
+            self.slate.outdated_chunks = self.router.count_outdated(self.store)
+            self.slate.must_compare = bool(self.slate.outdated_chunks)
 
     def _schedule(self, request):
         luck = self.rng.random()
@@ -200,7 +267,7 @@ class Scheduler:
             request.weights = request.weights if start else self.weights
             for pages in self.pages:
                 which = range(start // BLOCK, request.computed // BLOCK)
-                pages.compute(request.weights, request.tokens, request.table, which)
+                pages.compute((request.weights, request.salt), request.tokens, request.table, which)
             self.scheduler.on_step(request.name, start, request.computed, lambda: [request.table])
         elif request.phase == "running":
             self._finish(request)
@@ -235,8 +302,9 @@ class Scheduler:
         del self.arrived[request.name]
         if whole := request.name not in self.failed:
             self.slate.count(request.tiers)
+            which = range(request.computed // BLOCK)
             for pages in self.pages:
-                pages.check(request.weights, request.tokens, request.table, range(request.computed // BLOCK))
+                pages.check((request.weights, request.salt), request.tokens, request.table, which)
         self.failed.discard(request.name)
         if request.phase == "aborted":
             self.release(self.requests.pop(request.name).table)
@@ -277,15 +345,19 @@ class Claimant:
             self._serve(*self.hit)
             self.hit = None
         if busy:
-            tokens = prompt(self.rng)
-            digests = [*keys.token_digests(tokens.tobytes(), CHUNK, None)]
+            tokens, salt, _ = next_turn(self.rng)
+            digests = [*keys.token_digests(tokens.tobytes(), CHUNK, salt)]
+            # The tenant of some chunks isn't known, as of those that an earlier release has stored.
+            context = RequestContext.for_request("", tenant_of(salt)) if salt else NO_REQUEST
             with self.slate.timing("claim"):
-                lengths, _ = self.linker.lookup(os.urandom(8).hex(), digests)
+                lengths, _ = self.linker.lookup(os.urandom(8).hex(), digests, context)
             if self.rng.random() < 0.15:
                 self.slate.aborts += 1
             else:
                 self.hit = (
                     tokens,
+                    salt,
+                    context,
                     digests,
                     lengths and self.linker.accept(digests[lengths[-1] - 1], lengths[-1] * CHUNK),
                 )
@@ -296,15 +368,15 @@ class Claimant:
         self.linker.close()
         self.worker.close()
 
-    def _serve(self, tokens, digests, hit):
+    def _serve(self, tokens, salt, context, digests, hit):
         table = np.array(self.rng.sample(range(BLOCKS), len(digests) * EACH))
         self.pages.spoil(table)
         if hit:
             with self.slate.timing("claim"):
                 assert self.linker.load([hit], [{0: table}], None).result().tokens
             self.slate.count(hit.tokens_by_tier)
-            self.pages.check("", tokens, table, range(hit.num_chunks * EACH))
-        self.pages.compute("", tokens, table, range(len(table)))
+            self.pages.check(salt, tokens, table, range(hit.num_chunks * EACH))
+        self.pages.compute(salt, tokens, table, range(len(table)))
         with self.slate.timing("engine job"):
-            self.linker.save(lambda: {0: ChunksToSave(digests, table)}, len(digests))
+            self.linker.save(lambda: {0: ChunksToSave(digests, table)}, len(digests), context)
             self.linker.pop_save()

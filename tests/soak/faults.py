@@ -15,12 +15,16 @@ from typing import NamedTuple
 
 import psutil
 
+from kvlift.core.places import PAGE
 from kvlift.tiers.disk.files import DATA_FILE, INDEX_FILE
 from kvlift.units import KIB
 from tests.soak import erasures
+from tests.soak.bucket import QUOTA
 from tests.soak.rig import DISK, MAX_AGE_SECONDS, START_SECONDS
 from tests.soak.slate import GRACE_SECONDS
+from tests.soak.truth import SALTS
 from tests.support.drives import fill
+from tests.support.kv import MARK
 from tests.support.waiting import eventually
 
 FILL_SECONDS = 30
@@ -131,26 +135,135 @@ def fill_drive(rig, seconds):
 
 def clean_tmpdir(rig, seconds):
     shutil.rmtree(rig.tmpdir, ignore_errors=True)
-    eventually(lambda: rig.store.survey() and rig.expiring.survey(), START_SECONDS)
+    eventually(lambda: all(store.survey() for store in rig.stores.values()), START_SECONDS)
 
 
 def step_clock(rig, seconds):
     """What is saved before the step, and after it, must expire on time."""
-    planted = rig.erasures.plant(rig.expiring)
+    secrets = [rig.expiring.secrets.plant()]
     rig.step_clock(step := random.choice([-86400, -3600, -60, 3600]))
-    planted &= rig.erasures.plant(rig.expiring)
+    secrets.append(rig.expiring.secrets.plant())
+    if not all(secrets) or not erasures.places_on_host(rig.expiring, secrets[-1]):
+        return False
     time.sleep(MAX_AGE_SECONDS + GRACE_SECONDS)
-    return rig.erasures.check(rig.expiring, f"max_age and a step of {step} s") and planted
+    return all(rig.erasures.check(rig.expiring, secret, f"max_age and a step of {step} s") for secret in secrets)
+
+
+def clear_and_check(rig, secret, *flags):
+    """If a shared tier is down, the command says so, and the store goes on trying."""
+    process = rig.store.process
+    emptied = erasures.clear(rig.store, *flags)
+    if not emptied or rig.store.process is not process:
+        return False
+    bucket_seconds = 0 if emptied == "all" else erasures.RETRY_SECONDS
+    return rig.erasures.check(rig.store, secret, " ".join(["clear", *flags]), bucket_seconds=bucket_seconds)
 
 
 def clear(rig, seconds):
-    planted, other = rig.erasures.plant(rig.store), random.choice(["dense", "hybrid", "engine", "linker", None])
-    if other:
-        erasures.clear(rig.store, other)
-    model = other and erasures.MODEL
-    return (
-        erasures.clear(rig.store, model) and rig.erasures.check(rig.store, f"a clear of {model or 'all'}") and planted
-    )
+    secret = rig.store.secrets.plant()
+    if not secret or not erasures.places_on_host(rig.store, secret):
+        return False
+    # What is left of all earlier secrets must go too.
+    secret = secret._replace(mark=MARK)
+    other = random.choice(["dense", "hybrid", "engine", "linker", None])
+    if not other:
+        return clear_and_check(rig, secret)
+    erasures.clear(rig.store, f"--model={other}")
+    return clear_and_check(rig, secret, f"--model={erasures.MODEL}")
+
+
+def erase_tenant(rig, seconds):
+    store = rig.store
+    process = store.process
+    retained_until = time.monotonic() + erasures.RETAIN_SECONDS
+    written_before = rig.object_gauge("written_bytes")
+
+    def may_be_evicted():
+        """The oldest objects go first, so most of the quota must have been written since."""
+        written = rig.object_gauge("written_bytes")
+        return written is None or written - written_before > 2 * QUOTA // 3
+
+    # Not even a retention keeps a tenant's KV.
+    bystander, secret = secrets = [store.secrets.plant(retains=True) for _ in range(2)]
+    try:
+        if written_before is None or not all(each and erasures.wait_for_object(store, each) for each in secrets):
+            return False
+        if not clear_and_check(rig, secret, f"--salt={secret.salt}"):
+            return False
+        losses = erasures.places_that_lost(store, bystander, may_be_evicted)
+        if losses is None or store.process is not process or time.monotonic() > retained_until:
+            return False
+        rig.erasures.bystanders += 1
+        rig.erasures.losses += losses
+        return True
+    finally:
+        for each in filter(None, secrets):
+            store.secrets.cache.release(erasures.TOKENS, each.salt)
+
+
+def erase_busy_tenant(rig, seconds):
+    """One whose loads and saves are under way, through either host."""
+    store = random.choice([rig.store, rig.remote])
+    return bool(erasures.clear(store, f"--salt={random.choice([*filter(None, SALTS)])}"))
+
+
+def invalidate(rig, seconds):
+    process = rig.store.process
+    # Its front is not one that a clear meanwhile would search for.
+    secret = rig.store.secrets.plant(front=MARK.lower())
+    if not secret:
+        return False
+    # Otherwise its writes may still be under way.
+    if random.random() < 0.5:
+        erasures.wait_for_object(rig.store, secret)
+    cache = rig.store.secrets.cache
+    if not cache.invalidate(erasures.TOKENS, secret.salt):
+        return False
+    cache.flush()
+    if rig.store.process is not process:
+        return False
+    return rig.erasures.check(rig.store, secret, "an invalidation", erasures.RETRY_SECONDS, erasures.RETRY_SECONDS)
+
+
+def throttle_s3(rig, seconds):
+    """Some or all requests get a 503, and others are slow or lose their connections."""
+    share = random.choice([0.1, 0.5, 1])
+
+    def fault(_method, _path):
+        if random.random() < share:
+            return 503
+        time.sleep(random.expovariate(20))
+        return None
+
+    proxy = rig.bucket.proxy
+    proxy.fault = fault
+    time.sleep(seconds)
+    proxy.close_connections()
+    proxy.fault = lambda _method, _path: None
+
+
+def damage_objects(rig, seconds):
+    """Flip a bit in some of the newest, cut some short, within a page or at its end, and delete some."""
+    objects = rig.bucket.objects
+    chunks = sorted(rig.bucket.chunks(), key=lambda chunk: chunk.written_at)
+    # To write a secret's object back might undo its erasure.
+    names = [chunk.name for chunk in chunks if chunk.size > PAGE and rig.store.secrets.space not in chunk.name]
+    if len(names) < 100:
+        return False
+    for number, name in enumerate(random.sample(names[-100:], 32)):
+        with suppress(FileNotFoundError):
+            content = bytearray(objects.read(name))
+            match number % 4:
+                case 0:
+                    content[random.randrange(len(content))] ^= 1 << random.randrange(8)
+                    objects.write(name, bytes(content))
+                case 1:
+                    objects.write(name, bytes(content[: random.randrange(len(content))]))
+                case 2:
+                    objects.write(name, bytes(content[:-PAGE]))
+                case 3:
+                    objects.delete(name)
+    return True
 
 
 FAULTS = {
@@ -171,5 +284,11 @@ FAULTS = {
     "TMPDIR cleaned": Fault("tmpdir", clean_tmpdir),
     "clock stepped": Fault("clock", step_clock),
     "disk damaged": Fault("disk", damage_disk),
+    "S3 frozen": Fault("s3", lambda rig, seconds: freeze(rig.bucket.server.process, seconds)),
+    "S3 throttled": Fault("s3", throttle_s3),
+    "objects damaged": Fault("objects", damage_objects),
     "cache cleared": Fault("cache", clear),
+    "tenant erased": Fault("cache", erase_tenant),
+    "busy tenant erased": Fault("tenant", erase_busy_tenant),
+    "prefix invalidated": Fault("prefix", invalidate),
 }

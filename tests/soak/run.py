@@ -14,9 +14,12 @@ from typing import NamedTuple
 import psutil
 
 from kvlift.units import MIB, format_size
+from tests.real_fleet.servers import SECRET as S3_SECRET
+from tests.soak.bucket import QUOTA
 from tests.soak.faults import FAULTS
 from tests.soak.rig import START_SECONDS, Rig
 from tests.soak.slate import CALLS, DEADLINES, TIERS
+from tests.soak.truth import SALTS
 from tests.support.kv import alive
 
 TICK_SECONDS = 0.1
@@ -26,8 +29,11 @@ LAST_STORE_FROM = 0.4
 """The share of the run after which the store is only frozen, so that its leaks have time to add up."""
 MOST_GROWTH, MOST_WHILE_WARMING, WARM_SECONDS = 4 * MIB, 16 * MIB, 300
 """In a short run, a client may meet its first long prompt late."""
+QUOTA_TOLERANCE = 0.25
 # What kvlift says after an exception that it didn't expect. The soak damages nothing that could excuse one.
 SURPRISES = ("Traceback", "kvlift could not load", "kvlift dropped a save")
+SECRETS = (S3_SECRET, "tenant-", *filter(None, SALTS))
+"""No log may have a credential or a salt."""
 
 
 class Finding(NamedTuple):
@@ -35,9 +41,9 @@ class Finding(NamedTuple):
     text: str
 
 
-def soak(seconds, logs, faults=FAULTS, patience=120):
+def soak(seconds, logs, faults=FAULTS, patience=120, is_encrypted=False):
     """The verdict, by check. Hits must be back, and then all at rest, within `patience` seconds each."""
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder, closing(Rig(Path(folder), logs)) as rig:
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, closing(Rig(Path(folder), logs, is_encrypted)) as rig:
         return _Run(rig, seconds, faults, patience).verdict()
 
 
@@ -57,13 +63,21 @@ class _Run:
         before = self._handles()
         rig.pause(False)
         self._inject()
+        print(f"{self.elapsed:6.0f} s  the last fault has ended", flush=True)
         findings = {"hits": self._recovery(), "memory": self._growth()}
+        self._until(self._bucket_is_full, self.patience, tick_seconds=1)
         rig.pause(True)
         deadline = time.monotonic() + self.patience
         self._until(lambda: all(slate.idle for slate in rig.slates), self.patience)
+        for client in self._schedulers():
+            client.slate.must_compare = True
+        findings["events"] = self._at_rest(self._events, deadline)
         findings["leases"] = self._at_rest(self._leases, deadline)
+        findings["tables"] = self._at_rest(self._tables, deadline)
+        findings["quota"] = self._quota()
         findings["descriptors"] = self._at_rest(lambda: self._descriptors(before), deadline)
         findings["erasures"] = self._erasures()
+        findings["bystanders"] = self._bystanders()
         findings["exits"] = self._exits()
         return {"bytes": self._bytes(), "deadlines": self._deadlines(), **findings, "faults": self._faults()}
 
@@ -104,15 +118,17 @@ class _Run:
             self.crashes.append(f"{name}: {error!r}")
         elif outcome.result() is not False:
             self.injected[name] += 1
+        else:
+            print(f"{self.elapsed:6.0f} s  ({name} is dealt again)", flush=True)
 
     @property
     def elapsed(self):
         return time.monotonic() - self.started
 
-    def _until(self, condition, seconds):
+    def _until(self, condition, seconds, tick_seconds=TICK_SECONDS):
         deadline = time.monotonic() + seconds
         while not (met := condition()) and time.monotonic() < deadline:
-            time.sleep(TICK_SECONDS)
+            time.sleep(tick_seconds)
             if time.monotonic() > self.sampled + min(5, self.seconds / 40):
                 self.sampled = time.monotonic()
                 for process in self.rig.survivors.values():
@@ -123,8 +139,11 @@ class _Run:
         return met
 
     def _at_rest(self, check, deadline):
-        self._until(lambda: check().ok, deadline - time.monotonic())
-        return check()
+        finding = check()
+        while not finding.ok and time.monotonic() < deadline:
+            time.sleep(TICK_SECONDS)
+            finding = check()
+        return finding
 
     def _tokens(self):
         return Counter({tier: sum(own.tokens[n] for own in self.rig.slates) for n, tier in enumerate(TIERS)})
@@ -168,12 +187,57 @@ class _Run:
         }
         return Finding(not any(left.values()), ", ".join(f"{count} {what}" for what, count in left.items()))
 
+    def _schedulers(self):
+        return [client for name, client in self.rig.clients.items() if "scheduler" in name]
+
+    def _events(self):
+        events = self._total("events")
+        wrong = self._total("wrong_events")
+        text = f"{wrong} of {events:,} broke the routers' rules"
+        differing = [client.name for client in self._schedulers() if client.slate.must_compare]
+        if differing:
+            outdated = self._total("outdated_chunks")
+            return Finding(False, f"{text}; {outdated} chunks outdated, and no agreement for {' or '.join(differing)}")
+        return Finding(events > 0 and not wrong, f"{text}; at rest the routers agree with the store")
+
+    def _tables(self):
+        left = []
+        for name, store in self.rig.stores.items():
+            tables = store.tables()
+            if not tables:
+                return Finding(False, f"{name} doesn't answer")
+            sizes = tables["must_be_empty"]
+            num_schedulers = len(self._schedulers()) if store is self.rig.store else 0
+            sizes["watchers too many"] = max(0, tables["watchers"] - num_schedulers)
+            left += [f"{name} has {size} {what}" for what, size in sizes.items() if size]
+        hints = self._total("hints")
+        text = ", ".join(left) or "no pin, retention, prefetch, write or deletion is left"
+        return Finding(hints > 0 and not left, f"after {hints:,} hints, {text}")
+
+    def _bucket_is_full(self):
+        """It may have been cleared a moment ago."""
+        has_evicted = self.rig.object_gauge("evicted_chunks")
+        return has_evicted and self.rig.bucket.stored_bytes() >= (1 - QUOTA_TOLERANCE / 2) * QUOTA
+
+    def _quota(self):
+        share = self.rig.bucket.stored_bytes() / QUOTA
+        written = (self.rig.object_gauge("written_bytes") or 0) / QUOTA
+        damaged = self.rig.object_gauge("damaged_chunks")
+        text = f"the bucket holds {share:.0%} of it; the last stores wrote {written:.1f} times it"
+        return Finding(abs(share - 1) <= QUOTA_TOLERANCE, f"{text}, and met {damaged} damaged objects")
+
     def _handles(self):
+        # As a service does with idle ones. Whichever a store then keeps open has leaked.
+        self.rig.bucket.proxy.close_connections()
+        time.sleep(TICK_SECONDS)
         handles = Counter()
+        for name, store in self.rig.stores.items():
+            # The object tier starts these as it needs them, up to a fixed number.
+            handles[f"{name}'s threads"] -= (store.tables() or {}).get("pooled_threads", 0)
         for name, process in self.rig.survivors.items():
             with suppress(psutil.NoSuchProcess, FileNotFoundError):
                 handles[f"{name}'s descriptors"] = process.num_fds()
-                handles[f"{name}'s threads"] = process.num_threads()
+                handles[f"{name}'s threads"] += process.num_threads()
                 handles[f"{name}'s arenas"] = Path(f"/proc/{process.pid}/maps").read_text().count("kvlift-arena")
         return handles
 
@@ -189,7 +253,7 @@ class _Run:
         for slate in rig.slates:
             slate.stopped = True
         statuses = {name: client.end(DEADLINES["flush"]) for name, client in rig.clients.items()}
-        statuses |= {"store": rig.store.end(signal.SIGTERM), "expiring": rig.expiring.end(signal.SIGTERM)}
+        statuses |= {name: store.end(signal.SIGTERM) for name, store in rig.stores.items()}
         problems = self.crashes + [f"{name} exited with {status}" for name, status in statuses.items() if status]
         if not self._until(lambda: not any(map(alive, rig.store.children)), self.patience):
             problems.append("a store's child outlived it")
@@ -197,13 +261,21 @@ class _Run:
                 child.kill()
         for name in statuses:
             log = (rig.logs / f"{name}.log").read_text(errors="replace")
-            problems += [f"{name}.log has {words!r}" for words in SURPRISES if words in log]
+            problems += [f"{name}.log has {words!r}" for words in (*SURPRISES, *SECRETS) if words in log]
         return Finding(not problems, "; ".join(problems) or "no crash, no unexpected exception and no process left")
 
     def _erasures(self):
         checked, leaks = self.rig.erasures.checked, self.rig.erasures.leaks
-        found = f"in {'; '.join(leaks)}" if leaks else "in neither the arena nor the files"
+        found = f"in {'; '.join(leaks)}" if leaks else "in no arena, file or object"
         return Finding(checked > 0 and not leaks, f"after {checked} erasures, the mark was {found}")
+
+    def _bystanders(self):
+        erasures = self.rig.erasures
+        lost = f"lost KV in {' and '.join(erasures.losses)}" if erasures.losses else "kept their KV"
+        return Finding(
+            erasures.bystanders > 0 and not erasures.losses,
+            f"after {erasures.bystanders} erasures of a tenant, others {lost}",
+        )
 
     def _total(self, name):
         return sum(getattr(slate, name) for slate in self.rig.slates)

@@ -10,9 +10,11 @@ from kvlift.tiers.executor import DEADLINE_SECONDS as TIER_SECONDS
 from kvlift.worker.prefix_load import STALL_SECONDS
 from kvlift.worker.session import ENGINE_DEADLINE_SECONDS
 
-TIERS = ("host", "disk", "cluster")
+TIERS = ("host", "disk", "cluster", "object")
 DEADLINES = {
     "lookup": DEADLINE_SECONDS,
+    # A lookup, and then the hint itself.
+    "hint": 2 * DEADLINE_SECONDS,
     "load": STALL_SECONDS + DEADLINE_SECONDS,
     # It waits for room, or for a store, and then for an answer.
     "save": 2 * DEADLINE_SECONDS,
@@ -31,6 +33,7 @@ GRACE_SECONDS = 2.0
 class Slate(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("checked_bytes", "wrong_bytes", "calls", "aborts", "resets", "held")),
+        *((name, ctypes.c_int64) for name in ("hints", "events", "wrong_events", "outdated_chunks")),
         ("tokens", ctypes.c_int64 * len(TIERS)),
         ("slowest", ctypes.c_double * len(CALLS)),
         ("late", ctypes.c_int64),
@@ -38,6 +41,7 @@ class Slate(ctypes.Structure):
         ("idle", ctypes.c_bool),
         # The soak writes these.
         ("thawed", ctypes.c_double),
+        ("must_compare", ctypes.c_bool),  # until the client has found its router to agree with the store
         ("paused", ctypes.c_bool),
         ("stopped", ctypes.c_bool),
     )
