@@ -32,7 +32,7 @@ def erase_too_little(rig, store):
     erasures.wait_for_object(store, secret)
     rig.erasures.check(store, secret, "nothing")
     found = " ".join(leaks[num_before:])
-    return all(place in found for place in ("the arena", "kvlift.data", "/chunks/"))
+    return all(place in found for place in ("the arena", "kvlift.chunks", "/chunks/"))
 
 
 def test_every_check_fails_on_what_it_looks_for(tmp_path, monkeypatch):
