@@ -1,8 +1,12 @@
-"""Two clients send anything to a real server with a disk. A third holds a chunk, and must lose nothing by it."""
+"""Two clients send anything to a real server with a disk and an object tier.
+
+A third holds a chunk, and must lose nothing by it.
+"""
 
 import select
 import socket
 import tempfile
+import time
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from unittest.mock import patch
@@ -11,20 +15,27 @@ import msgspec
 from msgspec import inspect
 
 from kvlift import protocol
+from kvlift.core.context import RequestContext
+from kvlift.core.keys import KEY_BYTES
 from kvlift.core.places import NOWHERE, PAGE
 from kvlift.core.status import StoreContents
+from kvlift.core.tenants import SESSION_BYTES, TENANT_BYTES
 from kvlift.protocol import LENGTH
 from kvlift.store.config import StoreConfig
 from kvlift.store.server import StoreServer
 from kvlift.tiers import executor
 from kvlift.tiers.disk import DiskTier
+from kvlift.tiers.object_store import ObjectOptions
 from kvlift.units import MIB
 from tests.fuzz.choices import Choices
 
 REQUESTS = inspect.type_info(protocol.AnyRequest).types
-# Most of the store's state comes of saves.
-REQUESTS += 3 * tuple(kind for kind in REQUESTS if kind.cls in (protocol.ReserveRequest, protocol.CommitRequest))
+# Most of the store's state comes of saves and hints.
+STATEFUL = (protocol.ReserveRequest, protocol.CommitRequest, protocol.HintRequest)
+REQUESTS += 3 * tuple(kind for kind in REQUESTS if kind.cls in STATEFUL)
 HELD = b"h" * 32
+LETTERS = [b"a", b"b", b"c", b"h"]
+"""Keys, spaces, tenants and sessions are one of these over and over, so that requests meet each other's."""
 
 
 def request(choices, lease):
@@ -37,9 +48,32 @@ def request(choices, lease):
     return protocol.frame(kind.cls(*fields))
 
 
+def context(choices):
+    """A valid one, so that its request is served. It began long ago, now or never, and its engine may be fast."""
+    tenant = choices.one_of([b"a", b"b", b"\0"]) * TENANT_BYTES
+    session = choices.one_of([b"a", b"b", b""]) * SESSION_BYTES
+    started_at = choices.one_of([None, 0.0, time.monotonic()])
+    return RequestContext("", tenant, session, started_at, choices.one_of([0.0, 1e-9, 1.0]))
+
+
+def save(choices, lease):
+    """All the requests of a save, since hints and watches need stored chunks."""
+    keys = [choices.one_of(LETTERS) * KEY_BYTES for _ in range(1 + choices.below(3))]
+    sizes = [PAGE * (1 + choices.below(24))] * len(keys)
+    owner = context(choices)
+    requests = [
+        protocol.LeaseRequest(keys, lease, owner),
+        protocol.ReserveRequest(lease, keys, sizes, PAGE, [owner] * len(keys)),
+        protocol.CommitRequest(lease, goes_on=True),
+    ]
+    return b"".join(map(protocol.frame, requests))
+
+
 def value(choices, kind, length):
     """One of the right type, though not always within its limits."""
     match kind:
+        case inspect.StructType() if kind.cls is RequestContext and choices.below(4):
+            return context(choices)
         case inspect.StructType():
             return kind.cls(*(value(choices, field.type, length) for field in kind.fields))
         case inspect.UnionType():
@@ -51,11 +85,13 @@ def value(choices, kind, length):
         case inspect.DictType():
             return {value(choices, kind.key_type, 0): value(choices, kind.value_type, length) for _ in range(length)}
         case inspect.BytesType():
-            return choices.one_of([b"a", b"b", b"c", b"h"]) * (kind.min_length or choices.below(17))
+            return choices.one_of(LETTERS) * (kind.min_length or choices.below(17))
         case inspect.StrType():
             return choices.one_of(["", "model", "é" * 150, choices.blob().decode(errors="replace")])
         case inspect.IntType():
             return choices.number()
+        case inspect.FloatType() if choices.below(2):
+            return choices.one_of([0.0, 1.5, 3600.0])
         case inspect.FloatType():
             return choices.one_of([0.0, 1.5, 2.0**60, -1.0, 1e308, float("inf"), float("nan")])
         case inspect.BoolType():
@@ -66,7 +102,10 @@ def value(choices, kind, length):
 
 
 def message(choices, lease):
-    if (form := choices.below(16)) > 1:
+    form = choices.below(16)
+    if form > 13:
+        return save(choices, lease)
+    if form > 1:
         return request(choices, lease)
     if not form:
         return choices.blob()
@@ -154,7 +193,9 @@ def target():
         patch.object(executor, "OperationQueue", InlineQueue),
         patch("kvlift.store.server.QUARANTINE_SECONDS", 0),
     ):
-        server = StoreServer(StoreConfig(64 * PAGE), [DiskTier(Path(folder), MIB)])
+        objects = ObjectOptions(f"file://{folder}/objects", MIB)
+        config = StoreConfig(64 * PAGE, objects=objects, tenant_share=0.5)
+        server = StoreServer(config, [DiskTier(Path(folder, "disk"), MIB)])
         good = InlineClient(server)
 
         def flush():
@@ -179,8 +220,11 @@ def target():
             good.ask(protocol.ContentsRequest(), StoreContents)
             good.ask(protocol.ClearRequest(None), int)
             flush()
-            while (report := good.ask(protocol.GaugesRequest(), dict[str, int]))["prefetching_bytes"]:
-                pass
+            report = good.ask(protocol.GaugesRequest(), dict[str, int])
+            while report["prefetching_bytes"] or report["open_prefetches"]:
+                report = good.ask(protocol.GaugesRequest(), dict[str, int])
+            assert not report["retained_bytes"]
+            assert not any(path.is_file() for path in Path(folder).glob("objects/*/chunks/*/*/*"))
             assert (report["leases"], report["stored_bytes"], report["disk_chunks"]) == (1, PAGE, 0)
             good.send(protocol.frame(protocol.ReleaseRequest(held.lease)))
 

@@ -104,7 +104,8 @@ class Store:
             return None
         self._tables_file.unlink(missing_ok=True)
         self.process.send_signal(signal.SIGUSR1)
-        eventually(self._tables_file.exists)
+        eventually(lambda: self._tables_file.exists() or not alive(self.process))
+        assert self._tables_file.exists(), self._log.read_text()[-1000:]
         return json.loads(self._tables_file.read_text())
 
     def object_names(self):

@@ -36,7 +36,6 @@ def _sizes_of_work_in_progress(server):
         "retained chunks": len(retentions.retained) + len(retentions._ref_counts),
         "retained pages": retentions.num_pages,
         "prefetches": len(server._handler.hints.prefetches),
-        "objects being measured": len(objects._measuring),
         "bytes of objects being written": objects._writing_bytes,
         "objects to delete": len(objects._upkeep.tenants_to_erase),
         "clears of the bucket": len(objects._upkeep.wipes),
