@@ -9,11 +9,14 @@ import pytest
 import torch
 
 from kvlift import Group, PagedKV
-from kvlift.errors import ConfigError
+from kvlift.config import load_settings
+from kvlift.errors import ConfigError, KVLiftError
 from kvlift.tiers.object_store import sweeper
+from kvlift.tiers.object_store.folder import FolderBucket
 from kvlift.units import MIB
 from tests.support.buckets import (  # noqa: F401 - tests and fixtures
     BLOCKS,
+    SPOILERS,
     TOKENS,
     TestObjectTier,
     chunk_names,
@@ -86,6 +89,51 @@ def test_clear_takes_what_a_killed_writer_left_and_follows_no_link(host, bucket,
     assert report("clear", "--object-url", bucket.url, "--salt", "acme") == {"chunks": 0, "object_chunks": 6}
     assert not chunk_names(bucket)
     assert sum(path.is_file() for path in outside.rglob("*")) == 6
+
+
+def test_clear_refuses_a_folder_that_no_store_has_used(bucket):
+    with pytest.raises(KVLiftError, match="is not a kvlift folder"):
+        report("clear", "--object-url", bucket.url)
+    assert not bucket.path.exists()
+
+
+@pytest.mark.parametrize("url", ["file:///shared%20folder", "file://localhost/shared", "s3://id:hunter2@bucket"])
+def test_a_url_that_would_be_misread_is_refused(url):
+    with pytest.raises(ConfigError, match=r"^object_url .*: write ") as raised:
+        load_settings({"object_url": url})
+    assert "hunter2" not in str(raised.value)
+
+
+def test_an_object_cut_short_is_damaged_even_if_ram_has_the_lost_bytes(host, pool, bucket):
+    """The lost bytes are zeros here, as new RAM is. So the checksum of the room that it is read into is right."""
+    pool.tensor[-1, :, 12:16] = 0
+    first = host()
+    publish(first)
+    SPOILERS["cut at a page"](bucket, name_of(first, 3))
+    second = host()
+    pool.assert_restores(second, TOKENS, pool[range(12)], tier="object")
+    assert second.stats().object_damaged_chunks == 1
+
+
+def test_a_clear_is_not_called_done_because_an_earlier_one_is(host, bucket, monkeypatch):
+    cache = host()
+    publish(cache, salt="acme")
+    publish(cache, salt="initech")
+    stuck_names = {name_of(cache, 0, salt=salt).removeprefix("kvlift-1/") for salt in ("acme", "initech")}
+    delete = FolderBucket.delete
+    upkeep = cache.server._tiering.object_tier._upkeep
+
+    def delete_or_fail(folder, names):
+        if len(upkeep.wipes) < 2 and stuck_names.intersection(names):
+            raise OSError("injected")
+        delete(folder, names)
+
+    monkeypatch.setattr(FolderBucket, "delete", delete_or_fail)
+    monkeypatch.setattr("kvlift.tiers.operation_queue.OPEN_SECONDS", 0)
+    for salt in ("acme", "initech"):
+        with pytest.raises(KVLiftError, match="maybe not the object tier"):
+            report("clear", "--store", cache.store, "--salt", salt, "--yes")
+    assert len(chunk_names(bucket)) == 6
 
 
 def test_a_lost_secret_is_put_back(host, pool, bucket):

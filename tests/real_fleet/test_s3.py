@@ -1,6 +1,8 @@
 """The object tier on a real S3 server: all that a folder does, and what only a service can do wrong."""
 
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import count
 
 import pytest
@@ -13,7 +15,8 @@ from kvlift.errors import ConfigError, KVLiftError
 from kvlift.tiers import operation_queue
 from kvlift.tiers.object_store import load_times
 from kvlift.tiers.object_store.lookup import BucketLookup
-from tests.real_fleet.servers import KEY_ID, READER, SECRET
+from kvlift.tiers.object_store.s3 import S3Bucket
+from tests.real_fleet.servers import KEY_ID, READER, SECRET, use_endpoint
 from tests.support.buckets import (  # noqa: F401 - tests and fixtures
     BLOCKS,
     TOKENS,
@@ -78,6 +81,7 @@ def test_a_lookup_of_128k_tokens_takes_four_round_trips(bucket, proxy, monkeypat
         ({"AWS_ACCESS_KEY_ID": READER}, None, "grant s3:ListBucket"),
         ({"AWS_ACCESS_KEY_ID": '"wrong-quotes"'}, None, "AWS_ACCESS_KEY_ID has spaces, quotes"),
         ({"AWS_ENDPOINT_URL": "127.0.0.1:8333"}, None, "write AWS_ENDPOINT_URL as https://HOST"),
+        ({"AWS_ENDPOINT_URL": "http://127.0.0.1:8333/<account>"}, None, "AWS_ENDPOINT_URL has spaces, quotes"),
     ],
 )
 def test_a_wrong_bucket_or_key_fails_at_start(bucket, pool, monkeypatch, capfd, variables, url, fix):
@@ -222,3 +226,41 @@ def test_clear_fails_on_a_bucket_that_keeps_versions(s3, bucket, pool, caplog):
             report("clear", "--store", cache.store)
     with pytest.raises(ConfigError, match=r"max_age can't hold .* keeps versions"):
         pool.cache(object_url=url, max_age="1h")
+
+
+def test_max_age_keeps_kv_out_of_a_bucket_with_versions_that_was_down_at_start(s3, proxy, pool, caplog):
+    bucket = s3.bucket_with_versions()
+    proxy.fault = lambda method, path: 503
+    with host_with(pool, object_url=bucket.url, max_age="1h") as cache:
+        proxy.fault = lambda method, path: None
+        eventually(lambda: "max_age can't hold" in caplog.text)
+        publish(cache)
+    assert not chunk_names(bucket)
+
+
+def test_a_503_does_not_hide_that_a_bucket_keeps_versions(s3, proxy):
+    bucket = S3Bucket(s3.bucket_with_versions().url.removeprefix("s3://"))
+    proxy.fault = lambda method, path: 503 if "versionId" in path else None
+    with pytest.raises(OSError, match="status 503"):
+        bucket.keeps_versions()
+
+
+@pytest.mark.parametrize(
+    ("key", "message"), [("kvlift-1/name", "grant s3:ListBucket"), ("not asked for", "the S3 client has failed")]
+)
+def test_a_deletion_that_is_denied_within_a_200(monkeypatch, key, message):
+    """AWS answers so, while SeaweedFS denies the whole request. obstore panics at a key that it didn't send."""
+    error = f"<Key>{key}</Key><Code>AccessDenied</Code><Message>Access Denied</Message>"
+
+    class Denial(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(f"<DeleteResult><Error>{error}</Error></DeleteResult>".encode())
+
+    with HTTPServer(("127.0.0.1", 0), Denial) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        use_endpoint(monkeypatch, server.server_port)
+        with pytest.raises(OSError, match=message):
+            S3Bucket("bucket").delete(["name"])

@@ -1,5 +1,6 @@
 """Finding the stores that a command is about, and connecting to them."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -13,6 +14,7 @@ from kvlift.errors import KVLiftError, UsageError
 from kvlift.store.runtime import runtime_folder, store_sockets
 from kvlift.tiers.disk.encryption import OTHER_KEY_PREFIX
 from kvlift.tiers.disk.files import DATA_FILE, INDEX_FILE
+from kvlift.tiers.object_store.bucket import ROOT
 from kvlift.units import MIB
 
 UNNAMED_MODEL = "(unnamed)"
@@ -47,6 +49,8 @@ def select_stores(flags: Mapping[str, object], with_shared_tiers: bool = False) 
         for folder in settings.disk_path or ():
             if not (folder / INDEX_FILE).exists() and not (folder / DATA_FILE).exists():
                 raise UsageError(f"disk_path: {str(folder)!r} is not a kvlift folder")
+        if has_object_flag:
+            _refuse_unused_folder(str(settings.object_url))
         # Without a quota or an age, merely looking drops nothing. It gives a pool no memory.
         settings = replace(settings, host_size=MIB, disk_size=None, max_age=None, cluster_segment_size=0)
         if not with_shared_tiers:
@@ -86,6 +90,13 @@ def running_stores() -> list[Path]:
 
 def no_store_error(advice: str) -> UsageError:
     return UsageError(f"found no store of yours in {str(runtime_folder())!r}: {advice}")
+
+
+def _refuse_unused_folder(object_url: str) -> None:
+    """A store would create it, and a clear of a mistyped or unmounted folder would seem to have worked."""
+    scheme, _, folder = object_url.partition("://")
+    if scheme == "file" and not os.path.lexists(Path(folder) / ROOT):
+        raise UsageError(f"object_url: {folder!r} is not a kvlift folder")
 
 
 def _has_listener(path: Path) -> bool:

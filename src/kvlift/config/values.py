@@ -290,6 +290,8 @@ def object_url(value: object) -> str | None:
     scheme = scheme.lower()
     location = location.rstrip("/")
     if scheme == "file" and location.startswith("/"):
+        if re.search("%[0-9A-Fa-f]{2}", location):
+            raise ValueError("write the folder's path as it is, without percent escapes")
         return f"file://{location}"
     if scheme != "s3":
         raise ValueError("write s3://bucket/prefix, or file:///shared/folder with three slashes")

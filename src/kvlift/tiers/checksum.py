@@ -21,7 +21,7 @@ MAX_KV_BYTES = (1 << 32) - 1
 def seal(views: Views) -> None:
     """Zero the rest of a chunk's last page and write its checksum. Readers of the arena ignore both places."""
     # The last page's rest may hold some other chunk's old KV.
-    padding = sum(map(len, views)) - _chunk_size(views)
+    padding = sum(map(len, views)) - chunk_size(views)
     if 0 < padding <= len(views[-1]):
         views[-1][-padding:] = bytes(padding)
     views[0][_CHECKSUM] = _checksum(views)
@@ -54,13 +54,14 @@ def kv_bytes(views: Views) -> int:
     return size
 
 
-def _chunk_size(views: Views) -> int:
+def chunk_size(views: Views) -> int:
+    """In bytes, as the chunk's header says."""
     return int.from_bytes(views[0][_SIZE], "little")
 
 
 def _checksum(views: Views) -> bytes:
     hasher = xxh3_128(views[0][: _CHECKSUM.start])
-    bytes_left = _chunk_size(views) - _CHECKSUM.stop
+    bytes_left = chunk_size(views) - _CHECKSUM.stop
     for view in (views[0][_CHECKSUM.stop :], *views[1:]):
         hasher.update(view[: max(0, bytes_left)])
         bytes_left -= len(view)

@@ -16,8 +16,12 @@ _CREDENTIAL_VARIABLES = (
     "AWS_METADATA_ENDPOINT",
     "AWS_SKIP_SIGNATURE",
 )
-_HEADER_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION")
+_HEADER_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN")
+_HEADER_TEXT = re.compile(r"[!#-&(-~]*")
+_URL_VARIABLES = ("AWS_REGION", "AWS_DEFAULT_REGION", *_ENDPOINT_VARIABLES)
+_URL_TEXT = re.compile(r"[\w.:/@%~=+\[\]-]*", re.ASCII)
 _SET_KEYS = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+_GRANT_ACCESS = "access is denied: grant s3:ListBucket, s3:GetObject, s3:PutObject and s3:DeleteObject"
 _SET_REGION = "the bucket is in another region: set AWS_REGION"
 
 _REFUSAL_BY_TEXT = {
@@ -33,7 +37,9 @@ _REFUSAL_BY_TEXT = {
     "redirect without LOCATION": _SET_REGION,
     "/latest/api/token": f"found no credentials, and no role of this instance: {_SET_KEYS}",
     "invalid peer certificate": "the service's certificate isn't trusted: name its authority in SSL_CERT_FILE",
-    "status code: 403": "access is denied: grant s3:ListBucket, s3:GetObject, s3:PutObject and s3:DeleteObject",
+    "status code: 403": _GRANT_ACCESS,
+    # AWS denies a deletion key by key, in a reply of status 200.
+    "code: AccessDenied": _GRANT_ACCESS,
     "status code: 401": f"access is denied: {_SET_KEYS}",
     "status code: 404": "there is no such bucket: check its name, and that AWS_ENDPOINT_URL has no path",
 }
@@ -47,8 +53,9 @@ def check_variables() -> bool:
         os.environ[name] = os.environ[name].strip()
         if not os.environ[name]:
             del os.environ[name]
-    for name in (*_HEADER_VARIABLES, *_ENDPOINT_VARIABLES):
-        if not re.fullmatch(r"[!#-&(-~]*", os.environ.get(name, "")):
+    for name in (*_HEADER_VARIABLES, *_URL_VARIABLES):
+        pattern = _URL_TEXT if name in _URL_VARIABLES else _HEADER_TEXT
+        if not pattern.fullmatch(os.environ.get(name, "")):
             raise ConfigError(f"object_url: {name} has spaces, quotes or other characters that it can't have")
     if ("AWS_ACCESS_KEY_ID" in os.environ) != ("AWS_SECRET_ACCESS_KEY" in os.environ):
         raise ConfigError(f"object_url: only one half of the key is there: {_SET_KEYS}")

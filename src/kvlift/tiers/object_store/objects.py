@@ -8,6 +8,7 @@ from math import inf
 from typing import NamedTuple
 
 from kvlift.core.places import PAGE
+from kvlift.tiers import checksum
 from kvlift.tiers.encryption import ChunkCipher
 from kvlift.tiers.object_store.bucket import ROOT, Bucket, BucketRefused, ObjectInfo, front_of
 from kvlift.tiers.object_store.names import MODELS, ChunkName, ObjectNames, folder_of, parse_chunk_name
@@ -107,8 +108,13 @@ class ChunkObjects:
             raise ChunkMissing
         if not stored.is_whole_pages:
             raise ChunkDamaged
-        if self._cipher and stored.size <= sum(map(len, into)):
+        if stored.size > sum(map(len, into)):
+            return stored
+        if self._cipher:
             self._cipher.decrypt(front_of(into, stored.size), key)
+        if checksum.chunk_size(into) > stored.size:
+            # The checksum would pass if the rest of `into` happened to hold the bytes that the object has lost.
+            raise ChunkDamaged
         return stored
 
     def write(self, key: bytes, tenant: bytes, views: Views, rewrite_before: float) -> tuple[StoredObject, bool]:

@@ -1,5 +1,6 @@
 """An S3 bucket, through obstore."""
 
+import re
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -56,11 +57,17 @@ class S3Bucket:
         if version == "null":
             return True
         try:
-            self._small_calls.get(name, options={"version": version, "head": True})
-        except (FileNotFoundError, self._exceptions.BaseError) as error:
+            with self._translated_errors(), suppress(FileNotFoundError):
+                self._small_calls.get(name, options={"version": version, "head": True})
+                return True
+        except BucketRefused:
             # A policy that denies reading versions doesn't remove them.
-            return isinstance(error, self._exceptions.PermissionDeniedError)
-        return True
+            return True
+        except OSError as error:
+            # These say that the service has no reads by version. Any other failure leaves the question open.
+            if not re.search("status (400|405|501)", str(error)):
+                raise
+        return False
 
     def automatic_quota(self, used_bytes: int) -> int:
         return AUTOMATIC_QUOTA
@@ -136,6 +143,11 @@ class S3Bucket:
             raise BucketRefused("the bucket is gone: create it again") from None
         except (self._exceptions.BaseError, OSError, ValueError) as error:
             raise aws.translate_error(error) from None
+        except BaseException as error:
+            # A panic in obstore's Rust is no `Exception`, so it would end the thread. Its class can't be imported.
+            if type(error).__name__ != "PanicException":
+                raise
+            raise OSError("the S3 client has failed: check the service, and the AWS_ variables") from None
 
 
 def _info_of(meta: "ObjectMeta") -> ObjectInfo:

@@ -113,43 +113,46 @@ class ObjectUpkeep:
         except BucketRefused as error:
             raise ConfigError(f"object_url: can't use {self._options.url!r}: {error}") from None
         except (OSError, TierFull) as error:
-            self._after_check(_reason(error))
+            self._after_check(error)
             return
         self._after_check(None)
-        if self.keeps_versions and self._options.max_age:
-            raise ConfigError(f"max_age can't hold in {self._options.url!r}: {KEEPS_VERSIONS}")
         if self.keeps_versions:
             log.warning("kvlift can't hold %r to its quota, or clear it: %s", self._options.url, KEEPS_VERSIONS)
 
     def _refresh(self, markers: list[str]) -> None:
-        self._objects.refresh()
         if self.keeps_versions is None:
+            self._objects.bucket.check_access()
             self.keeps_versions = self._objects.bucket.keeps_versions()
+        if self.keeps_versions and self._options.max_age:
+            raise BucketRefused(f"max_age can't hold there: {KEEPS_VERSIONS}")
+        self._objects.refresh()
         self._objects.put_markers(markers)
 
     def _check(self) -> TierOperation:
         markers = list(self._markers)
         self._has_new_markers = False
 
-        def run() -> str | None:
+        def run() -> Exception | None:
             try:
                 self._refresh(markers)
             except OSError as error:
-                return _reason(error)
+                return error
             except TierFull:
                 pass
             return None
 
         return operation_with_result(run, self._after_check)
 
-    def _after_check(self, failure: str | None) -> None:
+    def _after_check(self, failure: Exception | None) -> None:
         self._checked_at = time.monotonic()
         self._check_seconds = RECHECK_SECONDS if failure else CHECK_SECONDS
         if not failure:
             self.problem = None
-        elif not self.problem:
-            self.counters["errors"] += 1
-            self.problem = f"the object tier {self._options.url!r} can't be used for now: {failure}"
+        elif not self.problem or isinstance(failure, BucketRefused):
+            # An outage keeps its first reason, so that it is logged once. A refusal has a fix, so it replaces that.
+            if not self.problem:
+                self.counters["errors"] += 1
+            self.problem = f"the object tier {self._options.url!r} can't be used for now: {_reason(failure)}"
         if self._names is not self._objects.names:
             self._names = self._objects.names
             self._known.forget_if(lambda _key, _tenant: True)
@@ -192,7 +195,9 @@ class ObjectUpkeep:
             if not wipe.deletes:
                 self.num_unknown_tenant = wipe.num_chunks
                 return
-            self.counters["clears"] += 1
+            # `kvlift clear` takes a rise for its own success, so one that was queued before it must not count.
+            if not any(other.deletes for other in self.wipes):
+                self.counters["clears"] += 1
             self.counters["erased_chunks"] += wipe.num_chunks
             # A sweep then brings the bucket's size, and what is known of its chunks, up to date.
             self._has_changed_since_sweep = True
