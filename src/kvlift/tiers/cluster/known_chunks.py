@@ -7,7 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from kvlift.tiers.cluster.messages import SIZED_AT_ONCE
-from kvlift.tiers.cluster.names import StoredChunk
+from kvlift.tiers.cluster.names import PoolChunk
 from kvlift.tiers.tier import ClearScope
 
 MAX_KNOWN = 1 << 19
@@ -25,7 +25,7 @@ class KnownChunk(NamedTuple):
     num_pages: int
     """0 until they are known."""
     heard_at: float
-    stored: StoredChunk
+    stored: PoolChunk
 
 
 class KnownChunkCache:
@@ -34,7 +34,7 @@ class KnownChunkCache:
     def __init__(self) -> None:
         self.by_key: OrderedDict[bytes, KnownChunk] = OrderedDict()
         """What was heard of longest ago comes first."""
-        self.unsized: dict[bytes, StoredChunk] = {}
+        self.unsized: dict[bytes, PoolChunk] = {}
         """The chunks whose size is still to be asked for, in order."""
         self._unreadable_until: OrderedDict[bytes, float] = OrderedDict()
 
@@ -53,11 +53,11 @@ class KnownChunkCache:
                 asked_keys.append(key)
         return asked_keys[:MAX_ASKED]
 
-    def next_unsized(self) -> dict[bytes, StoredChunk]:
+    def next_unsized(self) -> dict[bytes, PoolChunk]:
         """As many unsized chunks as one call may ask about."""
         return dict(islice(self.unsized.items(), SIZED_AT_ONCE))
 
-    def remember(self, key: bytes, num_pages: int, stored: StoredChunk) -> None:
+    def remember(self, key: bytes, num_pages: int, stored: PoolChunk) -> None:
         self.by_key[key] = KnownChunk(num_pages, time.monotonic(), stored)
         self.by_key.move_to_end(key)
         self.forget_stale()

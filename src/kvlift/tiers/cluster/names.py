@@ -8,7 +8,7 @@ from kvlift.core.tenants import UNKNOWN_TENANT
 from kvlift.tiers.encryption import NO_KEY_ID
 
 
-class StoredChunk(NamedTuple):
+class PoolChunk(NamedTuple):
     """What the name of a chunk's object is made from."""
 
     key: bytes

@@ -19,7 +19,7 @@ from kvlift.tiers.cluster.generations import TENANT_SCOPE_PREFIX, ClearGeneratio
 from kvlift.tiers.cluster.marks import ClearMarks
 from kvlift.tiers.cluster.membership import PoolMembership
 from kvlift.tiers.cluster.messages import PoolReply, Span, raise_on_error
-from kvlift.tiers.cluster.names import StoredChunk, name_pattern, name_suffix
+from kvlift.tiers.cluster.names import PoolChunk, name_pattern, name_suffix
 from kvlift.tiers.cluster.options import ClusterOptions
 from kvlift.tiers.cluster.state import PoolState, PoolStateFiles
 from kvlift.tiers.encryption import NO_KEY_ID
@@ -28,7 +28,7 @@ from kvlift.tiers.tier import ChunkMissing
 VERIFY_PUTS_SECONDS = 35.0
 """For 30 seconds after a put was cut short, another of that object succeeds without storing it."""
 
-FoundChunks = list[tuple[StoredChunk, int]]
+FoundChunks = list[tuple[PoolChunk, int]]
 """For each key that was asked about: how the pool has it, and its size, `UNSIZED` or 0 if absent."""
 
 log = logging.getLogger("kvlift")
@@ -93,11 +93,11 @@ class PoolObjects:
         self._adoptions = AdoptionTable(dict(self._adopters.items() & offers.items()))
         return None
 
-    def get(self, stored: StoredChunk, spans: Sequence[Span], request_id: str) -> PoolReply:
+    def get(self, stored: PoolChunk, spans: Sequence[Span], request_id: str) -> PoolReply:
         """Read a chunk that has been found. Mooncake's errors are left in the reply."""
         return self._membership.client.submit("get", self._names_of([stored]), spans, request_id).result()
 
-    def put(self, stored: StoredChunk, spans: Sequence[Span]) -> int:
+    def put(self, stored: PoolChunk, spans: Sequence[Span]) -> int:
         """Return the bytes that were sent, which are none if the pool had the chunk."""
         client = self._membership.client
         try:
@@ -138,7 +138,7 @@ class PoolObjects:
             found.append(best)
         return found
 
-    def sizes(self, chunks: Sequence[StoredChunk]) -> FoundChunks:
+    def sizes(self, chunks: Sequence[PoolChunk]) -> FoundChunks:
         reply = self._membership.client.submit("size", self._names_of(chunks)).result()
         return list(zip(chunks, _numbers_of(reply), strict=True))
 
@@ -176,21 +176,21 @@ class PoolObjects:
             self._key_check.forget_pools_key(client)
         return num_removed
 
-    def _candidates(self, key: bytes, tenant: bytes) -> list[StoredChunk]:
+    def _candidates(self, key: bytes, tenant: bytes) -> list[PoolChunk]:
         """The ways in which the pool may have a chunk, the best first."""
-        candidates = [StoredChunk(key, tenant)]
+        candidates = [PoolChunk(key, tenant)]
         # 07e2d2f named no tenants, had other keys for some models, and encrypted nothing.
         if self._key_id == NO_KEY_ID:
             if tenant != UNKNOWN_TENANT:
-                candidates.append(StoredChunk(key, UNKNOWN_TENANT))
+                candidates.append(PoolChunk(key, UNKNOWN_TENANT))
             for former_key in self._adoptions.former_keys(key):
-                candidates.append(StoredChunk(former_key, UNKNOWN_TENANT))
+                candidates.append(PoolChunk(former_key, UNKNOWN_TENANT))
         return candidates
 
-    def _names_of(self, chunks: Sequence[StoredChunk]) -> list[str]:
+    def _names_of(self, chunks: Sequence[PoolChunk]) -> list[str]:
         return self._names_with(self._suffixes_of(_spaces_and_tenants(chunks)), chunks)
 
-    def _names_with(self, suffixes: Mapping[SpaceAndTenant, str], chunks: Sequence[StoredChunk]) -> list[str]:
+    def _names_with(self, suffixes: Mapping[SpaceAndTenant, str], chunks: Sequence[PoolChunk]) -> list[str]:
         return [self._name_prefix + key.hex() + suffixes[key[:SPACE_BYTES], tenant] for key, tenant in chunks]
 
     def _suffixes_of(self, pairs: Collection[SpaceAndTenant]) -> dict[SpaceAndTenant, str]:
@@ -205,7 +205,7 @@ class PoolObjects:
         return PoolState(clears, self._adopters, self._generations.tenant_clears)
 
 
-def _spaces_and_tenants(chunks: Sequence[StoredChunk]) -> set[SpaceAndTenant]:
+def _spaces_and_tenants(chunks: Sequence[PoolChunk]) -> set[SpaceAndTenant]:
     return {(key[:SPACE_BYTES], tenant) for key, tenant in chunks}
 
 

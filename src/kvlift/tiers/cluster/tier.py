@@ -18,7 +18,7 @@ from kvlift.tiers.cluster.encryption import CiphertextBuffer
 from kvlift.tiers.cluster.known_chunks import MAX_KNOWN, KnownChunkCache
 from kvlift.tiers.cluster.membership import PoolMembership
 from kvlift.tiers.cluster.messages import FAILED, OUTCOMES, UNSIZED, PoolReply, Span, raise_on_error
-from kvlift.tiers.cluster.names import StoredChunk
+from kvlift.tiers.cluster.names import PoolChunk
 from kvlift.tiers.cluster.objects import FoundChunks, PoolObjects
 from kvlift.tiers.cluster.options import ClusterOptions
 from kvlift.tiers.encryption import ChunkCipher, key_id_of
@@ -185,7 +185,7 @@ class ClusterTier:
         # A put leaves an object that is there as it is, so the bad one has to go first.
         if key in self._keys_to_erase or self._pending_wipes:
             return None
-        stored = StoredChunk(key, chunk.tenant)
+        stored = PoolChunk(key, chunk.tenant)
         ciphertext = self._ciphertext
         span = ciphertext.allocate(PAGE * chunk.num_pages) if ciphertext else None
         if self._cipher and not span:
@@ -311,7 +311,7 @@ class ClusterTier:
             if not num_pages and len(unsized) < MAX_KNOWN:
                 unsized[key] = stored
 
-    def _remember(self, key: bytes, num_pages: int, stored: StoredChunk) -> None:
+    def _remember(self, key: bytes, num_pages: int, stored: PoolChunk) -> None:
         is_new = key not in self._known.by_key
         self._known.remember(key, num_pages, stored)
         if is_new:
