@@ -89,22 +89,23 @@ class ObjectUpkeep:
         is_check_due = time.monotonic() > self._checked_at + self._check_seconds
         if self.problem:
             return self._check() if is_check_due and not durable else None
-        is_sweep_due = self._has_changed_since_sweep if durable else self.sweeper.is_due
-        operation = None
         if self._has_new_markers or (is_check_due and not durable):
-            operation = self._check()
-        elif self.tenants_to_erase:
-            operation = self._delete()
-        elif self.wipes:
-            operation = self._wipe(self.wipes[0])
+            return _in_turn([self._check()], is_last=not durable)
+
+        # Erasures and writes may never stop. So deletions share each round, and a flush ends with one sweep.
+        operations = []
+        deletable_chunks = self._deletable_chunks()
+        if self.tenants_to_erase:
+            operations.append(self._delete(deletable_chunks))
+        is_sweep_due = self._has_changed_since_sweep if durable else self.sweeper.is_due
+        if self.wipes:
+            operations.append(self._wipe(self.wipes[0]))
         elif is_sweep_due:
-            # Writes may never stop, so a flush ends with one sweep.
-            return self._sweep()
-        elif durable:
-            return TierOperation(lambda: None)
-        if operation and durable:
-            return _unfinished(operation)
-        return operation
+            operations.append(self._sweep())
+        if not operations and not durable:
+            return None
+        has_more = bool(self.wipes) or len(deletable_chunks) < len(self.tenants_to_erase)
+        return _in_turn(operations, is_last=not (durable and has_more))
 
     def _start(self) -> None:
         try:
@@ -157,11 +158,15 @@ class ObjectUpkeep:
             self._names = self._objects.names
             self._known.forget_if(lambda _key, _tenant: True)
 
-    def _delete(self) -> TierOperation:
-        # A chunk that is on its way to the bucket is deleted once it has arrived.
+    def _deletable_chunks(self) -> list[tuple[bytes, bytes]]:
+        """Their keys and tenants. A chunk that is on its way to the bucket is deleted once it has arrived."""
+        if not self.tenants_to_erase:
+            return []
         writing_keys = {key for key, _ in self.writes.values()}
         erasures = islice(self.tenants_to_erase.items(), MAX_DELETIONS)
-        chunks = [(key, tenant) for key, tenant in erasures if key not in writing_keys]
+        return [(key, tenant) for key, tenant in erasures if key not in writing_keys]
+
+    def _delete(self, chunks: list[tuple[bytes, bytes]]) -> TierOperation:
         if not chunks:
             return _pause()
 
@@ -225,21 +230,27 @@ class ObjectUpkeep:
             )
 
 
-def _unfinished(operation: TierOperation) -> TierOperation:
-    """The same operation, after which the executor asks for another before it calls a flush done."""
-    has_succeeded = False
+def _in_turn(operations: list[TierOperation], is_last: bool) -> TierOperation:
+    """These operations as one. Unless it `is_last`, the executor asks for another before it calls a flush done."""
+    num_succeeded = 0
 
     def run() -> None:
-        nonlocal has_succeeded
-        operation.run()
-        has_succeeded = True
-        raise UpkeepUnfinished
+        nonlocal num_succeeded
+        for operation in operations:
+            operation.run()
+            num_succeeded += 1
+        if not is_last:
+            raise UpkeepUnfinished
 
-    return TierOperation(run, lambda _: operation.end(has_succeeded))
+    def end(_: bool) -> None:
+        for position, operation in enumerate(operations):
+            operation.end(position < num_succeeded)
+
+    return TierOperation(run, end)
 
 
 def _pause() -> TierOperation:
-    return _unfinished(TierOperation(partial(time.sleep, PAUSE_SECONDS)))
+    return TierOperation(partial(time.sleep, PAUSE_SECONDS))
 
 
 def _reason(error: Exception) -> str:
