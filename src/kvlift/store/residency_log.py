@@ -17,6 +17,8 @@ MAX_CHANGED = 1 << 16
 """A watcher with more unreported chunks is told that it has missed changes."""
 MAX_SHARED_KEYS = 1 << 20
 """For each shared tier. Those that were heard of longest ago then count as gone."""
+MIN_SHARED_KEYS = 1 << 13
+"""Between these limits there is one for each page of the arena, so that a small store stays small."""
 
 _TenantAndSaveTime = tuple[bytes, float]
 
@@ -52,6 +54,7 @@ class ResidencyLog:
         self._local_tiers = local_tiers
         self._watchers: dict[object, _Watcher] = {}
         self._shared_keys: dict[Tier, OrderedDict[bytes, _TenantAndSaveTime]] = {}
+        self._max_shared_keys = min(MAX_SHARED_KEYS, max(MIN_SHARED_KEYS, index.capacity_pages))
         for local_tier in local_tiers:
             local_tier.on_change = partial(_on_local_change, self._watchers)
         for shared_tier in shared_tiers:
@@ -157,7 +160,7 @@ class ResidencyLog:
             tenant = chunk.tenant
             saved_at = min(saved_at, chunk.saved_at)
         shared_keys[key] = (tenant, saved_at)
-        if len(shared_keys) > MAX_SHARED_KEYS:
+        if len(shared_keys) > self._max_shared_keys:
             oldest_key, _ = shared_keys.popitem(last=False)
             self.on_change(oldest_key)
 
