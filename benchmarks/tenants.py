@@ -1,12 +1,12 @@
 """The store's memory and time as ever more salts use it. Requests go straight to its handler, without a socket.
 
-python -m benchmarks.tenants [SALTS]
+python -m benchmarks.tenants [SALTS] [--one-salt]
 
 Each salt has one session, which saves four chunks, retains them, hits them and releases them. Between two salts, one
-tenant that is over its share saves four more.
+tenant that is over its share saves four more. With --one-salt, the control, all those sessions share one salt.
 """
 
-import sys
+import argparse
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -20,7 +20,7 @@ CHUNKS = 8192
 ROWS = 10
 
 
-def main(num_salts: int) -> None:
+def main(num_salts: int, one_salt: bool) -> None:
     store = DirectStore(CHUNKS, tenant_share=0.5)
     seconds: Counter[str] = Counter()
 
@@ -33,7 +33,7 @@ def main(num_salts: int) -> None:
     salts_per_row = num_salts // ROWS
     for salt in range(1, num_salts + 1):
         keys = keys_named(salt, 4)
-        context = context_of(str(salt), "chat")
+        context = context_of("the one" if one_salt else str(salt), f"chat {salt}")
         timed("save", store.request, keys, context)
         timed("retain", store.hint, "retain", context.session, context, keys, 60)
         timed("hit", store.request, keys, context)
@@ -49,4 +49,8 @@ def main(num_salts: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 100_000)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("salts", type=int, nargs="?", default=100_000)
+    parser.add_argument("--one-salt", action="store_true")
+    args = parser.parse_args()
+    main(args.salts, args.one_salt)
