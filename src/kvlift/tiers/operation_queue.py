@@ -14,6 +14,8 @@ FAILURES_TO_OPEN = 3
 """So many failures in a row, or one timeout, open the circuit breaker."""
 OPEN_SECONDS = 5.0
 """An open circuit breaker pauses the queue for this long."""
+DEADLINE_CHECK_SECONDS = 0.02
+"""A check looks at every operation, and a busy queue is polled thousands of times a second."""
 OUTAGE_GAP_SECONDS = 60.0
 """Pauses that are closer than this are one outage, which is logged once however long it lasts."""
 
@@ -57,6 +59,7 @@ class OperationQueue:
         self._num_abandoned = 0
         """The operations that are still running after their deadline."""
         self._last_done_at = 0.0
+        self._next_deadline_check = 0.0
         self._failures_in_a_row = 0
         self._last_error = ""
         self._paused_until = 0.0
@@ -108,7 +111,9 @@ class OperationQueue:
             return
         now = time.monotonic()
         self._end_finished(now)
-        self._give_up_overdue(now)
+        if now >= self._next_deadline_check:
+            self._next_deadline_check = now + min(DEADLINE_CHECK_SECONDS, self._deadline_seconds / 10)
+            self._give_up_overdue(now)
         if self.is_paused:
             self._cancel_queued()
 
