@@ -134,7 +134,7 @@ class LeaseReply(msgspec.Struct, array_like=True):
     prefetched: dict[int, int] = msgspec.field(default_factory=dict)
     """For each chunk that came from a lower tier and has not been loaded since: its index, and that tier's flag."""
     gone: bool = False
-    """No tier has the first chunk of a `FetchRequest`, so there is no use in asking again."""
+    """No use in asking again: no tier has a `FetchRequest`'s first chunk, or the lease fills its tenant's share."""
 
 
 class ReserveRequest(_Message):

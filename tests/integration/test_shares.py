@@ -6,7 +6,8 @@ from hashlib import sha256
 
 import pytest
 
-from kvlift.core.places import PAGE
+from kvlift import protocol
+from kvlift.core.places import PAGE, PLACE
 from kvlift.core.tenants import tenant_of
 from kvlift.store import tenant_stats
 from kvlift.store.hints import sessions, tables
@@ -134,3 +135,43 @@ def test_chunks_that_were_spared_go_when_their_own_tenant_floods():
         store.request(keys_named(number, 4), context_of("a"))
     assert store.tiers(old) == [0] * 4
     assert store.index.order.shares.pages[tenant_of("a")] > 10
+
+
+def long_prefix_on_disk(folder):
+    """Others fill the RAM, each within its share of 20 chunks. Return the store, and a tenant's 30 keys and context."""
+    store = DirectStore(40, DiskTier(folder, 4 * MIB), "lru", tenant_share=0.5)
+    keys, context = keys_named("long", 30), context_of("long")
+    for part in (keys[:15], keys[15:]):
+        store.request(part, context)
+        store.settle()
+    for salt in ("a", "b", "long"):
+        store.request(keys_named(("other", salt), 20), context_of(salt))
+        store.settle()
+    assert store.tiers(keys) == [2] * 30
+    return store, keys, context
+
+
+def test_a_tenants_lookups_leave_it_room_to_load_and_to_save(tmp_path):
+    store, keys, context = long_prefix_on_disk(tmp_path)
+    store.send(protocol.PromiseRequest(keys_named(("other", "long"), 20), context))
+    store.send(protocol.FetchRequest(keys, None, context))
+    store.settle()
+    assert keys[0] in store.index.keys
+    assert store.start_save(keys_named("new", 2), context)[1] == keys_named("new", 2)
+
+
+def test_a_prefetch_that_exceeds_the_share_keeps_its_head(tmp_path):
+    store, keys, context = long_prefix_on_disk(tmp_path)
+    store.hint("prefetch", bytes(16), context, keys)
+    store.settle()
+    assert store.index.lookup(keys) == bytes([1] * 10 + [0] * 20)
+
+
+def test_a_hit_that_is_held_whole_does_not_wait_for_room_beyond_the_share(tmp_path):
+    store, keys, context = long_prefix_on_disk(tmp_path)
+    reply, num_held = protocol.LeaseReply(None), 0
+    for _ in keys:
+        reply = store.send(protocol.FetchRequest(keys[num_held:], reply.lease, context))
+        num_held += len(reply.places) // PLACE.size
+        store.settle()
+    assert (num_held, reply.gone) == (20, True)

@@ -59,6 +59,7 @@ def test_actions_follow_each_other_as_in_vllm():
     assert parse(action("retain"), action("release")).retain_seconds == {name: 300}
     ended = parse(action("retain"), action("release", "b"))
     assert (ended.retain_seconds, ended.final_releases) == ({}, [name])
+    assert parse(action("release"), action("release", "b")).on_arrival == [("release", name)]
     renewed = parse(action("release"), action("retain", "b"))
     assert (renewed.on_arrival, renewed.final_releases) == ([("release", name)], [])
 

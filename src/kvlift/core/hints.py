@@ -113,7 +113,9 @@ def _add_action(hints: RequestHints, action: HintAction, payload: dict[str, Any]
         return bool(seconds)
     if action != "prefetch":
         hints.retain_seconds.pop(name, None)
-    hints.on_arrival.append((action, name))
+    # Each costs the store a pass over the session's chunks.
+    if (action, name) not in hints.on_arrival:
+        hints.on_arrival.append((action, name))
     return True
 
 

@@ -44,7 +44,7 @@ class EvictionManager:
         trace: TraceRecorder | None,
         tenant_share: float = 1.0,
     ) -> None:
-        index.order.shares.set_share(tenant_share)
+        index.set_tenant_share(tenant_share)
         for tier in local_tiers:
             tier.set_tenant_share(tenant_share)
         self._index = index

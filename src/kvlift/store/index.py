@@ -56,14 +56,14 @@ class HostIndex:
         self.must_wait_for: Callable[[bytes], bool] | None = None
         """Eviction stops at a chunk of which this is true, rather than take younger ones."""
         self._entries: dict[bytes, bytes] = {}
-        self.order = TierOrder(self.capacity_pages, lambda key: self._entries[key][-TENANT_BYTES:])
+        self.order = TierOrder(self.capacity_pages, self._tenant_of)
         self._kv_bytes = 0
         self._leases: set[StoreLease] = set()
         # By entry and not by key, because a discarded chunk's pages stay leased while its key is saved anew.
         self._ref_counts: Counter[bytes] = Counter()
         self._orphans: set[bytes] = set()
         """The entries of no stored chunk that are still leased or pinned. The last reference frees them."""
-        self.promises = PromiseTable(self.capacity_pages // 2, clock, lambda key: pages_of(self._entries[key]))
+        self.promises = PromiseTable(self.capacity_pages // 2, clock, self._pages_of, self._tenant_of)
 
     @property
     def keys(self) -> Collection[bytes]:
@@ -76,6 +76,12 @@ class HostIndex:
     @property
     def num_leases(self) -> int:
         return len(self._leases)
+
+    def set_tenant_share(self, share: float) -> None:
+        """Above this fraction of the arena, a tenant's own chunks are evicted first."""
+        self.order.shares.set_share(share)
+        if self.order.shares.are_enforced:
+            self.promises.set_tenant_share(share * self.capacity_pages)
 
     def describe(self, key: bytes) -> ChunkInfo:
         return chunk_of(self._entries[key])
@@ -358,6 +364,12 @@ class HostIndex:
         for key in victims:
             self.discard(key)
         return bool(victims)
+
+    def _pages_of(self, key: bytes) -> int:
+        return pages_of(self._entries[key])
+
+    def _tenant_of(self, key: bytes) -> bytes:
+        return self._entries[key][-TENANT_BYTES:]
 
     def _first_page(self, key: bytes) -> int:
         first_page: int = RUN.unpack_from(self._entries[key])[0]

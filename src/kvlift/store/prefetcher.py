@@ -55,8 +55,11 @@ class Prefetcher:
         """Whether the chunk is being read, or can be."""
         return key in self._reading or bool(self._executor_with(key, context))
 
-    def prefetch(self, keys: Sequence[bytes], context: RequestContext, for_load: bool) -> None:
-        """Start to read the first window of these chunks, for a load that waits or else after a lookup."""
+    def prefetch(self, keys: Sequence[bytes], context: RequestContext, for_load: bool) -> bool:
+        """Start to read the first window of these chunks, for a load that waits or else after a lookup.
+
+        Return False if host memory has no room for the chunk that the load waits for.
+        """
         # Lookups can fill only half of what may be read at once, so they never keep a load waiting.
         max_reading_pages = 2 * self.window_pages if for_load else self.window_pages
         pages_ahead = 0
@@ -69,10 +72,10 @@ class Prefetcher:
             if not pin:
                 executor = self._executor_with(key, context)
                 if not executor:
-                    return
+                    break
                 chunk = executor.tier.describe(key)
                 if not chunk.num_pages or not executor.reads.has_room:
-                    return
+                    break
                 if chunk.tenant == UNKNOWN_TENANT:
                     # Only a request with the chunk's salt can have its key.
                     chunk = chunk._replace(tenant=context.tenant)
@@ -80,12 +83,13 @@ class Prefetcher:
                 fits_reads = self.reading_pages + chunk.num_pages <= max_reading_pages
                 is_waited_for = for_load and not pages_ahead
                 if not is_waited_for and not (fits_window and fits_reads):
-                    return
+                    break
                 pin = self._index.pin_new(key, chunk)
                 if not pin:
-                    return
+                    return not is_waited_for
                 self._start_read(executor, pin, context)
             pages_ahead += pin.chunk.num_pages
+        return True
 
     def cancel(self, is_erased: IsErased) -> None:
         """Have the reads of erased chunks ignored when they end."""

@@ -141,7 +141,7 @@ class TieringManager:
     def fetch(self, lease: StoreLease, keys: Sequence[bytes], context: RequestContext) -> tuple[bytes, bool]:
         """Lease the leading chunks that are in host memory, and prefetch the next ones.
 
-        Return the leased chunks' places, and whether the first chunk is gone from all tiers.
+        Return the leased chunks' places, and whether it is useless to wait for the first chunk.
         """
         host_keys = self.index.keys
         num_ready = 0
@@ -153,9 +153,12 @@ class TieringManager:
             ready_pages += self.index.describe(key).num_pages
             num_ready += 1
         places = self.index.lease(lease, keys[:num_ready])
-        self._prefetch(keys[num_ready:], context, for_load=True)
+        has_room = self._prefetch(keys[num_ready:], context, for_load=True)
         if num_ready:
             return places, False
+        if not has_room and lease.entries and self.index.order.shares.are_enforced:
+            # A client that holds its whole hit at once has filled its tenant's share.
+            return places, True
         is_gone = not keys or not self.lookup.may_arrive(keys, context)
         return places, is_gone
 
@@ -260,9 +263,9 @@ class TieringManager:
         for executor in self.executors:
             executor.tier.touch(keys)
 
-    def _prefetch(self, keys: Sequence[bytes], context: RequestContext, for_load: bool) -> None:
+    def _prefetch(self, keys: Sequence[bytes], context: RequestContext, for_load: bool) -> bool:
         self.write_ahead_of_eviction(self.prefetcher.window_pages)
-        self.prefetcher.prefetch(keys, context, for_load)
+        return self.prefetcher.prefetch(keys, context, for_load)
 
     def _next_victims(self, num_pages: int) -> list[bytes]:
         """The chunks that must go before so many pages, and a quarter of the arena besides, are free. Heads first."""

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import ceil
 
 from kvlift.core.context import RequestContext
 from kvlift.core.keys import MAX_KEYS
@@ -11,7 +12,7 @@ from kvlift.store.tiering import TieringManager
 MAX_PREFETCHES = 256
 """So many may wait, with `MAX_KEYS` keys in all. Further ones are dropped."""
 MAX_PREFETCH_SHARE = 0.5
-"""Of the arena, for one prefix. Beyond that, its tail would soon evict its head."""
+"""Of a tenant's share of the arena, for one prefix. Beyond that, its tail would soon evict its head."""
 STALL_SECONDS = 10.0
 """A prefetch is given up when no chunk has arrived for this long."""
 KEYS_PER_TURN = 1024
@@ -35,7 +36,7 @@ class PrefetchQueue:
     def __init__(self, tiering: TieringManager, clock: Callable[[], float]) -> None:
         self._tiering = tiering
         self._clock = clock
-        self._max_pages = MAX_PREFETCH_SHARE * tiering.index.capacity_pages
+        self._max_pages = MAX_PREFETCH_SHARE * tiering.tenant_share * tiering.index.capacity_pages
         self._queue: deque[_Prefetch] = deque()
         self._num_keys = 0
 
@@ -73,14 +74,21 @@ class PrefetchQueue:
             return self._clock() < prefetch.deadline
         if self._take_arrivals(prefetch):
             prefetch.deadline = self._clock() + STALL_SECONDS
-        next_keys = prefetch.keys[prefetch.num_arrived : prefetch.num_arrived + KEYS_PER_TURN]
-        if not next_keys or prefetch.arrived_pages >= self._max_pages or self._clock() > prefetch.deadline:
+        next_keys = prefetch.keys[prefetch.num_arrived : prefetch.num_arrived + self._num_next_keys(prefetch)]
+        if not next_keys or self._clock() > prefetch.deadline:
             return False
         if not tiering.prefetcher.is_coming(next_keys[0], prefetch.context):
             return False
         tiering.write_ahead_of_eviction(tiering.prefetcher.window_pages)
         tiering.prefetcher.prefetch(next_keys, prefetch.context, for_load=False)
         return True
+
+    def _num_next_keys(self, prefetch: _Prefetch) -> int:
+        """How many more chunks fit, if they are as large as those that have arrived. The first comes alone."""
+        if not prefetch.num_arrived:
+            return 1
+        pages_left = max(0, self._max_pages - prefetch.arrived_pages)
+        return min(KEYS_PER_TURN, ceil(pages_left * prefetch.num_arrived / prefetch.arrived_pages))
 
     def _look_up(self, prefetch: _Prefetch) -> None:
         """A shared tier knows only of the chunks that it has been asked about."""
