@@ -12,6 +12,7 @@ from kvlift.core.tenants import tenant_of
 from kvlift.tiers.clock import clock
 from kvlift.tiers.disk import DiskTier
 from kvlift.tiers.disk.files import DATA_FILE
+from kvlift.tiers.disk.opening import OTHER_FILES
 from tests.support.direct_store import DirectStore, context_of, keys_named
 
 CHUNKS, MAX_AGE, NUM_STEPS = 24, 1000, 300
@@ -34,7 +35,7 @@ class Chat(NamedTuple):
 class Tenants:
     def __init__(self, folder, eviction, share):
         self.folder = folder
-        self.disk = folder and DiskTier(folder, 320 * 1024)
+        self.disk = folder and DiskTier(folder, OTHER_FILES + 320 * 1024)
         self.store = DirectStore(CHUNKS, self.disk, eviction, share, MAX_AGE)
         self.share, self.num_floods = share, 0
         self.saves = []

@@ -1,6 +1,7 @@
 """A store without its socket and its thread: requests go straight to the handler, so that a run can be repeated."""
 
 import mmap
+import struct
 import threading
 import time
 from hashlib import sha256
@@ -14,8 +15,8 @@ from kvlift.store.handler import RequestHandler
 from kvlift.store.hints import HintManager
 from kvlift.store.tiering import TieringManager
 
-KEY_OFFSET = 1024
-"""Each chunk is one page, and holds its key here, beyond its header."""
+HEADER = struct.Struct("<12xI16x32s")
+"""Each chunk is one page, and holds only its size and its key. Without those it would not come back from disk."""
 
 
 def context_of(salt, session_id=None):
@@ -63,8 +64,7 @@ class DirectStore:
         reserve = protocol.ReserveRequest(lease, missing, [PAGE] * len(missing), PAGE, [context] * len(missing))
         places = self.send(reserve).places
         for key, place in zip(missing, PLACE.iter_unpack(places), strict=False):
-            start = PAGE * place[0] + KEY_OFFSET
-            self.arena[start : start + len(key)] = key
+            HEADER.pack_into(self.arena, PAGE * place[0], PAGE, key)
         return lease, missing[: len(places) // PLACE.size]
 
     def finish_save(self, lease, keys, context):
