@@ -204,3 +204,13 @@ def test_another_host_prefetches_from_a_shared_tier_and_invalidates_there(tmp_pa
     with host_with(pool, object_url=url) as newcomer:
         assert [newcomer.lookup(TOKENS, salt) for salt in ("a", "b")] == [256, 0]
         assert len([path for path in tmp_path.rglob("*") if "/chunks/" in str(path) and path.is_file()]) == 4
+
+
+def test_a_session_owns_only_its_latest_chunks(monkeypatch):
+    monkeypatch.setattr("kvlift.store.hints.sessions.MAX_KEYS_PER_SESSION", 3)
+    store = DirectStore(16)
+    context = context_of("acme", "chat")
+    keys = keys_named(1, 5)
+    store.request(keys, context)
+    store.hint("invalidate", context.session, context_of("acme", "chat"))
+    assert [*store.tiers(keys)] == [1, 1, 0, 0, 0]

@@ -1,15 +1,18 @@
 """What `clear` has erased stays away, although an owner that restarts lists all that its SSD ever held."""
 
 import shutil
+import threading
 import time
 
 import pytest
 
 from kvlift.core.tenants import tenant_of
+from kvlift.tiers.cluster.process import MooncakeProcess
 from kvlift.tiers.cluster.tier import CHECK_SECONDS
 from tests.real_mooncake.hosts import BLOCKS, CHUNKS, TOKENS, kvlift, publish
 from tests.real_mooncake.servers import MIB
 from tests.real_mooncake.test_offload import RAM, SALTS, overfill
+from tests.support.buckets import host_with
 from tests.support.commands import report
 from tests.support.waiting import eventually
 
@@ -94,3 +97,24 @@ def test_hosts_follow_each_others_clears_however_many(cluster, host, pool):
 def test_a_clear_fails_while_no_owner_can_take_note_of_it(cluster, host):
     with pytest.raises(AssertionError, match="maybe not the cluster"):
         kvlift("clear", "--store", host().store)
+
+
+def test_a_put_under_way_does_not_outlast_a_clear(cluster, pool, monkeypatch):
+    cluster.owner(64 * MIB)
+    submit = MooncakeProcess.submit
+    has_begun = threading.Event()
+
+    def slow_puts(process, verb, *arguments):
+        if verb == "put":
+            has_begun.set()
+            time.sleep(3)
+        return submit(process, verb, *arguments)
+
+    monkeypatch.setattr(MooncakeProcess, "submit", slow_puts)
+    with host_with(pool, **cluster.settings()) as cache:
+        cache.save(TOKENS, BLOCKS, "acme").result()
+        assert has_begun.wait(30)
+        report("clear", "--store", cache.store, "--salt", "acme", "--yes")
+        assert cache.stats().cluster_written_bytes
+        assert not objects_of(cluster, "acme")
+    cache.server._tiering.executors[0].tier._membership.client.kill()

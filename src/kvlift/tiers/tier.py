@@ -4,6 +4,7 @@ A tier's methods are called by the store's one thread, and must not wait. Whatev
 `TierOperation`. `TierExecutor` runs those for all tiers, and takes care of threads, deadlines and faults.
 """
 
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
@@ -96,6 +97,15 @@ class TierFull(Exception):
 
 class UpkeepUnfinished(Exception):
     """Upkeep has made progress, and needs another round."""
+
+
+def _pause_upkeep() -> None:
+    time.sleep(0.01)
+    raise UpkeepUnfinished
+
+
+PAUSED_UPKEEP = TierOperation(_pause_upkeep)
+"""For upkeep that must wait for writes to end. The tier is asked again in a moment."""
 
 
 class SpaceTally:

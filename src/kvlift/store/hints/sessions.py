@@ -12,6 +12,8 @@ from kvlift.store.hints.tables import ENTRY_BYTES, unpack_keys
 SPARE_OWNED_KEYS = 4096
 """The table of owners may have so many keys, and twice the host's chunks, before it is searched for evicted ones."""
 CHECKS_PER_NEW_KEY = 4
+MAX_KEYS_PER_SESSION = 1 << 16
+"""A session owns only its latest chunks, since the store answers nobody while it erases them."""
 
 
 class ChunkOwners:
@@ -21,7 +23,7 @@ class ChunkOwners:
         self._is_on_this_host = is_on_this_host
         self._count_chunks = count_chunks
         self._session_by_key: OrderedDict[bytes, bytes] = OrderedDict()
-        self._keys_by_session: dict[bytes, dict[bytes, None]] = {}
+        self._keys_by_session: dict[bytes, OrderedDict[bytes, None]] = {}
 
     def __len__(self) -> int:
         return len(self._session_by_key)
@@ -60,7 +62,10 @@ class ChunkOwners:
 
     def _add(self, key: bytes, session: bytes) -> None:
         self._session_by_key[key] = session
-        self._keys_by_session.setdefault(session, {})[key] = None
+        session_keys = self._keys_by_session.setdefault(session, OrderedDict())
+        session_keys[key] = None
+        if len(session_keys) > MAX_KEYS_PER_SESSION:
+            self.forget([next(iter(session_keys))])
 
     def _drop_evicted(self, max_checks: int) -> None:
         """Go round the table, a few keys at a time. That spares each eviction, in any tier, a call."""

@@ -23,6 +23,7 @@ from kvlift.tiers.cluster.objects import FoundChunks, PoolObjects
 from kvlift.tiers.cluster.options import ClusterOptions
 from kvlift.tiers.encryption import ChunkCipher, key_id_of
 from kvlift.tiers.tier import (
+    PAUSED_UPKEEP,
     ChunkDamaged,
     ChunkInfo,
     ChunkMissing,
@@ -101,6 +102,7 @@ class ClusterTier:
         self._counters = Counter[str]()
         self._has_warned_of_size = False
         self._checked_at = 0.0
+        self._num_writing = 0
         self._after_check(num_offers=0, failure=self._objects.refresh({}))
         if options.writes and not self.problem:
             self._objects.refuse_unknown_tenant()
@@ -190,6 +192,7 @@ class ClusterTier:
         span = ciphertext.allocate(PAGE * chunk.num_pages) if ciphertext else None
         if self._cipher and not span:
             return None
+        self._num_writing += 1
         sent_bytes: int | None = None
 
         def run() -> None:
@@ -201,6 +204,7 @@ class ClusterTier:
                 sent_bytes = self._objects.put(stored, self._spans_of(views))
 
         def end(succeeded: bool) -> None:
+            self._num_writing -= 1
             if ciphertext and span:
                 ciphertext.free(span)
             self._counters["written_bytes"] += sent_bytes or 0
@@ -242,6 +246,9 @@ class ClusterTier:
             return operation_with_result(check, partial(self._after_check, len(self._offers)))
         if not is_usable:
             return None
+        if self._pending_wipes and self._num_writing:
+            # The wipe would miss what they are about to add.
+            return PAUSED_UPKEEP
         if durable or self.is_erasing:
             return self._erase_in_pool()
         unsized = self._known.next_unsized()
@@ -263,8 +270,10 @@ class ClusterTier:
 
         def end(_: bool) -> None:
             self._counters["erased_chunks"] += sum(removed_counts)
-            self._counters["clears"] += len(removed_counts)
             del self._pending_wipes[: len(wipes)]
+            # `kvlift clear` takes a rise for its own success, so another's must not cause one before that.
+            if len(removed_counts) == len(wipes) and not self._pending_wipes:
+                self._counters["clears"] += len(wipes)
             # Even on failure: one that the master won't remove must not hold up all writes, and is found out again.
             for key in keys:
                 del self._keys_to_erase[key]

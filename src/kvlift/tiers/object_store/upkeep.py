@@ -14,12 +14,18 @@ from kvlift.tiers.object_store.objects import ChunkObjects
 from kvlift.tiers.object_store.options import ObjectOptions
 from kvlift.tiers.object_store.sweeper import BucketSweeper, SweepResult
 from kvlift.tiers.object_store.wipe import BucketWipe
-from kvlift.tiers.tier import ClearScope, TierFull, TierOperation, UpkeepUnfinished, operation_with_result
+from kvlift.tiers.tier import (
+    PAUSED_UPKEEP,
+    ClearScope,
+    TierFull,
+    TierOperation,
+    UpkeepUnfinished,
+    operation_with_result,
+)
 
 CHECK_SECONDS = 60.0
 RECHECK_SECONDS = 1.0
 """After a failure, and while the service is out of use."""
-PAUSE_SECONDS = 0.01
 MAX_DELETIONS = 10_000
 """In one round."""
 KEEPS_VERSIONS = "the bucket keeps versions, so a deletion only hides an object: use one that never had versioning"
@@ -168,7 +174,7 @@ class ObjectUpkeep:
 
     def _delete(self, chunks: list[tuple[bytes, bytes]]) -> TierOperation:
         if not chunks:
-            return _pause()
+            return PAUSED_UPKEEP
 
         def run() -> None:
             self._objects.bucket.delete([self._objects.names.name_of(key, tenant) for key, tenant in chunks])
@@ -185,7 +191,7 @@ class ObjectUpkeep:
     def _wipe(self, wipe: BucketWipe) -> TierOperation:
         if wipe.deletes and any(wipe.scope.covers(key, tenant) for key, tenant in self.writes.values()):
             # The listing might miss what they are about to add.
-            return _pause()
+            return PAUSED_UPKEEP
 
         def run() -> None:
             wipe.run()
@@ -247,10 +253,6 @@ def _in_turn(operations: list[TierOperation], is_last: bool) -> TierOperation:
             operation.end(position < num_succeeded)
 
     return TierOperation(run, end)
-
-
-def _pause() -> TierOperation:
-    return TierOperation(partial(time.sleep, PAUSE_SECONDS))
 
 
 def _reason(error: Exception) -> str:
