@@ -11,7 +11,7 @@ import pytest
 from tests.real_deploy.programs import confined, get, running
 from tests.support.deploy_files import ENGINE_POD, SERVICE, STORE_POD, instruction, variables
 from tests.support.kv import Pool
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, until_store_answers
 
 pytestmark = pytest.mark.skipif(os.getuid() != 0, reason="needs the right to change its uid")
 SMALL = {"KVLIFT_HOST_SIZE": "16MB"}
@@ -53,7 +53,7 @@ def test_the_images_default_command(folder):
     pool, uid = Pool(), int(instruction("USER").partition(":")[0])
     mounts = {"/tmp": made(folder / "tmp", 0o1777), "/run/kvlift": made(folder / "run", 0o750, uid)}
     with running(*confined(instruction("ENTRYPOINT") + instruction("CMD"), uid, mounts, SMALL)) as store:
-        eventually((folder / "run/store.sock").exists)
+        until_store_answers(folder / "run/store.sock")
         with pool.cache(store=folder / "run/store.sock") as cache:
             cache.save(TOKENS, BLOCKS).result()
             pool.assert_restores(cache, TOKENS, pool[BLOCKS])

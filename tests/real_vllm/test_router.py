@@ -23,7 +23,7 @@ from tests.support.commands import kvlift
 from tests.support.dynamo import indexing
 from tests.support.engines import free_port
 from tests.support.real_engines import tokens
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, until_store_answers
 
 pytestmark = [pytest.mark.fleet, pytest.mark.cpu]
 BLOCK = 32
@@ -94,7 +94,7 @@ def serving_store(path, folder):
     command += ["--disk-path", folder, "--disk-size", "64MB", "--eviction", "lru"]
     with subprocess.Popen(command) as store:
         try:
-            eventually(path.exists)
+            until_store_answers(path)
             yield
         finally:
             store.terminate()
