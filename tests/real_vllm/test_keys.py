@@ -117,7 +117,7 @@ def test_salts_and_embeddings(models):
 
 def digests(ids, lookahead=0, run="", **options):
     request = Request("name", ids, sampling(), None, **options)
-    prompt = VllmRequest(request, RequestKeys(request, run, None, None), C, lookahead, False, None)
+    prompt = VllmRequest(request, RequestKeys(request, run, None, None), C, lookahead, False, None, chunk_seconds=0)
     return [*islice(prompt.digests(""), prompt.final_tokens(len(ids)) // C)]
 
 
