@@ -80,8 +80,11 @@ def test_a_fine_tune_that_the_release_took_for_another_misses(tmp_path):
         os.utime(file, (0, 0))
 
     write_with_release(first, tmp_path)
+    # The release refuses a folder that has moved on to format 2, so it gets a copy.
+    eventually(lambda: not stores())
+    shutil.copytree(tmp_path / "disk", tmp_path / "format 1")
     with Server(second, *TINY, disk_path=tmp_path / "disk") as server:
         server.miss(PROMPT)
     inside = partial(use_release, tmp_path / "release/src")
-    with Server(second, *TINY, inside=inside, disk_path=tmp_path / "disk") as released:
+    with Server(second, *TINY, inside=inside, disk_path=tmp_path / "format 1") as released:
         released.replay(PROMPT, "disk", HIT)
