@@ -27,8 +27,7 @@ FAULT_EVERY_SECONDS, LONGEST_FAULT_SECONDS = 10, 12
 LEAST_FAULTS_A_SECOND = 100 / 1800
 LAST_STORE_FROM = 0.4
 """The share of the run after which the store is only frozen, so that its leaks have time to add up."""
-MOST_GROWTH, MOST_WHILE_WARMING, WARM_SECONDS = 4 * MIB, 16 * MIB, 900
-"""A store takes about four minutes to fill its eviction histories, its table of owners and its pool of connections."""
+MOST_GROWTH, MOST_WHILE_WARMING, WARM_SECONDS = 4 * MIB, 16 * MIB, 300
 """In a short run, a client may meet its first long prompt late."""
 QUOTA_TOLERANCE = 0.25
 # What kvlift says after an exception that it didn't expect. The soak damages nothing that could excuse one.
