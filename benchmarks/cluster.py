@@ -23,13 +23,10 @@ import torch
 from xxhash import xxh3_128
 
 import kvlift
+from benchmarks.fetching import time_fetch
 from kvlift.client import BlockingClient
-from kvlift.core.context import RequestContext
-from kvlift.core.tenants import tenant_of
-from kvlift.core.tiers import TIER_FLAGS
 from kvlift.tiers.cluster.process import DEFAULT_VARIABLES
 from kvlift.units import MIB
-from kvlift.worker.prefix_load import poll_seconds
 from tests.real_mooncake.servers import Cluster
 
 # Llama-3-8B's shape.
@@ -89,23 +86,6 @@ def gaussian_kv():
     )
 
 
-def bring_up(store, keys):
-    """What a load asks of the store, without the copy to a device that follows."""
-    context = RequestContext(tenant=tenant_of(None))
-    start = time.monotonic()
-    assert all(store.lookup(keys, context))
-    while keys:
-        lease = store.lease(context, spin=False)
-        places, prefetched, gone = lease.fetch(keys)
-        lease.release(loaded=True)
-        assert not gone
-        assert [*prefetched.values()] == [TIER_FLAGS["cluster"]] * len(places)
-        keys = keys[len(places) :]
-        if not places:
-            time.sleep(poll_seconds(start))
-    return time.monotonic() - start
-
-
 def plain_socket(source, target):
     with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()) as sender:
         done, start, (peer, _) = 0, time.perf_counter(), listener.accept()
@@ -134,7 +114,10 @@ def measure(cluster):
         keys = loader._layout.check_tokens(tokens, None, kv).prefix.keys(CHUNKS)
         buffers = [memoryview(bytearray(b"\1") * SIZE) for _ in range(2)]
         contenders = {f"{name} get of {n}": partial(get, n) for name, get in gets.items() for n in BATCHES}
-        contenders |= {"kvlift": partial(bring_up, store, keys), "plain socket": partial(plain_socket, *buffers)}
+        contenders |= {
+            "kvlift": partial(time_fetch, store, keys, "cluster"),
+            "plain socket": partial(plain_socket, *buffers),
+        }
         rounds = [{name: SIZE / run() / 1e9 for name, run in contenders.items()} for _ in range(1 + ROUNDS)][1:]
         expected = tensor.clone()
         tensor.zero_()

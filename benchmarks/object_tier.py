@@ -17,12 +17,11 @@ from pathlib import Path
 import torch
 
 import kvlift
+from benchmarks.fetching import time_fetch
 from kvlift.client import BlockingClient
 from kvlift.core.context import NO_REQUEST, RequestContext
 from kvlift.core.tenants import tenant_of
-from kvlift.core.tiers import TIER_FLAGS
 from kvlift.units import GIB, MIB
-from kvlift.worker.prefix_load import poll_seconds
 from tests.real_fleet.servers import SeaweedFS, aws_variables
 
 # Llama-3-8B's shape.
@@ -54,25 +53,8 @@ def bare_gets(bucket, names, num_threads, buffers=None):
         return time.perf_counter() - start
 
 
-def bring_up(store, keys):
-    """All that a load asks of the store, from its lookup on, without the copy to a device that runs beside it."""
-    context = RequestContext(tenant=tenant_of(None))
-    start = time.monotonic()
-    assert all(store.lookup(keys, context))
-    while keys:
-        lease = store.lease(context, spin=False)
-        places, prefetched, gone = lease.fetch(keys)
-        lease.release(loaded=True)
-        assert not gone
-        assert [*prefetched.values()] == [TIER_FLAGS["object"]] * len(places)
-        keys = keys[len(places) :]
-        if not places:
-            time.sleep(poll_seconds(start))
-    return time.monotonic() - start
-
-
 def first_load(kv, stack, settings):
-    """A function that times `bring_up` in a store that knows nothing of the objects, as on a new host."""
+    """A function that times a fetch in a store that knows nothing of the objects, as on a new host."""
     # An arena of 2 GiB reads as far ahead as any larger one. The part that isn't reserved here holds less than the
     # prefix, so each chunk has been evicted before its turn comes again.
     cache = stack.enter_context(kvlift.Cache(kv, "bench", host_size=2 * GIB, **settings))
@@ -86,7 +68,7 @@ def first_load(kv, stack, settings):
         # A lookup under another tenant finds nothing, so the store forgets the objects and their sizes.
         time.sleep(1)
         store.lookup(keys, RequestContext(tenant=tenant_of("nobody")))
-        return bring_up(store, keys)
+        return time_fetch(store, keys, "object")
 
     return cache, run
 

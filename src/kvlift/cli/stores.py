@@ -34,7 +34,8 @@ takes_store_flags = takes_settings(
 def select_stores(flags: Mapping[str, object], with_shared_tiers: bool = False) -> list[StoreLauncher]:
     """The store that the settings name by its socket or its tiers, or else all that are running.
 
-    A store that has to be started gets the shared tiers that a variable or a file names only `with_shared_tiers`.
+    A store that is started for this command reaches only the shared tiers that flags name. `with_shared_tiers` adds
+    those from variables and files.
     """
     settings = load_settings(flags, source="a flag")
     has_object_flag = bool(flags["object_url"] and settings.object_url)

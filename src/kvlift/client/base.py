@@ -1,5 +1,7 @@
 """The store's client. It has two transports: ranks and commands can wait for a reply, but a scheduler never may."""
 
+import select
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 
@@ -59,6 +61,13 @@ class StoreClient(ABC):
         """Add to the counters that `kvlift top` shows."""
         if counters:
             self.send(protocol.CountersRequest(counters))
+
+
+def store_has_hung_up(sock: socket.socket) -> bool:
+    """Whether the store has closed its end, as it does when it dies."""
+    watch = select.poll()
+    watch.register(sock, select.POLLRDHUP)
+    return bool(watch.poll(0))
 
 
 def check_welcome(welcome: protocol.Welcome) -> None:

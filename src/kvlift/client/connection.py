@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import select
 import socket
 import threading
 import weakref
@@ -16,7 +15,7 @@ import msgspec
 
 from kvlift import protocol
 from kvlift.client import spinning
-from kvlift.client.base import StoreDown, check_welcome
+from kvlift.client.base import StoreDown, check_welcome, store_has_hung_up
 from kvlift.errors import ConfigError
 from kvlift.host.mapping import map_shared
 
@@ -86,10 +85,7 @@ class Connection:
 
     @property
     def has_hung_up(self) -> bool:
-        """Whether the store has closed its end, as it does when it dies."""
-        watch = select.poll()
-        watch.register(self._sock, select.POLLRDHUP)
-        return bool(watch.poll(0))
+        return store_has_hung_up(self._sock)
 
     def ask(
         self,

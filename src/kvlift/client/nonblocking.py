@@ -1,7 +1,6 @@
 """The store's client for an engine's scheduler, which must never wait for the store."""
 
 import os
-import select
 import socket
 import time
 from collections import deque
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from kvlift import protocol
-from kvlift.client.base import StoreClient, StoreDown, check_welcome
+from kvlift.client.base import StoreClient, StoreDown, check_welcome, store_has_hung_up
 from kvlift.core.context import RequestContext
 from kvlift.core.residency import ResidencyReport
 from kvlift.errors import ConfigError
@@ -154,9 +153,7 @@ class NonBlockingClient(StoreClient):
         """An idle engine doesn't notice that its store has been restarted, and its next lookup would be lost."""
         if self._sock is None or self._due_replies:
             return
-        watch = select.poll()
-        watch.register(self._sock, select.POLLRDHUP)
-        if watch.poll(0):
+        if store_has_hung_up(self._sock):
             self.close()
             self.poll()
 

@@ -3,7 +3,6 @@
 import time
 from collections import deque
 from collections.abc import Collection, Sequence
-from math import inf
 from typing import NamedTuple
 
 from kvlift.core.context import RequestContext
@@ -109,7 +108,7 @@ class ChunkEraser:
         if not self._past_clears or not contexts:
             return
         for (key, entry), context in zip(lease.reserved[-len(contexts) :], contexts, strict=True):
-            if self._is_cleared_since(inf if context.started_at is None else context.started_at, key, context.tenant):
+            if context.started_at is not None and self._is_cleared_since(context.started_at, key, context.tenant):
                 self._index.cancel_reservation(lease, entry)
 
     def expire(self) -> None:
