@@ -1,6 +1,7 @@
 """The settings that shape a store, in the form in which they reach its process."""
 
 import os
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -22,7 +23,7 @@ CONFIG_VARIABLE = "_KVLIFT_STORE_CONFIG"
 """The config goes through the environment: it may hold a password, and any user can read a process's arguments."""
 
 
-class StoreConfig(msgspec.Struct, frozen=True):
+class StoreConfig(msgspec.Struct, frozen=True, dict=True):
     """Paths are bytes, since JSON can't hold a path that isn't valid Unicode."""
 
     capacity: int
@@ -74,7 +75,9 @@ class StoreConfig(msgspec.Struct, frozen=True):
         path, max_bytes = self.trace
         return TraceRecorder(Path(os.fsdecode(path)), max_bytes)
 
-    def load_cipher(self) -> ChunkCipher | None:
+    @cached_property
+    def cipher(self) -> ChunkCipher | None:
+        """The key file is read once, so all tiers get the same key."""
         if not self.encryption_key_file:
             return None
         return ChunkCipher.from_file(Path(os.fsdecode(self.encryption_key_file)))
@@ -83,15 +86,15 @@ class StoreConfig(msgspec.Struct, frozen=True):
         """The fastest comes first."""
         tiers: list[SharedTier] = []
         if self.cluster:
-            tiers.append(ClusterTier(self.cluster, arena_fd, arena, self._folder_paths, self.load_cipher()))
+            tiers.append(ClusterTier(self.cluster, arena_fd, arena, self._folder_paths, self.cipher))
         if self.objects:
-            tiers.append(ObjectTier(self.objects, self.load_cipher(), len(arena), window_bytes(len(arena))))
+            tiers.append(ObjectTier(self.objects, self.cipher, len(arena), window_bytes(len(arena))))
         return tiers
 
     def open_tiers(self) -> list[LocalTier]:
         """Open a disk tier for each folder. They divide `disk_size` evenly."""
         folders = self._folder_paths
-        cipher = self.load_cipher()
+        cipher = self.cipher
         if self.disk_size:
             tiers = [DiskTier(folder, self.disk_size // len(folders), cipher=cipher) for folder in folders]
         else:
