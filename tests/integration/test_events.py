@@ -142,7 +142,7 @@ def test_a_shared_tier_is_followed_by_tenant_and_across_hosts(stack, tmp_path, m
     saver.await_match(PROMPTS[0], 0, 4, "a")
 
     # The tier forgets what it has heard, as the cluster does after a while.
-    tier = saver.cache.server._tiering.object_tier
+    tier = saver.cache.server._tiering.shared_tiers[-1]
     with monkeypatch.context() as silence:
         silence.setattr(tier, "on_change", lambda *_: None)
         tier._known.forget_if(lambda *_: True)

@@ -121,7 +121,7 @@ def test_a_clear_is_not_called_done_because_an_earlier_one_is(host, bucket, monk
     publish(cache, salt="initech")
     stuck_names = {name_of(cache, 0, salt=salt).removeprefix("kvlift-1/") for salt in ("acme", "initech")}
     delete = FolderBucket.delete
-    upkeep = cache.server._tiering.object_tier._upkeep
+    upkeep = cache.server._tiering.shared_tiers[-1]._upkeep
 
     def delete_or_fail(folder, names):
         if len(upkeep.wipes) < 2 and stuck_names.intersection(names):
@@ -140,7 +140,7 @@ def test_a_lost_secret_is_put_back(host, pool, bucket):
     first = host()
     publish(first)
     bucket.delete("kvlift-1/secret")
-    first.server._tiering.object_tier._upkeep.note_failure()
+    first.server._tiering.shared_tiers[-1]._upkeep.note_failure()
     eventually(lambda: "kvlift-1/secret" in bucket.sizes())
     pool.assert_restores(host(), TOKENS, pool[BLOCKS], tier="object")
 

@@ -64,7 +64,7 @@ def stored_bytes(bucket):
 
 
 def name_of(cache, chunk, tokens=TOKENS, salt=None):
-    names = cache.server._tiering.object_tier._objects.names
+    names = cache.server._tiering.shared_tiers[-1]._objects.names
     return "kvlift-1/" + names.name_of(keys_of(cache, tokens, salt)[chunk], tenant_of(salt))
 
 

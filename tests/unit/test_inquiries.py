@@ -31,6 +31,9 @@ class LyingPool:
     def is_worth_asking(self, query):
         return True
 
+    def is_worth_reading(self, key, context):
+        return True
+
     def find(self, query):
         keys = query.missing_keys
         self.finds += 1

@@ -40,9 +40,9 @@ class ClientRegistry:
         info.spaces = request.spaces
         info.model = request.model
         self._names.set_model(request.spaces, request.model, request.aliases)
-        if self._tiering.object_tier:
-            names = {shown_name(name) for name in (request.model, *request.aliases)}
-            self._tiering.object_tier.set_model(request.spaces, names)
+        names = {shown_name(name) for name in (request.model, *request.aliases)}
+        for tier in self._tiering.shared_tiers:
+            tier.set_model(request.spaces, names)
 
     def introduce(self, client: ClientConnection, request: protocol.IntroduceRequest) -> None:
         info = self._info_of(client)

@@ -26,7 +26,6 @@ from kvlift.store.trace_recorder import TraceRecorder
 from kvlift.store.uses import UseTracker
 from kvlift.tiers.allocator import Run
 from kvlift.tiers.executor import SharedTierExecutor, TierExecutor
-from kvlift.tiers.object_store import ObjectTier, ObjectTierExecutor
 from kvlift.tiers.tier import LocalTier, SharedTier, SpaceTally, Views
 
 TICK_SECONDS = 0.1
@@ -53,6 +52,7 @@ class TieringManager:
         """`wake` is called from any thread when `poll` has work."""
         self._arena = arena
         self.local_tiers = local_tiers
+        self.shared_tiers = shared_tiers
         self.tenant_share = tenant_share
         self.num_evictions = 0
         self.activity = ActivityCounters()
@@ -60,13 +60,7 @@ class TieringManager:
 
         self.executors = [TierExecutor(tier, wake) for tier in local_tiers]
         """One for each lower tier, the fastest first."""
-        self.object_tier: ObjectTier | None = None
-        for tier in shared_tiers:
-            if isinstance(tier, ObjectTier):
-                self.object_tier = tier
-                self.executors.append(ObjectTierExecutor(tier, wake))
-            else:
-                self.executors.append(SharedTierExecutor(tier, wake))
+        self.executors += [SharedTierExecutor(tier, wake) for tier in shared_tiers]
         self._logged_problems = {executor: executor.tier.problem for executor in self.executors}
 
         self.writers: dict[str, TierWriter] = {}

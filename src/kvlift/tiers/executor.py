@@ -121,6 +121,15 @@ class SharedTierExecutor(TierExecutor):
     def serves_lookups(self) -> bool:
         return self.is_readable and self._lookups.is_working
 
+    def can_read(self, key: bytes, context: RequestContext) -> bool:
+        return super().can_read(key, context) and self.tier.is_worth_reading(key, context)
+
+    def unwritten_among(self, keys: set[bytes], describe: Callable[[bytes], ChunkInfo]) -> set[bytes]:
+        return self.tier.worth_writing(keys, describe)
+
+    def chunk_as_read(self, key: bytes, expected: ChunkInfo) -> ChunkInfo | None:
+        return self.tier.chunk_as_read(key, expected)
+
     def find(self, query: LookupQuery, on_answer: Callable[[], object]) -> bool:
         """Ask about the missing chunks, and call `on_answer` by the deadline. False if there is nothing to wait for."""
         if not self._can_ask:
@@ -134,6 +143,8 @@ class SharedTierExecutor(TierExecutor):
     def inquire(self, keys: Sequence[bytes], context: RequestContext) -> bool:
         """Ask about these chunks for a load that polls for the first. Return whether the answer is still to come."""
         first_key = keys[0]
+        if not self.tier.is_worth_reading(first_key, context):
+            return False
         now = time.monotonic()
         while self._inquired_at and next(iter(self._inquired_at.values())) < now - INQUIRY_SECONDS:
             self._inquired_at.popitem(last=False)

@@ -236,6 +236,18 @@ class SharedTier(Tier, Protocol):
     def is_worth_asking(self, query: LookupQuery) -> bool:
         """False if the engine would compute the missing chunks sooner than this tier would deliver them."""
 
+    def is_worth_reading(self, key: bytes, context: RequestContext) -> bool:
+        """False if a load that is under way had better be given up, and the rest computed."""
+
+    def worth_writing(self, keys: set[bytes], describe: Callable[[bytes], ChunkInfo]) -> set[bytes]:
+        """Those of host memory's chunks that the tier needs, for the first time or again."""
+
+    def chunk_as_read(self, key: bytes, expected: ChunkInfo) -> ChunkInfo | None:
+        """A chunk that has just been read may be smaller or older than `describe` had said. None if it is of no use."""
+
+    def set_model(self, spaces: Sequence[bytes], names: Collection[str]) -> None:
+        """Note what these spaces' model is called, if the tier can, so that any host can clear it by name."""
+
     def find(self, query: LookupQuery) -> TierOperation | None:
         """Bring `keys` up to date for the missing chunks. None if it is already."""
 

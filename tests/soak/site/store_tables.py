@@ -12,7 +12,7 @@ def write_sizes(_signal, frame):
     sizes = {
         "must_be_empty": _sizes_of_work_in_progress(server),
         "watchers": len(server._tiering.residency._watchers),
-        "pooled_threads": len(server._tiering.object_tier._objects.threads._threads),
+        "pooled_threads": len(server._tiering.shared_tiers[-1]._objects.threads._threads),
     }
     path = Path(os.environ["SOAK_TABLES"])
     path.with_suffix(".draft").write_text(json.dumps(sizes))
@@ -23,7 +23,7 @@ def _sizes_of_work_in_progress(server):
     tiering = server._tiering
     index = tiering.index
     retentions = server._handler.hints.retentions
-    objects = tiering.object_tier
+    objects = tiering.shared_tiers[-1]
     return {
         "pins": index.num_pins,
         "referenced chunks": len(index._ref_counts),

@@ -148,6 +148,19 @@ class ClusterTier:
     def is_worth_asking(self, query: LookupQuery) -> bool:
         return True
 
+    def is_worth_reading(self, key: bytes, context: RequestContext) -> bool:
+        return True
+
+    def worth_writing(self, keys: set[bytes], describe: Callable[[bytes], ChunkInfo]) -> set[bytes]:
+        by_key = self._known.by_key
+        return {key for key in keys if key not in by_key}
+
+    def chunk_as_read(self, key: bytes, expected: ChunkInfo) -> ChunkInfo | None:
+        return expected
+
+    def set_model(self, spaces: Sequence[bytes], names: Collection[str]) -> None:
+        """The pool keeps no names."""
+
     def count_unknown_tenant(self, scope: ClearScope) -> None:
         """The pool can't."""
 

@@ -99,7 +99,6 @@ class ObjectTier:
         """No release with former spaces had this tier."""
 
     def set_model(self, spaces: Sequence[bytes], names: Collection[str]) -> None:
-        """Note in the bucket what these spaces' model is called, so that any host can clear it by name."""
         self._upkeep.add_markers([model_marker(name, space) for name in names for space in spaces], MAX_MARKERS)
 
     def describe(self, key: bytes) -> ChunkInfo:
@@ -110,6 +109,12 @@ class ObjectTier:
         if self._options.max_age:
             age = time.monotonic() - known.written_at + WRITABLE_SHARE_OF_MAX_AGE * self._options.max_age
         return ChunkInfo(num_pages, 0, clock.now() - max(0.0, age), known.tenant)
+
+    def chunk_as_read(self, key: bytes, expected: ChunkInfo) -> ChunkInfo | None:
+        if key not in self.keys:
+            return None
+        chunk = self.describe(key)
+        return expected._replace(num_pages=chunk.num_pages, saved_at=chunk.saved_at)
 
     def touch(self, keys: Sequence[bytes]) -> None:
         """A use counts by way of `worth_writing`."""
