@@ -52,6 +52,8 @@ class Welcome(msgspec.Struct):
     lower_tiers: list[str] = msgspec.field(default_factory=list)
     """The names of the tiers below host memory."""
     problems: list[str] = msgspec.field(default_factory=list)
+    key_problems: list[str] = msgspec.field(default_factory=list)
+    """Those of `problems` that are about a folder of another key, which can still be counted and cleared."""
     refusal: str | None = None
     """Why the store can't start with its settings."""
     full: bool = False

@@ -12,7 +12,6 @@ from kvlift.client.launch import START_SECONDS, NamedStore, PrivateStore, StoreL
 from kvlift.config import load_settings
 from kvlift.errors import KVLiftError, UsageError
 from kvlift.store.runtime import runtime_folder, store_sockets
-from kvlift.tiers.disk.encryption import OTHER_KEY_PREFIX
 from kvlift.tiers.disk.files import DATA_FILE, INDEX_FILE
 from kvlift.tiers.object_store.bucket import ROOT
 from kvlift.units import MIB
@@ -71,7 +70,7 @@ def connect(launcher: StoreLauncher) -> Iterator[BlockingClient]:
     try:
         with closing(launcher.start()) as client:
             # A folder needs no key to be counted or cleared.
-            problems = [problem for problem in client.problems if not problem.startswith(OTHER_KEY_PREFIX)]
+            problems = [problem for problem in client.problems if problem not in client.key_problems]
             if isinstance(launcher, PrivateStore) and problems:
                 other_stores = "".join(f" {path}" for path in running_stores() if path != launcher.path)
                 raise UsageError(f"{problems[0]}. If a store runs there, name it: --store{other_stores}")

@@ -56,6 +56,7 @@ class Connection:
         self.capacity: int = welcome.capacity
         self.lower_tiers: list[str] = welcome.lower_tiers
         self.problems: list[str] = welcome.problems
+        self.key_problems: list[str] = welcome.key_problems
         self.is_full: bool = welcome.full
         """The store has all the clients that it takes, so this one may only look at it and clear it."""
 

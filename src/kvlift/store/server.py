@@ -186,6 +186,7 @@ class StoreServer:
             capacity=self._capacity,
             lower_tiers=list(self._tiering.writers),
             problems=self._tiering.problems,
+            key_problems=[tier.problem for tier in self._tiering.local_tiers if tier.is_locked and tier.problem],
             full=is_full,
         )
         try:

@@ -197,6 +197,10 @@ class LocalTier(Tier, Protocol):
         """The space that has adopted each former one."""
 
     @property
+    def is_locked(self) -> bool:
+        """Whether its `problem` is that it holds chunks of another key. They can only be counted and erased."""
+
+    @property
     def has_unerased_bytes(self) -> bool:
         """Whether bytes of erased chunks are still to be destroyed."""
 

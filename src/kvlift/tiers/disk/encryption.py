@@ -8,8 +8,6 @@ from kvlift.tiers.encryption import NO_KEY_ID, ChunkCipher
 from kvlift.tiers.tier import Views
 from kvlift.units import MIB
 
-OTHER_KEY_PREFIX = "encryption_key_file: "
-"""It starts the `problem` of a folder that can still be listed and cleared, but neither read nor written."""
 MAX_KEPT_BYTES = 32 * MIB
 """Each writing thread keeps a buffer of up to this size, since new pages are slow to fault in."""
 
@@ -39,6 +37,6 @@ def describe_other_key(folder: Path, folder_key_id: bytes | None, our_key_id: by
         content = "chunks of another key"
         fix = "name that key"
     return (
-        f"{OTHER_KEY_PREFIX}the folder {str(folder)!r} holds {content}, so it is neither read nor written: "
+        f"encryption_key_file: the folder {str(folder)!r} holds {content}, so it is neither read nor written: "
         f"{fix}, or erase them with `kvlift clear`"
     )

@@ -65,7 +65,7 @@ class DiskTier:
 
     @property
     def problem(self) -> str | None:
-        if self._files and self._is_locked:
+        if self._files and self.is_locked:
             return describe_other_key(self._folder, self._files.key_id, self._key_id)
         return self._open_problem
 
@@ -75,20 +75,24 @@ class DiskTier:
         return self._files is not None and self._files.key_id != self._key_id
 
     @property
+    def is_locked(self) -> bool:
+        return self.has_other_key and bool(self._catalog.entries)
+
+    @property
     def capacity_pages(self) -> int:
-        if self._is_locked:
+        if self.is_locked:
             return 0
         return self._catalog.allocator.capacity_pages
 
     @property
     def free_pages(self) -> int:
-        if self._is_locked:
+        if self.is_locked:
             return 0
         return self._catalog.allocator.free_pages
 
     @property
     def keys(self) -> Collection[bytes]:
-        if self._is_locked:
+        if self.is_locked:
             return ()
         if self._adopted.records:
             return self._adopted
@@ -141,7 +145,7 @@ class DiskTier:
         return self._adopted.keys_in(scope)
 
     def touch(self, keys: Sequence[bytes]) -> None:
-        if not self._is_locked:
+        if not self.is_locked:
             self._catalog.touch(self._adopted.stored_keys(keys))
 
     def apply_ttls(self, prefix: Sequence[bytes], prefix_ttls: PrefixTTLs) -> None:
@@ -250,11 +254,6 @@ class DiskTier:
         return self._start_round(self._files, durable)
 
     @property
-    def _is_locked(self) -> bool:
-        """Whether the folder holds chunks of another key. They can be counted and erased, but nothing else."""
-        return self.has_other_key and bool(self._catalog.entries)
-
-    @property
     def _needs_our_key(self) -> bool:
         return self.has_other_key and not self._catalog.entries
 
@@ -292,7 +291,7 @@ class DiskTier:
             adoptions.update(self._adopted.records)
         if self._needs_our_key:
             self.scrub()
-        may_make_room = not self._is_locked and self._full_drive.may_make_room_for((self.model_names, self._offers))
+        may_make_room = not self.is_locked and self._full_drive.may_make_room_for((self.model_names, self._offers))
         upkeep = UpkeepRound(
             files,
             records=self._catalog.unsaved_records,
