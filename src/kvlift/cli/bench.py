@@ -25,6 +25,20 @@ DEFAULT_CPU_SIZE = 64 * MIB
 DEFAULT_DISK_SIZE = 512 * MIB
 """Also for the object tier."""
 _MEASURED_SETTINGS = ("packing", "pin_memory", "encryption_key_file")
+_TIER_LINES = {
+    "disk": (
+        "Disk",
+        "kvlift reads {read_gbps:.2f} GB/s, {read_to_disk:.2f}x plain direct I/O; "
+        "writes {write_gbps:.2f} GB/s, {write_to_disk:.2f}x plain direct I/O.",
+    ),
+    "object": (
+        "Object tier",
+        "kvlift loads {read_gbps:.2f} GB/s, {read_to_plain:.2f}x plain parallel GETs; "
+        "writes {write_gbps:.2f} GB/s, {write_to_plain:.2f}x plain parallel PUTs. "
+        "Each stored byte holds {packing:.2f} of KV.",
+    ),
+}
+"""By a tier's key in the report: its title, and the sentence that its figures go into."""
 
 
 @takes_settings(
@@ -121,9 +135,9 @@ def _print_report(report: dict[str, Any], on_gpu: bool) -> None:
         table.add_section()
         _add_rows(table, gpu_report, on_gpu, prefix=f"GPU {index}: ")
     Console().print(table)
-    print(_disk_line(report["disk"]))
-    if "object" in report:
-        print(_object_line(report["object"]))
+    for tier in _TIER_LINES:
+        if tier in report:
+            print(_tier_line(tier, report[tier]))
 
 
 def _add_rows(table: Table, report: dict[str, Any], on_gpu: bool, prefix: str = "") -> None:
@@ -137,17 +151,8 @@ def _add_rows(table: Table, report: dict[str, Any], on_gpu: bool, prefix: str = 
         table.add_row(prefix + label, *cells)
 
 
-def _disk_line(disk: dict[str, Any]) -> str:
-    if "problem" in disk:
-        return f"Disk: {one_line(disk['problem'])}"
-    reads = f"reads {disk['read_gbps']:.2f} GB/s, {disk['read_to_disk']:.2f}x plain direct I/O"
-    writes = f"writes {disk['write_gbps']:.2f} GB/s, {disk['write_to_disk']:.2f}x plain direct I/O"
-    return f"Disk: kvlift {reads}; {writes}."
-
-
-def _object_line(tier: dict[str, Any]) -> str:
-    if "problem" in tier:
-        return f"Object tier: {one_line(tier['problem'])}"
-    reads = f"loads {tier['read_gbps']:.2f} GB/s, {tier['read_to_plain']:.2f}x plain parallel GETs"
-    writes = f"writes {tier['write_gbps']:.2f} GB/s, {tier['write_to_plain']:.2f}x plain parallel PUTs"
-    return f"Object tier: kvlift {reads}; {writes}. Each stored byte holds {tier['packing']:.2f} of KV."
+def _tier_line(tier: str, figures: dict[str, Any]) -> str:
+    title, sentence = _TIER_LINES[tier]
+    if "problem" in figures:
+        return f"{title}: {one_line(figures['problem'])}"
+    return f"{title}: {sentence.format_map(figures)}"

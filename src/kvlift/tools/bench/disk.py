@@ -8,13 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from statistics import median
-from typing import NamedTuple
 
 import torch
 
 from kvlift.cache import Cache
 from kvlift.tools.bench.link import timed
+from kvlift.tools.bench.rounds import TierRound, median_figures
 from kvlift.tools.bench.workload import CHUNK_TOKENS, LLAMA_3_8B, KVWorkload
 from kvlift.transfer.chunk import round_up
 from kvlift.units import MIB
@@ -67,16 +66,6 @@ class PlainDisk:
             list(pool.map(transfer_piece, range(0, self._size, IO_BYTES)))
 
 
-class _DiskRound(NamedTuple):
-    """The rates are in stored bytes a second."""
-
-    read_rate: float
-    plain_read_rate: float
-    write_rate: float
-    plain_write_rate: float
-    packing_ratio: float
-
-
 def measure_disk(size: int, device: torch.device, folder: Path, repeats: int = 3) -> dict[str, float]:
     """Measure stored bytes a second, from a save's call to the end of its flush, and over a whole cold load."""
     workload = KVWorkload(LLAMA_3_8B, size, device)
@@ -92,17 +81,10 @@ def measure_disk(size: int, device: torch.device, folder: Path, repeats: int = 3
         }
         with Cache(workload.kv, "bench", **settings) as cache:
             rounds = _run_rounds(workload, cache, plain_disk, repeats)
-    medians = _DiskRound(*map(median, zip(*rounds, strict=True)))
-    return {
-        "read_gbps": medians.read_rate / 1e9,
-        "write_gbps": medians.write_rate / 1e9,
-        "read_to_disk": medians.read_rate / medians.plain_read_rate,
-        "write_to_disk": medians.write_rate / medians.plain_write_rate,
-        "packing": medians.packing_ratio,
-    }
+    return median_figures(rounds, baseline="disk")
 
 
-def _run_rounds(workload: KVWorkload, cache: Cache, plain_disk: PlainDisk, repeats: int) -> list[_DiskRound]:
+def _run_rounds(workload: KVWorkload, cache: Cache, plain_disk: PlainDisk, repeats: int) -> list[TierRound]:
     """Each round saves a new prefix, and then loads the one before it, which is only on disk by then."""
     salts = []
 
@@ -122,7 +104,7 @@ def _run_rounds(workload: KVWorkload, cache: Cache, plain_disk: PlainDisk, repea
         read_bytes = after.disk_read_bytes - before.disk_read_bytes
         written_bytes = after.disk_written_bytes - before.disk_written_bytes
         rounds.append(
-            _DiskRound(
+            TierRound(
                 read_rate=read_bytes / read_seconds,
                 plain_read_rate=plain_read_rate,
                 write_rate=written_bytes / write_seconds,

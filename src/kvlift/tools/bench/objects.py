@@ -12,8 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from statistics import median
-from typing import NamedTuple
 
 import torch
 
@@ -25,21 +23,12 @@ from kvlift.tiers.object_store.bucket import Bucket, BucketRefused
 from kvlift.tiers.object_store.names import CHUNKS
 from kvlift.tiers.object_store.s3 import AUTOMATIC_QUOTA
 from kvlift.tools.bench.link import timed
+from kvlift.tools.bench.rounds import TierRound, median_figures
 from kvlift.tools.bench.workload import CHUNK_TOKENS, LLAMA_3_8B, KVWorkload
 from kvlift.units import MIB
 
 PLAIN = "plain"
 """The folder of the plain PUTs."""
-
-
-class _ObjectRound(NamedTuple):
-    """The rates are in stored bytes a second."""
-
-    read_rate: float
-    plain_read_rate: float
-    write_rate: float
-    plain_write_rate: float
-    packing_ratio: float
 
 
 def measure_objects(size: int, device: torch.device, url: str, repeats: int = 3) -> dict[str, float]:
@@ -61,14 +50,7 @@ def measure_objects(size: int, device: torch.device, url: str, repeats: int = 3)
         ):
             rounds = [_run_round(workload, writer, reader, scratch_url) for _ in range(1 + repeats)]
     # The first round has opened the connections, and touched the stores' memory.
-    medians = _ObjectRound(*map(median, zip(*rounds[1:], strict=True)))
-    return {
-        "read_gbps": medians.read_rate / 1e9,
-        "write_gbps": medians.write_rate / 1e9,
-        "read_to_plain": medians.read_rate / medians.plain_read_rate,
-        "write_to_plain": medians.write_rate / medians.plain_write_rate,
-        "packing": medians.packing_ratio,
-    }
+    return median_figures(rounds[1:], baseline="plain")
 
 
 @contextmanager
@@ -94,7 +76,7 @@ def _scratch_url(url: str) -> Iterator[str]:
             raise OSError(f"{error}, so objects are left: delete {scratch_url}") from None
 
 
-def _run_round(workload: KVWorkload, writer: Cache, reader: Cache, url: str) -> _ObjectRound:
+def _run_round(workload: KVWorkload, writer: Cache, reader: Cache, url: str) -> TierRound:
     """Save a new prefix and load it into another store. Then move as much without kvlift, and delete it all."""
     bucket = ObjectOptions(url).open_bucket()
     salts = []
@@ -130,7 +112,7 @@ def _run_round(workload: KVWorkload, writer: Cache, reader: Cache, url: str) -> 
     plain_write_seconds = _time_in_parallel(put, list(buffers))
     _delete_all(bucket, CHUNKS)
     _delete_all(bucket, PLAIN)
-    return _ObjectRound(
+    return TierRound(
         read_rate=stored_bytes / load_seconds[0],
         plain_read_rate=stored_bytes / plain_read_seconds,
         write_rate=stored_bytes / write_seconds,
