@@ -110,7 +110,14 @@ def test_chunks_of_an_unknown_tenant_go_only_after_a_yes(tiers, tmp_path):
         result = answering("Yes\r\n", *command)
         assert "must go too: 2 on this host, 2 in the object tier." in result.stderr
         assert result.stdout == "Erased 8 chunks, and 8 in the object tier.\n"
-        assert answering("", *command).stdout == "Erased 0 chunks, and 0 in the object tier.\n"
+        assert "nothing matched" not in result.stderr
+        result = answering("", *command)
+        assert result.stdout == "Erased 0 chunks, and 0 in the object tier.\n"
+        for words in ("nothing matched", "--salt is exactly", "object_url is the same"):
+            assert words in result.stderr
+        assert SALT not in result.stderr
+        with pytest.raises(UsageError, match=r"nothing of 'mistyped'.* object_url is the same"):
+            answering("", "clear", "--store", cache.store, "--model", "mistyped")
         pool.assert_restores(cache, TOKENS, pool[BLOCKS], "initech")
 
 

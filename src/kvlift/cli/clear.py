@@ -27,6 +27,7 @@ _SHARED_TIERS = {
     "object": ("the object tier", "the service is failing; a running store goes on trying"),
 }
 """What each is called, and the usual reason why its clear fails."""
+_OBJECT_URL_CHECK = "that object_url is the same as on the hosts that saved it, down to its prefix"
 
 
 @takes_store_flags
@@ -64,9 +65,11 @@ def clear(
     counts = {"chunks": num_chunks}
     counts |= _check_shared_tiers(gauges_before, contents, load_settings(settings, source="a flag"), num_chunks)
 
-    if model is not None and salt is None and not any(counts.values()):
-        other_models = ", ".join(repr(name or UNNAMED_MODEL) for name in contents.models)
-        raise UsageError(f"the store has nothing of {model!r}; it has {other_models or 'no KV'}")
+    if not any(counts.values()):
+        if model is not None and salt is None:
+            raise _unknown_model_error(model, contents, counts)
+        # This is no error, so that a clear can be repeated, and run on every host.
+        print(f"kvlift: {_nothing_matched(model, salt, counts)}", file=sys.stderr)
     if model and "" in contents.models:
         print(f"kvlift: chunks of unknown models are left, which --model '{UNNAMED_MODEL}' erases", file=sys.stderr)
     _print_counts(counts, as_json)
@@ -151,6 +154,27 @@ def _check_shared_tiers(
     if settings.object_url and "object_chunks" not in counts:
         raise KVLiftError(f"{erased}, but not the object tier's: name it with --object-url, or pass --object-url off")
     return counts
+
+
+def _unknown_model_error(model: str, contents: StoreContents, counts: dict[str, int]) -> UsageError:
+    other_models = ", ".join(repr(name or UNNAMED_MODEL) for name in contents.models)
+    message = f"the store has nothing of {model!r}; it has {other_models or 'no KV'}"
+    if "object_chunks" in counts:
+        message += f". Nothing in the object tier matched either: check {_OBJECT_URL_CHECK}"
+    return UsageError(message)
+
+
+def _nothing_matched(model: str | None, salt: str | None, counts: dict[str, int]) -> str:
+    """What to check, since a mistyped name looks like KV that is gone already. It must not show the salt."""
+    checks = []
+    if salt is not None:
+        checks.append("that --salt is exactly the requests' cache salt")
+    if model is not None:
+        checks.append("that --model is a name in `kvlift stats`")
+    if "object_chunks" in counts:
+        checks.append(_OBJECT_URL_CHECK)
+    checks.append("that the engines use this store or folder")
+    return f"nothing matched, so nothing was erased. If you expected KV here, check {', and '.join(checks)}"
 
 
 def _print_counts(counts: dict[str, int], as_json: bool) -> None:
