@@ -5,12 +5,15 @@ import random
 import shutil
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import kvlift
 from kvlift.tiers.disk.files import DATA_FILE, INDEX_FILE, MODELS_FILE
+from kvlift.transfer import save_layout
+from kvlift.transfer.chunk import FRONT
 from kvlift.units import MIB
 from tests.support.disk import BLOCKS, CHUNK, TOKENS, bytes_used, stored_before
 from tests.support.drives import flip
@@ -44,6 +47,23 @@ def test_damage_gives_exact_bytes_or_a_miss_and_heals(tmp_path, damage):
         cache.save(TOKENS, BLOCKS)
     with start() as cache:
         pool.assert_restores(cache, TOKENS, pool[BLOCKS], tier="disk")
+
+
+def test_a_chunk_of_an_unknown_codec_ends_the_hit_and_is_kept(tmp_path, monkeypatch, caplog):
+    def pack_as_a_later_release(magic, version, codec, *other_fields):
+        return FRONT.pack(magic, version, 99, *other_fields)
+
+    pool = Pool()
+    with pool.cache(disk_path=tmp_path) as cache:
+        cache.save(TOKENS[:128], BLOCKS[:8]).result()
+        monkeypatch.setattr(save_layout, "FRONT", SimpleNamespace(pack=pack_as_a_later_release))
+        cache.save(TOKENS, BLOCKS)
+    for _ in range(2):
+        with pool.cache(disk_path=tmp_path) as cache:
+            pool.assert_restores(cache, TOKENS, pool[range(8)], tier="disk")
+            assert cache.stats().errors > 0
+            assert cache.lookup(TOKENS) == len(TOKENS)
+    assert "upgrade kvlift" in caplog.text
 
 
 def test_a_folder_that_vanishes_while_in_use_is_filled_again(tmp_path):

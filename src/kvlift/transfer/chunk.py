@@ -177,6 +177,11 @@ class ChunkFormat:
             return None
         return StoredChunk(place, size, codec_id == 1)
 
+    def has_unknown_codec(self, arena: memoryview, place: Place, key: bytes) -> bool:
+        """Return whether the chunk at `place` is that of `key`, but packed in a way that only a later release reads."""
+        magic, version, codec_id, _, _, stored_key = FRONT.unpack_from(arena, PAGE * place[0])
+        return (magic, version, stored_key) == (MAGIC, VERSION, key) and codec_id > 1
+
     def offsets(self, header: bytes | memoryview) -> tuple[int, ...]:
         """Return where the header says that each segment starts. Readers must keep these within the chunk."""
         return self._offsets.unpack_from(header)

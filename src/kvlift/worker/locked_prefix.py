@@ -10,6 +10,7 @@ from kvlift.client.blocking import POLL_SECONDS
 from kvlift.client.lease import LeasedChunks
 from kvlift.core.context import RequestContext
 from kvlift.core.match import MatchResult, match_prefix, valid_hit_lengths
+from kvlift.core.places import Place
 from kvlift.core.prefix import PrefixKeys
 from kvlift.core.tiers import IN_HOST
 from kvlift.metrics import MetricsRecorder
@@ -68,8 +69,8 @@ class LockedPrefix:
         keys = self.prefix.keys_at(positions)
         leased = self._lease.fetch(keys)
         num_locked = self._add(positions, keys, leased)
-        first_is_damaged = leased.places and not num_locked
-        return None if leased.gone or first_is_damaged else num_locked
+        first_is_refused = leased.places and not num_locked
+        return None if leased.gone or first_is_refused else num_locked
 
     def fetch_longest_hit(self, num_chunks: int, deadline: float, num_ranks: int) -> int:
         """Lock as long a hit as the lower tiers deliver by the deadline. Return the length that they have.
@@ -120,20 +121,26 @@ class LockedPrefix:
         arena = self._store.arena
         for index, place in enumerate(leased.places):
             position = positions[index]
-            chunk = self._formats[position % num_shards].inspect(arena, place, keys[index]) if place else None
+            format = self._formats[position % num_shards]
+            chunk = format.inspect(arena, place, keys[index]) if place else None
             if chunk:
                 self.chunks[position] = chunk
                 continue
             num_leading = min(num_leading, index)
             if place:
-                self._discard(keys[index])
+                self._refuse(format, place, keys[index])
         for index, tier_flag in leased.prefetched.items():
             self.prefetched[positions[index]] = tier_flag
         return num_leading
 
-    def _discard(self, key: bytes) -> None:
-        self._store.client.discard(key)
+    def _refuse(self, format: ChunkFormat, place: Place, key: bytes) -> None:
+        """Count a chunk that can't be loaded, and have it deleted from all tiers if it is damaged."""
         self._metrics.record("errors", 1)
+        if format.has_unknown_codec(self._store.arena, place, key):
+            # Hosts that run the later release may share the tier that it came from.
+            log.warning("kvlift could not load a prefix whole: a later release has packed a chunk; upgrade kvlift")
+            return
+        self._store.client.discard(key)
         log.warning("kvlift could not load a prefix whole: a stored chunk's header is damaged")
 
     def _max_bytes(self, hit_chunks: int) -> int:
