@@ -15,6 +15,7 @@ from kvlift.core.keys import KEY_BYTES, MAX_KEYS, SPACE_BYTES
 from kvlift.core.namespaces import MAX_ALIASES, MAX_FIELDS, MAX_VALUES
 from kvlift.core.residency import MAX_REPORTED
 from kvlift.core.tenants import SESSION_BYTES
+from kvlift.core.tiers import DeviceState
 
 VERSION = 5
 """Raise it with any change to a message. A client works only with a store of its own version."""
@@ -68,6 +69,7 @@ class LookupRequest(_Message):
     """Which tier has each of these chunks? The reply has one byte for each key: `ABSENT`, or one of `TIER_FLAGS`.
 
     It may have to wait for a shared tier. The client's later requests are served meanwhile, but their replies wait.
+    A client that has sent a `DeviceChunksRequest` may also get `ON_DEVICE`.
     """
 
     keys: Keys
@@ -90,6 +92,17 @@ class TouchRequest(_Message):
     finished: bool | None = None
     """Whether the request has ended. None if the client can't tell."""
     context: RequestContext = NO_REQUEST
+
+
+class DeviceChunksRequest(_Message):
+    """An engine says which stored chunks its own KV cache holds, once a `GaugesRequest` has told it to.
+
+    A full store drops those that are "held" first, and the engine saves them again before it evicts them. They are
+    "leaving" once it starts to, and "gone" if it can't. Without `keys`, all that it held are gone.
+    """
+
+    state: DeviceState
+    keys: Keys = []
 
 
 class HintRequest(_Message):
@@ -196,7 +209,10 @@ class GaugesRequest(_Message):
     """The reply is a map of the store's gauges."""
 
     after_others: bool = False
-    """First serve what other clients have sent so far, such as the releases of an engine's ranks."""
+    """First serve what other clients have sent so far, such as the releases of an engine's ranks.
+
+    The reply then also has `wants_device_chunks`, which is 1 if this client should send `DeviceChunksRequest`s.
+    """
 
 
 class WatchRequest(_Message):
@@ -291,7 +307,7 @@ _LeasingRequest = LeaseRequest | FetchRequest | ReserveRequest | ReleaseRequest 
 _ReportingRequest = ModelNameRequest | AdoptRequest | IntroduceRequest | CountersRequest | WatchRequest
 _ErasingRequest = ClearRequest | CountUnknownTenantRequest | FlushRequest | FlushStatusRequest
 OperatorRequest = GaugesRequest | ActivityRequest | ContentsRequest | _ErasingRequest
-AnyRequest = _PrefixRequest | _LeasingRequest | _ReportingRequest | OperatorRequest
+AnyRequest = _PrefixRequest | _LeasingRequest | _ReportingRequest | DeviceChunksRequest | OperatorRequest
 
 
 def frame(message: Any) -> bytes:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from kvlift import protocol
 from kvlift.core.context import RequestContext
 from kvlift.core.namespaces import EngineIdentity, digest
+from kvlift.core.tiers import DeviceState
 from kvlift.errors import ConfigError
 
 
@@ -49,6 +50,10 @@ class StoreClient(ABC):
     def touch(self, keys: list[bytes], context: RequestContext, finished: bool | None = None) -> None:
         """Tell eviction that a request has used this prefix, and whether it has `finished`, if that is known."""
         self.send(protocol.TouchRequest(keys, finished, context))
+
+    def report_device_chunks(self, state: DeviceState, keys: list[bytes]) -> None:
+        """Send a `protocol.DeviceChunksRequest`."""
+        self.send(protocol.DeviceChunksRequest(state, keys))
 
     def introduce(
         self, identity: EngineIdentity, role: str, layouts: Iterable[Mapping[str, object]] = (), node: int | None = None

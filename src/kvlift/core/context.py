@@ -25,6 +25,8 @@ class RequestContext(msgspec.Struct, frozen=True, omit_defaults=True):
     """By `time.monotonic`. A clear also drops what the requests that began before it go on to save."""
     chunk_seconds: Annotated[float, msgspec.Meta(ge=0, le=3600)] = 0.0
     """How long the engine has lately taken to compute a chunk's tokens. 0 if that isn't known."""
+    is_second_save: bool = False
+    """The chunk is stored only if the store has left it to the engine's own KV cache, and nothing has erased it."""
 
     @classmethod
     def for_request(

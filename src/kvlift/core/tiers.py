@@ -1,5 +1,7 @@
 """The tiers of a store, and the one-byte flags that stand for them in a lookup's answer."""
 
+from typing import Literal
+
 ABSENT = 0
 """The flag of a chunk that no tier has."""
 TIER_FLAGS = {"host": 1, "disk": 2, "cluster": 3, "object": 4}
@@ -8,3 +10,8 @@ TIER_FLAGS = {"host": 1, "disk": 2, "cluster": 3, "object": 4}
 A chunk that was prefetched into host memory keeps the flag of the tier that it came from, until it has been loaded.
 """
 IN_HOST = TIER_FLAGS["host"]
+ON_DEVICE = 255
+"""No tier has the chunk, because the store has left it to the KV cache of the engine that asks."""
+
+DeviceState = Literal["held", "leaving", "gone"]
+"""What has become of a chunk in an engine's own KV cache."""

@@ -14,6 +14,28 @@ class BlockPool(Protocol):
         """End one hold on each of these blocks."""
 
 
+class PrefixCache(Protocol):
+    """The free blocks of the engine's pool, whose KV stays until they are allocated again."""
+
+    margin_blocks: int
+    """How many blocks the engine may allocate in the time that a save takes."""
+
+    @property
+    def num_free_blocks(self) -> int: ...
+
+    def eviction_order(self) -> Iterator[int]:
+        """The free blocks, the next to be allocated first. Any change to the pool makes the iterator invalid."""
+
+    def stamp(self, block_ids: Sequence[int]) -> object:
+        """A value that stands for what these blocks hold now. None unless the engine has cached them all."""
+
+    def has_stamp(self, block_ids: Sequence[int], stamp: object) -> bool:
+        """Whether none of these blocks has been evicted since `stamp` was taken."""
+
+    def evict_first(self, block_ids: Sequence[int]) -> None:
+        """Move those of these blocks that are free to the front of the `eviction_order`."""
+
+
 class EngineRequest(Protocol):
     """The engine's side of one request."""
 

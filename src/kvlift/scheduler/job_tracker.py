@@ -32,6 +32,10 @@ class TrackedJob:
     is_save: bool
     parts: list[RequestChunks] = field(default_factory=list)
     """Emptied by a reset, after which only the blocks matter."""
+    second_saves: list[GroupChunks] = field(default_factory=list)
+    """Chunks of the engine's own cache, which are no request's. A reset empties this too."""
+    waiting_requests: list[RequestState] = field(default_factory=list)
+    """Those that need the `second_saves` before they close."""
     held_blocks: list[int] = field(default_factory=list)
     num_reports: int = 0
     succeeded: bool = True
@@ -40,7 +44,16 @@ class TrackedJob:
 
     @property
     def num_chunks(self) -> int:
-        return sum(len(part.chunks) for part in self.parts)
+        return sum(len(group.digests) for group in self.groups)
+
+    @property
+    def groups(self) -> list[GroupChunks]:
+        return [part.group for part in self.parts] + self.second_saves
+
+    @property
+    def requests(self) -> list[RequestState]:
+        """Each as often as it counts this job among its own."""
+        return [part.request for part in self.parts] + self.waiting_requests
 
 
 class JobTracker:
@@ -89,10 +102,21 @@ class JobTracker:
 
     def add_save(self, part: RequestChunks) -> None:
         """Saves are gathered into one job, until that is large or old enough."""
-        if self._unsent_save is None:
-            self._unsent_save = TrackedJob(is_save=True, start_time=self._clock())
-        self._add_part(self._unsent_save, part)
-        self.saving.update(_chunk_names(part))
+        self._add_part(self._next_save(), part)
+        self.saving.update(_chunk_names(part.group))
+
+    def add_second_save(self, groups: list[GroupChunks], waiting_request: RequestState | None = None) -> TrackedJob:
+        """Return the job that has them, which is sent with the next step."""
+        job = self._next_save()
+        for group in groups:
+            self._hold_blocks(job, group)
+            self.saving.update(_chunk_names(group))
+        job.second_saves += groups
+        if waiting_request:
+            job.waiting_requests.append(waiting_request)
+            waiting_request.num_jobs += 1
+        self.hurry_saves()
+        return job
 
     def hurry_saves(self) -> None:
         """Send the gathered saves with the next step."""
@@ -132,7 +156,14 @@ class JobTracker:
         for job in self._jobs.values():
             self._detach_requests(job)
             job.parts = []
+            job.second_saves = []
+            job.waiting_requests = []
         return num_dropped
+
+    def _next_save(self) -> TrackedJob:
+        if self._unsent_save is None:
+            self._unsent_save = TrackedJob(is_save=True, start_time=self._clock())
+        return self._unsent_save
 
     def _is_due(self, job: TrackedJob) -> bool:
         return job.num_chunks >= GATHER_CHUNKS or self._clock() > job.start_time + GATHER_SECONDS
@@ -143,15 +174,18 @@ class JobTracker:
         job.start_time = self._clock()
         self._jobs[job_id] = job
         self._unsent_save = None
-        return SaveJob(job_id, [part.group for part in job.parts])
+        return SaveJob(job_id, job.groups)
 
     def _add_part(self, job: TrackedJob, part: RequestChunks) -> None:
-        block_ids = [block_id for block_id in part.group.block_ids if block_id != NO_BLOCK]
+        self._hold_blocks(job, part.group)
+        job.parts.append(part)
+        part.request.num_jobs += 1
+
+    def _hold_blocks(self, job: TrackedJob, group: GroupChunks) -> None:
+        block_ids = [block_id for block_id in group.block_ids if block_id != NO_BLOCK]
         self._block_pool.hold(block_ids)
         self.num_held_blocks += len(block_ids)
         job.held_blocks += block_ids
-        job.parts.append(part)
-        part.request.num_jobs += 1
 
     def _release_blocks(self, job: TrackedJob) -> None:
         # Tail first, which is the order in which the engine should evict them.
@@ -159,11 +193,12 @@ class JobTracker:
         self.num_held_blocks -= len(job.held_blocks)
 
     def _detach_requests(self, job: TrackedJob) -> None:
-        for part in job.parts:
-            part.request.num_jobs -= 1
-            if job.is_save:
-                self.saving.difference_update(_chunk_names(part))
+        for request in job.requests:
+            request.num_jobs -= 1
+        if job.is_save:
+            for group in job.groups:
+                self.saving.difference_update(_chunk_names(group))
 
 
-def _chunk_names(part: RequestChunks) -> Iterator[tuple[int, bytes]]:
-    return ((part.group.group_id, digest) for digest in part.group.digests)
+def _chunk_names(group: GroupChunks) -> Iterator[tuple[int, bytes]]:
+    return ((group.group_id, digest) for digest in group.digests)

@@ -77,6 +77,8 @@ class RequestState:
         """The longest hit that saves have been scheduled for."""
         self.touched_chunks = 0
         """What `saved_chunks` was when the store was last told of the prefix's use."""
+        self.dropped_chunks: set[int] = set()
+        """Those that count as saved only because the store takes the engine's own cache to have them."""
         self._is_saved: dict[int, bytearray] = {}
 
     def is_saved(self, group_id: int, min_chunks: int = 0) -> bytearray:

@@ -64,6 +64,16 @@ class ClientRegistry:
         if client in self._clients:
             self._leave_run(self._clients.pop(client))
 
+    def shares_keys(self, scheduler: ClientConnection) -> bool:
+        """Whether another engine's scheduler is connected whose ranks have any space that this one's have."""
+        if scheduler not in self._clients:
+            return False
+        own_run = self._clients[scheduler].run
+        others = [info for client, info in self._clients.items() if client is not scheduler]
+        other_runs = {info.run for info in others if info.role == "scheduler"}
+        own_spaces = {space for info in others if info.run == own_run for space in info.spaces}
+        return any(info.run in other_runs and not own_spaces.isdisjoint(info.spaces) for info in others)
+
     def activity(self) -> StoreActivity:
         self._count_evictions()
         breakers: dict[str, list[bool]] = defaultdict(list)

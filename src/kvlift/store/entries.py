@@ -40,6 +40,8 @@ class StoreLease:
     """In bytes."""
     cancelled: set[bytes] = field(default_factory=set)
     """The entries of those reserved chunks that have been erased before their commit."""
+    second_saves: set[bytes] = field(default_factory=set)
+    """The keys of those reserved chunks that an engine saves again before it evicts them."""
     pages_before: int = 0
     """The pages of the prefix that come before `keys`."""
     prefetched_keys: list[bytes] = field(default_factory=list)

@@ -82,6 +82,7 @@ class ChunkEraser:
         """Erase these chunks. Return how many this host had. The erasure is durable after a flush."""
         keys = self._keys_on_this_host(scope)
         self._index.cancel_reservations(scope.covers)
+        self._index.forget_dropped(self._index.on_device.dropped_in(scope))
         self._erase_on_this_host(keys, scope.covers, scrub=True)
         for tier in self._shared_tiers:
             tier.wipe(scope)
@@ -121,7 +122,7 @@ class ChunkEraser:
             return
         self._scanned_at = now
         earliest = now - self._max_age + 2 * scan_seconds
-        keys = self._index.saved_before(earliest)
+        keys = self._index.saved_before(earliest) + self._index.on_device.dropped_saved_before(earliest)
         for tier in self._local_tiers:
             # A chunk from the future was saved before the clock was set back, while no store ran. Its age is unknown.
             keys += tier.saved_outside(earliest, now + scan_seconds)

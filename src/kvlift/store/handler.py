@@ -11,6 +11,7 @@ from kvlift.core.places import PAGE, PLACE
 from kvlift.store.client_registry import ClientRegistry
 from kvlift.store.connection import ClientConnection, QueuedReply
 from kvlift.store.entries import StoreLease
+from kvlift.store.exclusive import ExclusiveCaching
 from kvlift.store.hints import HintManager
 from kvlift.store.nodes import NumaAllocator
 from kvlift.store.reports import store_contents, store_gauges
@@ -42,6 +43,7 @@ class RequestHandler:
         self._tiering = tiering
         self._numa_allocator = numa_allocator
         self._registry = ClientRegistry(tiering, numa_allocator)
+        self._exclusive = ExclusiveCaching(tiering, self._registry.shares_keys)
         self._lease_ids = count()
 
     def handle(self, client: ClientConnection, request: protocol.AnyRequest) -> object:
@@ -79,6 +81,9 @@ class RequestHandler:
             case protocol.TouchRequest(keys, finished):
                 tiering.touch(keys, finished)
                 self.hints.on_touch(request)
+                self._exclusive.on_touch(request)
+            case protocol.DeviceChunksRequest():
+                self._exclusive.apply(client, request)
             case protocol.HintRequest():
                 num_retained = self.hints.apply(request)
                 return num_retained if request.wants_reply else None
@@ -89,7 +94,7 @@ class RequestHandler:
             case protocol.GaugesRequest(after_others):
                 if not after_others:
                     return store_gauges(tiering, self.hints)
-                self._reply_next_turn(client, partial(store_gauges, tiering, self.hints))
+                self._reply_next_turn(client, partial(self._gauges_for_engine, client))
             case protocol.WatchRequest(groups, keys):
                 self._reply_next_turn(client, partial(tiering.residency.report, client, groups, keys))
             case protocol.ModelNameRequest():
@@ -98,6 +103,7 @@ class RequestHandler:
                 return tiering.adopt(offers)
             case protocol.IntroduceRequest():
                 self._registry.introduce(client, request)
+                self._exclusive.on_introduction()
             case protocol.CountersRequest(counters):
                 self._registry.add_counters(client, counters)
             case protocol.ActivityRequest():
@@ -121,22 +127,29 @@ class RequestHandler:
 
     def forget(self, client: ClientConnection) -> None:
         """Call when a client's connection has ended."""
+        self._exclusive.forget(client)
         self._registry.remove(client)
         self._tiering.residency.remove_watcher(client)
 
     def _lookup(self, client: ClientConnection, request: protocol.LookupRequest) -> bytes | None:
         queued = QueuedReply()
 
-        def on_answer(tier_flags: bytes) -> None:
+        def reply_with(tier_flags: bytes) -> bytes:
             self._tiering.residency.on_lookup(request.keys, tier_flags)
-            self.due_replies.append(DeferredReply(client, queued, lambda: tier_flags))
+            return self._exclusive.on_lookup(client, request.keys, tier_flags)
+
+        def on_answer(tier_flags: bytes) -> None:
+            reply = reply_with(tier_flags)
+            self.due_replies.append(DeferredReply(client, queued, lambda: reply))
 
         tier_flags = self._tiering.lookup.start(request.keys, request.lookback_chunks, request.context, on_answer)
         if tier_flags is None:
             client.queued_replies.append(queued)
-        else:
-            self._tiering.residency.on_lookup(request.keys, tier_flags)
-        return tier_flags
+            return None
+        return reply_with(tier_flags)
+
+    def _gauges_for_engine(self, client: ClientConnection) -> dict[str, int]:
+        return store_gauges(self._tiering, self.hints) | {"wants_device_chunks": int(self._exclusive.is_on_for(client))}
 
     def _lease(
         self, client: ClientConnection, request: protocol.LeaseRequest | protocol.FetchRequest

@@ -7,13 +7,14 @@ lasts while a lower tier reads or writes the pages.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import filterfalse
 
 from kvlift.core.context import NO_REQUEST, RequestContext
 from kvlift.core.places import NOWHERE, PAGE, PLACE
 from kvlift.core.tenants import TENANT_BYTES, UNKNOWN_TENANT
 from kvlift.eviction import TierOrder
+from kvlift.store.device_chunks import DeviceChunks, DroppedChunk
 from kvlift.store.entries import (
     CHUNK_INFO,
     RUN,
@@ -47,6 +48,7 @@ class HostIndex:
         self._allocator = numa_allocator or RunAllocator(capacity // PAGE)
         self._numa_allocator = numa_allocator
         self._on_discard = on_discard
+        self._clock = clock
         self.capacity_pages = self._allocator.capacity_pages
         self.zeroer = PageZeroer(self.capacity_pages, zero_run)
         self.zero_when_free: set[bytes] = set()
@@ -57,6 +59,7 @@ class HostIndex:
         """Eviction stops at a chunk of which this is true, rather than take younger ones."""
         self._entries: dict[bytes, bytes] = {}
         self.order = TierOrder(self.capacity_pages, self._tenant_of)
+        self.on_device = DeviceChunks(self.capacity_pages)
         self._kv_bytes = 0
         self._leases: set[StoreLease] = set()
         # By entry and not by key, because a discarded chunk's pages stay leased while its key is saved anew.
@@ -94,14 +97,15 @@ class HostIndex:
 
     def victims(self) -> Iterator[bytes]:
         """All keys, the next to be evicted first."""
-        return self.order.victims()
+        return filter(self._entries.__contains__, self.order.victims())
 
     def lookup(self, keys: Sequence[bytes]) -> bytes:
         """One byte for each key: 1 if its chunk is stored, else 0."""
         return bytes(map(self._entries.__contains__, keys))
 
     def touch(self, keys: Sequence[bytes]) -> None:
-        self.order.touch([key for key in keys if key in self._entries])
+        dropped = self.on_device.dropped
+        self.order.touch([key for key in keys if key in self._entries or key in dropped])
 
     def promise(self, keys: Sequence[bytes]) -> None:
         """Keep these chunks from eviction for a while, as far as half of the arena holds all promised ones."""
@@ -141,9 +145,15 @@ class HostIndex:
         places: list[bytes] = []
         now = age_clock.now()
         for key, num_pages, context in zip(keys, page_counts, contexts, strict=True):
-            entry = self._allocate(ChunkInfo(num_pages, kv_bytes, now, context.tenant))
+            dropped = self.on_device.dropped.get(key)
+            saved_at = chunk_of(dropped.entry).saved_at if dropped else now
+            entry = self._allocate(ChunkInfo(num_pages, kv_bytes, saved_at, context.tenant))
             if not entry:
                 break
+            if context.is_second_save:
+                lease.second_saves.add(key)
+                if not dropped:
+                    self.cancel_reservation(lease, entry)
             places.append(entry[: PLACE.size])
             lease.reserved.append((key, entry))
         lease.reserved_sizes += sizes[: len(places)]
@@ -163,6 +173,10 @@ class HostIndex:
     def release(self, lease: StoreLease, commit: bool, goes_on: bool = False) -> None:
         """End a lease, or with `goes_on` a part that was taken from one. `commit` stores its reserved chunks."""
         named_keys = set(lease.keys)
+        if lease.second_saves:
+            named_keys -= lease.second_saves.difference(self.on_device.dropped)
+            # A second save is no use of its chunks, in any tier.
+            lease.keys = list(filterfalse(lease.second_saves.__contains__, lease.keys))
         for key, entry in lease.reserved:
             # Of two clients that wrote one chunk, the first to finish wins.
             if commit and key in named_keys and key not in self._entries and entry not in lease.cancelled:
@@ -237,25 +251,23 @@ class HostIndex:
         self._evict(num_pages, self.order.surplus() if self.order.shares.are_enforced else None)
 
     def discard(self, key: bytes) -> None:
-        if key not in self._entries:
+        if key in self._entries:
+            self._remove(key)
+        elif not self.on_device.dropped.pop(key, None):
             return
-        if key in self.promises.deadlines:
-            self.promises.end(key)
-        entry = self._entries.pop(key)
         self.order.forget(key)
         self._on_discard(key)
-        num_pages, kv_bytes, _, _ = CHUNK_INFO.unpack_from(entry, PLACE.size)
-        self._kv_bytes -= kv_bytes
-        self.tally.remove(key, num_pages)
-        if entry in self._ref_counts:
-            self._orphans.add(entry)
-        else:
-            self._free(entry)
+
+    def forget_dropped(self, keys: Iterable[bytes]) -> None:
+        """Those of these chunks that were left to an engine's own cache won't be taken back."""
+        for key in filter(self.on_device.dropped.__contains__, keys):
+            self.discard(key)
 
     def erase(self, keys: Sequence[bytes]) -> None:
         """Discard these chunks, and have their pages zeroed once no copy uses them."""
         # Any of those may be an earlier copy of such a chunk, or one that is being read.
         self.zero_when_free |= self._orphans
+        self.forget_dropped(keys)
         for key in filter(self._entries.__contains__, keys):
             self.zero_when_free.add(self._entries[key])
             self.discard(key)
@@ -313,9 +325,25 @@ class HostIndex:
 
     def _insert(self, key: bytes, entry: bytes) -> None:
         self._entries[key] = entry
+        self.on_device.dropped.pop(key, None)
         num_pages, kv_bytes, _, _ = CHUNK_INFO.unpack_from(entry, PLACE.size)
         self._kv_bytes += kv_bytes
         self.tally.add(key, num_pages)
+
+    def _remove(self, key: bytes) -> bytes:
+        """Take a chunk out of the arena, but not out of the order of eviction. Return its entry."""
+        if key in self.promises.deadlines:
+            self.promises.end(key)
+        entry = self._entries.pop(key)
+        self.on_device.duplicates.pop(key, None)
+        num_pages, kv_bytes, _, _ = CHUNK_INFO.unpack_from(entry, PLACE.size)
+        self._kv_bytes -= kv_bytes
+        self.tally.remove(key, num_pages)
+        if entry in self._ref_counts:
+            self._orphans.add(entry)
+        else:
+            self._free(entry)
+        return entry
 
     def _pin(self, key: bytes, entry: bytes) -> ChunkPin:
         self.num_pins += 1
@@ -350,27 +378,60 @@ class HostIndex:
 
         By default, all chunks but the retained ones are `candidates`.
         """
+        dropped_pages = self._drop_duplicates(num_pages)
+        num_pages -= dropped_pages
         candidates = candidates or self.order.victims_for(UNKNOWN_TENANT)
         if self._numa_allocator:
             candidates = self._numa_allocator.nearest_first(candidates, len(self._entries), self._first_page)
         victims = []
+        passed_dropped = []
         for key in candidates:
             if num_pages <= 0 or (self.must_wait_for and self.must_wait_for(key)):
                 break
-            entry = self._entries[key]
-            if key not in self.promises.deadlines and entry not in self._ref_counts:
+            entry = self._entries.get(key)
+            if not entry:
+                passed_dropped.append(key)
+            elif key not in self.promises.deadlines and entry not in self._ref_counts:
+                # A dropped chunk that is worth less than a victim isn't worth a second save.
+                victims += passed_dropped
+                passed_dropped.clear()
                 victims.append(key)
                 num_pages -= pages_of(entry)
         for key in victims:
             self.discard(key)
-        return bool(victims)
+        return bool(victims or dropped_pages)
+
+    def _drop_duplicates(self, num_pages: int) -> int:
+        """Free up to so many pages of chunks that an engine's own cache holds. Return how many."""
+        table = self.on_device
+        kept_keys = []
+        dropped_keys = []
+        dropped_pages = 0
+        for key in reversed(table.duplicates):
+            if dropped_pages >= num_pages:
+                break
+            entry = self._entries.get(key)
+            if not entry or table.must_stay(key):
+                kept_keys.append(key)
+            elif key not in self.promises.deadlines and entry not in self._ref_counts:
+                dropped_keys.append(key)
+                dropped_pages += pages_of(entry)
+        table.keep(kept_keys)
+        for key in dropped_keys:
+            engine = table.duplicates[key]
+            table.dropped[key] = DroppedChunk(engine, self._remove(key), self._clock())
+        return dropped_pages
+
+    def _entry_of(self, key: bytes) -> bytes:
+        """For any key in the order of eviction."""
+        return self._entries.get(key) or self.on_device.dropped[key].entry
 
     def _pages_of(self, key: bytes) -> int:
         return pages_of(self._entries[key])
 
     def _tenant_of(self, key: bytes) -> bytes:
-        return self._entries[key][-TENANT_BYTES:]
+        return self._entry_of(key)[-TENANT_BYTES:]
 
     def _first_page(self, key: bytes) -> int:
-        first_page: int = RUN.unpack_from(self._entries[key])[0]
+        first_page: int = RUN.unpack_from(self._entry_of(key))[0]
         return first_page
