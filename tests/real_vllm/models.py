@@ -13,6 +13,8 @@ COMMON = SIZES | {"vocab_size": VOCABULARY, "tie_word_embeddings": False}
 KINDS = {
     "llama": ("llama", {}),
     "retrained": ("llama", {"initializer_range": 0.07}),
+    "one_kv_head": ("llama", {"num_key_value_heads": 1}),
+    "experts": ("qwen3_moe", {"head_dim": 64, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}),
     "stranger": ("llama", {"num_hidden_layers": 1, "intermediate_size": 64}),
     "window": (
         "gemma3_text",

@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from importlib import metadata
 from types import SimpleNamespace
 
@@ -15,8 +16,9 @@ from kvlift.engines.releases import VLLM
 from kvlift.engines.vllm import transfer_config
 from kvlift.engines.vllm.checks import refuse_unservable
 from kvlift.engines.vllm.groups import groups_of
+from kvlift.engines.vllm.hosts import workers_by_host
 from kvlift.engines.vllm.launch import attach
-from kvlift.engines.vllm.shards import shards_of
+from kvlift.engines.vllm.shards import TensorParallelRanks, shards_of
 from kvlift.transfer import cpu
 from tests.real_vllm.engine import C, Engine, in_child, sampling
 from tests.support.real_engines import tokens
@@ -88,7 +90,6 @@ def test_what_no_machine_here_can_start_is_refused_from_its_config(models):
     for name, reason in {
         "decode_context_parallel_size": "context parallelism",
         "prefill_context_parallel_size": "context parallelism",
-        "nnodes": "span hosts",
     }.items():
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(config.parallel_config, name, 2)
@@ -104,10 +105,14 @@ def test_what_no_machine_here_can_start_is_refused_from_its_config(models):
     with pytest.raises(ConfigError, match="each run a scheduler"):
         refuse_unservable(config)
 
+    (handshake,) = engine.llm.collective_rpc("get_kv_connector_handshake_metadata")[0].values()
+    with pytest.raises(ConfigError, match="Ray spreads over hosts"):
+        workers_by_host([handshake, replace(handshake, boot_id="another machine's")])
+
     specs = groups_of(config, groups, C)
     caches = dict.fromkeys(groups.kv_cache_groups[0].layer_names, torch.zeros(2, groups.num_blocks, C, 2, 64))
     with pytest.raises(LayoutError, match=r"is not \[block, head, token, content\]"):
-        shards_of(config, groups, specs, caches, None, 0)
+        shards_of(config, groups, specs, caches, None, TensorParallelRanks(0, 0), {})
 
     strange = type("Strange", (), {"block_size": C})
     groups.kv_cache_groups[0] = SimpleNamespace(kv_cache_spec=strange(), host_resident=False)

@@ -216,6 +216,16 @@ def test_tensor_parallel_ranks_store_their_own_shards_and_fail_together(models):
 
 @pytest.mark.cpu
 @in_child
+def test_one_kv_head_is_stored_once_and_restored_on_both_ranks(models):
+    engine, prompt = Engine(models["one_kv_head"], tensor_parallel_size=2), tokens(4 * C + 1)
+    reference = engine.assert_exact_hit(prompt, 4 * C)
+    metrics = engine.metrics()
+    assert (metrics["chunks"], metrics["moved_bytes[load]"]) == (4, 2 * metrics["moved_bytes[save]"])
+    engine.assert_zeros_show(prompt, reference)
+
+
+@pytest.mark.cpu
+@in_child
 def test_pipeline_stages_store_their_own_layers(models):
     engine, prompt = Engine(models["llama"], pipeline_parallel_size=2), tokens(4 * C + 1)
     engine.workers("warm_up")

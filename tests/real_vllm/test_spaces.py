@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kvlift.engines.vllm.shards import shards_of
+from kvlift.engines.vllm.shards import TensorParallelRanks, shards_of
 from tests.support.simulated_engine import group_spec
 
 pytestmark = pytest.mark.each_release
@@ -18,18 +18,33 @@ def attention_layer(backend):
     return SimpleNamespace(get_attn_backend=lambda: SimpleNamespace(get_name=lambda: backend))
 
 
-def spaces(group_spec, tensor, backend="FLASH_ATTN", cache_dtype="auto", max_tp_shards=None):
-    """Of rank 1 of 2, for a model with two layers like `tensor`."""
+def spaces(group_spec, tensor, **options):
+    """Of rank 1 of 2."""
+    return [shard.space.hex() for shard in shards(group_spec, tensor, TensorParallelRanks(1, 0), **options)]
+
+
+def shards(
+    group_spec, tensor, ranks, tp=2, backend="FLASH_ATTN", cache_dtype="auto", max_tp_shards=None, replicas=(1, 1)
+):
+    """Of a model with two layers like `tensor`, each with so many `replicas` of its KV head."""
     names = ["layers.0.attn", "layers.1.attn"]
     config = SimpleNamespace(
-        parallel_config=SimpleNamespace(tensor_parallel_size=2),
+        parallel_config=SimpleNamespace(tensor_parallel_size=tp),
         compilation_config=SimpleNamespace(static_forward_context=dict.fromkeys(names, attention_layer(backend))),
         cache_config=SimpleNamespace(cache_dtype=cache_dtype),
     )
     group = SimpleNamespace(kv_cache_specs=dict.fromkeys(names, SimpleNamespace(max_tp_shards=max_tp_shards)))
     kv_cache_config = SimpleNamespace(kv_cache_groups=[group], num_blocks=NUM_BLOCKS)
     caches = {name: tensor.clone() for name in names}
-    return [shard.space.hex() for shard in shards_of(config, kv_cache_config, {0: group_spec}, caches, MODEL, 1)]
+    head_replicas = dict(zip(names, replicas, strict=True))
+    return shards_of(config, kv_cache_config, {0: group_spec}, caches, MODEL, ranks, head_replicas)
+
+
+def all_ranks(tp, ranks_per_host, **options):
+    """The one shard of each rank."""
+    tensor = torch.zeros(NUM_BLOCKS, 1, 16, 128, dtype=torch.bfloat16)
+    places = [TensorParallelRanks(rank, rank - rank % ranks_per_host) for rank in range(tp)]
+    return [shard for ranks in places for shard in shards(group_spec(64, 16), tensor, ranks, tp, **options)]
 
 
 def test_full_attention():
@@ -44,3 +59,26 @@ def test_a_window_and_a_state():
     tensor = torch.zeros(NUM_BLOCKS, 2, 16, 128, dtype=torch.bfloat16)
     assert spaces(group_spec(64, 16, reach=31), tensor) == ["4e5aaff50d7c227132bc53e9b8875bb7"]
     assert spaces(group_spec(64, 64, state=True), tensor) == ["087471c098b1bbe34ce1359e6a0c65ff"]
+
+
+@pytest.mark.parametrize(
+    ("replicas", "ranks_per_host", "named_as", "savers"),
+    [
+        ((4, 4), 8, [0, 0, 0, 0, 4, 4, 4, 4], [0, 4]),
+        ((4, 4), 2, [0, 0, 0, 0, 4, 4, 4, 4], [0, 2, 4, 6]),
+        ((8, 2), 8, [0, 0, 2, 2, 4, 4, 6, 6], [0, 2, 4, 6]),
+        ((8, 1), 8, [*range(8)], [*range(8)]),
+    ],
+)
+def test_replicas_of_a_head_have_the_first_ones_space_and_one_saver_on_each_host(
+    replicas, ranks_per_host, named_as, savers
+):
+    as_released = all_ranks(8, 8)
+    replicated = all_ranks(8, ranks_per_host, replicas=replicas)
+    assert len({shard.space for shard in as_released}) == 8
+    assert [shard.space for shard in replicated] == [as_released[rank].space for rank in named_as]
+    assert [rank for rank, shard in enumerate(replicated) if shard.saves] == savers
+
+
+def test_latent_kv_has_one_saver_on_each_host():
+    assert [shard.saves for shard in all_ranks(4, 2, max_tp_shards=1)] == [True, False, True, False]

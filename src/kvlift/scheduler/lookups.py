@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from math import inf
 
-from kvlift.client import NonBlockingClient
+from kvlift.client.multi_host import SchedulerClient
 from kvlift.core.match import MatchResult, match_prefix
 from kvlift.core.tiers import ABSENT
 from kvlift.metrics import MetricsRecorder
@@ -19,7 +19,7 @@ _AS_ZERO_OR_ONE = bytes(map(bool, range(256)))
 
 class LookupManager:
     def __init__(
-        self, client: NonBlockingClient, metrics: MetricsRecorder, clock: Callable[[], float], awaits_prefill: bool
+        self, client: SchedulerClient, metrics: MetricsRecorder, clock: Callable[[], float], awaits_prefill: bool
     ) -> None:
         """An engine `awaits_prefill` if other hosts compute its prompts, and save them to a cluster."""
         self._client = client

@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from kvlift.client import NonBlockingClient
 from kvlift.client.hints import count_hints, send_hints_on_arrival, send_hints_on_finish
+from kvlift.client.multi_host import SchedulerClient
 from kvlift.core.groups import GroupShard, KVGroupSpec
 from kvlift.core.hints import RequestHints
 from kvlift.core.jobs import GroupChunks, StepJobs
@@ -45,7 +45,7 @@ class OffloadScheduler:
         groups: Sequence[KVGroupSpec],
         shards: Sequence[GroupShard],
         num_ranks: int,
-        client: NonBlockingClient,
+        client: SchedulerClient,
         block_pool: BlockPool,
         *,
         has_prefix_cache: bool = True,

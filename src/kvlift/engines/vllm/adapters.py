@@ -79,11 +79,14 @@ class RequestAdapter:
 class AdapterTracker:
     """Follows, from the scheduler, which files the workers have loaded under each LoRA id."""
 
-    def __init__(self, run: str, engine_started_ns: int, settings: dict[str, object]) -> None:
+    def __init__(
+        self, run: str, engine_started_ns: int, settings: dict[str, object], spans_hosts: bool = False
+    ) -> None:
         """`settings` are the fields of vLLM's `lora_config` that change the KV and are not at their defaults."""
         self._run = run
         self._engine_started_ns = engine_started_ns
         self._settings = settings
+        self._spans_hosts = spans_hosts
         self._serial_numbers = count()
         self._may_have_missed_loads = False
         self._loaded_by_id: dict[int, LoadedAdapter] = {}
@@ -164,7 +167,8 @@ class AdapterTracker:
             self._note_in_prefix_cache(adapter)
 
     def _name_with_settings(self, lora_request: Any, loaded: LoadedAdapter | None) -> str | None:
-        if not loaded:
+        # Only this host's files can be checked, and the other hosts' workers read their own.
+        if not loaded or self._spans_hosts:
             return None
         name = loaded.name
         settings = dict(self._settings)

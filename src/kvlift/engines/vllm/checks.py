@@ -12,9 +12,6 @@ def refuse_unservable(vllm_config: Any) -> None:
     parallel = vllm_config.parallel_config
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
         raise ConfigError("kvlift can't serve context parallelism: drop it, or run without kvlift")
-    # Data-parallel engines may well be on several hosts, since each has a scheduler of its own.
-    if parallel.nnodes_within_dp > 1:
-        raise spans_hosts_error()
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         raise ConfigError("kvlift can't serve ranks that each run a scheduler: use another executor than torchrun's")
     if _attends_both_ways(vllm_config):
@@ -23,10 +20,6 @@ def refuse_unservable(vllm_config: Any) -> None:
         raise ConfigError("kvlift can't serve a model whose prefixes vLLM can't cache either: run without kvlift")
     if _sleeps_without_notice(vllm_config):
         raise ConfigError("an in-process vLLM 0.32 would fall asleep under kvlift's copies: use 0.33 or later")
-
-
-def spans_hosts_error() -> ConfigError:
-    return ConfigError("kvlift can't serve an engine whose workers span hosts: run without kvlift")
 
 
 def _attends_both_ways(vllm_config: Any) -> bool:

@@ -107,7 +107,7 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
         return KVConnectorTransferResults(finished_recving=loads.finished, failed_recving=loads.failed)
 
     def build_connector_worker_meta(self) -> WorkerMetadata | None:
-        return self._worker.take_ended_jobs()
+        return self._worker.take_metadata()
 
     def unregister_kv_caches(self) -> None:
         # The KV's addresses are the same after waking, so all that sleep needs is that no copy is under way.
@@ -154,7 +154,7 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
     def update_connector_output(self, connector_output: Any) -> None:
         metadata = connector_output.kv_connector_worker_meta
         if metadata:
-            self._scheduler.report_jobs(metadata.ended_jobs)
+            self._scheduler.on_output(metadata)
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         self._scheduler.finish_request(request)

@@ -47,7 +47,13 @@ def engine_started_ns(vllm_config: Any) -> int:
 
 def ranks_on_host(vllm_config: Any) -> int:
     parallel = vllm_config.parallel_config
-    return int(parallel.world_size * max(1, parallel.data_parallel_size_local))
+    return int(parallel.local_world_size * max(1, parallel.data_parallel_size_local))
+
+
+def rank_within_host(vllm_config: Any) -> int:
+    """In a worker: how many ranks of its scheduler come before it on its host."""
+    parallel = vllm_config.parallel_config
+    return int(parallel.rank % parallel.local_world_size)
 
 
 def draft_model_config(vllm_config: Any) -> Any:

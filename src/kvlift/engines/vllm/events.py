@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from queue import Empty, SimpleQueue
 from threading import Thread
 from typing import Any
@@ -13,6 +12,7 @@ from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE, BlockRemoved,
 from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys, maybe_convert_block_hash, to_event_extra_keys
 from vllm.v1.engine import EngineCoreRequestType
 
+from kvlift.client.multi_host import SchedulerClient
 from kvlift.core.groups import GroupShard, KVGroupSpec
 from kvlift.core.residency import BELOW_RAM, IN_RAM
 from kvlift.scheduler.announcer import Announcement
@@ -29,9 +29,13 @@ class KVEventPublisher:
     """A request's `digests` are those of its leading chunks, as far as they have been computed."""
 
     def __init__(
-        self, groups: Mapping[int, KVGroupSpec], shards: Sequence[GroupShard], kv_cache_manager: Any, store_path: Path
+        self,
+        groups: Mapping[int, KVGroupSpec],
+        shards: Sequence[GroupShard],
+        kv_cache_manager: Any,
+        client: SchedulerClient,
     ) -> None:
-        """`groups` are by vLLM's group id."""
+        """`groups` are by vLLM's group id. Nobody else may use the `client`."""
         self._vllm_group_ids = [*groups]
         self._specs = [*groups.values()]
         self._chunk_tokens = self._specs[0].chunk_tokens
@@ -41,7 +45,7 @@ class KVEventPublisher:
         spaces: list[list[bytes]] = [[] for _ in groups]
         for shard in shards:
             spaces[shard.group_id].append(shard.space)
-        self._watcher = StoreWatcher(store_path, self._specs, spaces)
+        self._watcher = StoreWatcher(client, self._specs, spaces)
         self.announcer = self._watcher.announcer
         self._alarm: _Alarm | None = None
         """Only an engine core in a process of its own has a loop that can be woken."""

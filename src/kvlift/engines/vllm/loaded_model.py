@@ -17,6 +17,7 @@ from kvlift.engines.vllm.engine_config import (
     other_connectors,
     settings_of,
 )
+from kvlift.engines.vllm.kv_heads import kv_head_replicas
 from kvlift.engines.vllm.plugin import missing_hook
 from kvlift.worker.gpu_memory import reserve_gpu_memory
 
@@ -119,6 +120,9 @@ class VllmLoadedModel:
             has_hooks=has_replaced_code or modules.has_foreign_hooks(all_modules),
             adapter_paths=dict(self._adapter_paths),
         )
+
+    def kv_head_replicas(self) -> dict[str, int]:
+        return kv_head_replicas(self._vllm_config, self._all_modules().values())
 
     def _models(self) -> list[nn.Module]:
         """The target model, and the drafter if this rank has one."""

@@ -1,6 +1,6 @@
 """What the scheduler's and the workers' connectors tell each other, in the envelopes that vLLM requires."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -13,6 +13,7 @@ from kvlift.core.jobs import StepJobs
 from kvlift.engines.naming.listing import FileListing
 from kvlift.engines.vllm.job_runner import RankInfo
 from kvlift.engines.vllm.loaded_model import RankFingerprint
+from kvlift.scheduler.hosts import HostMessage, HostReply
 
 
 @dataclass
@@ -20,8 +21,11 @@ class HandshakeMetadata(KVConnectorHandshakeMetadata):
     """From each worker to the scheduler, once."""
 
     rank: RankInfo
+    host: int
+    """Its place among the hosts that this scheduler's ranks are on. The scheduler is on host 0."""
     boot_id: str
-    """Differs between hosts."""
+    """Differs between machines."""
+    monotonic_time: float
     fingerprint: RankFingerprint
     named_by_files: bool
     other_connectors: list[str]
@@ -42,6 +46,7 @@ class StepMetadata(KVConnectorMetadata):
     jobs: StepJobs
     adapter_files: list[tuple[str, FileListing]]
     """The path of each LoRA adapter whose KV the save may have, and the files that it must still lead to."""
+    to_hosts: dict[int, HostMessage] = field(default_factory=dict)
 
 
 @dataclass
@@ -50,6 +55,7 @@ class WorkerMetadata(KVConnectorWorkerMetadata):
 
     ended_jobs: list[tuple[int, bool]]
     """A job's id and whether it succeeded, once for each rank."""
+    host_replies: list[HostReply]
 
     def aggregate(self, other: Self) -> "WorkerMetadata":
-        return WorkerMetadata(self.ended_jobs + other.ended_jobs)
+        return WorkerMetadata(self.ended_jobs + other.ended_jobs, self.host_replies + other.host_replies)

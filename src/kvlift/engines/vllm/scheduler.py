@@ -8,7 +8,6 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from kvlift.client import NonBlockingClient
 from kvlift.config import Settings
 from kvlift.core.groups import GroupShard, KVGroupSpec
 from kvlift.core.namespaces import EngineIdentity, digest, private_epoch
@@ -17,18 +16,18 @@ from kvlift.engines.vllm import patches
 from kvlift.engines.vllm.adapters import AdapterTracker
 from kvlift.engines.vllm.block_pool import HeldBlocks
 from kvlift.engines.vllm.block_tables import BlockTableReader
-from kvlift.engines.vllm.checks import spans_hosts_error
 from kvlift.engines.vllm.config_fields import changed_lora_fields
 from kvlift.engines.vllm.engine_config import engine_started_ns, run_name
 from kvlift.engines.vllm.events import KVEventPublisher
+from kvlift.engines.vllm.hosts import host_info, workers_by_host
 from kvlift.engines.vllm.identity import ENGINE, to_json_value
-from kvlift.engines.vllm.job_runner import RankInfo
-from kvlift.engines.vllm.messages import HandshakeMetadata, StepMetadata
+from kvlift.engines.vllm.messages import HandshakeMetadata, StepMetadata, WorkerMetadata
 from kvlift.engines.vllm.prefill_timer import PrefillTimer
 from kvlift.engines.vllm.request import RequestKeys, VllmRequest
 from kvlift.engines.vllm.weight_updates import WeightTracker
 from kvlift.metrics import MetricValues
 from kvlift.scheduler import OffloadScheduler
+from kvlift.scheduler.hosts import EngineHosts
 from kvlift.units import format_size
 from kvlift.worker.worker import describe_capacity
 
@@ -48,11 +47,11 @@ class ConnectorScheduler:
         workers: Sequence[HandshakeMetadata],
     ) -> None:
         """`groups` are those that kvlift restores, by vLLM's group id. `workers` are in the order of their ranks."""
-        stores = {(worker.boot_id, worker.rank.store_path) for worker in workers}
-        if len(stores) > 1:
-            raise spans_hosts_error()
+        hosts = workers_by_host(workers)
+        for host_workers in hosts:
+            _log_capacity(host_workers, len(hosts))
+        self._hosts = EngineHosts([host_info(host_workers) for host_workers in hosts])
         shards = _distinct_shards(workers)
-        _log_capacity(workers[0].rank, shards, len(workers))
         self._vllm_config = vllm_config
         self._settings = settings
         self._chunk_tokens = shards[0].spec.chunk_tokens
@@ -66,14 +65,14 @@ class ConnectorScheduler:
             self._run, fingerprints, named_by_files, has_prefix_cache, workers[0].other_connectors
         )
         lora_settings = to_json_value(changed_lora_fields(vllm_config))
-        self.adapters = AdapterTracker(self._run, engine_started_ns(vllm_config), lora_settings)
+        self.adapters = AdapterTracker(self._run, engine_started_ns(vllm_config), lora_settings, len(hosts) > 1)
         self._adapter_files: set[tuple[str, FileListing]] = set()
         """The path and the files of each adapter whose KV may be in the next save."""
 
         self._block_tables = BlockTableReader(kv_cache_manager, [*groups])
         self._held_blocks = HeldBlocks(kv_cache_manager.block_pool)
         patches.wrap_prefix_cache_reset(kv_cache_manager, self._held_blocks, self._note_prefix_cache_reset)
-        self._client = NonBlockingClient(workers[0].rank.store_path)
+        self._client = self._hosts.connect()
         self.offload = OffloadScheduler(
             [*groups.values()],
             shards,
@@ -87,7 +86,7 @@ class ConnectorScheduler:
         events_config = vllm_config.kv_events_config
         self.events: KVEventPublisher | None = None
         if events_config and events_config.enable_kv_cache_events:
-            self.events = KVEventPublisher(groups, shards, kv_cache_manager, workers[0].rank.store_path)
+            self.events = KVEventPublisher(groups, shards, kv_cache_manager, self._hosts.connect())
             patches.wrap_idle_loop()
 
         self._requests: dict[str, VllmRequest] = {}
@@ -103,7 +102,7 @@ class ConnectorScheduler:
         """Whether vLLM must keep stepping even without requests."""
         if self.events and self.events.needs_steps:
             return True
-        return self.offload.has_jobs or self._client.has_pending_io
+        return self.offload.has_jobs or self._client.has_pending_io or self._hosts.needs_steps
 
     def add_request(self, request: Any) -> None:
         tracked = VllmRequest(
@@ -166,6 +165,7 @@ class ConnectorScheduler:
         if num_scheduled_tokens and time.monotonic() > self._store_polled_at + STORE_POLL_SECONDS:
             self._poll_store()
         self._client.poll()
+        metadata.to_hosts = self._hosts.take_messages(jobs.save)
         return metadata
 
     def finish_request(self, request: Any) -> None:
@@ -185,7 +185,11 @@ class ConnectorScheduler:
         if not self._requests:
             self._report_counters()
 
-    def report_jobs(self, ended_jobs: Sequence[tuple[int, bool]]) -> None:
+    def on_output(self, metadata: WorkerMetadata) -> None:
+        self._hosts.accept(metadata.host_replies)
+        ended_jobs = metadata.ended_jobs
+        if not ended_jobs:
+            return
         for job_id, succeeded in ended_jobs:
             self.offload.report_job(job_id, succeeded)
         # A worker refuses a save whose adapter has changed, and would refuse each later one.
@@ -307,12 +311,18 @@ def _distinct_shards(workers: Sequence[HandshakeMetadata]) -> list[GroupShard]:
     return [*shards_by_space.values()]
 
 
-def _log_capacity(rank: RankInfo, shards: Sequence[GroupShard], num_ranks: int) -> None:
+def _log_capacity(host_workers: Sequence[HandshakeMetadata], num_hosts: int) -> None:
+    rank = host_workers[0].rank
     if not rank.store_capacity:
         return
+    shards = _distinct_shards(host_workers)
+    num_ranks = len(host_workers)
     chunk_bytes = sum(shard.max_chunk_bytes for shard in shards)
     capacity = describe_capacity(rank.store_capacity, chunk_bytes, shards[0].spec.chunk_tokens, rank.packs)
     per_rank = "which has one rank"
     if num_ranks > 1:
         per_rank = f"or {format_size(rank.store_capacity // num_ranks)} for each of {num_ranks} ranks"
-    log.info("kvlift: %s. That is for the whole host, %s.", capacity, per_rank)
+    host = "the whole host"
+    if num_hosts > 1:
+        host = f"host {host_workers[0].host + 1} of {num_hosts}"
+    log.info("kvlift: %s. That is for %s, %s.", capacity, host, per_rank)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from math import gcd
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,12 @@ _STATE_AXES = "block opaque:state"
 _PLAIN_BACKENDS = {"FLASH_ATTN", "FLASHINFER", "TRITON_ATTN"}
 # vLLM holds these as bytes. Knowing the real dtype lets them be packed.
 _FP8_DTYPES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+
+
+class TensorParallelRanks(NamedTuple):
+    own: int
+    first_on_host: int
+    """The lowest rank of the same tensor-parallel group on this host."""
 
 
 class _VllmLayer(NamedTuple):
@@ -41,7 +48,7 @@ class _LayerPlacement(NamedTuple):
     kernel_blocks_per_block: int
     """An attention kernel may cut each of the scheduler's blocks into several smaller ones."""
     num_replicas: int
-    """So many neighbouring tensor-parallel ranks hold the same KV."""
+    """So many neighbouring tensor-parallel ranks hold the same KV, by vLLM's own account, as with MLA."""
 
 
 def shards_of(
@@ -50,9 +57,13 @@ def shards_of(
     groups: Mapping[int, KVGroupSpec],
     kv_caches: Mapping[str, Any],
     model: VllmModelName,
-    tp_rank: int,
+    ranks: TensorParallelRanks,
+    head_replicas: Mapping[str, int],
 ) -> list[DeviceShard]:
-    """`groups` are by vLLM's group id, and `kv_caches` by the layer's name. Most groups make one shard."""
+    """`groups` are by vLLM's group id, and `kv_caches` by the layer's name. Most groups make one shard.
+
+    `head_replicas` has the layers whose one KV head several neighbouring ranks hold, with the number of those ranks.
+    """
     tp_size = vllm_config.parallel_config.tensor_parallel_size
     shards = []
     for group_id, (vllm_group_id, spec) in enumerate(groups.items()):
@@ -65,11 +76,14 @@ def shards_of(
             layers = []
             for name, tensor in tensors.items():
                 layers.append(_VllmLayer(name, _page_order(vllm_config, name, layer_specs[name], tensor)))
-            part = _VllmShard(tp_rank // placement.num_replicas, tp_size // placement.num_replicas, layers)
-            is_first_replica = tp_rank % placement.num_replicas == 0
-            shard = engine_shard(
-                group_id, spec, group, model.current, part, saves=is_first_replica, former_model=model.former
-            )
+            num_replicas = placement.num_replicas
+            if num_replicas == 1:
+                num_replicas = gcd(*(head_replicas.get(name, 1) for name in tensors))
+            first_replica = ranks.own - ranks.own % num_replicas
+            # The replicas of a head all take the first one's name, under which release 07e2d2f stored its copy.
+            part = _VllmShard(first_replica // placement.num_replicas, tp_size // placement.num_replicas, layers)
+            saves = ranks.own == max(first_replica, ranks.first_on_host)
+            shard = engine_shard(group_id, spec, group, model.current, part, saves=saves, former_model=model.former)
             shards.append(shard)
     return shards
 

@@ -1,5 +1,6 @@
 """The connector's half in a worker: it starts the rank's `OffloadWorker`, and hands it each step's jobs."""
 
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,15 @@ from kvlift.config import Settings
 from kvlift.core.groups import KVGroupSpec
 from kvlift.core.jobs import StepJobs
 from kvlift.engines.vllm.adapters import list_adapter
-from kvlift.engines.vllm.engine_config import engine_name, ranks_on_host
+from kvlift.engines.vllm.engine_config import engine_name, rank_within_host, ranks_on_host, run_name
+from kvlift.engines.vllm.hosts import name_on_all_hosts
 from kvlift.engines.vllm.identity import name_model
 from kvlift.engines.vllm.job_runner import FinishedLoads, JobRunner
 from kvlift.engines.vllm.loaded_model import VllmLoadedModel
 from kvlift.engines.vllm.messages import HandshakeMetadata, StepMetadata, WorkerMetadata
 from kvlift.engines.vllm.plugin import missing_hook
-from kvlift.engines.vllm.shards import shards_of
+from kvlift.engines.vllm.shards import TensorParallelRanks, shards_of
+from kvlift.scheduler.hosts import HostRelay, with_host_times
 from kvlift.worker import OffloadWorker
 
 _NO_JOBS = StepMetadata(StepJobs([], None), [])
@@ -35,6 +38,9 @@ class ConnectorWorker:
         self._groups = groups
         self._settings = settings
         self._handshake: HandshakeMetadata | None = None
+        self._host: int = vllm_config.parallel_config.node_rank_within_dp
+        self._relay: HostRelay | None = None
+        """Only in the first rank of each host besides the scheduler's."""
         self._step = _NO_JOBS
         self._fence: object = None
         self._ended_jobs: dict[int, bool] = {}
@@ -48,6 +54,8 @@ class ConnectorWorker:
 
     def begin_step(self, step: StepMetadata) -> None:
         self._step = step
+        if self._relay and self._host in step.to_hosts:
+            self._relay.forward(step.to_hosts[self._host])
         # Jobs are enqueued after the forward pass, so as not to delay it. This earlier fence lets them run beside it.
         if self.runner and (step.jobs.loads or step.jobs.save):
             self._fence = self.runner.worker.fence()
@@ -66,6 +74,8 @@ class ConnectorWorker:
         save = step.jobs.save
         if not save:
             return
+        if self._host in step.to_hosts:
+            save = with_host_times(save, step.to_hosts[self._host])
         # The adapters were loaded for earlier steps, so files that are still the same are those that were read.
         if all(list_adapter(path) == listing for path, listing in step.adapter_files):
             self.runner.start_save(save, self._fence)
@@ -81,14 +91,18 @@ class ConnectorWorker:
         self._ended_jobs |= self.runner.take_ended_jobs()
         return finished_loads
 
-    def take_ended_jobs(self) -> WorkerMetadata | None:
-        if not self._ended_jobs:
+    def take_metadata(self) -> WorkerMetadata | None:
+        host_replies = self._relay.take_replies() if self._relay else []
+        if not (self._ended_jobs or host_replies):
             return None
-        metadata = WorkerMetadata([*self._ended_jobs.items()])
+        metadata = WorkerMetadata([*self._ended_jobs.items()], host_replies)
         self._ended_jobs = {}
         return metadata
 
     def close(self) -> None:
+        if self._relay:
+            self._relay.close()
+            self._relay = None
         runner = self.runner
         self.runner = None
         if runner:
@@ -101,9 +115,11 @@ class ConnectorWorker:
             raise missing_hook("call of WorkerWrapperBase.init_device")
         loaded.finish_loading()
         fingerprint = loaded.fingerprint()
-        model = name_model(config, loaded, fingerprint.covers_all_weights)
+        model = name_on_all_hosts(config, name_model(config, loaded, fingerprint.covers_all_weights))
         tp_rank = get_tensor_model_parallel_rank()
-        shards = shards_of(config, self._kv_cache_config, self._groups, self.kv_caches, model, tp_rank)
+        ranks = TensorParallelRanks(tp_rank, first_on_host=max(0, tp_rank - rank_within_host(config)))
+        head_replicas = loaded.kv_head_replicas() if model.by_files else {}
+        shards = shards_of(config, self._kv_cache_config, self._groups, self.kv_caches, model, ranks, head_replicas)
         worker = OffloadWorker.for_rank(
             shards,
             self._settings,
@@ -113,5 +129,15 @@ class ConnectorWorker:
             num_ranks=ranks_on_host(config),
         )
         self.runner = JobRunner(worker)
+        if self._host and not rank_within_host(config):
+            self._relay = HostRelay(self._host, worker.store_path, run_name(config))
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
-        return HandshakeMetadata(self.runner.rank_info(), boot_id, fingerprint, model.by_files, loaded.other_connectors)
+        return HandshakeMetadata(
+            self.runner.rank_info(),
+            self._host,
+            boot_id,
+            time.monotonic(),
+            fingerprint,
+            model.by_files,
+            loaded.other_connectors,
+        )

@@ -1,0 +1,59 @@
+"""What the tests do inside the workers of an engine on two hosts, as its `worker_extension_cls`."""
+
+import torch
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+from kvlift.client import nonblocking
+from tests.real_vllm import inside
+
+
+def _all_gatherv(communicator, tensors, dim, sizes):
+    by_rank = [None] * communicator.world_size
+    torch.distributed.all_gather_object(by_rank, tensors, group=communicator.cpu_group)
+    return [torch.cat(parts, dim) for parts in zip(*by_rank, strict=True)]
+
+
+def _reduce_scatterv(communicator, tensor, dim, sizes):
+    return communicator.all_reduce(tensor).split(sizes, dim)[communicator.rank_in_group]
+
+
+# vLLM's CPU backend lacks the two collectives by which data-parallel ranks share experts.
+CpuCommunicator.all_gatherv = _all_gatherv
+CpuCommunicator.reduce_scatterv = _reduce_scatterv
+
+
+class OnHosts(inside.Inside):
+    """The server's /collective_rpc passes every argument as text."""
+
+    def zero_host(self, host):
+        if self.parallel_config.node_rank == int(host):
+            self.zero_store()
+
+    def evict(self, host, number):
+        """Take the chunk that was saved as the `number`th out of all of one host's tiers."""
+        if self.parallel_config.node_rank == int(host):
+            with inside.connector_worker().runner.worker._session.use() as client:
+                client.discard(self.stored_keys()[int(number)])
+                client.gauges()
+
+    def retrain(self, rank):
+        self.scale_first_norm(1.5, int(rank))
+
+    def record_steps(self):
+        """From now on, note which steps bring a lookup for another host, and which a load."""
+        worker = inside.connector_worker()
+        begin_step = worker.begin_step
+        self._steps = []
+        # A store that shares a busy core may need longer than it is waited for, here as on one host.
+        nonblocking.SPIN_SECONDS = 0.5
+
+        def record(step):
+            relayed = [message for host in step.to_hosts.values() for message in host.relayed.values()]
+            names = [type(request).__name__ for message in relayed for request in message.requests.values()]
+            self._steps.append("lookup" if "LookupRequest" in names else "load" if step.jobs.loads else "")
+            begin_step(step)
+
+        worker.begin_step = record
+
+    def steps_from_lookup_to_load(self):
+        return self._steps.index("load") - self._steps.index("lookup")

@@ -1,0 +1,210 @@
+"""One engine across two hosts, each with its own store. A hit must answer exactly as one from the GPU's cache."""
+
+import json
+import signal
+from contextlib import contextmanager
+
+import msgspec
+import pytest
+import zmq
+from vllm.distributed.kv_events import BlockRemoved, BlockStored, KVEventBatch
+
+from tests.real_vllm.engine import C
+from tests.real_vllm.hosts import eventually, two_hosts
+from tests.support.commands import kvlift, namespaces
+from tests.support.engines import free_port
+from tests.support.real_engines import tokens
+
+pytestmark = pytest.mark.hosts
+WITH_DISK = ["--disk-path", "kv", "--disk-size", "256MB"]
+
+
+def save(cluster, chunk, seed, **body):
+    """A new prompt of four chunks, and its answer from the GPU's cache."""
+    prompt = tokens(4 * chunk + 1, seed)
+    cluster.answer(prompt, **body)
+    return prompt, cluster.gpu_hit(prompt, 4 * chunk, **body)
+
+
+def assert_zeros_show(cluster, prompt, reference):
+    """The control: the KV of each host changes the answer."""
+    for host in (1, 0):
+        cluster.rpc("zero_host", host)
+        answer, sources = cluster.replay(prompt)
+        assert sources == {"host": len(prompt) - 1}
+        assert answer != reference
+        reference = answer
+
+
+def check_an_evicted_chunk_ends_the_hit(cluster, chunk):
+    """It must come first, since it finds the chunk by its place in the arena."""
+    prompt = tokens(4 * chunk + 1, seed=1)
+    cluster.answer(prompt[: 2 * chunk + 1])
+    half_hit = cluster.gpu_hit(prompt, 2 * chunk)
+    whole_hit = cluster.gpu_hit(prompt, 4 * chunk)
+    assert [host.gauges()["chunks"] for host in cluster.hosts] == [4, 4]
+    for host in (1, 0):
+        cluster.rpc("evict", host, 2)
+        answer, sources = cluster.replay(prompt)
+        assert (answer, sources["host"]) == (half_hit, 2 * chunk)
+        assert cluster.replay(prompt) == (whole_hit, {"host": 4 * chunk})
+    assert not cluster.metrics()["failed_loads_total"]
+    assert_zeros_show(cluster, prompt, whole_hit)
+
+
+def check_a_lost_store_costs_a_recompute(cluster, chunk):
+    prompt = tokens(4 * chunk + 1, seed=2)
+    cold = cluster.answer(prompt)
+    reference = cluster.gpu_hit(prompt, 4 * chunk)
+    assert cluster.replay(prompt) == (reference, {"host": 4 * chunk})
+    (store,) = cluster.hosts[1].stores()
+    store.send_signal(signal.SIGSTOP)
+    try:
+        assert cluster.replay(prompt) == (cold, {"store_down": 4 * chunk})
+    finally:
+        store.kill()
+
+    def hits_again():
+        answer, sources = cluster.replay(prompt)
+        assert answer == cold or "host" in sources or "disk" in sources
+        return (answer, sources) == (reference, {"host": 4 * chunk})
+
+    eventually(hits_again)
+    assert cluster.metrics()["reconnects_total"]
+    assert_zeros_show(cluster, prompt, reference)
+
+
+def check_all_tiers(folder, model, flags, chunk, *more_checks):
+    with two_hosts(folder, WITH_DISK, model, flags) as cluster:
+        check_an_evicted_chunk_ends_the_hit(cluster, chunk)
+        check_a_lost_store_costs_a_recompute(cluster, chunk)
+        for check in more_checks:
+            check(cluster)
+        prompt, reference = save(cluster, chunk, seed=3)
+        for host in cluster.hosts:
+            host.flush()
+    with two_hosts(folder, WITH_DISK, model, flags) as cluster:
+        assert cluster.counted(prompt) == (reference, {"disk": 4 * chunk})
+        assert_zeros_show(cluster, prompt, reference)
+
+
+def check_a_hit_takes_one_more_step(cluster):
+    """On one host, the load starts with the step that takes the lookup to the other host here."""
+    prompt, reference = save(cluster, C, seed=4)
+    cluster.forget()
+    cluster.rpc("record_steps")
+    assert cluster.counted(prompt) == (reference, {"host": 4 * C})
+    assert cluster.rpc("steps_from_lookup_to_load") == "1"
+
+
+def check_gauges_are_summed(cluster):
+    save(cluster, C, seed=5)
+    assert cluster.metrics()["capacity_bytes"] == 2 * (64 << 20)
+    eventually(lambda: cluster.metrics()["chunks"] == sum(host.gauges()["chunks"] for host in cluster.hosts))
+
+
+def with_hint(action, **payload):
+    actions = [{"action_id": "a", "action_type": action, "action_version": "1", "payload": payload}]
+    envelope = {"protocol_version": "0.1", "message_id": "m", "actions": actions}
+    return {"session_id": "chat", "kv_transfer_params": {"kv_hints": envelope}}
+
+
+def check_hints_and_tenants_reach_all_hosts(cluster):
+    def chunks():
+        return [host.gauges()["chunks"] for host in cluster.hosts]
+
+    before = chunks()
+    save(cluster, C, seed=6, **with_hint("cpu.retain"))
+    eventually(lambda: all(host.gauges()["retained_bytes"] for host in cluster.hosts))
+    cluster.answer([5], **with_hint("cpu.invalidate", lease_id="chat"))
+    eventually(lambda: chunks() == before)
+
+    prompt, reference = save(cluster, C, seed=7, cache_salt="tenant")
+    assert cluster.replay(prompt, cache_salt="tenant") == (reference, {"host": 4 * C})
+    for host in cluster.hosts:
+        kvlift("clear", "--salt", "tenant", "--store", host.socket)
+    assert chunks() == before
+    assert cluster.replay(prompt, cache_salt="tenant")[1] == {"absent": 4 * C}
+
+
+def check_new_weights_on_one_host_and_resets_change_the_keys_on_all(cluster):
+    prompt, old_reference = save(cluster, C, seed=8)
+    cluster.rpc("retrain", 1)
+    assert cluster.replay(prompt)[1] == {"absent": 4 * C}
+    reference = cluster.gpu_hit(prompt, 4 * C)
+    assert reference != old_reference
+    assert cluster.replay(prompt) == (reference, {"host": 4 * C})
+    cluster.http.post("/reset_prefix_cache?reset_external=true").raise_for_status()
+    assert cluster.counted(prompt)[1] == {"absent": 4 * C}
+    for host in cluster.hosts:
+        (namespace,) = namespaces("--store", host.socket)
+        assert "epoch" in json.dumps(namespace)
+
+
+@pytest.mark.cpu
+def test_tensor_parallel(models, tmp_path):
+    more_checks = [check_a_hit_takes_one_more_step, check_gauges_are_summed, check_hints_and_tenants_reach_all_hosts]
+    check_all_tiers(tmp_path, models["llama"], ["-tp", "2"], C, *more_checks)
+    # The first host's KV depends on the second's weights too, so it may not keep what it has.
+    with two_hosts(tmp_path, WITH_DISK, models["llama"], ["-tp", "2"], models["retrained"]) as cluster:
+        assert cluster.counted(tokens(4 * C + 1, seed=3))[1] == {"absent": 4 * C}
+
+
+@contextmanager
+def announced_in_ram(port):
+    """A function that tells how many blocks a router has heard to be in RAM."""
+    blocks = set()
+
+    def count():
+        while subscriber.poll(0):
+            for event in msgspec.msgpack.decode(subscriber.recv_multipart()[-1], type=KVEventBatch).events:
+                if isinstance(event, BlockStored) and event.medium == "CPU":
+                    blocks.update(event.block_hashes)
+                elif isinstance(event, BlockRemoved) and event.medium == "CPU":
+                    blocks.difference_update(event.block_hashes)
+        return len(blocks)
+
+    with zmq.Context() as context, context.socket(zmq.SUB) as subscriber:
+        subscriber.subscribe(b"")
+        subscriber.connect(f"tcp://127.0.0.1:{port}")
+        yield count
+
+
+@pytest.mark.cpu
+def test_pipeline_parallel_with_kv_events(models, tmp_path):
+    port = free_port()
+    events = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": f"tcp://*:{port}"}
+    flags = ["-pp", "2", "--kv-events-config", json.dumps(events)]
+    with two_hosts(tmp_path, [], models["llama"], flags) as cluster, announced_in_ram(port) as announced:
+        cluster.rpc("warm_up")
+        check_an_evicted_chunk_ends_the_hit(cluster, C)
+        # The engine is idle from here on.
+        eventually(lambda: announced() == 4)
+        kvlift("clear", "--store", cluster.hosts[1].socket)
+        eventually(lambda: announced() == 0)
+        assert cluster.hosts[0].gauges()["chunks"] == 4
+        check_a_hit_takes_one_more_step(cluster)
+        check_a_lost_store_costs_a_recompute(cluster, C)
+
+
+@pytest.mark.cpu
+@pytest.mark.each_release
+def test_one_kv_head_is_stored_on_each_host(models, tmp_path):
+    with two_hosts(tmp_path, [], models["one_kv_head"], ["-tp", "2"]) as cluster:
+        check_an_evicted_chunk_ends_the_hit(cluster, C)
+        check_new_weights_on_one_host_and_resets_change_the_keys_on_all(cluster)
+
+
+@pytest.mark.cpu
+def test_data_parallel_ranks_that_share_experts_each_use_their_hosts_store(models, tmp_path):
+    flags = ["-dp", "2", "--enable-expert-parallel", "--data-parallel-rpc-port", str(free_port())]
+    with two_hosts(tmp_path, [], models["experts"], flags) as cluster:
+        for rank, expected_chunks in ((1, [0, 4]), (0, [4, 4])):
+            cluster.http.headers["X-data-parallel-rank"] = str(rank)
+            prompt, reference = save(cluster, C, seed=1)
+            assert [host.gauges()["chunks"] for host in cluster.hosts] == expected_chunks
+            assert cluster.replay(prompt) == (reference, {"host": 4 * C})
+            cluster.rpc("zero_host", rank)
+            answer, sources = cluster.replay(prompt)
+            assert sources == {"host": 4 * C}
+            assert answer != reference
