@@ -146,3 +146,15 @@ def test_hashes_are_fixed_and_cover_what_a_drafter_reads_ahead():
     assert digests(one) == digests(other)
     assert [a == b for a, b in zip(digests(one, 1), digests(other, 1), strict=True)] == [True, False]
     assert len(digests(one[:-1], 1)) == 1
+
+
+@pytest.mark.each_release
+def test_a_drafters_kv_is_not_saved_under_a_token_that_was_cut_from_the_prompt():
+    """NIXL cuts some models' prompts on a prefill engine. If it is listed after kvlift, they are hashed by then."""
+    request = Request("name", tokens(2 * C + 1), sampling(), None)
+    tracked = VllmRequest(request, RequestKeys(request, "", None, None), C, 1, False, None, chunk_seconds=0)
+    assert tracked.final_tokens(2 * C) == 2 * C
+    del request._all_token_ids[-1:]
+    request.num_prompt_tokens -= 1
+    request.append_output_token_ids(1)
+    assert tracked.final_tokens(2 * C) == 2 * C - 1

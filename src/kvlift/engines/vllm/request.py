@@ -107,7 +107,11 @@ class VllmRequest:
         """How many of the computed tokens have KV that won't change: no unverified draft, and none that reads one."""
         if self.request.num_output_tokens <= self._outputs_at_foreign_load:
             return 0
-        return int(max(0, min(num_computed, self.request.num_tokens - self._lookahead_tokens)))
+        num_known = self.request.num_tokens
+        # NIXL may cut a prompt short after we have hashed it. The token sampled next is then not the one in our hash.
+        if self.request.num_prompt_tokens < self.num_prompt_tokens:
+            num_known = self.request.num_prompt_tokens
+        return int(max(0, min(num_computed, num_known - self._lookahead_tokens)))
 
     def digests(self, epoch: str) -> Iterator[bytes]:
         self._digests = []
