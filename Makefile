@@ -74,16 +74,19 @@ $(SEAWEEDFS)/bin/weed: | .venv/.torch
 test-fleet soak test-soak: export PATH := $(PATH):$(SEAWEEDFS)/bin
 test-fleet: export VLLM_TARGET_DEVICE := cpu
 test-fleet: export CUDA_VISIBLE_DEVICES :=
-test-fleet: .venv/.dev $(SEAWEEDFS)/bin/weed .venv/dynamo .venv-vllm/.$(NEWEST_VLLM) .venv-sglang/.sglang
+test-fleet: .venv/.dev $(SEAWEEDFS)/bin/weed .venv/dynamo .venv/nixl .venv-vllm/.$(NEWEST_VLLM) .venv-sglang/.sglang
 	OMP_NUM_THREADS=1 $(ISOLATED) $(BIN)/pytest -q tests/real_fleet $(PYTEST_ARGS)
 	.venv-vllm/bin/pip install -q ".[s3]"
-	$(ON_VLLM)$(NEWEST_VLLM) $(ISOLATED) .venv-vllm/bin/python $(VLLM_PYTEST) -n 2 -m fleet
+	$(ON_VLLM)$(NEWEST_VLLM):$(CURDIR)/.venv/nixl $(ISOLATED) .venv-vllm/bin/python $(VLLM_PYTEST) -n 2 -m fleet
 	.venv-sglang/bin/pip install -q --no-warn-conflicts .
 	$(ISOLATED) .venv-sglang/bin/python $(SGLANG_PYTEST) -n 0 -m fleet
 
-# In a folder of its own, so that it changes no engine's pins.
+# Each in a folder of its own, so that it changes no engine's pins.
 .venv/dynamo: | .venv/.torch
 	$(BIN)/pip install -q --target $@ ai-dynamo-runtime==1.6.1
+
+.venv/nixl: | .venv/.torch
+	$(BIN)/pip install -q --no-compile --no-deps --target $@ nixl==1.5.2 nixl-cu13==1.5.2
 
 # The git URL installs the last commit, not the working tree.
 test-install: .venv/.dev
