@@ -49,6 +49,8 @@ test-vllm: .venv-vllm/.$(NEWEST_VLLM) $(VLLM_RELEASES:%=.venv-vllm/.%)
 		$(ON_VLLM)$$release .venv-vllm/bin/python $(VLLM_PYTEST) -n 2 -m each_release || exit; \
 	done
 	PYTHONHASHSEED=1 .venv-vllm/bin/python $(VLLM_PYTEST) -n 2 -m each_release
+	$(ON_VLLM)$(NEWEST_VLLM) $(ISOLATED) .venv-vllm/bin/python $(VLLM_PYTEST) -n 2 -m hosts
+	$(ISOLATED) .venv-vllm/bin/python $(VLLM_PYTEST) -m hosts -k one_kv_head
 
 # The whole suite on the newest SGLang, then its core on the oldest.
 OLDEST_SGLANG := 0.5.23

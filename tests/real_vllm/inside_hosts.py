@@ -2,6 +2,7 @@
 
 import torch
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 
 from kvlift.client import nonblocking
 from tests.real_vllm import inside
@@ -17,7 +18,15 @@ def _reduce_scatterv(communicator, tensor, dim, sizes):
     return communicator.all_reduce(tensor).split(sizes, dim)[communicator.rank_in_group]
 
 
-# vLLM's CPU backend lacks the two collectives by which data-parallel ranks share experts.
+def _apply_own_experts(experts, *, topk_ids, topk_weights, expert_map, **arguments):
+    own_ids = expert_map[topk_ids.long()].to(topk_ids.dtype)
+    weights = topk_weights * (own_ids >= 0)
+    return _apply(experts, topk_ids=own_ids.clamp(min=0), topk_weights=weights, expert_map=None, **arguments)
+
+
+# vLLM's CPU backend can't split experts among ranks: its kernel expects them all, and it lacks two collectives.
+_apply = CPUUnquantizedExperts.apply
+CPUUnquantizedExperts.apply = _apply_own_experts
 CpuCommunicator.all_gatherv = _all_gatherv
 CpuCommunicator.reduce_scatterv = _reduce_scatterv
 

@@ -11,6 +11,7 @@ from vllm.distributed.kv_events import BlockRemoved, BlockStored, KVEventBatch
 
 from tests.real_vllm.engine import C
 from tests.real_vllm.hosts import eventually, two_hosts
+from tests.real_vllm.models import write_adapter
 from tests.support.commands import kvlift, namespaces
 from tests.support.engines import free_port
 from tests.support.real_engines import tokens
@@ -138,16 +139,23 @@ def check_new_weights_on_one_host_and_resets_change_the_keys_on_all(cluster):
     assert cluster.counted(prompt)[1] == {"absent": 4 * C}
     for host in cluster.hosts:
         (namespace,) = namespaces("--store", host.socket)
-        assert "epoch" in json.dumps(namespace)
+        assert "epoch" in namespace["fields"]
 
 
 @pytest.mark.cpu
 def test_tensor_parallel(models, tmp_path):
     more_checks = [check_a_hit_takes_one_more_step, check_gauges_are_summed, check_hints_and_tenants_reach_all_hosts]
     check_all_tiers(tmp_path, models["llama"], ["-tp", "2"], C, *more_checks)
-    # The first host's KV depends on the second's weights too, so it may not keep what it has.
-    with two_hosts(tmp_path, WITH_DISK, models["llama"], ["-tp", "2"], models["retrained"]) as cluster:
-        assert cluster.counted(tokens(4 * C + 1, seed=3))[1] == {"absent": 4 * C}
+
+    write_adapter(tmp_path / "adapter", seed=0)
+    flags = ["-tp", "2", "--enable-lora", "--lora-modules", f"adapter={tmp_path / 'adapter'}"]
+    with two_hosts(tmp_path, WITH_DISK, models["llama"], flags, model_on_second=models["retrained"]) as cluster:
+        prompt = tokens(4 * C + 1, seed=3)
+        # The first host's KV depends on the second's weights too, so none of what it has is of use.
+        assert cluster.counted(prompt)[1] == {"absent": 4 * C}
+        # Nothing tells whether the hosts have the same adapter.
+        assert cluster.counted(prompt, model="adapter")[1] == {"skipped": 4 * C}
+        assert [host.gauges()["chunks"] for host in cluster.hosts] == [4, 4]
 
 
 @contextmanager
@@ -188,7 +196,6 @@ def test_pipeline_parallel_with_kv_events(models, tmp_path):
 
 
 @pytest.mark.cpu
-@pytest.mark.each_release
 def test_one_kv_head_is_stored_on_each_host(models, tmp_path):
     with two_hosts(tmp_path, [], models["one_kv_head"], ["-tp", "2"]) as cluster:
         check_an_evicted_chunk_ends_the_hit(cluster, C)
