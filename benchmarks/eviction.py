@@ -3,6 +3,7 @@
 Usage: python -m benchmarks.eviction PART [TRACE], from the repository's root.
 
   workloads      the default less LRU on made-up loads; it fails if that is under -0.5 points
+  hybrid [TRACE] the same for models with windows or recurrent state, in a store's index; by default on those loads
   store TRACE    `kvlift plan` beside a real store, by each kind of client
   scale          the cost of a chunk in a store of 10,000 and of 1,000,000
   calls          the store's time for each call, by policy
@@ -19,9 +20,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from bisect import bisect
 from collections import defaultdict, deque
 from functools import partial
-from itertools import islice
+from itertools import accumulate, islice, product
 from pathlib import Path
 
 from benchmarks.workloads import agents, chat, generate, rag, reversing, scans
@@ -31,6 +33,10 @@ from kvlift.eviction import POLICIES, EvictionOrder
 
 SEEDS = (101, 102)
 CAPACITIES = (1000, 4000, 16000)
+HYBRID_CAPACITIES = (2000, 8000, 32000, 128000)
+"""In blocks of full attention alone."""
+MAX_HYBRID_BLOCKS = 60000
+"""A made-up load is cut off after so many."""
 LOADS = {
     "coding agents": ("agents", {"gap": 15, "seconds": 2400}),
     "coding agents, longer and slower": ("agents", {"turns": 120, "pause": 12, "context": 400, "gap": 60}),
@@ -64,6 +70,34 @@ def workloads():
             worst_gain = min(worst_gain, gain)
             cells.append(f"{100 * lru_ratio:.1f} {100 * gain:+.1f}")
         _print_row(title, *cells)
+    if worst_gain < -0.005:
+        sys.exit(f"{100 * worst_gain:.2f} points below LRU")
+
+
+def hybrid(path=None):
+    """Each cell has LRU's hit ratio and the default's gain over it."""
+    from tests.support.hybrid_replay import LAYOUTS, hybrid_hit_ratio
+
+    traces = {}
+    capacities = HYBRID_CAPACITIES
+    if path:
+        traces[Path(path).stem] = _read_prompts(path)
+    else:
+        capacities = HYBRID_CAPACITIES[:2]
+        for title, (name, parameters) in LOADS.items():
+            prompts = [prompt for _, prompt in generate(name, SEEDS[0], **parameters)]
+            num_requests = bisect(list(accumulate(map(len, prompts))), MAX_HYBRID_BLOCKS)
+            traces[title] = prompts[:num_requests]
+    worst_gain = 0
+    _print_row("load", "layout", *(f"{capacity:,}" for capacity in capacities))
+    for (title, prompts), (layout_name, layout) in product(traces.items(), LAYOUTS.items()):
+        cells = []
+        for capacity in capacities:
+            lru_ratio = hybrid_hit_ratio(prompts, layout, capacity, "lru")
+            gain = hybrid_hit_ratio(prompts, layout, capacity, "learned") - lru_ratio
+            worst_gain = min(worst_gain, gain)
+            cells.append(f"{100 * lru_ratio:.1f} {100 * gain:+.2f}")
+        _print_row(title, layout_name, *cells)
     if worst_gain < -0.005:
         sys.exit(f"{100 * worst_gain:.2f} points below LRU")
 
@@ -252,7 +286,7 @@ def _print_row(*cells):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (workloads, store, scale, calls, length)}
+    parts = {part.__name__: part for part in (workloads, hybrid, store, scale, calls, length)}
     if len(sys.argv) < 2 or sys.argv[1] not in parts:
         sys.exit(__doc__)
     parts[sys.argv[1]](*sys.argv[2:])

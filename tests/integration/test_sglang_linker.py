@@ -240,7 +240,7 @@ def test_a_loads_time_ends_with_its_transfer_and_not_with_the_forward_pass():
 
 
 def test_eviction_hears_of_a_save_chunk_by_chunk(monkeypatch):
-    """Shard by shard, one shard's head would be evicted before another's tail."""
+    """Shard by shard, one shard's head would be evicted before another's tail. A window is named whole."""
     groups = [kvlift.Group(gaussian((1, 4, 16, 64), seed=seed), "block token dim") for seed in range(3)]
     first, second, window = shards = [
         engine_shard(FULL, KVGroupSpec(16, 16), groups[0], "model", "first"),
@@ -248,7 +248,7 @@ def test_eviction_hears_of_a_save_chunk_by_chunk(monkeypatch):
         engine_shard(WINDOW, KVGroupSpec(16, 16, 32), groups[2], "model", "window"),
     ]
     digests = [bytes([chunk]) * 16 for chunk in range(4)]
-    chunks = {FULL: ChunksToSave(digests, np.arange(4)), WINDOW: ChunksToSave(digests[2:], np.arange(2, 4))}
+    chunks = {FULL: ChunksToSave(digests, np.arange(4)), WINDOW: ChunksToSave(digests[3:], np.arange(3, 4))}
     touched = []
     monkeypatch.setattr(TieringManager, "touch", lambda _, keys, *__: touched.append(keys))
     with (
@@ -256,9 +256,9 @@ def test_eviction_hears_of_a_save_chunk_by_chunk(monkeypatch):
         closing(OffloadWorker.for_rank(shards, Settings(store=path), "engine", "model")) as offload_worker,
         closing(LinkerScheduler(offload_worker, num_ranks=1)) as scheduler,
     ):
-        scheduler.save(lambda: chunks, 6)
+        scheduler.save(lambda: chunks, 5)
         assert scheduler.pop_save()
-        assert offload_worker.store_gauges()["chunks"] == 10
+        assert offload_worker.store_gauges()["chunks"] == 9
     head = [shard.space + digest for digest in digests[:2] for shard in (first, second)]
     tail = [shard.space + digest for digest in digests[2:] for shard in (first, second, window)]
     assert touched == [head + tail]

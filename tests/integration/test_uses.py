@@ -3,16 +3,11 @@
 import json
 from collections import Counter
 from contextlib import closing
-from itertools import takewhile
 
 import pytest
 
-from kvlift.core.places import PAGE
 from kvlift.errors import ConfigError
 from kvlift.store import uses
-from kvlift.store.entries import StoreLease
-from kvlift.store.eviction_manager import EvictionManager
-from kvlift.store.index import HostIndex
 from kvlift.store.trace_recorder import TraceRecorder
 from kvlift.store.uses import QUIET_SECONDS, UseTracker
 from kvlift.tools.plan.trace import read_trace
@@ -104,27 +99,6 @@ def test_open_prefixes_are_bounded():
     for number in range(uses.MAX_OPEN + 2):
         calls.on_touch(keys([number]), None)
     assert calls.counted == [keys([0]), keys([1])]
-
-
-def hits_of_two_groups(eviction, windowed):
-    """The second group is stored all along. If it is a window, a hit and a use name only its last chunk."""
-    index, hits = HostIndex(2 * CAPACITY * PAGE, lambda: 0.0), 0
-    manager = EvictionManager(index, [], {}, eviction, None)
-    for prompt in TRACE:
-        chunks = [*zip(keys(prompt), keys(prompt, space=1), strict=True)]
-        head = [*takewhile(lambda chunk: chunk[0] in index.keys, chunks)]
-        hits += max((end for end, chunk in enumerate(head, 1) if chunk[1] in index.keys), default=0)
-        index.lease(lease := StoreLease(), every := [key for chunk in chunks for key in chunk])
-        new = [key for key in every if key not in index.keys]
-        index.reserve(lease, new, [1] * len(new), 1)
-        index.release(lease, commit=True)
-        manager.on_use([*keys(prompt), every[-1]] if windowed else every)
-    return hits
-
-
-def test_a_model_with_windows_is_evicted_by_lru():
-    assert hits_of_two_groups("learned", windowed=False) > hits_of_two_groups("lru", windowed=False)
-    assert hits_of_two_groups("learned", windowed=True) == hits_of_two_groups("lru", windowed=True)
 
 
 def test_a_recorded_block_has_its_windows_and_two_models_share_no_ids(tmp_path):

@@ -10,7 +10,7 @@ For each request it
 Nothing here depends on what is stored, so it learns as much from a miss as from a hit.
 """
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import count, groupby, islice, repeat
@@ -25,9 +25,10 @@ from kvlift.eviction.reuse_classes import (
     PrefixHistory,
     ReuseClass,
     classify,
+    find_overlap,
     num_keys_in_last_chunk,
 )
-from kvlift.eviction.reuse_tracker import BUCKET_STARTS, LAST_BUCKET, ReuseTracker
+from kvlift.eviction.reuse_tracker import BUCKET_STARTS, LAST_BUCKET, ReuseTracker, round_up_to_bucket
 from kvlift.eviction.ttls import fit_ttls
 
 HISTORY_CAPACITIES = 16
@@ -69,7 +70,9 @@ class LearnedPolicy:
         history = self._pop_history(keys)
         keys_per_chunk = max(1, num_keys_in_last_chunk(keys))
         runs, turn = classify(history, keys_per_chunk, self._tracker.now)
-        sample_ttls = self._add_to_history(keys, runs, turn)
+        overlap = find_overlap(history, runs, self._sample_stride)
+        sample_ttls = self._add_to_history(keys, runs, turn, overlap.num_keys // self._sample_stride)
+        sample_ttls = sample_ttls._replace(overlap=overlap)
         self._trim_history()
         for _ in range(FIT_STEPS_PER_REQUEST):
             next(self._fit_steps)
@@ -112,7 +115,9 @@ class LearnedPolicy:
         self._lead_over_lru = max(-max_lead, min(self._lead_over_lru, max_lead))
         return history
 
-    def _add_to_history(self, keys: list[bytes], runs: list[ClassifiedRun], turn: int) -> PrefixTTLs:
+    def _add_to_history(
+        self, keys: list[bytes], runs: list[ClassifiedRun], turn: int, overlap_length: int
+    ) -> PrefixTTLs:
         """Put a prefix's runs into the history and the ghost caches, and return their TTLs."""
         now = self._tracker.now
         default_ttl = self._lru_retention()
@@ -128,11 +133,9 @@ class LearnedPolicy:
                 conversation_class = ReuseClass(CONVERSATION, reuse_class.frequency_bucket, reuse_class.distance_bucket)
                 class_ttl = min(class_ttl, self._class_ttls.get(conversation_class, default_ttl))
             expiry = max(expiry, earlier_expiry, now + class_ttl)
-            # A TTL is rounded up to the start of an age bucket, since an `Order` has a queue for each different one.
-            bucket = min(bisect_left(BUCKET_STARTS, expiry - now), LAST_BUCKET)
-            ttls.append(BUCKET_STARTS[bucket])
+            ttls.append(round_up_to_bucket(expiry - now))
             self._history.update(zip(reversed(keys[end - num_keys : end]), repeat(run_id)))
-            self._last_uses[run_id] = (now, reuse_class.role, num_reuses, expiry, turn, len(keys))
+            self._last_uses[run_id] = (now, reuse_class.role, num_reuses, expiry, turn, len(keys), overlap_length)
             self._tracker.start_waiting(run_id, reuse_class, num_keys)
             end -= num_keys
         ttls.reverse()

@@ -10,7 +10,11 @@ from itertools import chain, groupby
 from operator import itemgetter
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+from kvlift.eviction.reuse_classes import Overlap
+
 Key = TypeVar("Key", bytes, int)
+
+MAX_HALVINGS = 6
 
 _Rank = tuple[float, int]
 """Minus the fraction of its TTL for which a key has been idle, and then that TTL. The lowest rank is evicted first."""
@@ -26,6 +30,13 @@ class PrefixTTLs(NamedTuple):
     """The prefix from its head on, as pairs of a number of keys and their TTL."""
     use_ttls: bool = True
     """If False, the order treats all TTLs as equal, which is LRU, until a later request sets this again."""
+    halvings: Sequence[int] = ()
+    """For each pair of `ttls`, how often its TTL is halved, even without `use_ttls`. By default, none is.
+
+    A halved TTL is given only to chunks that have no TTL, so it never shortens one that another request gave.
+    """
+    overlap: Overlap | None = None
+    """None from a policy that has no history."""
 
 
 class EvictionPolicy(Protocol):
@@ -57,7 +68,7 @@ class EvictionOrder(Generic[Key]):
         self._default_queue: OrderedDict[Key, int] = OrderedDict()
         self._queues_by_ttl: defaultdict[int, OrderedDict[Key, int]] = defaultdict(OrderedDict)
         self._ttl_by_key: dict[Key, int] = {}
-        """For the keys that are not in the default queue."""
+        """For the keys that are not in the default queue. Here and above, a TTL is packed with its halvings."""
 
     def touch(self, prefix: Sequence[Key]) -> None:
         """Mark these stored chunks, given head first, as in use. New ones are admitted. All get the default TTL."""
@@ -74,17 +85,22 @@ class EvictionOrder(Generic[Key]):
 
     def apply_ttls(self, prefix: Sequence[Key], prefix_ttls: PrefixTTLs) -> None:
         """Give the keys of a request that has ended their TTLs. Keys that aren't stored are passed over."""
-        now, self._default_ttl, ttls, self._uses_ttls = prefix_ttls
+        now = prefix_ttls.now
+        ttls = prefix_ttls.ttls
         self._now = now
+        self._default_ttl = prefix_ttls.default_ttl
+        self._uses_ttls = prefix_ttls.use_ttls
         default_queue = self._default_queue
         queues_by_ttl = self._queues_by_ttl
         ttl_by_key = self._ttl_by_key
         end = sum(map(itemgetter(0), ttls))
-        for num_keys, ttl in reversed(ttls):
+        halvings = prefix_ttls.halvings or [0] * len(ttls)
+        for (num_keys, whole_ttl), num_halvings in zip(reversed(ttls), reversed(halvings), strict=True):
+            ttl = _pack(whole_ttl, num_halvings)
             queue = queues_by_ttl[ttl]
             for key in reversed(prefix[end - num_keys : end]):
                 if default_queue.pop(key, None) is None:
-                    if key not in ttl_by_key:
+                    if num_halvings or key not in ttl_by_key:
                         continue
                     del queues_by_ttl[ttl_by_key[key]][key]
                 ttl_by_key[key] = ttl
@@ -116,14 +132,22 @@ class EvictionOrder(Generic[Key]):
         if not self._ttl_by_key:
             return iter(self._default_queue)
         ranked_queues = [self._ranked(queue, ttl) for ttl, queue in self._queues_by_ttl.items() if queue]
-        ranked_default = self._ranked(self._default_queue, self._default_ttl)
+        ranked_default = self._ranked(self._default_queue, _pack(self._default_ttl, 0))
         ranked_groups = merge(ranked_default, *ranked_queues, key=itemgetter(0))
         return chain.from_iterable(map(itemgetter(1), ranked_groups))
 
     def _ranked(self, queue: OrderedDict[Key, int], ttl: int) -> Iterator[tuple[_Rank, Iterator[Key]]]:
         """Yield the keys that were used together as one group, so that merging costs by request and not by chunk."""
         next_time = self._now + 1
-        effective_ttl = ttl if self._uses_ttls else 1
+        whole_ttl, num_halvings = divmod(ttl, MAX_HALVINGS + 1)
+        if not self._uses_ttls:
+            whole_ttl = 1
+        effective_ttl = whole_ttl / 2**num_halvings
         for last_use_time, keys in groupby(queue, queue.__getitem__):
             rank = ((last_use_time - next_time) / effective_ttl, ttl)
             yield rank, keys
+
+
+def _pack(ttl: int, num_halvings: int) -> int:
+    """One number for both, since the garbage collector would have to walk a dict of tuples."""
+    return ttl * (MAX_HALVINGS + 1) + num_halvings

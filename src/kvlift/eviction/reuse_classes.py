@@ -5,6 +5,7 @@ reused alike, so they share their statistics and their TTL.
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from kvlift.core.keys import SPACE_BYTES
@@ -42,6 +43,8 @@ class LastUse(NamedTuple):
     turn: int
     prefix_length: int
     """The number of keys in the whole prefix that the run was part of."""
+    overlap_length: int
+    """How many of those an earlier request had too."""
 
 
 class ClassifiedRun(NamedTuple):
@@ -50,6 +53,20 @@ class ClassifiedRun(NamedTuple):
     num_reuses: int = 0
     earlier_expiry: int = 0
     """The latest expiry that earlier requests gave any of its keys."""
+
+
+class Overlap(NamedTuple):
+    """What a prefix has in common with earlier ones, which is its hit if nothing has been evicted. All is in keys."""
+
+    num_keys: int
+    shared_ends: list[int]
+    """The lengths of its heads from which several conversations branch."""
+    error: int
+    """A policy that samples keys may have missed up to this many of each length."""
+    keys_left_behind: int | None = None
+    """How much further the earlier prefix went. None if only a shared head is in common, or nothing."""
+    has_same_end: bool = False
+    """Whether the earlier prefix's own overlap ended at the same place, as with questions about one document."""
 
 
 PrefixHistory = Sequence[tuple[int, LastUse | None]]
@@ -103,6 +120,25 @@ def classify(history: PrefixHistory, keys_per_chunk: int, now: int) -> tuple[lis
             last_chunk_class = ReuseClass(LAST_CHUNK, turn_bucket, growth_bucket)
             _split_off_tail(runs, min(num_tail_keys, keys_per_chunk), last_chunk_class)
     return runs, turn
+
+
+def find_overlap(history: PrefixHistory, runs: Sequence[ClassifiedRun], stride: int) -> Overlap:
+    """`history` and `runs` count the sampled keys, of which there is one for each `stride` keys."""
+    run_ends = accumulate(run.num_keys for run in runs)
+    shared_ends = [
+        stride * end for run, end in zip(runs, run_ends, strict=True) if run.reuse_class.role == SHARED_PREFIX
+    ]
+    length = sum(num_keys for num_keys, _ in history)
+    for num_keys, last_use in reversed(history):
+        if not last_use:
+            length -= num_keys
+        elif last_use.role == SHARED_PREFIX:
+            break
+        else:
+            keys_left_behind = stride * max(0, last_use.prefix_length - length)
+            has_same_end = length == last_use.overlap_length
+            return Overlap(stride * length, shared_ends, stride - 1, keys_left_behind, has_same_end)
+    return Overlap(stride * length, shared_ends, stride - 1)
 
 
 def _split_off_tail(runs: list[ClassifiedRun], num_keys: int, reuse_class: ReuseClass) -> None:

@@ -5,7 +5,7 @@ that age. Runs that are still waiting add to the exposure too. A run is one obse
 chunks are reused together.
 """
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import deque
 from typing import NamedTuple
 
@@ -20,6 +20,11 @@ _RunRecord = tuple[int, int, int, int]
 
 The garbage collector stops tracking a plain tuple of numbers, but never a NamedTuple.
 """
+
+
+def round_up_to_bucket(ttl: int) -> int:
+    """Round a TTL up to the start of an age bucket, since an `EvictionOrder` has a queue for each different one."""
+    return BUCKET_STARTS[min(bisect_left(BUCKET_STARTS, ttl), LAST_BUCKET)]
 
 
 class ReuseStats(NamedTuple):

@@ -1,18 +1,15 @@
 """Each use of a prefix, put to the eviction policies of host memory and of the disk, and to the trace."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
 
 from kvlift.config import Eviction
 from kvlift.core.tenants import UNKNOWN_TENANT
-from kvlift.eviction import POLICIES, PrefixTTLs, num_keys_in_last_chunk
+from kvlift.eviction import POLICIES, HybridPrefix, PrefixTTLs, WindowPolicy, WindowSpaces
 from kvlift.store.index import HostIndex
 from kvlift.store.tier_writer import TierWriter
 from kvlift.store.trace_recorder import TraceRecorder
 from kvlift.tiers.tier import LocalTier
-
-LRU_USES_AFTER_WINDOW = 1024
-"""For so many uses after that of a model with windows, eviction is by LRU."""
 
 
 class _TierPolicy:
@@ -22,16 +19,26 @@ class _TierPolicy:
     nobody's prompts return.
     """
 
-    def __init__(self, eviction: Eviction) -> None:
+    def __init__(self, eviction: Eviction, host_keys: Container[bytes]) -> None:
         self._within_share = POLICIES[eviction]()
         self._over_share = POLICIES[eviction]()
+        self._windows_within_share = WindowPolicy(host_keys)
+        self._windows_over_share = WindowPolicy(host_keys)
         self._num_uses = 0
 
-    def assign_ttls(self, prefix: Sequence[bytes], capacity_chunks: int, is_over_share: bool) -> PrefixTTLs:
+    def assign_ttls(
+        self, prefix: Sequence[bytes], hybrid: HybridPrefix | None, capacity_chunks: int, is_over_share: bool
+    ) -> tuple[Sequence[bytes], PrefixTTLs]:
+        """Return the keys that get TTLs, and those. With a `hybrid` prefix, they include windows that no use names."""
         policy = self._over_share if is_over_share else self._within_share
+        keys = hybrid.full_keys if hybrid else prefix
         self._num_uses += 1
         # The tier's order has one clock.
-        return policy.assign_ttls(prefix, capacity_chunks)._replace(now=self._num_uses)
+        prefix_ttls = policy.assign_ttls(keys, capacity_chunks)._replace(now=self._num_uses)
+        if not hybrid or not prefix_ttls.overlap:
+            return keys, prefix_ttls
+        windows = self._windows_over_share if is_over_share else self._windows_within_share
+        return windows.add_windows(hybrid, prefix_ttls, prefix_ttls.overlap)
 
 
 class EvictionManager:
@@ -56,45 +63,39 @@ class EvictionManager:
         host_eviction = "lru" if "evicted" in write_policies else eviction
         # A disk that takes only some chunks isn't the cache that a policy takes it for.
         disk_eviction = eviction if write_policies == {"all"} else "lru"
-        self._host_policy = _TierPolicy(host_eviction)
-        self._disk_policy = _TierPolicy(disk_eviction)
-        self._lru_uses_left = 0
+        self._host_policy = _TierPolicy(host_eviction, index.keys)
+        self._disk_policy = _TierPolicy(disk_eviction, index.keys)
+        self._window_spaces = WindowSpaces()
 
     def on_use(self, prefix: Sequence[bytes]) -> None:
         """Call once for each request, with all the keys of its prefix."""
         index = self._index
         if self._trace:
             self._trace.add(prefix, self._kv_bytes_in_host)
-        num_chunks = len(index.keys)
-        if not num_chunks:
+        if not index.keys:
             return
-        if _has_windows(prefix):
-            self._lru_uses_left = LRU_USES_AFTER_WINDOW
-        elif self._lru_uses_left:
-            self._lru_uses_left -= 1
+        hybrid = self._window_spaces.split(prefix)
+        num_chunks = self._num_chunks_of_full_attention()
         # A policy counts in chunks. The average size of those in host memory turns pages into chunks.
         num_pages = index.tally.pages.total()
         host_chunks = index.capacity_pages * num_chunks // num_pages
         tenant = self._tenant_of(prefix)
         is_over_share = tenant in index.order.shares.over_share
-        index.order.apply_ttls(prefix, self._decide(self._host_policy, prefix, host_chunks, is_over_share))
+        index.order.apply_ttls(*self._host_policy.assign_ttls(prefix, hybrid, host_chunks, is_over_share))
         disk_pages = sum(tier.capacity_pages for tier in self._local_tiers)
         if not disk_pages:
             return
         # The same TTLs for all drives, since a prefix needs them all. They wait for the prefix to be written.
         is_over_share = any(tenant in tier.shares.over_share for tier in self._local_tiers)
-        prefix_ttls = self._decide(self._disk_policy, prefix, disk_pages * num_chunks // num_pages, is_over_share)
+        disk_chunks = disk_pages * num_chunks // num_pages
+        keys, prefix_ttls = self._disk_policy.assign_ttls(prefix, hybrid, disk_chunks, is_over_share)
         for tier in self._local_tiers:
-            self._writers[tier.name].after_pending(partial(tier.apply_ttls, prefix, prefix_ttls))
+            self._writers[tier.name].after_pending(partial(tier.apply_ttls, keys, prefix_ttls))
 
-    def _decide(
-        self, policy: _TierPolicy, prefix: Sequence[bytes], capacity_chunks: int, is_over_share: bool
-    ) -> PrefixTTLs:
-        # A hit that ends earlier needs a window that no use names. The policy would keep the rest without it, and
-        # count that as a hit, so it can't tell that LRU does better.
-        if self._lru_uses_left:
-            return policy.assign_ttls((), capacity_chunks, is_over_share)._replace(use_ttls=False)
-        return policy.assign_ttls(prefix, capacity_chunks, is_over_share)
+    def _num_chunks_of_full_attention(self) -> int:
+        """In host memory. A policy plans only for those, so the room that windows take is not in its capacity."""
+        window_spaces = self._window_spaces.lookbacks
+        return sum(num_chunks for space, num_chunks in self._index.tally.chunks.items() if space not in window_spaces)
 
     def _tenant_of(self, prefix: Sequence[bytes]) -> bytes:
         stored_key = next(filter(self._index.keys.__contains__, prefix), None)
@@ -106,11 +107,3 @@ class EvictionManager:
         if key not in self._index.keys:
             return 0
         return self._index.describe(key).kv_bytes
-
-
-def _has_windows(prefix: Sequence[bytes]) -> bool:
-    """Whether some groups are named only at the prefix's end, so that its first chunk has fewer keys than its last."""
-    keys_in_last_chunk = num_keys_in_last_chunk(prefix)
-    reversed_head = prefix[:keys_in_last_chunk][::-1]
-    keys_in_first_chunk = num_keys_in_last_chunk(reversed_head)
-    return keys_in_first_chunk < keys_in_last_chunk

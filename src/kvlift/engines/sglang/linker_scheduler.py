@@ -153,13 +153,12 @@ class LinkerScheduler:
         while self._request_ends and self._request_ends[0].done():
             self._request_ends.popleft()
         # A rank that saves nothing has only chunks that another one names.
-        shards = [shard for shard in self._worker.shards if shard.saves]
-        if not shards or len(self._request_ends) >= MAX_ENDING_REQUESTS:
+        saves_any_shard = any(shard.saves for shard in self._worker.shards)
+        if not saves_any_shard or len(self._request_ends) >= MAX_ENDING_REQUESTS:
             return
 
         def run(_is_awaited: bool) -> None:
-            digests = make_digests()
-            keys = PrefixKeys(shards, digests).needed_keys(len(digests))[:MAX_KEYS]
+            keys = self._needed_keys(make_digests())
             if needs_touch and keys:
                 self._worker.touch(keys, context)
             self._worker.hints_on_finish(hints, keys, context)
@@ -213,8 +212,15 @@ class LinkerScheduler:
             return True
         is_stored = self._worker.save_chunks(batches, context, fence, blocking=True).result()
         # The store can't tell that a save starts at the root of the radix tree, and eviction learns only from those.
-        self._worker.touch(_keys_by_chunk(batches)[:MAX_KEYS], context)
+        # Only full attention starts there. A window or a state has just the pages of the tree's last node.
+        digests = max((chunks.digests for chunks in groups.values()), key=len)
+        self._worker.touch(self._needed_keys(digests), context)
         return is_stored
+
+    def _needed_keys(self, digests: Sequence[bytes]) -> list[bytes]:
+        """What a hit on this whole prefix needs of the shards that this rank saves."""
+        shards = [shard for shard in self._worker.shards if shard.saves]
+        return PrefixKeys(shards, digests).needed_keys(len(digests))[:MAX_KEYS]
 
     def _batches_to_save(self, groups: Mapping[int, ChunksToSave]) -> list[KeyedBatch]:
         batches = []
@@ -224,16 +230,3 @@ class LinkerScheduler:
                 keys = [shard.space + digest for digest in chunks.digests]
                 batches.append(KeyedBatch(shard.batch(chunks.block_ids, len(keys)), keys))
         return batches
-
-
-def _keys_by_chunk(batches: Sequence[KeyedBatch]) -> list[bytes]:
-    """The keys in the order that eviction needs: chunk by chunk, head first.
-
-    A window or a state starts later than full attention, so the shards are lined up by their ends. SGLang saves one
-    node of its radix tree at a time, and each pool's pages end with that node's last.
-    """
-    if len(batches) == 1:
-        return batches[0].keys
-    num_chunks = max(len(batch.keys) for batch in batches)
-    padded_keys = [[b""] * (num_chunks - len(batch.keys)) + batch.keys for batch in batches]
-    return [key for chunk_keys in zip(*padded_keys, strict=True) for key in chunk_keys if key]

@@ -105,7 +105,7 @@ def _size_kv(outer_config: Config) -> ModelKV:
 
     notices = []
     if _has_sliding_windows(config):
-        notices.append("a store evicts by LRU for a model with sliding windows, and hits a few points less than shown")
+        notices.append("sliding windows count as full attention, so a store may hit more or less than shown")
     if _asks_for_fp8_kv(outer_config) or _asks_for_fp8_kv(text_config):
         notices.append("the checkpoint asks for fp8 KV, so a value counts as one byte")
         return ModelKV(values_per_token, is_fp8=True, notices=notices)
