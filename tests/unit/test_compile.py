@@ -23,6 +23,9 @@ group = Group([torch.zeros(2, 16, 128, dtype=torch.bfloat16)], "block token dim"
 offline = SimpleNamespace(load_kernel=load_kernel, upload=torch.from_numpy)
 for packed in (False, True):
     tables.build_kernel_tables(offline, group._layers, ChunkFormat(group, 64), packed)
+if sys.argv[1] == "90":
+    fp8_group = Group([torch.zeros(2, 16, 128, dtype=torch.float8_e4m3fn)], "block token dim")
+    tables.build_kernel_tables(offline, fp8_group._layers, ChunkFormat(fp8_group, 64), True)
 load_kernel(copying.copy_over_link, 16, SAVE=False, BLOCK_BYTES=32768)
 load_kernel(checksums.checksum_pieces, checksums.WARPS, PAIRS=checksums.PAIRS)
 """
@@ -57,4 +60,8 @@ def test_the_kernels_compile_and_move_16_bytes_at_a_time(capability):
     )
     names = ["copy_tiles", "copy_tiles", "pack_tiles", "unpack_tiles", "measure_tiles", "copy_over_link"]
     names += ["checksum_pieces", "mirror", "fetch", "append", "gather"]
-    assert output.splitlines() == [f"{name} True" for name in names]
+    expected = [f"{name} True" for name in names]
+    if capability == "90":
+        # A thread of the fp8 kernels has only four bytes of each row.
+        expected[5:5] = [f"{name}_fp8_tiles False" for name in ("pack", "unpack", "measure")]
+    assert output.splitlines() == expected

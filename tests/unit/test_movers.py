@@ -1,5 +1,7 @@
 """Every mover writes the same bytes as the CPU's, reads them back, and survives any others."""
 
+from hashlib import sha256
+
 import numpy as np
 import pytest
 import torch
@@ -8,14 +10,15 @@ from hypothesis import strategies as st
 
 from kvlift import Group
 from kvlift.core.places import MAX_RUNS, PAGE
-from kvlift.transfer.chunk import ChunkFormat
+from kvlift.transfer.chunk import FRONT, ChunkFormat, Packing, Segment
 from kvlift.transfer.codec import FLOATS
 from kvlift.transfer.cpu import CpuMover
 from kvlift.transfer.places import end_to_end
 from tests.support.kv import Bench, bits, gaussian
 
 ROWS = "block token dim"
-DTYPES = [getattr(torch, name) for name in FLOATS]
+E4M3 = torch.float8_e4m3fn
+DTYPES = [getattr(torch, name) for name in FLOATS if name != "float8_e4m3fn"]
 # The interpreter takes a third of a second a tile.
 EXAMPLES = 100 if torch.cuda.is_available() else 6
 
@@ -30,6 +33,24 @@ def difficult(shape, dtype, seed, noise, zeros):
     bits(values)[chance < noise] = anything[chance < noise]
     bits(values)[chance > 1 - zeros] = 0
     return values
+
+
+def fp8_of_every_kind(rows, channels):
+    """e4m3 channels of all scales and means, with a few outliers, and strips of zeros and of random bits."""
+    random = np.random.default_rng(0)
+    scales = 2 ** random.uniform(-11, 8, channels)
+    values = scales * (random.standard_normal((rows, channels)) + 3 * random.standard_normal(channels) ** 3)
+    patterns = torch.from_numpy(values.clip(-448, 448)).to(E4M3).view(torch.uint8).numpy()
+    is_random = random.random((rows, channels)) < 0.01
+    is_random[:, 8:16] = True
+    patterns[is_random] = random.integers(0, 256, is_random.sum())
+    patterns[:, 20:24] = 0
+    return torch.from_numpy(patterns).view(E4M3)
+
+
+def pack_as_formerly(monkeypatch):
+    """Have saves pack e4m3 as they did before it had a codec of its own."""
+    monkeypatch.setattr(Segment, "codec", property(lambda segment: segment.former_codec))
 
 
 def shredded(sizes):
@@ -72,6 +93,75 @@ def test_all_movers_store_the_same_bytes_and_restore_every_bit(any_mover, dtype)
 
     check()
     assert assert_parity(bench, device, [difficult((2, 64, 64), dtype, 0, 0.01, 0.01)], 64) == [True]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "block_size", "channels"), [(16, 16, 64), (16, 4, 127), (64, 1, 576), (257, 257, 128), (256, 16, 125)]
+)
+def test_all_movers_store_the_same_fp8_bytes_and_restore_every_bit(any_mover, tokens, block_size, channels):
+    mover, device = any_mover
+    if tokens > 16 and device == "cpu" and not isinstance(mover, CpuMover):
+        pytest.skip("the interpreter takes over a tenth of a second for each row of a tile")
+    values = fp8_of_every_kind(2 * tokens, channels).view(-1, block_size, channels)
+    # The second layer keeps the chunk packed, which a tile of so few rows would not.
+    layers = [values, torch.zeros(len(values), block_size, 64, dtype=torch.bfloat16)]
+    bench = Bench(mover, 1 << 18)
+    assert_parity(bench, device, layers, tokens)
+    assert FRONT.unpack_from(bench.arena)[2] == 2
+
+
+def test_fp8_that_an_earlier_release_packed_loads_beside_new_chunks(any_mover, monkeypatch):
+    mover, device = any_mover
+    random = np.random.default_rng(0)
+    patterns = random.integers(40, 64, (4, 16, 128), np.uint8)
+    patterns.flat[::29] = random.integers(0, 256, len(patterns.flat[::29]), np.uint8)
+    pool = torch.from_numpy(patterns).view(E4M3)
+    writer = Bench(CpuMover(), 2 * PAGE)
+    with monkeypatch.context() as patch:
+        pack_as_formerly(patch)
+        places = writer.save(Group([pool], ROWS), [0], 16, True)
+    assert sha256(writer.arena).hexdigest()[:16] == "6a0495d765b64a72"
+    places += writer.save(Group([pool], ROWS), [1], 16, True, lambda sizes: end_to_end([PAGE, *sizes])[1:])
+
+    pool = pool.to(device)
+    bench = Bench(mover, 2 * PAGE)
+    bench.arena[:] = writer.arena
+    chunks = bench.load(Group([pool], ROWS), [2, 3], 16, places)
+    assert [chunk.packed for chunk in chunks] == [Packing.FORMER, Packing.PACKED]
+    assert torch.equal(bits(pool[2:]), bits(pool[:2]))
+
+
+def test_a_damaged_fp8_tile_reads_only_its_chunk_and_writes_only_its_blocks(any_mover, monkeypatch):
+    mover, device = any_mover
+    pool = gaussian((3, 16, 128), E4M3)
+    writer = Bench(CpuMover(), PAGE)
+    places = writer.save(Group([pool], ROWS), [0], 16, True)
+    bench = Bench(mover, PAGE)
+    bench.arena[:] = writer.arena
+    # Zeros are the longest codes. The tile's offset and its strips' lengths lead beyond the chunk's end.
+    bench.arena[128:] = 0
+    bench.arena[128:132] = [0, 15, 0, 0]
+    bench.arena[PAGE - 256 : PAGE - 224] = 251
+    damaged = pool.clone().to(device)
+    if device == "cpu" and not isinstance(mover, CpuMover):
+        forbid_reads_behind_the_first_page(mover, monkeypatch)
+    assert all(bench.load(Group([damaged], ROWS), [1], 16, places))
+    assert torch.equal(bits(damaged[::2]).cpu(), bits(pool[::2]))
+
+
+def forbid_reads_behind_the_first_page(mover, monkeypatch):
+    """Fail if an interpreted kernel reads any of the load ring but its first page."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    ring = mover._load_ring._memory
+    load = InterpreterBuilder.create_masked_load
+
+    def checked_load(builder, pointers, mask, *arguments, **options):
+        offsets = pointers.data[mask.data].astype(np.int64) - ring.data_ptr()
+        assert not np.any((offsets >= PAGE) & (offsets < len(ring)))
+        return load(builder, pointers, mask, *arguments, **options)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", checked_load)
 
 
 def test_one_job_mixes_packed_and_raw_chunks_and_layers_over_shredded_places(any_mover):

@@ -1,6 +1,7 @@
 """Moving chunks between an engine's KV pages and the arena, which is the store's shared host memory.
 
-`mover.py` is the interface, and `cpu.py` and `cuda/` implement it. `chunk.py` and `codec.py` define the stored bytes.
+`mover.py` is the interface, and `cpu.py` and `cuda/` implement it. `chunk.py`, `codec.py` and `fp8_codec.py` define
+the stored bytes.
 """
 
 from typing import TYPE_CHECKING

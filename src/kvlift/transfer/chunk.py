@@ -7,6 +7,7 @@ offsets, and then the *tiles* that the codec has cut the layer into.
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
@@ -17,7 +18,8 @@ from kvlift.core.keys import KEY_BYTES
 from kvlift.core.places import PAGE, Place
 from kvlift.errors import LayoutError
 from kvlift.layout import Group
-from kvlift.transfer.codec import SPARE_BYTES, WORD_BYTES, TileCodec, choose_codec
+from kvlift.transfer.codec import SPARE_BYTES, WORD_BYTES, Codec, choose_codec
+from kvlift.transfer.fp8_codec import Fp8Codec
 from kvlift.transfer.places import capacity
 from kvlift.units import GIB, MIB, format_size
 
@@ -29,9 +31,18 @@ MAX_SEGMENT = 32 * MIB
 MAX_CHUNK = GIB
 
 FRONT = struct.Struct(f"<4sHHII16x{KEY_BYTES}s")
-"""The start of a header: magic, version, codec (0 raw, 1 packed), layers, size, a lower tier's checksum, key."""
+"""The start of a header: magic, version, codec id, layers, size, a lower tier's checksum, key."""
 ENTRY = struct.Struct("<IIIIHH20s")
 """The rest of a header, once for each layer: offset, heads, rows, width, item size, tile rows, dtype."""
+
+
+class Packing(IntEnum):
+    """How a chunk is stored. A save makes only the first two, so it says which with a bool."""
+
+    RAW = 0
+    PACKED = 1
+    FORMER = 2
+    """Packed by an earlier release, which had no `Fp8Codec`, in a group where this release uses it."""
 
 
 def round_up(size: int, step: int) -> int:
@@ -61,16 +72,27 @@ class Segment:
         return self.rows * self.channels * self.itemsize
 
     @cached_property
-    def codec(self) -> TileCodec | None:
-        """How a packed chunk stores this segment. None means that it stays raw even there."""
+    def codec(self) -> Codec | None:
+        """How a chunk that is packed now stores this segment. None means that it stays raw even there."""
+        if self.former_codec and self.dtype == "float8_e4m3fn":
+            return Fp8Codec()
+        return self.former_codec
+
+    @cached_property
+    def former_codec(self) -> Codec | None:
+        """How a chunk of codec id 1 stores this segment."""
         codec = choose_codec(self.dtype, self.rows, self.channels)
         if codec is None:
             return None
         # Even the worst case must be a segment that a mover can take.
-        worst_case_bytes = codec.count_tiles(self.rows, self.channels) * (codec.max_tile_bytes + WORD_BYTES)
-        if worst_case_bytes >= MAX_SEGMENT - ALIGN:
+        num_tiles = codec.count_tiles(self.rows, self.channels)
+        if codec.max_bytes(self.rows, self.channels) + num_tiles * WORD_BYTES >= MAX_SEGMENT - ALIGN:
             return None
         return codec
+
+    def codec_in(self, packing: int) -> Codec | None:
+        """Return how a chunk of this `Packing` stores the segment."""
+        return (None, self.codec, self.former_codec)[packing]
 
     @property
     def num_tiles(self) -> int:
@@ -89,19 +111,24 @@ class Segment:
             return self.raw_bytes
         return self.directory_bytes + SPARE_BYTES
 
-    def min_bytes(self, packed: bool) -> int:
-        """The least that the segment takes in a packed or a raw chunk, with its padding."""
-        if packed and self.codec:
-            return round_up(self.bytes_besides_tiles + self.num_tiles * self.codec.min_tile_bytes, ALIGN)
-        return round_up(self.raw_bytes, ALIGN)
+    def min_bytes(self, codec: Codec | None) -> int:
+        """The least that the segment takes with this codec, or raw, with its padding."""
+        if codec is None:
+            return round_up(self.raw_bytes, ALIGN)
+        return self._bytes_with(codec, codec.min_bytes(self.rows, self.channels))
 
     @property
     def max_bytes(self) -> int:
         """The most that the segment takes in any chunk, with its padding. Packing can make one segment larger."""
-        num_bytes = self.raw_bytes
-        if self.codec:
-            num_bytes = max(num_bytes, self.bytes_besides_tiles + self.num_tiles * self.codec.max_tile_bytes)
-        return round_up(num_bytes, ALIGN)
+        sizes = [round_up(self.raw_bytes, ALIGN)]
+        for codec in filter(None, (self.codec, self.former_codec)):
+            sizes.append(self._bytes_with(codec, codec.max_bytes(self.rows, self.channels)))
+        return max(sizes)
+
+    def _bytes_with(self, codec: Codec, tile_bytes: int) -> int:
+        """Return what the segment takes, with its padding, if its tiles take `tile_bytes`."""
+        directory_bytes = round_up(4 * codec.count_tiles(self.rows, self.channels), WORD_BYTES)
+        return round_up(directory_bytes + tile_bytes + SPARE_BYTES, ALIGN)
 
 
 class StoredChunk(NamedTuple):
@@ -109,7 +136,8 @@ class StoredChunk(NamedTuple):
 
     place: Place
     size: int
-    packed: bool
+    packed: int
+    """A `Packing`, which is false only for a raw chunk."""
 
 
 class ChunkFormat:
@@ -129,11 +157,17 @@ class ChunkFormat:
             )
 
         self.header_bytes = round_up(FRONT.size + ENTRY.size * len(segments), ALIGN)
-        raw_lengths = [segment.min_bytes(packed=False) for segment in segments]
+        raw_lengths = [segment.min_bytes(None) for segment in segments]
         *raw_offsets, self.raw_size = accumulate(raw_lengths, initial=self.header_bytes)
-        min_packed_size = self.header_bytes + sum(segment.min_bytes(packed=True) for segment in segments)
-        self.min_size = (self.raw_size, min_packed_size)
-        """The least that a chunk takes, indexed by whether it is packed."""
+        self.packings: list[int] = [Packing.RAW, Packing.PACKED]
+        """Those that the group's chunks can have, indexed by the codec id in their headers."""
+        if any(segment.codec != segment.former_codec for segment in segments):
+            self.packings = [Packing.RAW, Packing.FORMER, Packing.PACKED]
+        self.min_size = [
+            self.header_bytes + sum(segment.min_bytes(segment.codec_in(packing)) for segment in segments)
+            for packing in Packing
+        ]
+        """The least that a chunk takes, indexed by its `Packing`."""
         self.max_segment_bytes = [segment.max_bytes for segment in segments]
 
         self.raw_entries = self._pack_entries(raw_offsets, packed=False)
@@ -171,16 +205,17 @@ class ChunkFormat:
         magic, version, codec_id, num_layers, size, stored_key = FRONT.unpack_from(arena, PAGE * place[0])
         if stored_key != key or magic != MAGIC or version != VERSION:
             return None
-        if num_layers != len(self.segments) or codec_id > 1 or size % ALIGN:
+        if num_layers != len(self.segments) or codec_id >= len(self.packings) or size % ALIGN:
             return None
-        if not self.min_size[codec_id] <= size <= self.raw_size or size > capacity(place):
+        packing = self.packings[codec_id]
+        if not self.min_size[packing] <= size <= self.raw_size or size > capacity(place):
             return None
-        return StoredChunk(place, size, codec_id == 1)
+        return StoredChunk(place, size, packing)
 
     def has_unknown_codec(self, arena: memoryview, place: Place, key: bytes) -> bool:
         """Return whether the chunk at `place` is that of `key`, but packed in a way that only a later release reads."""
         magic, version, codec_id, _, _, stored_key = FRONT.unpack_from(arena, PAGE * place[0])
-        return (magic, version, stored_key) == (MAGIC, VERSION, key) and codec_id > 1
+        return (magic, version, stored_key) == (MAGIC, VERSION, key) and codec_id >= len(self.packings)
 
     def offsets(self, header: bytes | memoryview) -> tuple[int, ...]:
         """Return where the header says that each segment starts. Readers must keep these within the chunk."""

@@ -1,5 +1,7 @@
 """The lossless codec for floating-point KV, and its CPU implementation. `docs/format.md` specifies it.
 
+fp8 e4m3 has a denser one in `fp8_codec.py`, and needs this one only to read what earlier releases have stored.
+
 A layer is a matrix of rows (tokens) by channels, and is cut into *tiles* of 64 channels that are coded apart.
 A value's sign and mantissa, together its *rest*, are noise and are kept as they are. Exponents are not: within a tile,
 one is well predicted by a base for its channel plus a shift for its row. What is stored is the *drop* from that
@@ -13,7 +15,7 @@ The kernels in `cuda/packing.py` write the same bytes, so all arithmetic here is
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,12 +57,44 @@ FLOATS = {
 }
 
 
+class Codec(Protocol):
+    """Codes a layer as tiles, numbered across and then down. Values are given as unsigned integers of the same bits."""
+
+    @property
+    def tile_rows(self) -> int: ...
+
+    @property
+    def tile_channels(self) -> int: ...
+
+    @property
+    def min_tile_bytes(self) -> int:
+        """The leading part of a tile, whose size is fixed."""
+
+    def count_tiles(self, rows: int, channels: int) -> int: ...
+
+    def min_bytes(self, rows: int, channels: int) -> int:
+        """Return a lower bound on what the tiles of a layer of this shape take."""
+
+    def max_bytes(self, rows: int, channels: int) -> int:
+        """Return an upper bound on what the tiles of a layer of this shape take."""
+
+    def encode(self, values: Array) -> tuple[Array, Array]:
+        """Return the tiles of `values[chunk, row, channel]` end to end, and their `sizes[chunk, tile]` in bytes."""
+
+    def decode(self, data: Array, tile_starts: Array, rows: int, channels: int) -> Array:
+        """Return `values[chunk, row, channel]` from the tiles at `tile_starts[chunk, tile]` in `data`.
+
+        Any bytes decode to something, and nothing outside `data` is read.
+        """
+
+
 @dataclass(frozen=True)
 class TileCodec:
-    """The codec for tiles of `tile_rows` rows of one dtype. Values are given as unsigned integers of the same bits."""
+    """The `Codec` that codes exponents, for tiles of `tile_rows` rows of one dtype."""
 
     float_format: FloatFormat
     tile_rows: int
+    tile_channels = TILE_CHANNELS
 
     @property
     def tile_values(self) -> int:
@@ -72,23 +106,24 @@ class TileCodec:
         bits_per_value = 2 + 1 + self.float_format.mantissa_bits
         return TILE_CHANNELS + self.tile_rows // 2 + self.tile_values * bits_per_value // 8
 
-    @property
-    def max_tile_bytes(self) -> int:
-        """The size of a tile in which every value has a symbol and a literal."""
-        return self.min_tile_bytes + self.tile_values * (3 + 8) // 8
-
     def count_tiles(self, rows: int, channels: int) -> int:
         return ceil_div(rows, self.tile_rows) * ceil_div(channels, TILE_CHANNELS)
 
+    def min_bytes(self, rows: int, channels: int) -> int:
+        return self.count_tiles(rows, channels) * self.min_tile_bytes
+
+    def max_bytes(self, rows: int, channels: int) -> int:
+        # Every value may have a symbol and a literal.
+        return self.count_tiles(rows, channels) * (self.min_tile_bytes + self.tile_values * (3 + 8) // 8)
+
     def encode(self, values: Array) -> tuple[Array, Array]:
-        """Return the tiles of `values[chunk, row, channel]` end to end, and their `sizes[chunk, tile]` in bytes."""
-        tiles = self._cut_into_tiles(values)
+        tiles = cut_into_tiles(values, self.tile_rows, TILE_CHANNELS)
         num_tiles = len(tiles)
         exponents, rests = self._split_values(tiles)
         bases, shifts = _predict(exponents)
         drops = bases[:, None, :] + shifts[:, :, None] - exponents
         if tiles.size > values.size:
-            is_padding = ~self._cut_into_tiles(np.ones(values.shape, bool))
+            is_padding = ~cut_into_tiles(np.ones(values.shape, bool), self.tile_rows, TILE_CHANNELS)
             drops[is_padding] = 1  # The cheapest drop to code.
 
         has_code = (drops >= 1) & (drops <= 3)
@@ -104,7 +139,7 @@ class TileCodec:
 
         # Each tile is built as one row of a table that is wide enough for any of them, and then cut to its size.
         padded_symbols = np.zeros((num_tiles, 8 * ceil_div(symbol_counts.max(), 8)), np.uint8)
-        padded_symbols[_leading_mask(symbol_counts, padded_symbols.shape[1])] = symbols
+        padded_symbols[leading_mask(symbol_counts, padded_symbols.shape[1])] = symbols
         codes = (drops * has_code).reshape(num_tiles, self.tile_values)
         rests = rests.reshape(num_tiles, self.tile_values)
         fields = [bases, pack_fields(shifts, 4), pack_fields(codes, 2)]
@@ -113,26 +148,22 @@ class TileCodec:
         fields.append(np.zeros((num_tiles, literal_counts.max() + WORD_BYTES), np.uint8))
         table = np.hstack(fields)
         table[_ragged_indices(literal_offsets, literal_counts)] = escaped_exponents[literal_symbols]
-        return table[_leading_mask(sizes, table.shape[1])], sizes.reshape(len(values), -1)
+        return table[leading_mask(sizes, table.shape[1])], sizes.reshape(len(values), -1)
 
     def decode(self, data: Array, tile_starts: Array, rows: int, channels: int) -> Array:
-        """Return `values[chunk, row, channel]` from the tiles at `tile_starts[chunk, tile]` in `data`.
-
-        Any bytes decode to something, and nothing outside `data` is read.
-        """
         starts = tile_starts.reshape(-1)
         num_tiles = len(starts)
         field_bytes = [TILE_CHANNELS, self.tile_rows // 2, self.tile_values // 4]
         field_bytes += [self.tile_values * bits // 8 for _, bits in self._rest_planes()]
-        fixed_parts = _read_rows(data, starts, self.min_tile_bytes)
+        fixed_parts = read_rows(data, starts, self.min_tile_bytes)
         bases, shifts, codes, *rest_planes = np.hsplit(fixed_parts, np.cumsum(field_bytes[:-1]))
 
         drops = unpack_fields(codes, 2)
         escaped = np.flatnonzero(drops == 0)
         symbol_counts = self._count_by_tile(escaped, num_tiles)
         max_symbol_bytes = 3 * ceil_div(symbol_counts.max(), 8)
-        padded_symbols = unpack_fields(_read_rows(data, starts + self.min_tile_bytes, max_symbol_bytes), 3)
-        symbols = padded_symbols[_leading_mask(symbol_counts, padded_symbols.shape[1])]
+        padded_symbols = unpack_fields(read_rows(data, starts + self.min_tile_bytes, max_symbol_bytes), 3)
+        symbols = padded_symbols[leading_mask(symbol_counts, padded_symbols.shape[1])]
         drops.put(escaped, np.where(symbols == SYMBOL_DROP_8, 8, symbols))
 
         predictions = bases[:, None, :] + unpack_fields(shifts, 4)[:, :, None]
@@ -147,24 +178,7 @@ class TileCodec:
         for plane, (first_bit, bits) in zip(rest_planes, self._rest_planes(), strict=True):
             rests |= unpack_fields(plane, bits).astype(rests.dtype) << first_bit
         tiles = self._join_values(exponents.reshape(rests.shape), rests)
-        return self._join_tiles(tiles, len(tile_starts), rows, channels)
-
-    def _cut_into_tiles(self, values: Array) -> Array:
-        """Turn `[chunk, row, channel]` into `[tile, row, channel]`, padding the edges with zeros."""
-        num_chunks, rows, channels = values.shape
-        if rows % self.tile_rows or channels % TILE_CHANNELS:
-            values = np.pad(values, ((0, 0), (0, -rows % self.tile_rows), (0, -channels % TILE_CHANNELS)))
-        tiles_across = values.shape[2] // TILE_CHANNELS
-        grid: Array = values.reshape(num_chunks, -1, self.tile_rows, tiles_across, TILE_CHANNELS)
-        return grid.swapaxes(2, 3).reshape(-1, self.tile_rows, TILE_CHANNELS)
-
-    def _join_tiles(self, tiles: Array, num_chunks: int, rows: int, channels: int) -> Array:
-        """The inverse of `_cut_into_tiles`."""
-        tiles_down = ceil_div(rows, self.tile_rows)
-        tiles_across = ceil_div(channels, TILE_CHANNELS)
-        grid: Array = tiles.reshape(num_chunks, tiles_down, tiles_across, self.tile_rows, TILE_CHANNELS)
-        padded = grid.swapaxes(2, 3).reshape(num_chunks, tiles_down * self.tile_rows, tiles_across * TILE_CHANNELS)
-        return padded[:, :rows, :channels]
+        return join_tiles(tiles.reshape(exponents.shape), len(tile_starts), rows, channels)
 
     def _split_values(self, values: Array) -> tuple[Array, Array]:
         """Return the exponents, and the rests: each mantissa with its sign on top."""
@@ -207,15 +221,32 @@ def choose_codec(dtype: str, rows: int, channels: int) -> TileCodec | None:
     """Return the codec that suits a layer of this shape, if any would save room on ordinary KV."""
     if dtype not in FLOATS:
         return None
-
-    def min_bytes(codec: TileCodec) -> int:
-        return codec.count_tiles(rows, channels) * codec.min_tile_bytes
-
-    best = min((TileCodec(FLOATS[dtype], tile_rows) for tile_rows in TILE_ROWS), key=min_bytes)
+    codecs = [TileCodec(FLOATS[dtype], tile_rows) for tile_rows in TILE_ROWS]
+    best = min(codecs, key=lambda codec: codec.min_bytes(rows, channels))
     # Symbols and literals add just under a bit a value. Past that, padding has eaten the gain.
-    if 8 * min_bytes(best) >= rows * channels * (best.float_format.bits - 1):
+    if 8 * best.min_bytes(rows, channels) >= rows * channels * (best.float_format.bits - 1):
         return None
     return best
+
+
+def cut_into_tiles(values: Array, tile_rows: int, tile_channels: int) -> Array:
+    """Turn `[chunk, row, channel]` into `[tile, row, channel]`, padding the edges with zeros."""
+    num_chunks, rows, channels = values.shape
+    if rows % tile_rows or channels % tile_channels:
+        values = np.pad(values, ((0, 0), (0, -rows % tile_rows), (0, -channels % tile_channels)))
+    tiles_across = values.shape[2] // tile_channels
+    grid: Array = values.reshape(num_chunks, -1, tile_rows, tiles_across, tile_channels)
+    return grid.swapaxes(2, 3).reshape(-1, tile_rows, tile_channels)
+
+
+def join_tiles(tiles: Array, num_chunks: int, rows: int, channels: int) -> Array:
+    """The inverse of `cut_into_tiles`."""
+    _, tile_rows, tile_channels = tiles.shape
+    tiles_down = ceil_div(rows, tile_rows)
+    tiles_across = ceil_div(channels, tile_channels)
+    grid: Array = tiles.reshape(num_chunks, tiles_down, tiles_across, tile_rows, tile_channels)
+    padded = grid.swapaxes(2, 3).reshape(num_chunks, tiles_down * tile_rows, tiles_across * tile_channels)
+    return padded[:, :rows, :channels]
 
 
 def _predict(exponents: Array) -> tuple[Array, Array]:
@@ -246,7 +277,7 @@ def _choose_symbols(drops: Array, exponents: Array) -> Array:
     return symbols
 
 
-def _leading_mask(counts: Array, width: int) -> Array:
+def leading_mask(counts: Array, width: int) -> Array:
     """Return a mask of `width` columns that selects the first `counts[row]` of each row."""
     return np.arange(width, dtype=np.int32) < counts.astype(np.int32)[:, None]
 
@@ -258,10 +289,10 @@ def _ragged_indices(starts: Array, counts: Array) -> tuple[Array, Array]:
     return rows, np.arange(len(rows)) + (starts - counts_before)[rows]
 
 
-def _read_rows(data: Array, starts: Array, width: int) -> Array:
+def read_rows(data: Array, starts: Array, width: int) -> Array:
     """Return `width` bytes from each start, with zeros for those past the end of `data`.
 
-    Intact data needs those too: a tile with few symbols is read as far as the one with the most.
+    Intact data needs those too: a short tile is read as far as the longest.
     """
     starts = starts.clip(0, len(data))
     if starts.max() + width > len(data):

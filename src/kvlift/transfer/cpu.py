@@ -10,7 +10,7 @@ import numpy as np
 
 from kvlift.core.places import Place
 from kvlift.layout import Group, LayerLayout
-from kvlift.transfer.chunk import ChunkFormat, Segment, StoredChunk
+from kvlift.transfer.chunk import ChunkFormat, Packing, Segment, StoredChunk
 from kvlift.transfer.codec import Array
 from kvlift.transfer.mover import ChunkBatch, ChunkRead, StagedSave
 from kvlift.transfer.places import byte_ranges
@@ -88,22 +88,22 @@ class CpuMover:
             layer_indices = [
                 index for index, layer_id in enumerate(read.layer_ids) if layers is None or layer_id in layers
             ]
-            for packed in (False, True):
-                chunk_indices = [index for index, chunk in enumerate(read.chunks) if chunk.packed == packed]
+            for packing in read.batch.format.packings:
+                chunk_indices = [index for index, chunk in enumerate(read.chunks) if chunk.packed == packing]
                 batch_size = self.batch_limit(read.batch)
-                if not packed and read.batch.format.kv_bytes >= IN_PLACE_BYTES:
+                if packing == Packing.RAW and read.batch.format.kv_bytes >= IN_PLACE_BYTES:
                     batch_size = 1
                 for start in range(0, len(chunk_indices), batch_size):
-                    self._load_chunks(read, chunk_indices[start : start + batch_size], layer_indices, packed)
+                    self._load_chunks(read, chunk_indices[start : start + batch_size], layer_indices, packing)
 
-    def _load_chunks(self, read: ChunkRead, chunk_indices: list[int], layer_indices: list[int], packed: bool) -> None:
-        """Load some of a read's chunks, which are all packed or all raw."""
+    def _load_chunks(self, read: ChunkRead, chunk_indices: list[int], layer_indices: list[int], packing: int) -> None:
+        """Load some of a read's chunks, which all have this `Packing`."""
         group, format, blocks = read.batch
         with self._read_buffer_lock:
             stored = self._read_chunks([read.chunks[index] for index in chunk_indices])
             offsets = np.array([format.offsets(chunk[: format.header_bytes].data) for chunk in stored])
             for layer in layer_indices:
-                values = _decode(format.segments[layer], stored, offsets[:, layer], packed)
+                values = _decode(format.segments[layer], stored, offsets[:, layer], packing)
                 _scatter(group._layers[layer], blocks[chunk_indices], values)
 
     def _read_chunks(self, chunks: Sequence[StoredChunk]) -> Array:
@@ -187,15 +187,15 @@ def _encode(batch: ChunkBatch, keys: Sequence[bytes], pack: bool) -> tuple[SaveL
     return layout, stored
 
 
-def _decode(segment: Segment, stored: Array, offsets: Array, packed: bool) -> Array:
+def _decode(segment: Segment, stored: Array, offsets: Array, packing: int) -> Array:
     """Return one layer's `values[chunk, head, row, column]`. No offset in a damaged chunk leads outside `stored`."""
     num_chunks, max_size = stored.shape
-    codec = segment.codec
-    if not packed or codec is None:
+    codec = segment.codec_in(packing)
+    if codec is None:
         offsets = np.minimum(offsets, max_size - segment.raw_bytes)
         values = _slice_rows(stored, offsets, segment.raw_bytes).view(f"u{segment.itemsize}")
         return values.reshape(num_chunks, segment.heads, segment.rows, segment.width)
-    directory_bytes = 4 * segment.num_tiles
+    directory_bytes = 4 * codec.count_tiles(segment.rows, segment.channels)
     offsets = np.minimum(offsets, max_size - directory_bytes)
     directories = _slice_rows(stored, offsets, directory_bytes).view("<u4")
     starts_in_chunk = np.minimum(directories + offsets[:, None], max_size - codec.min_tile_bytes)

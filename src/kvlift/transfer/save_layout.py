@@ -53,9 +53,10 @@ class SaveLayout:
             for index, packed in enumerate(self.packed):
                 if packed:
                     entries[index] = words[index].tobytes()
+        codec_ids = map(format.packings.index, self.packed)
         return [
-            FRONT.pack(MAGIC, VERSION, packed, num_layers, size, key) + chunk_entries
-            for packed, size, key, chunk_entries in zip(self.packed, self.sizes, self._keys, entries, strict=True)
+            FRONT.pack(MAGIC, VERSION, codec_id, num_layers, size, key) + chunk_entries
+            for codec_id, size, key, chunk_entries in zip(codec_ids, self.sizes, self._keys, entries, strict=True)
         ]
 
     def _tile_offsets(self) -> Array:

@@ -44,8 +44,8 @@ from kvlift.transfer.cuda.tile_coding import (
 )
 
 PREDICTOR_BYTES = tl.constexpr(96)
-"""The room for one tile in `predictors`: the most that its bases and shifts take."""
-_SPARE_BYTES = tl.constexpr(codec.SPARE_BYTES)
+"""The room for one tile in `predictors`: the most that either codec needs."""
+SPARE_BYTES = tl.constexpr(codec.SPARE_BYTES)
 
 # These are tables for `simd.look_up`. A mask is 0xFF for yes, and 0 for no.
 _DROP_BY_SYMBOL = tl.constexpr(0x0706050400000000 | (8 << (8 * codec.SYMBOL_DROP_8)))
@@ -152,7 +152,7 @@ def unpack_tiles(
         return
     segment, segment_room = find_segment(tile, record, slot, headers, header_bytes, first_layer)
     offset = tl.load(pointer(segment, tl.int32) + tl.load(tile + TILE_INDEX_IN_LAYER))
-    offset = tl.minimum(tl.maximum(offset, 0), segment_room - MIN_TILE_BYTES - _SPARE_BYTES) & -8
+    offset = tl.minimum(tl.maximum(offset, 0), segment_room - MIN_TILE_BYTES - SPARE_BYTES) & -8
     start = segment + offset
 
     # Read the part of the tile whose size is fixed.

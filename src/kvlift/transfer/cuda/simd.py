@@ -159,6 +159,19 @@ def join_words(low, high):
 
 
 @triton.jit
+def highest_bit(words):
+    """Return the position of each 32-bit word's highest one, or in a negative word its highest zero. -1 means none."""
+    if _IS_INTERPRETED:
+        magnitudes = tl.where(words < 0, ~words, words).to(tl.float64)
+        exponents = (magnitudes.to(tl.int64, bitcast=True) >> 52).to(tl.int32) - 1023
+        positions = tl.maximum(exponents, -1)
+    else:
+        INSTRUCTION: tl.constexpr = "bfind.s32 $0, $1;" if words.dtype == tl.int32 else "bfind.u32 $0, $1;"
+        positions = tl.inline_asm_elementwise(INSTRUCTION, "=r,r", [words], tl.int32, is_pure=True, pack=1)
+    return positions
+
+
+@triton.jit
 def _pack_four_bytes(word, BITS: tl.constexpr):
     pairs = (word | (word >> (8 - BITS))) & (((1 << (2 * BITS)) - 1) * 0x10001)
     return (pairs | (pairs >> (16 - 2 * BITS))) & ((1 << (4 * BITS)) - 1)

@@ -14,9 +14,10 @@ import torch
 from kvlift.core.groups import ceil_div
 from kvlift.layout import LayerLayout
 from kvlift.transfer.chunk import ChunkFormat, Segment
-from kvlift.transfer.codec import TILE_CHANNELS, Array, TileCodec
-from kvlift.transfer.cuda import addressing, copying, packing
+from kvlift.transfer.codec import Array, Codec, TileCodec
+from kvlift.transfer.cuda import addressing, copying, fp8_packing, packing
 from kvlift.transfer.cuda.driver import CudaDriver, LoadedKernel
+from kvlift.transfer.fp8_codec import STRIP_CHANNELS
 
 MAX_COLUMN_BYTES = 16
 """The widest access that a GPU thread can make."""
@@ -37,7 +38,7 @@ class _KernelVariant(NamedTuple):
     tile_rows: int
     tile_columns: int
     column_bytes: int
-    codec: TileCodec | None
+    codec: Codec | None
 
 
 @dataclass(frozen=True)
@@ -58,12 +59,12 @@ class KernelTables:
 
 
 def build_kernel_tables(
-    driver: CudaDriver, layers: tuple[LayerLayout, ...], format: ChunkFormat, packed: bool
+    driver: CudaDriver, layers: tuple[LayerLayout, ...], format: ChunkFormat, packed: int
 ) -> list[KernelTables]:
-    """Compile the kernels, and upload the tables, for a group's packed chunks or for its raw ones."""
+    """Compile the kernels, and upload the tables, for a group's chunks whose `Packing` is `packed`."""
     layers_by_variant: dict[_KernelVariant, list[int]] = defaultdict(list)
     for index, (layer, segment) in enumerate(zip(layers, format.segments, strict=True)):
-        layers_by_variant[_choose_variant(layer, segment, packed)].append(index)
+        layers_by_variant[_choose_variant(layer, segment, segment.codec_in(packed))].append(index)
 
     all_tables = []
     for variant, layer_indices in layers_by_variant.items():
@@ -85,7 +86,7 @@ def build_kernel_tables(
     return all_tables
 
 
-def _choose_variant(layer: LayerLayout, segment: Segment, packed: bool) -> _KernelVariant:
+def _choose_variant(layer: LayerLayout, segment: Segment, codec: Codec | None) -> _KernelVariant:
     # The widest access that is contiguous, and aligned wherever in the layer it falls.
     access_bytes = MAX_COLUMN_BYTES
     for plane in layer.planes:
@@ -95,11 +96,13 @@ def _choose_variant(layer: LayerLayout, segment: Segment, packed: bool) -> _Kern
         strides = (plane.block_stride, plane.head_stride, plane.row_stride)
         access_bytes = gcd(access_bytes, plane.address, contiguous_bytes, *strides)
 
-    if packed and segment.codec:
-        # The codec's kernels take eight values in one access, or else one at a time.
-        column_values = 8 if access_bytes >= 8 * layer.itemsize else 1
+    if codec:
+        # A codec's kernels take a thread's values of one row in one access, or else one at a time.
+        column_values = 8 if isinstance(codec, TileCodec) else STRIP_CHANNELS
+        if access_bytes < column_values * layer.itemsize:
+            column_values = 1
         column_bytes = column_values * layer.itemsize
-        return _KernelVariant(segment.codec.tile_rows, TILE_CHANNELS // column_values, column_bytes, segment.codec)
+        return _KernelVariant(codec.tile_rows, codec.tile_channels // column_values, column_bytes, codec)
     rows_as_power_of_2 = 1 << (segment.rows - 1).bit_length()
     tile_rows = min(32, rows_as_power_of_2)
     return _KernelVariant(tile_rows, RAW_TILE_CELLS // tile_rows, access_bytes, None)
@@ -117,11 +120,18 @@ def _compile(driver: CudaDriver, variant: _KernelVariant) -> TileKernels:
             load=driver.load_kernel(copying.copy_tiles, 4, SAVE=False, **constants),
             measure=None,
         )
+    is_vectorized = variant.tile_columns < variant.codec.tile_channels
+    if not isinstance(variant.codec, TileCodec):
+        return TileKernels(
+            save=driver.load_kernel(fp8_packing.pack_fp8_tiles, 1, VECTORIZED=is_vectorized),
+            load=driver.load_kernel(fp8_packing.unpack_fp8_tiles, 1, VECTORIZED=is_vectorized),
+            measure=driver.load_kernel(fp8_packing.measure_fp8_tiles, 1, VECTORIZED=is_vectorized),
+        )
     constants = {
         "EXPONENT_BITS": variant.codec.float_format.exponent_bits,
         "MANTISSA_BITS": variant.codec.float_format.mantissa_bits,
         "ROWS": variant.tile_rows,
-        "VECTORIZED": variant.tile_columns < TILE_CHANNELS,
+        "VECTORIZED": is_vectorized,
     }
     # With this many, each thread has four of the tile's octets, which the kernels' running sums are made for.
     num_warps = variant.tile_rows // 16
@@ -163,7 +173,7 @@ def _tile_table(format: ChunkFormat, layer: int, page_rows: int, variant: _Kerne
 
     table = np.empty((len(tile_indices), addressing.TILE_FIELDS.value), np.int32)
     table[:, addressing.TILE_LAYER.value] = layer
-    table[:, addressing.TILE_MIN_SEGMENT_BYTES.value] = segment.min_bytes(packed=variant.codec is not None)
+    table[:, addressing.TILE_MIN_SEGMENT_BYTES.value] = segment.min_bytes(variant.codec)
     table[:, addressing.TILE_FIRST_COLUMN.value] = first_column + start_columns
     table[:, addressing.TILE_COLUMNS_LEFT.value] = num_columns - start_columns
     table[:, addressing.TILE_FIRST_ROW.value] = tile_indices // tiles_across * variant.tile_rows
