@@ -44,9 +44,11 @@ class Run:
     def __init__(self, options):
         self.device, self.size, self.repeats = torch.device(options.device), options.size, options.repeats
         self.link = HostLink(self.size, self.device)
-        self.real = torch.load(options.real_kv).to(self.device)
+        real = torch.load(options.real_kv)
+        self.real = real["kv"].to(self.device)
         card = torch.cuda.get_device_name() if self.device.type == "cuda" else "CPU"
         self.results = {"device": card, "torch": torch.__version__, "bytes": self.size, "rows": []}
+        self.results["kv_of"] = real["model"]
 
     def report(self, section, name, **figures):
         self.results["rows"].append({"section": section, "name": name, **figures})
@@ -320,7 +322,7 @@ def main():
     logging.getLogger("kvlift").setLevel(logging.WARNING)
     torch.manual_seed(0)
     run = Run(options)
-    print(run.results["device"], "torch", torch.__version__)
+    print(run.results["device"], "torch", torch.__version__, "KV of", run.results["kv_of"])
     for section in options.only + ["peers"] * options.peers:
         getattr(run, section)()
         if options.json:
