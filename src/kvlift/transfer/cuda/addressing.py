@@ -11,7 +11,7 @@ Every argument is a plain 64-bit integer. The kernels share these:
     pages_per_chunk   the length of a row of `blocks`
     slot              the slot that the step's chunks are in
     records           a record for each of those chunks
-    packed            1 to handle the packed chunks and skip the raw ones, or 0 for the reverse
+    packed            the `Packing` of the chunks to handle; the others are skipped
     headers           the chunks' headers, `header_bytes` each; or 0 if they are in the slot
     first_layer       the layer with which each chunk's part of the slot starts
 """

@@ -52,7 +52,7 @@ class GroupTransfer:
         arena: PinnedArena,
         batch: ChunkBatch,
         chunks: Sequence[StoredChunk],
-        kernel_tables: Mapping[bool, list[KernelTables]],
+        kernel_tables: Mapping[int, list[KernelTables]],
         layer_ids: Sequence[int],
         layers: range | None,
         headers: Sequence[bytes | memoryview],
@@ -60,7 +60,7 @@ class GroupTransfer:
         """Plan the transfer.
 
         Args:
-            kernel_tables: Those for the packed chunks and those for the raw ones, by `StoredChunk.packed`.
+            kernel_tables: Those for each `Packing` that the chunks have.
             layer_ids: For a load, the model's numbers for the group's layers.
             layers: For a load by layer, the layers to load, as indices within the group.
             headers: For a save, each chunk's header.

@@ -73,8 +73,8 @@ class CudaMover:
         self._driver = driver
         self._pin = pin
         self._arena: PinnedArena | None = None
-        self._kernel_tables: WeakKeyDictionary[Group, dict[bool, list[KernelTables]]] = WeakKeyDictionary()
-        """By group, and by whether the chunks are packed."""
+        self._kernel_tables: WeakKeyDictionary[Group, dict[int, list[KernelTables]]] = WeakKeyDictionary()
+        """By group, and by the chunks' `Packing`."""
         self._load_lock = threading.Lock()
         with driver:
             self._load_direction = self._new_direction(is_save=False, slot_bytes=LOAD_SLOT_BYTES)
@@ -95,7 +95,8 @@ class CudaMover:
         with self._driver:
             self._kernel_tables_for(group, format, packed=False)
             if format.num_tiles:
-                self._kernel_tables_for(group, format, packed=True)
+                for packing_id in format.packings[1:]:
+                    self._kernel_tables_for(group, format, packing_id)
 
     def attach(self, arena: memoryview | None) -> None:
         old_arena = self._arena
@@ -268,7 +269,7 @@ class CudaMover:
             for name in group_transfer.tables:
                 group_transfer.addresses[name] = next(addresses)
 
-    def _kernel_tables_for(self, group: Group, format: ChunkFormat, packed: bool) -> list[KernelTables]:
+    def _kernel_tables_for(self, group: Group, format: ChunkFormat, packed: int) -> list[KernelTables]:
         by_packing = self._kernel_tables.setdefault(group, {})
         if packed not in by_packing:
             # Two threads may build at once. The tables that the first one launches with must be the ones kept.
