@@ -52,7 +52,7 @@ def measure_fp8_tiles(
     predictions = first_row
     zeros = tl.zeros((_STRIPS,), tl.int32)
     errors = (zeros, zeros, zeros, zeros)
-    for row in range(1, num_rows):
+    for row in tl.range(1, num_rows, loop_unroll_factor=3):
         integers, _steps = fp8_coding.to_integers(_gather_row(pages, row))
         errors = fp8_coding.add_errors(errors, integers, predictions)
         predictions = fp8_coding.predict(predictions, integers)
@@ -61,7 +61,7 @@ def measure_fp8_tiles(
     splits = fp8_coding.nibbles(split_nibbles)
     predictions = first_row
     num_bits = zeros
-    for row in range(1, num_rows):
+    for row in tl.range(1, num_rows, loop_unroll_factor=3):
         integers, steps = fp8_coding.to_integers(_gather_row(pages, row))
         for channel in tl.static_range(4):
             _field, width = fp8_coding.code_value(
