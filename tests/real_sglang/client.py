@@ -80,6 +80,8 @@ def end(group):
 
 
 class Client:
+    health_path = "model_info"
+
     def __init__(self, port):
         self.url = f"http://127.0.0.1:{port}"
         self._seen = Counter()
@@ -88,7 +90,7 @@ class Client:
         def is_up():
             assert is_alive(), "the server has exited"
             with suppress(requests.ConnectionError):
-                return requests.get(f"{self.url}/model_info").ok
+                return requests.get(f"{self.url}/{self.health_path}").ok
 
         eventually(is_up, 300)
 
@@ -112,6 +114,9 @@ class Client:
 
     def metrics(self):
         time.sleep(2 * REPORT_SECONDS)
+        return self.metrics_now()
+
+    def metrics_now(self):
         samples = kvlift_metrics(requests.get(f"{self.url}/metrics").text, PREFIX)
         return Counter({name.replace("_total", ""): value for name, value in samples.items()})
 

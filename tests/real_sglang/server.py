@@ -81,6 +81,9 @@ class Server(Client):
     def log(self):
         return self._log.read_text()
 
+    def is_alive(self):
+        return self._process.is_alive()
+
     def addresses(self):
         """Those that the server's processes, and the stores, listen on."""
         root = psutil.Process(self._process.pid)

@@ -60,7 +60,9 @@ def cleanup(monkeypatch):
     # What kvlift does to this process must not be inherited by the servers that later tests fork.
     monkeypatch.setattr(unified_radix_cache, "UnifiedCacheLinkerWrapper", unified_radix_cache.UnifiedCacheLinkerWrapper)
     patches.patch_linker_wrapper()
-    model = SimpleNamespace(name=SGLangModelName("test", None, {}, False), former_name=None, epoch=KeyEpoch())
+    model = SimpleNamespace(
+        name=SGLangModelName("test", None, {}, False), former_name=None, epoch=KeyEpoch(), head_replicas=1
+    )
     monkeypatch.setattr(this_process, "model", model)
     with ExitStack() as stack:
         stack.enter_context(get_context().override_server_args(**arguments, _mamba_cache_chunk_size=64))

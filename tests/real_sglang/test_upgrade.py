@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from kvlift.engines.naming.checkpoint import SMALL_BYTES
 from kvlift.engines.releases import SGLANG
-from tests.real_sglang.client import zero_store
+from tests.real_sglang.client import report, zero_store
+from tests.real_sglang.on_cpu import replicate_heads
 from tests.real_sglang.server import HICACHE, Server
 from tests.real_sglang.test_engines import TINY, write_model
 from tests.support.engines import stores
@@ -65,6 +66,27 @@ def test_what_the_release_stored_still_hits(tmp_path, write, hicache_flags):
         assert server.replay(PROMPT, "disk", HIT) == reference
         zero_store()
         assert server.replay(PROMPT, "host", HIT) != reference
+
+
+def test_a_kv_head_that_the_release_stored_for_each_rank_still_hits_and_is_read_once(tmp_path):
+    model = write_model(tmp_path / "model", num_key_value_heads=1)
+    source = unpack_release(tmp_path / "release")
+
+    def as_release():
+        replicate_heads()
+        use_release(source)
+
+    with Server(model, *TINY, "--tp", 2, inside=as_release, disk_path=tmp_path / "disk") as released:
+        reference = released.reference(PROMPT, HIT)
+        eventually(lambda: released.metrics()["disk_chunks"] == 10)
+    with Server(model, *TINY, "--tp", 2, inside=replicate_heads, disk_path=tmp_path / "disk") as server:
+        # The other rank may be first to read them, so the tokens are not always counted as the disk's.
+        assert server.answer(PROMPT) == (reference, HIT)
+        assert report()["disk_read_bytes"]
+        assert report()["chunks"] == 5
+        zero_store()
+        server.flush()
+        assert server.answer(PROMPT).scored != reference
 
 
 def test_a_fine_tune_that_the_release_took_for_another_misses(tmp_path):

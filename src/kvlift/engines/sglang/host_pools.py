@@ -13,6 +13,7 @@ from kvlift.worker.shards import DeviceShard, engine_shard
 
 # Subclasses can't be trusted to be the same on all ranks, so each is listed.
 _REPLICATED_POOLS = ("MLATokenToKVPoolHost", "DSAIndexerPoolHost")
+_POOLS_OF_HEADS = ("MHATokenToKVPoolHost", "AsymmetricMHATokenToKVPoolHost")
 
 
 class ParallelRank(NamedTuple):
@@ -45,15 +46,20 @@ def is_replicated(pool: Any) -> bool:
     return type(pool).__name__ in _REPLICATED_POOLS
 
 
+def holds_kv_heads(pool: Any) -> bool:
+    """Whether ranks with the same KV heads have the same data in this pool."""
+    return type(pool).__name__ in _POOLS_OF_HEADS
+
+
 def capture_host_pool(
-    pool_name: str, pool: Any, model_name: str, rank: ParallelRank, former_model_name: str | None
+    pool_name: str, pool: Any, model_name: str, rank: ParallelRank, former_model_name: str | None, saves: bool = True
 ) -> DeviceShard:
     """A chunk is one page, since SGLang doesn't tell a storage backend where in a prefix its pages are."""
     page_size = pool.page_size
     group = Group(_page_views(pool), f"block opaque:{pool.layout}", state=pool_name == "mamba", block_size=page_size)
     spec = KVGroupSpec(chunk_tokens=page_size, block_size=page_size)
     part = _HostPoolPart(pool_name, type(pool).__name__, str(pool.dtype), *rank)
-    return engine_shard(0, spec, group, model_name, part, saves=True, former_model=former_model_name)
+    return engine_shard(0, spec, group, model_name, part, saves, former_model_name)
 
 
 def _page_views(pool: Any) -> list[torch.Tensor]:

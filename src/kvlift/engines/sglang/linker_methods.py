@@ -1,6 +1,8 @@
 """The methods of SGLang's linker interface. They turn pages and slots into chunks and blocks, and import no SGLang."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -11,7 +13,8 @@ from kvlift.core.context import NO_REQUEST, RequestContext
 from kvlift.core.groups import NO_BLOCK
 from kvlift.core.hints import RequestHints
 from kvlift.engines.sglang.epoch import KeyEpoch
-from kvlift.engines.sglang.linker_scheduler import ChunksToSave, LinkerScheduler
+from kvlift.engines.sglang.linker_scheduler import ChunksToSave, LinkerLookup, LinkerScheduler
+from kvlift.engines.sglang.miss_reasons import miss_reasons_of_all_ranks
 from kvlift.engines.sglang.page_hashes import digests_of, pages_of
 from kvlift.engines.sglang.pools import FULL, GROUP_IDS, STATE, CapturedPools
 from kvlift.metrics.requests import RequestCounter
@@ -58,6 +61,7 @@ class LinkerMethods:
         forward_stream: "torch.cuda.Stream | None" = None,
         rank: int = 0,
         log_requests: bool = False,
+        first_rank_on_host: int = 0,
     ) -> None:
         self.forward_stream = forward_stream
         self.layer_done_counter = LayerCounter(pools.num_layers)
@@ -71,8 +75,9 @@ class LinkerMethods:
         self._pages_per_chunk = self.chunk_tokens // pools.page_size
         self._is_first_rank = rank == 0
         """Every rank has the same requests, so only one counts their tokens and hints."""
+        self._is_first_rank_on_host = rank == first_rank_on_host
         self._request_counter = RequestCounter(worker.metrics, log_requests)
-        self._miss_reasons: dict[str, str] = {}
+        self._lookups: dict[str, LinkerLookup] = {}
         self._tokens_by_tier: dict[str, Mapping[str, int]] = {}
         self._queued_loads: dict[str, _QueuedLoad] = {}
         self._load_indices = count()
@@ -92,7 +97,7 @@ class LinkerMethods:
         first_chunk_end = self._pages_per_chunk - 1 - self._pages_on_device
         last_pages = transfers[0].keys[first_chunk_end :: self._pages_per_chunk]
         found = self._scheduler.lookup(rid, digests_of(last_pages, self._epoch.load_salt()), self._lookup_context)
-        self._miss_reasons[rid] = found.miss_reason
+        self._lookups[rid] = found
         return [num_chunks * self._pages_per_chunk - self._pages_on_device for num_chunks in found.hit_lengths]
 
     def load(self, rid: str, transfers: Sequence[Any]) -> bool:
@@ -143,6 +148,15 @@ class LinkerMethods:
                 self._worker.metrics.record("loaded_tokens", num_tokens, tier)
         return True
 
+    def gather_miss_reasons(self, rids: Sequence[str], reduce_min: Callable[[torch.Tensor], object]) -> None:
+        """Have `count_prompt` know why other ranks had no longer hit for these requests. All ranks must call it."""
+        lookups = {rid: self._lookups[rid] for rid in rids if rid in self._lookups}
+        if not lookups:
+            return
+        reasons = miss_reasons_of_all_ranks([*lookups.values()], reduce_min)
+        for (rid, lookup), reason in zip(lookups.items(), reasons, strict=True):
+            self._lookups[rid] = lookup._replace(miss_reason=reason)
+
     def count_prompt(self, rid: str, num_tokens: int, cached_tokens: int, loaded_tokens: int) -> None:
         """A request has started to compute after its `cached_tokens`, of which we loaded `loaded_tokens`."""
         if not self._is_first_rank:
@@ -151,18 +165,19 @@ class LinkerMethods:
         if sum(tokens_by_tier.values()) != loaded_tokens:
             # SGLang has taken over what was loaded for another request.
             tokens_by_tier = {"host": loaded_tokens}
+        lookup = self._lookups.get(rid)
         self._request_counter.count(
             rid,
             num_tokens=num_tokens,
             max_hit_tokens=(num_tokens - 1) // self.chunk_tokens * self.chunk_tokens,
             cached_tokens=cached_tokens,
             tokens_by_tier=tokens_by_tier,
-            miss_reason=self._miss_reasons.get(rid, "absent"),
+            miss_reason=lookup.miss_reason if lookup else "absent",
         )
 
     def forget_prompts(self) -> None:
         """Drop what was kept for `count_prompt`. Requests that were not counted will be looked up again."""
-        self._miss_reasons.clear()
+        self._lookups.clear()
         self._tokens_by_tier.clear()
 
     def offload(self, transfers: Sequence[Any], session_id: str | None = None) -> bool:
@@ -190,9 +205,12 @@ class LinkerMethods:
         return True
 
     def begin_request(self, hints: RequestHints, context: RequestContext) -> None:
-        """Count a request's hints, and apply those that come before its lookup. They cover all ranks' chunks."""
+        """Count a request's hints, and apply those that come before its lookup. They cover all chunks on the host."""
         if self._is_first_rank:
             self._worker.hints_on_arrival(hints, context)
+        elif self._is_first_rank_on_host:
+            uncounted_hints = replace(hints, outcomes=Counter())
+            self._worker.hints_on_arrival(uncounted_hints, context)
 
     def end_request(
         self, page_hashes: Sequence[str], hints: RequestHints, context: RequestContext, needs_touch: bool
@@ -206,9 +224,13 @@ class LinkerMethods:
 
         self._scheduler.end_request(make_digests, hints, context, needs_touch)
 
-    def num_completed_offloads(self) -> int:
-        # SGLang asks this at the start of each step, and tells of steps in no other way.
+    def begin_step(self) -> None:
+        """Unlock a hit that was not loaded, and renew the time that lookups may wait."""
         self._scheduler.begin_step()
+
+    def num_completed_offloads(self) -> int:
+        # SGLang 0.5.23 asks this at the start of each step, and tells of steps in no other way.
+        self.begin_step()
         return self._scheduler.num_ended_saves()
 
     def pop_completed_offload(self) -> bool:

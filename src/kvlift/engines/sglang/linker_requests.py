@@ -16,9 +16,11 @@ from kvlift.engines.sglang.requests import SGLangRequest, SGLangRequests
 class LinkerRequests:
     """`cache` is SGLang's radix tree, and `req` its `Req`. All ranks make the same calls in the same order."""
 
-    def __init__(self, cache: Any, linker: LinkerMethods) -> None:
+    def __init__(self, cache: Any, linker: LinkerMethods, host_index: int, num_hosts: int) -> None:
         self._cache = cache
         self._linker = linker
+        self._host_index = host_index
+        self._num_hosts = num_hosts
         self._requests = SGLangRequests(linker.chunk_tokens, self._on_arrival)
         self._inserting: SGLangRequest | None = None
 
@@ -55,10 +57,11 @@ class LinkerRequests:
     def _on_arrival(self, request: SGLangRequest) -> None:
         if request.hints.on_arrival:
             # A release or an invalidation overrules the requests that began before its own. So the ranks must agree
-            # on when that began, or it would overrule itself on some of them.
-            started_at = torch.tensor([request.context.started_at], dtype=torch.float64)
+            # on when that began, or it would overrule itself on some of them. Each host has a clock of its own.
+            started_at = torch.full([self._num_hosts], torch.inf, dtype=torch.float64)
+            started_at[self._host_index] = request.context.started_at or 0.0
             self._cache._all_reduce_attn_groups(started_at, torch.distributed.ReduceOp.MIN)
-            request.context = replace(request.context, started_at=started_at.item())
+            request.context = replace(request.context, started_at=started_at[self._host_index].item())
         if request.hints.outcomes:
             self._linker.begin_request(request.hints, request.context)
 

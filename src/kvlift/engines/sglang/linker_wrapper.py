@@ -3,10 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
 from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinkerWrapper
 
+from kvlift.engines.sglang.hosts import spans_hosts
 from kvlift.engines.sglang.linker_requests import LinkerRequests
+from kvlift.engines.sglang.options import option
 from kvlift.engines.sglang.page_hashes import hashes_from_root
 
 
@@ -19,7 +22,8 @@ class PrefixLinkerWrapper(UnifiedCacheLinkerWrapper):
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
-        self.requests = LinkerRequests(self.cache, self.cache_linker)
+        self.requests = LinkerRequests(self.cache, self.cache_linker, option("node_rank"), option("nnodes"))
+        self._spans_hosts = spans_hosts()
         self._unstarted_requests: dict[str, Any] = {}
         """By id: those that were matched since the last forward pass, and had never been in one."""
         self._num_queued_saves = 0
@@ -36,14 +40,21 @@ class PrefixLinkerWrapper(UnifiedCacheLinkerWrapper):
 
     def finish_loads(self, *args: object) -> Any:
         # This follows each forward pass. A request that was left out of it is matched again before the next.
-        for req in self._unstarted_requests.values():
-            if req.already_computed:
-                self.cache_linker.count_prompt(
-                    req.rid, len(req.origin_input_ids), req.cached_tokens, req.host_loaded_length
-                )
+        started_reqs = [req for req in self._unstarted_requests.values() if req.already_computed]
+        if self._spans_hosts:
+            self.cache_linker.gather_miss_reasons([req.rid for req in started_reqs], self._reduce_min)
+        for req in started_reqs:
+            self.cache_linker.count_prompt(
+                req.rid, len(req.origin_input_ids), req.cached_tokens, req.host_loaded_length
+            )
         self._unstarted_requests.clear()
         self.cache_linker.forget_prompts()
         return super().finish_loads(*args)
+
+    def check_prefetch_events(self) -> None:
+        # From 1.0 on, this is all that SGLang calls at the start of a step, unless a save is under way.
+        self.cache_linker.begin_step()
+        super().check_prefetch_events()
 
     def on_insert(self, key: Any, last_node: object) -> None:
         if self._events:
@@ -64,6 +75,9 @@ class PrefixLinkerWrapper(UnifiedCacheLinkerWrapper):
         if self._events:
             self._events.close()
             self._events = None
+
+    def _reduce_min(self, tensor: torch.Tensor) -> None:
+        self.cache._all_reduce_attn_groups(tensor, torch.distributed.ReduceOp.MIN)
 
     def _lease_agreed_prefix(self, *, restorable: list[int], pages: int, **_: object) -> bool:
         # The ranks may have agreed on a shorter hit than this one's. Its lookup holds every length that it reported.

@@ -10,8 +10,10 @@ from sglang.srt.runtime_context import get_parallel
 
 from kvlift.engines.naming.fingerprint import fingerprint
 from kvlift.engines.sglang.epoch import KeyEpoch
+from kvlift.engines.sglang.hosts import is_first_rank_on_host, name_on_all_hosts
 from kvlift.engines.sglang.identity import ModelFiles
 from kvlift.engines.sglang.options import has_option, option, this_run
+from kvlift.engines.sglang.replicas import count_head_replicas
 
 _OPTIONS_THAT_HIDE_WEIGHTS = (
     "kt_weight_path",
@@ -25,15 +27,17 @@ _OPTIONS_THAT_HIDE_WEIGHTS = (
 """With these, the model computes with more than its modules' tensors."""
 _OPTIONS_THAT_BREAK_LOCKSTEP = ("enable_dp_attention_local_control_broadcast", "elastic_ep_backend")
 """With these, as with pipeline stages, the ranks don't all handle a control request in the same step."""
+_OPTIONS_FOR_SCALES_BY_RANK = (
+    "quantization",
+    "speculative_draft_model_quantization",
+    "modelopt_quant",
+    "quantization_param_path",
+)
+"""With these, each rank may have weight or KV scales of its own, and so other bytes for the same KV head."""
 _WEIGHT_ATTRIBUTES = ("w_kc", "w_vc", "w_scale", "k_scale", "v_scale", "k_scale_float", "v_scale_float")
 """MLA's absorbed weights and the KV scales, which are neither parameters nor buffers."""
 
 log = logging.getLogger("kvlift")
-
-
-def is_first_rank() -> bool:
-    parallel = get_parallel()
-    return not (parallel.tp_rank or parallel.pp_rank or parallel.dp_rank)
 
 
 class SGLangModel:
@@ -50,11 +54,15 @@ class SGLangModel:
         self._can_name_updates = can_fingerprint and not keeps_old_outputs
         self._was_written = False
 
-        self.name = files.name(self._runners, can_fingerprint)
+        self.name = name_on_all_hosts(files.name(self._runners, can_fingerprint))
         epoch_fingerprint = ""
         if self.name.leaves_weights_to_epoch and self._first_fingerprint:
             epoch_fingerprint = self._first_fingerprint
-        self.epoch = KeyEpoch(this_run(), epoch_fingerprint, lambda: scheduler.forward_ct, logs_changes=is_first_rank())
+        self.epoch = KeyEpoch(
+            this_run(), epoch_fingerprint, lambda: scheduler.forward_ct, logs_changes=is_first_rank_on_host()
+        )
+        self.head_replicas = _head_replicas(self._runners)
+        """So many consecutive tensor-parallel ranks have the same KV heads."""
 
     @property
     def former_name(self) -> str | None:
@@ -112,6 +120,13 @@ def _model_runners(scheduler: Any) -> list[Any]:
         if worker is not None:
             runners += [runner for _, runner in worker.weight_update_runners()]
     return runners
+
+
+def _head_replicas(runners: Sequence[Any]) -> int:
+    parallel = get_parallel()
+    if parallel.attn_cp_size > 1 or any(map(has_option, _OPTIONS_FOR_SCALES_BY_RANK)):
+        return 1
+    return count_head_replicas([runner.model for runner in runners], parallel.attn_tp_size)
 
 
 def _has_hidden_weights() -> bool:

@@ -14,6 +14,7 @@ the methods that load and update weights. An engine without kvlift gets only the
     UnifiedRadixCache.match_prefix           with the storage backend: to learn the same for a lookup
     UnifiedRadixCache.insert, .take_events   with the linker and KV events: to tell routers what the store holds
     TokenizerManager._tokenize_one_request   before SGLang 1.0: to name media by their content
+    HiCacheController.backup_skip            before SGLang 1.0, with the storage backend: to save MLA on each host
     UnifiedCacheLinkerWrapper                with the linker: replaced by a subclass, see `patch_linker_wrapper`
 
 Each wrapper takes the original method first. The modules that import SGLang are imported only when a patch runs.
@@ -53,6 +54,7 @@ _FLUSH_WRAPPER = "managers.scheduler_components.flush_wrapper:SchedulerFlushWrap
 _WEIGHT_UPDATER = "managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
 _MODEL_WORKER = "managers.tp_worker:TpModelWorker"
 _TOKENIZER_MANAGER = "managers.tokenizer_manager:TokenizerManager"
+_CACHE_CONTROLLER = "managers.cache_controller:HiCacheController"
 _RADIX_CACHE = "mem_cache.unified_radix_cache:UnifiedRadixCache"
 _LINKER_WRAPPER = "mem_cache.unified_radix_cache:UnifiedCacheLinkerWrapper"
 
@@ -124,11 +126,12 @@ def _patch_weight_updater() -> None:
 def patch_linker_wrapper() -> None:
     """Have SGLang's radix cache drive the linker through `PrefixLinkerWrapper`, which overrides these methods:
 
-    match                 to tell the linker where in a chunk a lookup starts
-    finish_loads          to count each prompt's hits and misses, once it has started to compute
-    _lease_agreed_prefix  to spare a second lookup when the ranks agree on a shorter hit
-    _offload_node         to save a node together with its ancestors, so that chunks start at the root
-    reset, close          with KV events: to announce the store's chunks again, or take them back
+    match                  to tell the linker where in a chunk a lookup starts
+    finish_loads           to count each prompt's hits and misses, once it has started to compute
+    check_prefetch_events  to learn that a step begins
+    _lease_agreed_prefix   to spare a second lookup when the ranks agree on a shorter hit
+    _offload_node          to save a node together with its ancestors, so that chunks start at the root
+    reset, close           with KV events: to announce the store's chunks again, or take them back
     """
     _require_class(_LINKER_WRAPPER, "match", "finish_loads", "_offload_node")
     _require_class(_RADIX_CACHE, "get_prefix_hash_values", "path_device_indices", "_all_reduce_attn_groups")
@@ -212,6 +215,18 @@ def _match_with_storage(original: Original, cache: Any, params: Any) -> Any:
     if this_process.storage_contexts and params.req is not None:
         this_process.storage_contexts.note_match(params.req)
     return original(cache, params)
+
+
+@cache
+def patch_backup_skip() -> None:
+    """Have SGLang heed a storage backend's `requires_rank_local_backup`, as later releases do by themselves."""
+    controller_class: Any = _require_class(_CACHE_CONTROLLER, "backup_skip")
+    original = controller_class.backup_skip.fget
+    controller_class.backup_skip = property(partial(_backup_skip, original))
+
+
+def _backup_skip(original: Original, controller: Any) -> Any:
+    return original(controller) and not getattr(controller.storage_backend, "requires_rank_local_backup", False)
 
 
 def _flush_cache(original: Original, *args: Any, **kwargs: Any) -> Any:

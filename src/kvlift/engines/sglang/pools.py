@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kvlift.core.groups import KVGroupSpec
+from kvlift.engines.sglang.replicas import replica_role
 from kvlift.errors import LayoutError
 from kvlift.layout import Group
 from kvlift.transfer.chunk import round_up
@@ -50,7 +51,7 @@ class CapturedPools(NamedTuple):
     page_size: int
     shards: list[DeviceShard]
     num_parts: list[int]
-    """For each shard, into how many different parts the ranks divide its layers. 1 if they are replicated."""
+    """For each shard, how many different parts of its layers the host's ranks have. 1 if they are replicated."""
     num_layers: int
 
 
@@ -87,8 +88,14 @@ def capture_pools(
     rank: int,
     num_ranks: int,
     former_model_name: str | None = None,
+    ranks_on_host: range | None = None,
+    head_replicas: int = 1,
 ) -> CapturedPools:
-    """Make one shard of each group's replicated buffers, and one of its others. `rank` is the tensor-parallel one."""
+    """Make one shard of each group's replicated buffers, and one of its others.
+
+    `rank` is the tensor-parallel one. By default, all ranks are on this host, and no two have the same KV head.
+    """
+    ranks_on_host = ranks_on_host or range(num_ranks)
     if all(buffer.group_id == FULL for buffer in buffers):
         chunk_tokens = round_up(chunk_tokens, page_size)
     else:
@@ -106,12 +113,14 @@ def capture_pools(
         spec = KVGroupSpec(chunk_tokens, page_size, lookback_tokens[group_id], is_state=group_id == STATE)
         group = _as_group(shard_buffers, spec)
         layer_ids = [buffer.layer_id for buffer in shard_buffers]
-        num_parts = 1 if is_replicated else num_ranks
-        part = _DevicePoolPart(group_id, layer_ids, rank % num_parts, num_parts)
-        # Of the ranks that have the same data, only the first saves it.
-        saves = rank < num_parts
-        shards.append(engine_shard(group_id, spec, group, model_name, part, saves, former_model_name))
-        num_parts_by_shard.append(num_parts)
+        if is_replicated:
+            role = replica_role(rank, num_ranks, ranks_on_host)
+            part = _DevicePoolPart(group_id, layer_ids, rank=0, ranks=1)
+        else:
+            role = replica_role(rank, 1 if group_id == STATE else head_replicas, ranks_on_host)
+            part = _DevicePoolPart(group_id, layer_ids, role.first_replica, num_ranks)
+        shards.append(engine_shard(group_id, spec, group, model_name, part, role.saves, former_model_name))
+        num_parts_by_shard.append(role.num_parts_on_host)
     num_layers = max(buffer.layer_id for buffer in buffers) + 1
     return CapturedPools(page_size, shards, num_parts_by_shard, num_layers)
 

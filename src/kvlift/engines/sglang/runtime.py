@@ -12,7 +12,8 @@ from kvlift import metrics
 from kvlift.config import Settings
 from kvlift.core.namespaces import EngineIdentity
 from kvlift.engines.releases import SGLANG
-from kvlift.engines.sglang.loaded_model import SGLangModel, is_first_rank
+from kvlift.engines.sglang.hosts import is_first_rank_on_host, num_ranks_on_host
+from kvlift.engines.sglang.loaded_model import SGLangModel
 from kvlift.engines.sglang.options import option, this_run
 from kvlift.worker.shards import DeviceShard
 from kvlift.worker.worker import OffloadWorker, describe_capacity
@@ -36,14 +37,14 @@ class SGLangRuntime:
         self._model = model
         self._epoch_label = model.epoch.label
         # With DP attention, SGLang resolves dp_size to 1.
-        num_ranks = option("tp_size") * option("pp_size") * option("dp_size")
+        num_ranks = num_ranks_on_host() * option("dp_size")
         self.worker = OffloadWorker.for_rank(
             shards, settings, this_run(), option("model_path"), self._identity(), num_ranks
         )
-        # The store's own figures are the same for all ranks, so only one reports them.
-        self._is_first_rank = is_first_rank()
+        # The store's own figures are the same for all ranks on its host, so only one reports them.
+        self._reports_store = is_first_rank_on_host()
         try:
-            if self._is_first_rank:
+            if self._reports_store:
                 self._log_start(shards, num_parts)
         except BaseException:
             self.worker.close()
@@ -88,7 +89,7 @@ class SGLangRuntime:
         last_log_time = time.monotonic()
         while not self._closed.wait(REPORT_SECONDS):
             self._report_new_epoch()
-            if self._is_first_rank:
+            if self._reports_store:
                 self.worker.metrics.record_store_report(self.worker.store_gauges())
             readings = self.worker.metrics.take()
             if self._exporter:

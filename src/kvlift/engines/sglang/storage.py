@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolName, PoolTransferResult
+from sglang.srt.runtime_context import get_parallel
 
 from kvlift.core.context import RequestContext
 from kvlift.core.groups import GroupShard, KVGroupSpec
@@ -14,10 +15,13 @@ from kvlift.core.prefix import PrefixKeys
 from kvlift.engines.releases import SGLANG, parse_version
 from kvlift.engines.sglang.checks import checked_settings
 from kvlift.engines.sglang.compatibility import refusing_missing_hooks
-from kvlift.engines.sglang.host_pools import ParallelRank, capture_host_pool, is_replicated
+from kvlift.engines.sglang.host_pools import ParallelRank, capture_host_pool, holds_kv_heads, is_replicated
+from kvlift.engines.sglang.hosts import attention_ranks_on_host, num_stages_on_host
 from kvlift.engines.sglang.options import option
 from kvlift.engines.sglang.page_hashes import digests_of, pages_of
+from kvlift.engines.sglang.patches import patch_backup_skip
 from kvlift.engines.sglang.process import this_process
+from kvlift.engines.sglang.replicas import ReplicaRole, replica_role
 from kvlift.engines.sglang.requests import SGLangRequest
 from kvlift.engines.sglang.runtime import SGLangRuntime
 from kvlift.engines.sglang.storage_contexts import StorageContexts
@@ -42,6 +46,11 @@ class KVLiftStorage(HiCacheStorage):
         self._model = this_process.require_model()
         self._epoch = self._model.epoch
         self._counts_tokens = config.tp_rank == 0 and config.pp_rank == 0
+        self._ranks_on_host = attention_ranks_on_host()
+        # With MLA, SGLang has only the first rank save, whose store the other hosts don't see.
+        self.requires_rank_local_backup = 0 < self._ranks_on_host.start == get_parallel().attn_tp_rank
+        if self.requires_rank_local_backup and not hasattr(HiCacheStorage, "requires_rank_local_backup"):
+            patch_backup_skip()
         # Holding the pools is what keeps the captured addresses valid.
         self._pools: dict[Any, Any] = {}
         self._shards: dict[Any, DeviceShard] = {}
@@ -64,9 +73,10 @@ class KVLiftStorage(HiCacheStorage):
         model = self._model
         num_parts = []
         for name, pool in self._pools.items():
-            rank = self._rank_for(pool)
-            self._shards[name] = capture_host_pool(str(name), pool, model.name.current, rank, model.former_name)
-            num_parts.append(rank.tp_size * rank.pp_size)
+            rank, role = self._rank_for(pool)
+            shard = capture_host_pool(str(name), pool, model.name.current, rank, model.former_name, role.saves)
+            self._shards[name] = shard
+            num_parts.append(role.num_parts_on_host * num_stages_on_host() * rank.cp_size)
         # The new runtime connects before the earlier one leaves, or the store would exit with its last client.
         earlier_runtime = self._runtime
         self._runtime = SGLangRuntime([*self._shards.values()], self._settings, num_parts, model)
@@ -118,15 +128,21 @@ class KVLiftStorage(HiCacheStorage):
 
     get = set = exists = batch_get = batch_set = _refuse_copying_interface
 
-    def _rank_for(self, pool: Any) -> ParallelRank:
-        """Ranks that have the same data in a pool all count as the first, so that they store it only once."""
+    def _rank_for(self, pool: Any) -> tuple[ParallelRank, ReplicaRole]:
+        """Ranks that have the same data in a pool all count as the first, so that each host stores it only once."""
         config = self._config
+        parallel = get_parallel()
         rank = ParallelRank(
             config.tp_rank, config.tp_size, config.pp_rank, config.pp_size, config.attn_cp_rank, config.attn_cp_size
         )
         if config.is_mla_model and is_replicated(pool):
-            return rank._replace(tp_rank=0, tp_size=1)
-        return rank
+            role = replica_role(parallel.attn_tp_rank, parallel.attn_tp_size, self._ranks_on_host)
+            return rank._replace(tp_rank=0, tp_size=1), role
+        num_replicas = self._model.head_replicas if holds_kv_heads(pool) else 1
+        role = replica_role(parallel.attn_tp_rank, num_replicas, self._ranks_on_host)
+        if num_replicas > 1:
+            rank = rank._replace(tp_rank=role.first_replica)
+        return rank, role
 
     def _lookup_shards(self, pool_transfers: Sequence[Any]) -> dict[Any, GroupShard]:
         """By pool, the KV pool first. SGLang says with each lookup how many trailing pages a window needs."""
@@ -183,11 +199,14 @@ class KVLiftStorage(HiCacheStorage):
         """Return one answer for each page. They are all true if every page is stored, and otherwise all false."""
         if not page_hashes or slots is None:
             return [False] * len(page_hashes or ())
+        shard = self._shards[pool_name]
+        if not shard.saves:
+            # Another rank on this host has the same pages, and saves them.
+            return [True] * len(page_hashes)
         salt = self._epoch.save_salt()
         if salt is None:
             self._worker.metrics.record("dropped_chunks", len(page_hashes), "reset")
             return [False] * len(page_hashes)
-        shard = self._shards[pool_name]
         keys = [shard.space + digest for digest in digests_of(page_hashes, salt)]
         batch = KeyedBatch(shard.batch(pages_of(slots, shard.group.block_size), len(keys)), keys)
         context = self._contexts.for_save(page_hashes[-1])
