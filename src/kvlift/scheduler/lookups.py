@@ -5,7 +5,7 @@ from math import inf
 
 from kvlift.client.multi_host import SchedulerClient
 from kvlift.core.match import MatchResult, match_prefix
-from kvlift.core.tiers import ABSENT
+from kvlift.core.tiers import ABSENT, ON_DEVICE
 from kvlift.metrics import MetricsRecorder
 from kvlift.scheduler.request import RequestLookup, RequestState
 
@@ -50,6 +50,11 @@ class LookupManager:
             return None
         tier_flags = lookup.tier_flags[: max_chunks * len(request.prefix.shards)]
         match = match_prefix(request.prefix, tier_flags, start_chunk)
+        if match.num_chunks in request.dropped_chunks and match.num_chunks != request.asked_again_for:
+            # The engine has evicted that chunk since the answer, so it has probably saved it again too.
+            request.asked_again_for = match.num_chunks
+            request.lookup = None
+            return self.match(request, start_chunk, max_chunks)
         if match.num_chunks < max_chunks and self._more_is_coming(request, lookup):
             if self._clock() > lookup.time + AWAIT_POLL_SECONDS:
                 self.start(request, max_chunks)
@@ -68,6 +73,8 @@ class LookupManager:
         if lookup.tier_flags is not None:
             lookup.time = min(lookup.time, self._clock())
             _note_stored_chunks(request, lookup.tier_flags, lookup.num_chunks)
+            request.dropped_chunks = _dropped_chunks(lookup.tier_flags, len(request.prefix.shards))
+            lookup.tier_flags = lookup.tier_flags.replace(bytes([ON_DEVICE]), bytes([ABSENT]))
 
     def _is_stale(self, lookup: RequestLookup) -> bool:
         return lookup.tier_flags is not None and self._clock() > lookup.time + FRESH_SECONDS
@@ -83,6 +90,12 @@ class LookupManager:
             request.awaited_keys = num_found
             request.awaited_since = self._clock()
         return lookup.time < request.awaited_since + AWAIT_SECONDS
+
+
+def _dropped_chunks(tier_flags: bytes, num_shards: int) -> set[int]:
+    if ON_DEVICE not in tier_flags:
+        return set()
+    return {position // num_shards for position, flag in enumerate(tier_flags) if flag == ON_DEVICE}
 
 
 def _note_stored_chunks(request: RequestState, tier_flags: bytes, num_chunks: int) -> None:

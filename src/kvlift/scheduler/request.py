@@ -79,6 +79,8 @@ class RequestState:
         """What `saved_chunks` was when the store was last told of the prefix's use."""
         self.dropped_chunks: set[int] = set()
         """Those that count as saved only because the store takes the engine's own cache to have them."""
+        self.asked_again_for = -1
+        """The last of those that the engine's cache has turned out to lack."""
         self._is_saved: dict[int, bytearray] = {}
 
     def is_saved(self, group_id: int, min_chunks: int = 0) -> bytearray:

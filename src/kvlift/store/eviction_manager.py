@@ -78,7 +78,7 @@ class EvictionManager:
         num_chunks = self._num_chunks_of_full_attention()
         # A policy counts in chunks. The average size of those in host memory turns pages into chunks.
         num_pages = index.tally.pages.total()
-        host_chunks = index.capacity_pages * num_chunks // num_pages
+        host_chunks = index.capacity_pages * num_chunks // num_pages + len(index.on_device.dropped)
         tenant = self._tenant_of(prefix)
         is_over_share = tenant in index.order.shares.over_share
         index.order.apply_ttls(*self._host_policy.assign_ttls(prefix, hybrid, host_chunks, is_over_share))

@@ -413,7 +413,8 @@ class HostIndex:
             entry = self._entries.get(key)
             if not entry or table.must_stay(key):
                 kept_keys.append(key)
-            elif key not in self.promises.deadlines and entry not in self._ref_counts:
+            # A promise is no reason to keep it: the request that it was made to will hit the engine's cache.
+            elif entry not in self._ref_counts:
                 dropped_keys.append(key)
                 dropped_pages += pages_of(entry)
         table.keep(kept_keys)

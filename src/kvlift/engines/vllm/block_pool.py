@@ -72,7 +72,8 @@ class CachedBlocks:
         return all(map(is_, self._hashes(block_ids), stamp))
 
     def evict_first(self, block_ids: Sequence[int]) -> None:
-        free_blocks = [self._blocks[block_id] for block_id in block_ids if not self._blocks[block_id].ref_cnt]
+        blocks = [self._blocks[block_id] for block_id in dict.fromkeys(block_ids)]
+        free_blocks = [block for block in blocks if not block.ref_cnt]
         for block in free_blocks:
             self._queue.remove(block)
         self._queue.prepend_n(free_blocks)
