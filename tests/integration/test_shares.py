@@ -101,8 +101,8 @@ def use_salts(store, salts):
 def test_tables_and_work_do_not_grow_with_the_number_of_salts(monkeypatch):
     """The bounds are lowered, so that 2,000 salts pass them. `benchmarks/tenants.py` runs 100,000."""
     monkeypatch.setattr(tables, "MAX_CUTOFFS", 64)
-    monkeypatch.setattr(tables, "MIB", 8192)
-    monkeypatch.setattr(sessions, "SPARE_OWNED_KEYS", 0)
+    monkeypatch.setattr(tables, "MIN_TABLE_BYTES", 32768)
+    monkeypatch.setattr(sessions, "MAX_SPARE_KEYS", 0)
     monkeypatch.setattr(tenant_stats, "MAX_COUNTED", 64)
     store = DirectStore(64, None, "lru", tenant_share=0.5)
     use_salts(store, range(300))

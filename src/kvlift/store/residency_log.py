@@ -17,8 +17,8 @@ MAX_CHANGED = 1 << 16
 """A watcher with more unreported chunks is told that it has missed changes."""
 MAX_SHARED_KEYS = 1 << 20
 """For each shared tier. Those that were heard of longest ago then count as gone."""
-MIN_SHARED_KEYS = 1 << 13
-"""Between these limits there is one for each page of the arena, so that a small store stays small."""
+MIN_SHARED_KEYS = 1 << 10
+"""Between these limits there is one for each page of the arena, or else for each key that the tier knows itself."""
 
 _TenantAndSaveTime = tuple[bytes, float]
 
@@ -160,7 +160,8 @@ class ResidencyLog:
             tenant = chunk.tenant
             saved_at = min(saved_at, chunk.saved_at)
         shared_keys[key] = (tenant, saved_at)
-        if len(shared_keys) > self._max_shared_keys:
+        # With less room than the tier has keys, each report would push out a key that the next one puts back.
+        while len(shared_keys) > max(self._max_shared_keys, len(tier.keys)):
             oldest_key, _ = shared_keys.popitem(last=False)
             self.on_change(oldest_key)
 

@@ -4,10 +4,12 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from kvlift.core.context import NO_REQUEST, RequestContext
+from kvlift.host.heap import trim_heap_if_due
 from kvlift.tiers.tier import ChunkDamaged, ChunkMissing, TierFull, TierOperation, UpkeepUnfinished
 
 FAILURES_TO_OPEN = 3
@@ -18,6 +20,12 @@ DEADLINE_CHECK_SECONDS = 0.02
 """A check looks at every operation, and a busy queue is polled thousands of times a second."""
 OUTAGE_GAP_SECONDS = 60.0
 """Pauses that are closer than this are one outage, which is logged once however long it lasts."""
+THREAD_SECONDS = 20.0
+"""So long after its first operation, a thread is replaced as soon as its queue is idle.
+
+Until it ends, malloc keeps up to 240 KiB of freed blocks for it alone, and a store may have hundreds of threads.
+"""
+IDLE_CHECK_SECONDS = 0.5
 
 log = logging.getLogger("kvlift")
 
@@ -64,7 +72,7 @@ class OperationQueue:
         self._last_error = ""
         self._paused_until = 0.0
         for _ in range(num_threads):
-            threading.Thread(target=self._work, name=f"kvlift {title}", daemon=True).start()
+            self._start_thread()
 
     @property
     def is_paused(self) -> bool:
@@ -175,9 +183,22 @@ class OperationQueue:
         if on_answer:
             on_answer(error)
 
+    def _start_thread(self) -> None:
+        threading.Thread(target=self._work, name=f"kvlift {self._title}", daemon=True).start()
+
     def _work(self) -> None:
+        self._run(self._todo.get())
+        replace_at = time.monotonic() + THREAD_SECONDS
         while True:
-            self._run(self._todo.get())
+            seconds_left = replace_at - time.monotonic()
+            if seconds_left <= 0 and not self._tasks:
+                # If the process can have no more threads, this one goes on.
+                with suppress(RuntimeError):
+                    self._start_thread()
+                    break
+            with suppress(Empty):
+                self._run(self._todo.get(timeout=max(seconds_left, IDLE_CHECK_SECONDS)))
+        trim_heap_if_due()
 
     def _run(self, task: _QueuedOperation) -> None:
         if not task.start_lock.acquire(blocking=False):

@@ -16,7 +16,7 @@ SCRUB_SECONDS = 10.0
 
 class PrefixInvalidator:
     def __init__(self, tiering: TieringManager, clock: Callable[[], float]) -> None:
-        self.cutoffs = Cutoffs()
+        self.cutoffs = Cutoffs(tiering.index.capacity_pages)
         """Of the keys that were invalidated, and of the sessions that have invalidated any."""
         self._tiering = tiering
         self._clock = clock

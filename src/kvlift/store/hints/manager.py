@@ -21,11 +21,11 @@ from kvlift.store.tiering import TieringManager
 class HintManager:
     def __init__(self, tiering: TieringManager, clock: Callable[[], float] = time.monotonic) -> None:
         self.retentions = RetentionTable(tiering.index, tiering.tenant_share, self._pages_on_this_host)
-        self.owners = ChunkOwners(self._is_on_this_host, self._count_chunks)
+        self.owners = ChunkOwners(self._is_on_this_host, self._count_chunks, tiering.index.capacity_pages)
         self.latest_prefixes = LatestPrefixes(max_table_bytes(tiering.index.capacity_pages))
         self.prefetches = PrefetchQueue(tiering, clock)
         self.invalidator = PrefixInvalidator(tiering, clock)
-        self._ended_retentions = Cutoffs()
+        self._ended_retentions = Cutoffs(tiering.index.capacity_pages)
         self._tiering = tiering
         self._clock = clock
 

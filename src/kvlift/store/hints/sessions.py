@@ -9,8 +9,8 @@ from kvlift.core.context import RequestContext
 from kvlift.core.keys import SPACE_BYTES
 from kvlift.store.hints.tables import ENTRY_BYTES, unpack_keys
 
-SPARE_OWNED_KEYS = 4096
-"""The table of owners may have so many keys, and twice the host's chunks, before it is searched for evicted ones."""
+MAX_SPARE_KEYS = 4096
+"""The table of owners has room for twice the host's chunks, and for up to so many that are still being written."""
 CHECKS_PER_NEW_KEY = 4
 MAX_KEYS_PER_SESSION = 1 << 16
 """A session owns only its latest chunks, since the store answers nobody while it erases them."""
@@ -19,9 +19,12 @@ MAX_KEYS_PER_SESSION = 1 << 16
 class ChunkOwners:
     """A session *owns* the chunks that it was the first to save, until anybody else uses them."""
 
-    def __init__(self, is_on_this_host: Callable[[bytes], bool], count_chunks: Callable[[], int]) -> None:
+    def __init__(
+        self, is_on_this_host: Callable[[bytes], bool], count_chunks: Callable[[], int], capacity_pages: int
+    ) -> None:
         self._is_on_this_host = is_on_this_host
         self._count_chunks = count_chunks
+        self._num_spare_keys = min(MAX_SPARE_KEYS, capacity_pages)
         self._session_by_key: OrderedDict[bytes, bytes] = OrderedDict()
         self._keys_by_session: dict[bytes, OrderedDict[bytes, None]] = {}
 
@@ -69,7 +72,7 @@ class ChunkOwners:
 
     def _drop_evicted(self, max_checks: int) -> None:
         """Go round the table, a few keys at a time. That spares each eviction, in any tier, a call."""
-        max_keys = 2 * self._count_chunks() + SPARE_OWNED_KEYS
+        max_keys = 2 * self._count_chunks() + self._num_spare_keys
         for _ in range(max_checks):
             if len(self._session_by_key) <= max_keys:
                 return

@@ -53,7 +53,7 @@ class ChunkObjects:
         self._secret = cipher.derive(b"object names") if cipher else secrets.token_bytes(SECRET_BYTES)
         self.names = ObjectNames(self._secret)
         """It is replaced if the bucket turns out to have another secret."""
-        self.threads = ThreadPoolExecutor(NUM_THREADS, "kvlift object")
+        self.threads = _new_threads()
         self._cipher = cipher
         self._lifetime = LIFETIME_SHARE_OF_MAX_AGE * max_age if max_age else inf
         self._clock_offset: float | None = None
@@ -61,6 +61,8 @@ class ChunkObjects:
 
     def refresh(self) -> None:
         """Check that the bucket works, and learn its secret and its time."""
+        # The former threads end once nobody uses them, and free what malloc has kept for each.
+        self.threads = _new_threads()
         self.bucket.check_access()
         if not self._cipher:
             self._agree_on_secret()
@@ -160,3 +162,7 @@ class ChunkObjects:
         if secret != self._secret:
             self._secret = bytes(secret)
             self.names = ObjectNames(self._secret)
+
+
+def _new_threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(NUM_THREADS, "kvlift object")

@@ -197,7 +197,7 @@ class ObjectTier:
 
         def end(succeeded: bool) -> None:
             self._writing_bytes -= size
-            del self._upkeep.writes[operation]
+            del self._upkeep.writes[run]
             if not outcome:
                 if has_started:
                     self._upkeep.note_failure()
@@ -211,10 +211,9 @@ class ObjectTier:
                 # It was erased here while on its way there.
                 self.erase([key], chunk.tenant)
 
-        operation = TierOperation(run, end)
         self._writing_bytes += size
-        self._upkeep.writes[operation] = (key, chunk.tenant)
-        return operation
+        self._upkeep.writes[run] = (key, chunk.tenant)
+        return TierOperation(run, end)
 
     def erase(self, keys: Sequence[bytes], tenant: bytes = UNKNOWN_TENANT) -> None:
         for key in keys:

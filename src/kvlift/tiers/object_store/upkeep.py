@@ -46,8 +46,8 @@ class ObjectUpkeep:
         self.tenants_to_erase: dict[bytes, bytes] = {}
         """By the key of each chunk whose object is to be deleted."""
         self.wipes: deque[BucketWipe] = deque()
-        self.writes: dict[TierOperation, tuple[bytes, bytes]] = {}
-        """The key and the tenant of each that is under way."""
+        self.writes: dict[object, tuple[bytes, bytes]] = {}
+        """The key and the tenant of each that is under way, by its `TierOperation.run`."""
         self._options = options
         self._objects = objects
         self._known = known
