@@ -19,6 +19,7 @@ from kvlift import cli
 from kvlift.client import BlockingClient
 from tests.real_vllm.conftest import ON_GPU
 from tests.real_vllm.engine import C
+from tests.real_vllm.inside import chunks_in
 from tests.real_vllm.server import Server
 from tests.support import ROOT
 from tests.support.engines import free_port
@@ -69,6 +70,12 @@ class Host:
     def gauges(self):
         with closing(BlockingClient.connect(self.socket)) as client:
             return client.gauges()
+
+    def zero_from_outside(self):
+        """Zero the second half of each chunk, with no call into the workers."""
+        with closing(BlockingClient.connect(self.socket)) as client:
+            for chunk in chunks_in(client.map_arena()).values():
+                chunk[len(chunk) // 2 :] = 0
 
     def flush(self):
         with closing(BlockingClient.connect(self.socket)) as client:
@@ -160,8 +167,7 @@ def _run_host(host, arguments):
     os.environ.update(ENVIRONMENT, TMPDIR=host.tmpdir, NCCL_HOSTID=host.folder.name)
     search_path = [str(ROOT), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     os.environ["PYTHONPATH"] = os.pathsep.join(str(ROOT / path) for path in search_path)
-    if not ON_GPU:
-        os.execvpe = _run_vllm_here
+    os.execvpe = _run_vllm_here
     sys.argv = ["kvlift", *arguments]
     cli.main()
 
@@ -169,8 +175,9 @@ def _run_host(host, arguments):
 def _run_vllm_here(_program, command, environment):
     """This process has imported vLLM already, which takes longer than starting an engine."""
     os.environ.update(environment)
-    # The CPU backend overwrites the variable.
-    envs.VLLM_WORKER_MULTIPROC_METHOD = "fork"
+    if not ON_GPU:
+        # The CPU backend overwrites the variable.
+        envs.VLLM_WORKER_MULTIPROC_METHOD = "fork"
     sys.argv = command[command.index(VLLM_MAIN) :]
     import_module(VLLM_MAIN).main()
 

@@ -24,8 +24,12 @@ def connector_worker():
 
 
 def stored_chunks():
-    """Each chunk in the arena by its key, as long as the arena has evicted none."""
-    arena = np.frombuffer(connector_worker().runner.worker._session._store.arena, np.uint8)
+    return chunks_in(connector_worker().runner.worker._session._store.arena)
+
+
+def chunks_in(memory):
+    """Each chunk in an arena by its key, as long as the arena has evicted none."""
+    arena = np.frombuffer(memory, np.uint8)
     fronts = arena.reshape(-1, PAGE)[:, : len(MAGIC)]
     starts = PAGE * np.flatnonzero((fronts == list(MAGIC)).all(1))
     headers = {int(start): FRONT.unpack_from(arena, start) for start in starts}

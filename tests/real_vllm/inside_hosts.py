@@ -1,34 +1,7 @@
 """What the tests do inside the workers of an engine on two hosts, as its `worker_extension_cls`."""
 
-import torch
-from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
-from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
-
 from kvlift.client import nonblocking
 from tests.real_vllm import inside
-
-
-def _all_gatherv(communicator, tensors, dim, sizes):
-    by_rank = [None] * communicator.world_size
-    torch.distributed.all_gather_object(by_rank, tensors, group=communicator.cpu_group)
-    return [torch.cat(parts, dim) for parts in zip(*by_rank, strict=True)]
-
-
-def _reduce_scatterv(communicator, tensor, dim, sizes):
-    return communicator.all_reduce(tensor).split(sizes, dim)[communicator.rank_in_group]
-
-
-def _apply_own_experts(experts, *, topk_ids, topk_weights, expert_map, **arguments):
-    own_ids = expert_map[topk_ids.long()].to(topk_ids.dtype)
-    weights = topk_weights * (own_ids >= 0)
-    return _apply(experts, topk_ids=own_ids.clamp(min=0), topk_weights=weights, expert_map=None, **arguments)
-
-
-# vLLM's CPU backend can't split experts among ranks: its kernel expects them all, and it lacks two collectives.
-_apply = CPUUnquantizedExperts.apply
-CPUUnquantizedExperts.apply = _apply_own_experts
-CpuCommunicator.all_gatherv = _all_gatherv
-CpuCommunicator.reduce_scatterv = _reduce_scatterv
 
 
 class OnHosts(inside.Inside):
@@ -45,8 +18,9 @@ class OnHosts(inside.Inside):
                 client.discard(self.stored_keys()[int(number)])
                 client.gauges()
 
-    def retrain(self, rank):
-        self.scale_first_norm(1.5, int(rank))
+    def retrain(self, host):
+        if self.parallel_config.node_rank == int(host):
+            self.scale_first_norm(1.5, self.rank)
 
     def record_steps(self):
         """From now on, note which steps bring a lookup for another host, and which a load."""

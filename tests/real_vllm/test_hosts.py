@@ -8,7 +8,9 @@ import msgspec
 import pytest
 import zmq
 from vllm.distributed.kv_events import BlockRemoved, BlockStored, KVEventBatch
+from vllm.platforms import current_platform
 
+from tests.real_vllm import cpu_experts
 from tests.real_vllm.engine import C
 from tests.real_vllm.hosts import eventually, two_hosts
 from tests.real_vllm.models import write_adapter
@@ -89,13 +91,17 @@ def check_all_tiers(folder, model, flags, chunk, *more_checks):
         assert_zeros_show(cluster, prompt, reference)
 
 
-def check_a_hit_takes_one_more_step(cluster):
+def added_steps(cluster, chunk):
     """On one host, the load starts with the step that takes the lookup to the other host here."""
-    prompt, reference = save(cluster, C, seed=4)
+    prompt, reference = save(cluster, chunk, seed=4)
     cluster.forget()
     cluster.rpc("record_steps")
-    assert cluster.counted(prompt) == (reference, {"host": 4 * C})
-    assert cluster.rpc("steps_from_lookup_to_load") == "1"
+    assert cluster.counted(prompt) == (reference, {"host": 4 * chunk})
+    return int(cluster.rpc("steps_from_lookup_to_load"))
+
+
+def check_a_hit_takes_one_more_step(cluster):
+    assert added_steps(cluster, C) == 1
 
 
 def check_gauges_are_summed(cluster):
@@ -196,22 +202,32 @@ def test_pipeline_parallel_with_kv_events(models, tmp_path):
 
 
 @pytest.mark.cpu
-def test_one_kv_head_is_stored_on_each_host(models, tmp_path):
-    with two_hosts(tmp_path, [], models["one_kv_head"], ["-tp", "2"]) as cluster:
+def test_one_kv_head_is_stored_once_on_each_host(models, tmp_path, monkeypatch):
+    # vLLM tells from this which ranks share a host.
+    monkeypatch.setattr(type(current_platform), "device_count", lambda _: 2, raising=False)
+    with two_hosts(tmp_path, [], models["one_kv_head"], ["-tp", "4"]) as cluster:
         check_an_evicted_chunk_ends_the_hit(cluster, C)
         check_new_weights_on_one_host_and_resets_change_the_keys_on_all(cluster)
 
 
 @pytest.mark.cpu
-def test_data_parallel_ranks_that_share_experts_each_use_their_hosts_store(models, tmp_path):
+def test_data_parallel_ranks_that_share_experts_each_use_their_hosts_store(models, tmp_path, monkeypatch):
+    cpu_experts.install(monkeypatch)
     flags = ["-dp", "2", "--enable-expert-parallel", "--data-parallel-rpc-port", str(free_port())]
+    flags += ["--num-gpu-blocks-override", "8", "--max-model-len", str(7 * C)]
     with two_hosts(tmp_path, [], models["experts"], flags) as cluster:
+
+        def after_eviction(prompt):
+            """With shared experts, a reset or a call into the workers would change the keys."""
+            cluster.answer(tokens(6 * C + 1, seed=2), kv_transfer_params={"max_offload_tokens": 0})
+            return cluster.counted(prompt)
+
         for rank, expected_chunks in ((1, [0, 4]), (0, [4, 4])):
             cluster.http.headers["X-data-parallel-rank"] = str(rank)
             prompt, reference = save(cluster, C, seed=1)
             assert [host.gauges()["chunks"] for host in cluster.hosts] == expected_chunks
-            assert cluster.replay(prompt) == (reference, {"host": 4 * C})
-            cluster.rpc("zero_host", rank)
-            answer, sources = cluster.replay(prompt)
+            assert after_eviction(prompt) == (reference, {"host": 4 * C})
+            cluster.hosts[rank].zero_from_outside()
+            answer, sources = after_eviction(prompt)
             assert sources == {"host": 4 * C}
             assert answer != reference
