@@ -326,3 +326,17 @@ def test_a_hit_in_host_memory_starts_before_its_tail_is_hashed_even_with_a_disk(
         monkeypatch.setattr(prefix_load, "HEAD_BYTES", 1)
         pool.assert_restores(cache, TOKENS, pool[range(16)])
     assert events == ["hash", "copy", "hash", "hash", "hash", "copy"]
+
+
+@pytest.mark.parametrize("layers", [range(2), range(1), range(1, 2)], ids=str)
+def test_a_load_by_layer_with_a_head_fills_those_layers_and_no_others(layers, monkeypatch):
+    monkeypatch.setattr("kvlift.worker.prefix_load.HEAD_BYTES", 1)
+    pool = Pool(blocks=128)
+    with pool.cache() as cache:
+        cache.save(range(1024), range(64)).result()
+        pool.tensor[:, :, 64:] = 0
+        loading = cache.load(range(1024), range(64, 128), layers=layers)
+        assert loading.result().by_tier == {"host": 1024}
+    assert len(loading._transfers) == 2
+    for layer, (saved, loaded) in enumerate(zip(pool[range(64)], pool[range(64, 128)], strict=True)):
+        assert loaded.equal(saved * (layer in layers))

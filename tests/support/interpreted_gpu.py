@@ -33,6 +33,11 @@ class _Stream:
     def copy(self, target, source, size, is_pinned=True):
         ctypes.memmove(target, source, size)
 
+    def copy_batch(self, targets, sources, sizes):
+        assert len(sizes)
+        for dma in zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True):
+            ctypes.memmove(*dma)
+
     def zero(self, address, size):
         ctypes.memset(address, 0, size)
 
@@ -48,7 +53,8 @@ class _Stream:
 
 
 class InterpretedDriver(nullcontext):
-    maps_host_memory = True
+    maps_host_memory = has_batched_dma = True
+    memory_bytes = 0
     new_stream = current_stream = _Stream
     upload = map_to_device = staticmethod(torch.from_numpy)
 

@@ -163,11 +163,11 @@ class ChunkFormat:
         """Those that the group's chunks can have, indexed by the codec id in their headers."""
         if any(segment.codec != segment.former_codec for segment in segments):
             self.packings = [Packing.RAW, Packing.FORMER, Packing.PACKED]
-        self.min_size = [
-            self.header_bytes + sum(segment.min_bytes(segment.codec_in(packing)) for segment in segments)
-            for packing in Packing
-        ]
+        min_lengths = [[segment.min_bytes(segment.codec_in(packing)) for segment in segments] for packing in Packing]
+        self.min_size = [self.header_bytes + sum(lengths) for lengths in min_lengths]
         """The least that a chunk takes, indexed by its `Packing`."""
+        self.min_room_by_packing = [max(lengths) for lengths in min_lengths]
+        """The room that holds the least of any one segment. Kernels may read that much, whatever a header says."""
         self.max_segment_bytes = [segment.max_bytes for segment in segments]
 
         self.raw_entries = self._pack_entries(raw_offsets, packed=False)

@@ -40,9 +40,14 @@ class CpuTransfer:
     def wait_layer(self, layer_id: int) -> None:
         self.wait()
 
+    def fraction_done(self) -> float:
+        return float(self._copy is None)
+
 
 class CpuMover:
     """A `Mover` that copies with numpy, on the thread that writes a save or waits for a load."""
+
+    loads_beside_model = False
 
     def __init__(self) -> None:
         self._arena: Array | None = None

@@ -49,8 +49,16 @@ class Transfer(Protocol):
         Spinning costs a core for the time, and saves the 0.2 ms that it takes to be woken.
         """
 
+
+class LoadTransfer(Transfer, Protocol):
     def wait_layer(self, layer_id: int) -> None:
-        """Hold back the calling thread's further work on the device until that layer has arrived."""
+        """Hold back the calling thread's further work on the device until that layer has arrived.
+
+        The thread itself may have to wait for a while. For an id that the load doesn't have, this waits for all.
+        """
+
+    def fraction_done(self) -> float:
+        """How much of a load by layer is known to have arrived. For one thread at a time."""
 
 
 class StagedSave(NamedTuple):
@@ -67,6 +75,9 @@ class Mover(Protocol):
     Saves are for one thread at a time, which must write or abandon each before it stages the next. They end in the
     order in which they began.
     """
+
+    loads_beside_model: bool
+    """Whether a load by layer leaves the device's cores to the model, and can fail only if the device does."""
 
     def prepare(self, group: Group, format: ChunkFormat) -> None:
         """Do now whatever would otherwise slow down the group's first transfer."""
@@ -93,7 +104,7 @@ class Mover(Protocol):
     ) -> StagedSave:
         """Wait for `fence`, and work out the sizes of a save. If the device must measure them, run `meanwhile`."""
 
-    def load(self, reads: Sequence[ChunkRead], layers: range | None, fence: object) -> Transfer:
+    def load(self, reads: Sequence[ChunkRead], layers: range | None, fence: object) -> LoadTransfer:
         """Start a load, which writes only after `fence`. Given `layers`, it loads only those layer ids, in order."""
 
     def close(self) -> None: ...

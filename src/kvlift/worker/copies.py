@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 
 from kvlift.core.groups import GroupShard
 from kvlift.transfer.chunk import StoredChunk
-from kvlift.transfer.mover import ChunkBatch, ChunkRead, Mover, Transfer
+from kvlift.transfer.mover import ChunkBatch, ChunkRead, LoadTransfer, Mover
 from kvlift.worker.locked_prefix import LockedPrefix
 
 
@@ -15,7 +15,7 @@ class DeviceCopies:
     def __init__(self, mover: Mover, fence: object, layers: range | None) -> None:
         """They write only after `fence`. Given `layers`, they write only those, one after another."""
         self.layers = layers
-        self.transfers: list[Transfer] = []
+        self.transfers: list[LoadTransfer] = []
         self.num_bytes = 0
         """Of all copies so far, at their size on the device."""
         self._mover = mover
@@ -30,16 +30,26 @@ class DeviceCopies:
         return locked
 
     def start(
-        self, shards: Sequence[GroupShard], targets: Sequence[ChunkBatch], chunks: Sequence[Sequence[StoredChunk]]
+        self,
+        shards: Sequence[GroupShard],
+        targets: Sequence[ChunkBatch],
+        chunks: Sequence[Sequence[StoredChunk]],
+        is_head: bool = False,
     ) -> None:
-        """Enqueue one transfer, of each shard's chunks to that shard's target blocks."""
+        """Enqueue one transfer, of each shard's chunks to that shard's target blocks.
+
+        A head only keeps the link busy until the rest is ready. If all layers are wanted, its chunks go whole.
+        """
         reads = [
             ChunkRead(target, shard_chunks, shard.layer_ids)
             for shard, target, shard_chunks in zip(shards, targets, chunks, strict=True)
             if shard_chunks
         ]
         self._reads += reads
-        self.transfers.append(self._mover.load(reads, self.layers, self._fence))
+        layers = self.layers
+        if is_head and layers and all(read.layer_ids[0] in layers and read.layer_ids[-1] in layers for read in reads):
+            layers = None
+        self.transfers.append(self._mover.load(reads, layers, self._fence))
         self.num_bytes += sum(len(read.chunks) * self._chunk_bytes(read) for read in reads)
 
     def finish(self, spin: bool = False) -> None:

@@ -118,7 +118,7 @@ class PrefixLoad:
             num_locked = locked.lock(positions)
             self._prefetched |= locked.prefetched
             if num_locked == len(positions):
-                self._start_copy(locked, positions)
+                self._start_copy(locked, positions, is_head=part.stop < hit_chunks)
                 continue
             # With windows, the hit may now end anywhere before. Blocks beyond its end are to be left alone.
             if not self._prefix.has_windows:
@@ -128,8 +128,7 @@ class PrefixLoad:
         return True
 
     def _parts(self, hit_chunks: int) -> Sequence[range]:
-        # A load by layer takes each layer from all chunks at once.
-        if self.copies.layers or self._has_block:
+        if self._has_block:
             return [range(hit_chunks)]
         full_attention = [
             target
@@ -137,7 +136,13 @@ class PrefixLoad:
             if shard.spec.lookback_tokens is None
         ]
         chunk_bytes = sum(target.format.kv_bytes for target in full_attention)
-        return [*growing_parts(hit_chunks, HEAD_BYTES / max(1, chunk_bytes), GROWTH)]
+        if not self.copies.layers:
+            return [*growing_parts(hit_chunks, HEAD_BYTES / max(1, chunk_bytes), GROWTH)]
+        # No layer is complete before the last part has begun, so there is only a head and the rest.
+        head_chunks = hit_chunks // GROWTH
+        if head_chunks * chunk_bytes < HEAD_BYTES:
+            return [range(hit_chunks)]
+        return [range(head_chunks), range(head_chunks, hit_chunks)]
 
     def _copy_from_lower_tiers(self, positions: list[int]) -> int:
         """Copy these chunks as they reach host memory, up to the first that doesn't. Return how many were copied.
@@ -165,7 +170,7 @@ class PrefixLoad:
                 time.sleep(poll_seconds(started_at))
         return num_copied
 
-    def _start_copy(self, locked: LockedPrefix, positions: Sequence[int]) -> None:
+    def _start_copy(self, locked: LockedPrefix, positions: Sequence[int], is_head: bool = False) -> None:
         if not positions:
             return
         num_shards = len(self._targets)
@@ -182,7 +187,7 @@ class PrefixLoad:
                 rows = [position // num_shards for position in shard_positions]
             targets.append(select_chunks(target, rows))
             chunks.append([locked.chunks[position] for position in shard_positions])
-        self.copies.start(self._prefix.shards, targets, chunks)
+        self.copies.start(self._prefix.shards, targets, chunks, is_head)
         for position in positions:
             self._copied[position] = self._prefetched.get(position, IN_HOST)
 

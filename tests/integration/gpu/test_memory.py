@@ -29,7 +29,7 @@ def test_a_cache_takes_what_it_was_given_and_returns_it():
         cache.save(range(256), range(16)).result()
         pool.assert_restores(cache, range(256), pool[range(16)])
         assert size * 0.95 <= proportional_memory() - host <= size * 1.05
-        assert torch.cuda.memory_allocated() - device <= 240 * MIB
+        assert torch.cuda.memory_allocated() - device <= 510 * MIB
     assert proportional_memory() - host < 100 * MIB
     assert torch.cuda.memory_allocated() == device
 

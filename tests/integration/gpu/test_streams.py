@@ -57,7 +57,11 @@ def test_without_that_wait_the_same_test_fails(faults, monkeypatch):
         assert faults(pool, cache, 20) > 0
 
 
-def test_each_layer_can_be_read_as_soon_as_its_event_fires():
+@pytest.mark.parametrize(
+    ("head_bytes", "num_arrivals"), [(1 << 30, [16]), (1, [0, 8])], ids=["one part", "with a head"]
+)
+def test_each_layer_can_be_read_as_soon_as_its_event_fires(head_bytes, num_arrivals, monkeypatch):
+    monkeypatch.setattr("kvlift.worker.prefix_load.HEAD_BYTES", head_bytes)
     tensor = torch.randn(16, 2, 512, 16, 8, 128, dtype=torch.bfloat16, device="cuda")
     with kvlift.Cache(kvlift.PagedKV(tensor, AXES), "m", host_size="512MB") as cache:
         cache.save(range(4096), range(256)).result()
@@ -66,20 +70,19 @@ def test_each_layer_can_be_read_as_soon_as_its_event_fires():
         # The delay holds the load back until all of the reads below are queued.
         torch.cuda._sleep(50 * DELAY)
         loading = cache.load(range(4096), range(256, 512), layers=range(16))
-        arrivals = loading._transfers[0].arrivals
         for layer in range(16):
             loading.wait_layer(layer)
             seen[layer] = tensor[layer, :, 256:]
         assert loading.result().by_tier == {"host": 4096}
-        assert len(set(arrivals.values())) == 16
+        assert [len(set(transfer.arrivals.values())) for transfer in loading._transfers] == num_arrivals
         assert torch.equal(seen, tensor[:, :, :256])
 
 
 def test_many_jobs_in_flight_share_the_ring_and_its_tables(monkeypatch):
-    from kvlift.transfer.cuda import mover, ring
+    from kvlift.transfer.cuda import mover
 
-    for module in (mover, ring):
-        monkeypatch.setattr(module, "TABLE_BYTES", 8192)
+    for name in ("LOAD_TABLE_BYTES", "SAVE_TABLE_BYTES"):
+        monkeypatch.setattr(mover, name, 8192)
     pool = Pool("cuda", blocks=64 * 160)
     with pool.cache(host_size="256MB") as cache:
         for job in [cache.save(range(2560), range(160 * n, 160 * n + 160), str(n)) for n in range(32)]:

@@ -37,6 +37,11 @@ _EVENT_DISABLE_TIMING = 2
 _REGISTER_PORTABLE_AND_MAPPED = 3
 _CAN_USE_HOST_POINTER = 91
 _CAPTURE_MODE_RELAXED = 2
+_BATCHED_COPY = "cuMemcpyBatchAsync_v2"
+_SOURCE_ORDER_ANY = 3
+_PREFER_OVERLAP_WITH_COMPUTE = 1
+_BATCH_ATTRIBUTES = (c_int * 6)(_SOURCE_ORDER_ANY, 0, 0, 0, 0, _PREFER_OVERLAP_WITH_COMPUTE)
+"""A `CUmemcpyAttributes`. The zeros are its two hints of location."""
 
 
 class LoadedKernel(NamedTuple):
@@ -115,6 +120,13 @@ class TransferStream(CudaStream):
         else:
             self._driver.call_blocking("cuMemcpyAsync", target, source, size, self.handle)
 
+    def copy_batch(self, targets: Array, sources: Array, sizes: Array) -> None:
+        """Enqueue a DMA for each entry of these int64 arrays, with no gaps between them. Host memory must be pinned."""
+        addresses = (targets.ctypes.data, sources.ctypes.data, sizes.ctypes.data)
+        # One set of attributes holds from the first DMA on.
+        attributes = (_BATCH_ATTRIBUTES, byref(c_uint64(0)), 1)
+        self._driver.call_blocking(_BATCHED_COPY, *addresses, len(sizes), *attributes, self.handle)
+
     def zero(self, address: int, size: int) -> None:
         self._driver.call("cuMemsetD32Async", address, 0, size // 4, self.handle)
 
@@ -153,6 +165,9 @@ class CudaDriver:
         self._context = self.call_for_result("cuDevicePrimaryCtxRetain", device.index)
         self.maps_host_memory = bool(self.call_for_result("cuDeviceGetAttribute", _CAN_USE_HOST_POINTER, device.index))
         """Whether kernels can reach pinned host memory at the host's own addresses."""
+        self.has_batched_dma = hasattr(self._library_keeping_gil, _BATCHED_COPY)
+        """True from the driver for CUDA 13 on."""
+        self.memory_bytes: int = torch.cuda.get_device_properties(device).total_memory
 
     def __enter__(self) -> None:
         self.call("cuCtxPushCurrent_v2", self._context)

@@ -7,22 +7,28 @@ each step holds only a range of layers from its chunks.
 from array import array
 from collections.abc import Mapping, Sequence
 from itertools import chain, pairwise
+from math import inf
 from typing import NamedTuple
 
 from kvlift.core.places import PAGE, PLACE
 from kvlift.transfer.chunk import ALIGN, ChunkFormat, StoredChunk, round_up
 from kvlift.transfer.cuda.addressing import RECORD_FIELDS
 from kvlift.transfer.cuda.driver import LoadedKernel, TransferStream
+from kvlift.transfer.cuda.layer_dmas import LayerDmas, max_range_bytes
 from kvlift.transfer.cuda.packing import PREDICTOR_BYTES
 from kvlift.transfer.cuda.pinning import PIECE_BYTES, PinnedArena
 from kvlift.transfer.cuda.ring import RingStep
 from kvlift.transfer.cuda.tables import KernelTables
 from kvlift.transfer.mover import ChunkBatch
 from kvlift.transfer.places import byte_ranges, read_start
-from kvlift.units import MIB
+from kvlift.units import KIB, MIB
 
 MIN_LAYER_RANGE_BYTES = 16 * MIB
 """In a load by layer, layers are joined until they hold this much, so that a step is worth its launches."""
+MIN_BATCHED_DMA_BYTES = 256 * KIB
+"""For batched DMA, layers are also joined until they hold this much of each chunk before packing."""
+MIN_BATCHED_CHUNK_BYTES = 512 * KIB
+"""Smaller chunks can't be cut by layer into pieces that large."""
 LINK_PROGRAMS = 8
 """The thread blocks of the kernel that copies over the link."""
 RECORD_BYTES: int = 4 * RECORD_FIELDS.value
@@ -35,6 +41,8 @@ class TransferDirection(NamedTuple):
     slot_bytes: int
     min_dma_bytes: int
     """Smaller copies cross the link by `link_kernel`, since the gaps between DMAs would cost more."""
+    has_batched_dma: bool
+    """A load by layer uses that if it can, since `link_kernel` would compete with the model."""
     link_kernel: LoadedKernel
     header_kernel: LoadedKernel
 
@@ -73,19 +81,33 @@ class GroupTransfer:
         self._kernel_tables = kernel_tables
         self._pages_per_chunk: int = batch.blocks.shape[1]
         self._headers = headers
+        self._is_pinned = arena.ensure_pinned(chunks)
+        self._layer_dmas: LayerDmas | None = None
+        """Set if the steps cross the link by batched DMA."""
 
-        self._slot_lengths = [round_up(chunk.size, PAGE) for chunk in chunks]
+        places, sizes, packed = zip(*chunks, strict=True)
+        self._moves_whole_chunks = layers is None and round_up(max(sizes), PAGE) <= direction.slot_bytes
+        all_layers = range(len(format.segments))
+        # Most other steps leave the header behind, so the kernels get the headers as a table.
+        if not self._moves_whole_chunks and not headers:
+            self._headers = [read_start(arena.memory, place, format.header_bytes) for place in places]
+        header_table = b"".join(self._headers)
+
+        self._slot_lengths: list[int]
         """For each chunk, the length of its part of a slot."""
-        self._moves_whole_chunks = layers is None and max(self._slot_lengths) <= direction.slot_bytes
         if self._moves_whole_chunks:
-            layer_ranges = [range(len(format.segments))]
+            layer_ranges = [all_layers]
+            self._slot_lengths = [round_up(size, PAGE) for size in sizes]
+        elif layers and direction.has_batched_dma and self._is_pinned and format.kv_bytes >= MIN_BATCHED_CHUNK_BYTES:
+            min_bytes = max(MIN_LAYER_RANGE_BYTES / len(chunks), MIN_BATCHED_DMA_BYTES)
+            layer_ranges = _split_layers(format, layers, min_bytes, direction.slot_bytes)
+            self._layer_dmas = LayerDmas(format, chunks, header_table, layer_ranges)
+            self._slot_lengths = self._layer_dmas.slot_lengths.tolist()
         else:
-            layer_ranges = _split_layers(format, len(chunks), layers, direction.slot_bytes)
-            slot_length = max(_max_bytes(format, layer_range) for layer_range in layer_ranges)
+            min_bytes = MIN_LAYER_RANGE_BYTES / len(chunks) if layers else inf
+            layer_ranges = _split_layers(format, layers or all_layers, min_bytes, direction.slot_bytes)
+            slot_length = max(max_range_bytes(format, layer_range) for layer_range in layer_ranges)
             self._slot_lengths = [slot_length] * len(chunks)
-            # Most steps leave the header behind, so the kernels get the headers as a table.
-            if not headers:
-                self._headers = [read_start(arena.memory, chunk.place, format.header_bytes) for chunk in chunks]
 
         self._slot_offsets, step_bounds = _fill_slots(self._slot_lengths, direction.slot_bytes)
         self.steps = [
@@ -94,17 +116,16 @@ class GroupTransfer:
             for start, stop in pairwise(step_bounds)
         ]
 
-        places, sizes, packed = zip(*chunks, strict=True)
-        self._is_pinned = arena.ensure_pinned(chunks)
         mean_copy_bytes = sum(sizes) / len(chunks) * len(layer_ranges[0]) / len(format.segments)
-        self._copies_by_kernel = self._is_pinned and mean_copy_bytes < direction.min_dma_bytes
+        is_small = mean_copy_bytes < direction.min_dma_bytes
+        self._copies_by_kernel = is_small and self._is_pinned and not self._layer_dmas
 
         # The fields of a record are in the order that `addressing.py` gives.
         records = zip(self._slot_offsets, self._slot_lengths, sizes, packed, strict=True)
         self.tables = {"blocks": batch.blocks.tobytes(), "records": array("i", chain.from_iterable(records)).tobytes()}
         """What the kernels read about these chunks. A packed save adds its "tile_offsets"."""
-        if self._headers:
-            self.tables["headers"] = b"".join(self._headers)
+        if header_table:
+            self.tables["headers"] = header_table
         if self._copies_by_kernel:
             self.tables["places"] = array("I", chain.from_iterable(places)).tobytes()
         self.addresses: dict[str, int] = {}
@@ -112,10 +133,19 @@ class GroupTransfer:
 
     def copy_over_link(self, stream: TransferStream, step: RingStep, slot: int) -> None:
         """Enqueue the copy of a step from the arena to the slot at address `slot`, or for a save the other way."""
-        if self._copies_by_kernel:
+        if self._layer_dmas:
+            dmas = self._layer_dmas.batch(step.chunks, step.layers)
+            # Damaged headers can leave nothing to copy, and the driver refuses an empty batch.
+            if len(dmas.sizes):
+                stream.copy_batch(slot + dmas.slot_offsets, self._arena.address + dmas.arena_offsets, dmas.sizes)
+        elif self._copies_by_kernel:
             self._launch_link_kernel(stream, step, slot)
         else:
             self._enqueue_dmas(stream, step, slot)
+
+    def num_batched_dmas(self, step: RingStep) -> int:
+        """Roughly: a few chunks need more than one."""
+        return len(step.chunks) if self._layer_dmas else 0
 
     def scatter(self, stream: TransferStream, step: RingStep, slot: int) -> None:
         """Enqueue the kernels that copy or unpack a step from the slot to the engine's pages."""
@@ -241,26 +271,20 @@ def _fill_slots(lengths: list[int], slot_bytes: int) -> tuple[list[int], list[in
     return offsets, bounds
 
 
-def _split_layers(format: ChunkFormat, num_chunks: int, layers: range | None, slot_bytes: int) -> list[range]:
-    """Split `layers`, or all layers, into ranges that surely fit a slot. A load by layer gets ranges that are short."""
-    wanted = layers or range(len(format.segments))
+def _split_layers(format: ChunkFormat, layers: range, min_raw_bytes: float, slot_bytes: int) -> list[range]:
+    """Split `layers` into ranges that surely fit a slot. Each ends once it holds `min_raw_bytes` of a chunk."""
     ranges = []
-    start = wanted.start
+    start = layers.start
     max_bytes = format.header_bytes
     raw_bytes = 0
-    for layer in wanted:
+    for layer in layers:
         would_overflow = max_bytes + format.max_segment_bytes[layer] > slot_bytes
-        if would_overflow or (layers and num_chunks * raw_bytes >= MIN_LAYER_RANGE_BYTES):
+        if would_overflow or raw_bytes >= min_raw_bytes:
             ranges.append(range(start, layer))
             start = layer
             max_bytes = format.header_bytes
             raw_bytes = 0
         max_bytes += format.max_segment_bytes[layer]
         raw_bytes += format.segments[layer].raw_bytes
-    ranges.append(range(start, wanted.stop))
+    ranges.append(range(start, layers.stop))
     return ranges
-
-
-def _max_bytes(format: ChunkFormat, layers: range) -> int:
-    """Return the most that these layers of one chunk can take, with the header."""
-    return format.header_bytes + sum(format.max_segment_bytes[layers.start : layers.stop])

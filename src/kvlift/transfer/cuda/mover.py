@@ -1,9 +1,8 @@
-"""Enqueuing loads and saves on a GPU. The caller's thread enqueues a whole load, which events alone keep in order."""
+"""Enqueuing loads and saves on a GPU, where events alone keep their steps in order."""
 
-import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from itertools import cycle
 from typing import NamedTuple
@@ -17,45 +16,30 @@ from kvlift.transfer.chunk import MAX_SEGMENT, ChunkFormat, StoredChunk
 from kvlift.transfer.cuda import copying, packing
 from kvlift.transfer.cuda.driver import CudaDriver, CudaEvent
 from kvlift.transfer.cuda.group_transfer import RECORD_BYTES, GroupTransfer, TransferDirection
+from kvlift.transfer.cuda.load_queue import CudaLoad, EnqueuedStep, LoadQueue
 from kvlift.transfer.cuda.pinning import PinnedArena
-from kvlift.transfer.cuda.ring import TABLE_BYTES, StagingRing
+from kvlift.transfer.cuda.ring import StagingRing, TransferEnd
 from kvlift.transfer.cuda.tables import KernelTables, build_kernel_tables
 from kvlift.transfer.mover import ChunkBatch, ChunkRead, DeviceError, StagedSave
 from kvlift.transfer.save_layout import SaveLayout
-from kvlift.units import KIB, MIB
+from kvlift.units import GIB, KIB, MIB
 
 LOAD_SLOT_BYTES = 64 * MIB + 128 * KIB
 """Beside a model that fills the GPU, one of our kernels gets in between two of the model's. So that the link stays
 busy, a load's step has to take as long to arrive as a large matrix product does."""
+MIN_LOAD_SLOTS = 2
+MAX_LOAD_SLOTS = 6
+"""Nothing is unpacked while a layer's attention runs, so the next layer must fit the slots: these hold 128k tokens."""
+GPU_BYTES_PER_LOAD_SLOT = 12 * GIB
+LOAD_TABLE_BYTES = 16 * MIB
+SAVE_SLOTS = 2
 SAVE_SLOT_BYTES = MAX_SEGMENT + 128 * KIB
+SAVE_TABLE_BYTES = 4 * MIB
 MIN_DMA_BYTES = 1536 * KIB
 """Between two DMAs the link idles for 2.3 microseconds. A copying kernel has no gaps, but is 6% slower."""
 MAX_SAVE_BYTES = 256 * MIB
 MAX_SAVE_TILES = 1 << 16
 """The limits on one staged batch."""
-
-
-class CudaTransfer:
-    """A load or a save that has been enqueued on the GPU."""
-
-    # Both events mark its end. There are two because whether a wait spins or sleeps is fixed when an event is made.
-    end: CudaEvent
-    end_sleeping: CudaEvent
-
-    def __init__(self, driver: CudaDriver) -> None:
-        self._driver = driver
-        self.arrivals: dict[int, CudaEvent] = {}
-        """For a load by layer: the event at which each layer id has arrived."""
-
-    def wait(self, spin: bool = False) -> None:
-        if spin:
-            self.end.synchronize()
-        else:
-            self.end_sleeping.synchronize()
-
-    def wait_layer(self, layer_id: int) -> None:
-        with self._driver:
-            self._driver.current_stream().wait(self.arrivals.get(layer_id, self.end))
 
 
 class _PredictorBuffer(NamedTuple):
@@ -75,12 +59,12 @@ class CudaMover:
         self._arena: PinnedArena | None = None
         self._kernel_tables: WeakKeyDictionary[Group, dict[int, list[KernelTables]]] = WeakKeyDictionary()
         """By group, and by the chunks' `Packing`."""
-        self._load_lock = threading.Lock()
+        self.loads_beside_model = pin and driver.has_batched_dma
         with driver:
             self._load_direction = self._new_direction(is_save=False, slot_bytes=LOAD_SLOT_BYTES)
             self._save_direction = self._new_direction(is_save=True, slot_bytes=SAVE_SLOT_BYTES)
-            self._load_ring = StagingRing(driver, LOAD_SLOT_BYTES)
-            self._save_ring = StagingRing(driver, SAVE_SLOT_BYTES)
+            self._load_ring = StagingRing(driver, num_load_slots(driver), LOAD_SLOT_BYTES, LOAD_TABLE_BYTES)
+            self._save_ring = StagingRing(driver, SAVE_SLOTS, SAVE_SLOT_BYTES, SAVE_TABLE_BYTES)
 
             self._measure_stream = driver.new_stream()
             self._measure_done = driver.new_event()
@@ -90,6 +74,7 @@ class CudaMover:
             self._predictor_memory = driver.allocate(2 * MAX_SAVE_TILES * packing.PREDICTOR_BYTES.value).view(2, -1)
             buffers = [_PredictorBuffer(half.data_ptr(), driver.new_event()) for half in self._predictor_memory]
             self._predictor_buffers = cycle(buffers)
+        self._load_queue = LoadQueue(driver, self._load_ring)
 
     def prepare(self, group: Group, format: ChunkFormat) -> None:
         with self._driver:
@@ -109,7 +94,7 @@ class CudaMover:
     def batch_limit(self, batch: ChunkBatch) -> int:
         limit_by_bytes = MAX_SAVE_BYTES // batch.format.kv_bytes
         limit_by_tiles = MAX_SAVE_TILES // max(batch.format.num_tiles, 2)
-        limit_by_tables = TABLE_BYTES // 4 // _table_bytes_per_chunk(batch)
+        limit_by_tables = SAVE_TABLE_BYTES // 4 // _table_bytes_per_chunk(batch)
         return max(1, min(limit_by_bytes, limit_by_tiles, limit_by_tables))
 
     def fence(self) -> CudaEvent | None:
@@ -117,25 +102,10 @@ class CudaMover:
             return self._driver.current_stream().record(self._driver.new_event(sleeping=True))
         return None
 
-    def load(self, reads: Sequence[ChunkRead], layers: range | None, fence: object) -> CudaTransfer:
-        ring = self._load_ring
-        # Almost every load is one round. A huge one takes several, so that each round's tables fit the ring's buffer.
-        table_bytes = sum(len(read.chunks) * _table_bytes_per_chunk(read.batch) for read in reads)
-        num_rounds = table_bytes // (TABLE_BYTES // 2) + 1
-        with self._load_lock:
-            for round_index in range(num_rounds):
-                with self._enqueuing(ring) as transfer:
-                    group_loads = self._plan_round(reads, layers, round_index, num_rounds)
-                    self._upload_tables(ring, group_loads)
-                    # Only the scatter writes to the engine's pages, so the copy over the link needn't wait.
-                    ring.drain_stream.wait(_fence_event(fence))
-                    steps = [(step, group_load) for group_load in group_loads for step in group_load.steps]
-                    steps.sort(key=lambda pair: pair[0].layer_ids[0])
-                    for step, group_load in steps:
-                        ring.enqueue_step(step, fill=group_load.copy_over_link, drain=group_load.scatter)
-                        if layers:
-                            transfer.arrivals |= dict.fromkeys(step.layer_ids, ring.drain_stream.record())
-        return transfer
+    def load(self, reads: Sequence[ChunkRead], layers: range | None, fence: object) -> CudaLoad:
+        load = CudaLoad(self._driver, self._enqueue_load_steps(reads, layers, _fence_event(fence)))
+        self._load_queue.add(load)
+        return load
 
     def stage(
         self,
@@ -167,6 +137,7 @@ class CudaMover:
         return StagedSave(layout, partial(self._write, batch, layout, predictors))
 
     def close(self) -> None:
+        self._load_queue.close()
         # There is nothing to give back to a device that has failed.
         with suppress(DeviceError), self._driver:
             self._measure_stream.close()
@@ -175,7 +146,33 @@ class CudaMover:
             self._driver.unpin(self._tile_sizes_address)
             self.attach(None)
         # Their memory goes back to torch now, however long the closed cache is kept.
-        del self._load_ring, self._save_ring, self._predictor_memory, self._kernel_tables
+        del self._load_queue, self._load_ring, self._save_ring, self._predictor_memory, self._kernel_tables
+
+    def _enqueue_load_steps(
+        self, reads: Sequence[ChunkRead], layers: range | None, fence: CudaEvent
+    ) -> Iterator[EnqueuedStep]:
+        """Enqueue a load in the order of its layers, and yield after each step."""
+        ring = self._load_ring
+        # Almost every load is one round. A huge one takes several, so that each round's tables fit the ring's buffer.
+        table_bytes = sum(len(read.chunks) * _table_bytes_per_chunk(read.batch) for read in reads)
+        num_rounds = table_bytes // (ring.tables.capacity // 2) + 1
+        for round_index in range(num_rounds):
+            if round_index:
+                ring.record_end()
+            group_loads = self._plan_round(reads, layers, round_index, num_rounds)
+            self._upload_tables(ring, group_loads)
+            # Only the scatter writes to the engine's pages, so the copy over the link needn't wait.
+            ring.drain_stream.wait(fence)
+            steps = [(step, group_load) for group_load in group_loads for step in group_load.steps]
+            steps.sort(key=lambda pair: pair[0].layer_ids[0])
+            last_step_by_layer = {}
+            if layers and round_index == num_rounds - 1:
+                last_step_by_layer = {layer: step for step, _ in steps for layer in step.layer_ids}
+            for num_enqueued, (step, group_load) in enumerate(steps, start=1):
+                ring.enqueue_step(step, fill=group_load.copy_over_link, drain=group_load.scatter)
+                completed_layers = [layer for layer in step.layer_ids if last_step_by_layer.get(layer) is step]
+                fraction_done = (round_index + num_enqueued / len(steps)) / num_rounds
+                yield EnqueuedStep(group_load.num_batched_dmas(step), completed_layers, fraction_done)
 
     def _plan_round(
         self, reads: Sequence[ChunkRead], layers: range | None, round_index: int, num_rounds: int
@@ -228,11 +225,11 @@ class CudaMover:
 
     def _write(
         self, batch: ChunkBatch, layout: SaveLayout, predictors: _PredictorBuffer | None, places: Sequence[Place]
-    ) -> CudaTransfer:
+    ) -> TransferEnd:
         """Enqueue a staged save. It has `predictors` if it was measured for packing."""
         ring = self._save_ring
         headers, tile_offsets = layout.headers_and_offsets()
-        with self._enqueuing(ring) as transfer:
+        with self._driver, ring.synchronizing_on_error():
             chunks = [*map(StoredChunk, places, layout.sizes, layout.packed)]
             group_save = self._plan(self._save_direction, batch, chunks, headers=headers)
             if predictors:
@@ -243,23 +240,7 @@ class CudaMover:
                 ring.enqueue_step(step, fill=group_save.gather, drain=group_save.copy_over_link)
             if predictors:
                 ring.fill_stream.record(predictors.is_free)
-        return transfer
-
-    @contextmanager
-    def _enqueuing(self, ring: StagingRing) -> Iterator[CudaTransfer]:
-        """Yield a transfer that ends behind all that is enqueued on the ring within the context."""
-        with self._driver:
-            transfer = CudaTransfer(self._driver)
-            try:
-                yield transfer
-                transfer.end = ring.drain_stream.record()
-                transfer.end_sleeping = ring.drain_stream.record(self._driver.new_event(sleeping=True))
-                ring.tables.keep_until(transfer.end)
-            except BaseException:
-                # Our caller is about to give up its lease and its blocks, so what was enqueued must end first.
-                with suppress(DeviceError):
-                    ring.synchronize()
-                raise
+            return ring.record_end()
 
     def _upload_tables(self, ring: StagingRing, group_transfers: list[GroupTransfer]) -> None:
         """Send the tables of all these transfers to the GPU in one copy, and give each transfer its addresses."""
@@ -282,9 +263,15 @@ class CudaMover:
             is_save=is_save,
             slot_bytes=slot_bytes,
             min_dma_bytes=MIN_DMA_BYTES if driver.maps_host_memory else 0,
+            has_batched_dma=driver.has_batched_dma,
             link_kernel=driver.load_kernel(copying.copy_over_link, 16, SAVE=is_save, BLOCK_BYTES=32 * KIB),
             header_kernel=driver.load_kernel(copying.place_headers, 1),
         )
+
+
+def num_load_slots(driver: CudaDriver) -> int:
+    """A larger GPU holds longer prompts, and can spare more memory."""
+    return min(max(driver.memory_bytes // GPU_BYTES_PER_LOAD_SLOT, MIN_LOAD_SLOTS), MAX_LOAD_SLOTS)
 
 
 def _fence_event(fence: object) -> CudaEvent:

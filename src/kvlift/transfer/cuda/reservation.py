@@ -3,10 +3,11 @@
 import torch
 
 from kvlift.transfer.cuda.driver import driver_for
+from kvlift.transfer.cuda.mover import LOAD_SLOT_BYTES, num_load_slots
 from kvlift.units import GIB, MIB
 
-MOVER_BYTES = 224 * MIB
-"""The mover's ring buffers, tables and kernels, whatever the model."""
+OTHER_MOVER_BYTES = 108 * MIB
+"""What the mover takes beside its slots for loads: those for saves, tables and kernels, whatever the model."""
 PAGE_TABLE_BYTES_PER_GIB = 2 * MIB
 """The GPU keeps an entry of 8 bytes for each 4 KiB of pinned host memory."""
 
@@ -18,8 +19,9 @@ class GpuReservation:
     """
 
     def __init__(self, device: torch.device, arena_bytes: int) -> None:
-        self.size = MOVER_BYTES + arena_bytes * PAGE_TABLE_BYTES_PER_GIB // GIB
         self._driver = driver_for(device)
+        mover_bytes = num_load_slots(self._driver) * LOAD_SLOT_BYTES + OTHER_MOVER_BYTES
+        self.size = mover_bytes + arena_bytes * PAGE_TABLE_BYTES_PER_GIB // GIB
         with self._driver:
             self._address = self._driver.call_for_result("cuMemAlloc_v2", self.size)
 
