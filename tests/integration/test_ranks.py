@@ -245,7 +245,7 @@ def test_an_interrupt_during_a_load_leaves_nothing_held(stack, monkeypatch):
     host = plain_host(stack)
     host.save([*range(8)])
     (rank,) = host.ranks
-    job = LoadJob(0, "load", NO_REQUEST, [GroupChunks(0, [*islice(Prompt().digests(""), 4)], [*range(8, 16)])], False)
+    job = LoadJob(0, "load", NO_REQUEST, [GroupChunks(0, [*islice(Prompt().digests(""), 4)], [*range(8, 16)])], 0)
     monkeypatch.setattr("kvlift.client.spinning.receive", interrupt)
     with pytest.raises(SystemExit):
         rank.start_load(job, None)
@@ -264,7 +264,7 @@ def test_a_chunk_that_left_host_memory_after_its_lookup_comes_from_disk(stack, t
         host.save([*range(16, 24)], seed)
         host.flush()
     (rank,) = host.ranks
-    rank.start_load(LoadJob(0, "load", NO_REQUEST, [GroupChunks(0, digests, [*range(8, 16)])], False), None)
+    rank.start_load(LoadJob(0, "load", NO_REQUEST, [GroupChunks(0, digests, [*range(8, 16)])], 0), None)
     assert rank._running[0].result().by_tier == {"disk": 256}
     assert torch.equal(tensor[:, :8], tensor[:, 8:16])
 

@@ -250,9 +250,9 @@ def test_only_a_lone_request_has_the_engine_wait_for_its_load():
     engine = Engine(MODELS["full"])
     for tokens in (PROMPT, [1] * 9):
         engine.serve(tokens)
-    for tokens, eager in ((PROMPT, True), ([1] * 9, False)):
+    for tokens, overlap_seconds in ((PROMPT, float("inf")), ([1] * 9, 0)):
         engine.schedule(engine.arrive(tokens))
-        assert engine.step().loads[0].engine_is_idle == eager
+        assert engine.step().loads[0].overlap_seconds == overlap_seconds
 
 
 def test_a_lookup_is_asked_once_unless_it_gets_old():

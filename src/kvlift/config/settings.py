@@ -52,6 +52,10 @@ class Settings:
         bool,
         Setting(values.boolean, "Page-lock the arena for GPU KV. Without it, copies are several times slower."),
     ] = True
+    overlap_loads: Annotated[
+        bool,
+        Setting(values.boolean, "In vLLM, start a request's prefill while its later layers still load from RAM."),
+    ] = True
     store: Annotated[
         Path | None,
         Setting(values.path, "Socket of a running store to share. Without it, a cache starts a private store."),

@@ -22,8 +22,11 @@ class LoadJob(NamedTuple):
     context: RequestContext
     groups: list[GroupChunks]
     """By group id. All end with the same chunk. Empty if the load can't be done, which makes it fail."""
-    engine_is_idle: bool
-    """The engine has no other request, so its next step may as well wait for the load on the device."""
+    overlap_seconds: float
+    """The request may run once so little of its load is left, for its own prefill hides that from other requests.
+
+    Infinite if the engine has no other request.
+    """
 
 
 class SaveJob(NamedTuple):

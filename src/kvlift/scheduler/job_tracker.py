@@ -92,13 +92,13 @@ class JobTracker:
             for part in job.parts
         )
 
-    def add_load(self, request: RequestState, parts: list[RequestChunks], engine_is_idle: bool) -> None:
+    def add_load(self, request: RequestState, parts: list[RequestChunks], overlap_seconds: float) -> None:
         job_id = next(self._job_ids)
         job = self._jobs[job_id] = TrackedJob(is_save=False)
         for part in parts:
             self._add_part(job, part)
         groups = [part.group for part in parts]
-        self._unsent_loads.append(LoadJob(job_id, request.request_id, request.context, groups, engine_is_idle))
+        self._unsent_loads.append(LoadJob(job_id, request.request_id, request.context, groups, overlap_seconds))
 
     def add_save(self, part: RequestChunks) -> None:
         """Saves are gathered into one job, until that is large or old enough."""

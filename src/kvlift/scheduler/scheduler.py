@@ -10,6 +10,7 @@ failed, and one of a running request that it was preempted. The scheduler needs 
 
 import time
 from collections.abc import Callable, Sequence
+from math import inf
 from typing import Literal
 
 from kvlift.client.hints import count_hints, send_hints_on_arrival, send_hints_on_finish
@@ -118,8 +119,13 @@ class OffloadScheduler:
         """Whether the request's load was scheduled, and it has neither run nor been looked up since."""
         return self._requests[request_id].phase is RequestPhase.LOADING
 
-    def schedule_load(self, request_id: str, num_tokens: int, block_tables: BlockTables) -> dict[str, int]:
-        """The engine has blocks for `num_tokens` of what `lookup` offered, and waits for them. Return them by tier."""
+    def schedule_load(
+        self, request_id: str, num_tokens: int, block_tables: BlockTables, prefill_seconds: float = 0.0
+    ) -> dict[str, int]:
+        """The engine has blocks for `num_tokens` of what `lookup` offered, and waits for them. Return them by tier.
+
+        The request's first step is expected to compute for `prefill_seconds`.
+        """
         request = self._requests[request_id]
         start_token = request.num_local_tokens
         end_token = start_token + num_tokens
@@ -138,7 +144,8 @@ class OffloadScheduler:
                 break
             digests = request.prefix.digests(to_load.chunks.stop, to_load.chunks.start)
             parts.append(RequestChunks(request, to_load.chunks, GroupChunks(group_id, digests, to_load.block_ids)))
-        self._jobs.add_load(request, parts, engine_is_idle=len(self._requests) == 1)
+        is_alone = len(self._requests) == 1
+        self._jobs.add_load(request, parts, overlap_seconds=inf if is_alone else prefill_seconds)
         return request.loaded_by_tier
 
     def take_jobs(self, step_is_empty: bool) -> StepJobs:

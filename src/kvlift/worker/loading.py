@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from kvlift.errors import UsageError
-from kvlift.transfer.mover import DeviceError, Transfer
+from kvlift.transfer.mover import DeviceError, LoadTransfer
 from kvlift.worker.jobs import Job
 from kvlift.worker.signals import deferred_signals
 
@@ -23,7 +23,7 @@ class Loading(Job[Loaded]):
     """A load under way, of `tokens` tokens. Its result is final: a failing device or disk makes that fewer."""
 
     def __init__(
-        self, finish: Callable[[bool], Loaded], tokens: int, transfers: Sequence[Transfer], layers: range | None
+        self, finish: Callable[[bool], Loaded], tokens: int, transfers: Sequence[LoadTransfer], layers: range | None
     ) -> None:
         """`transfers` are given only if they are the whole load."""
         super().__init__(finish, Loaded())
@@ -46,16 +46,21 @@ def wait_for_layer(loading: Loading, layer: int) -> None:
         loading.result()
     # A failure is for the result to report.
     with suppress(DeviceError):
-        for transfer in loading._transfers:
-            transfer.wait_layer(layer)
+        make_stream_wait(loading, layer)
 
 
-def make_stream_wait(loading: Loading) -> bool:
-    """Order the current CUDA stream behind a whole load. Return False if not all of the load is enqueued."""
-    if not loading._transfers:
-        return False
-    try:
-        loading._transfers[-1].wait_layer(_ALL_LAYERS)
-    except DeviceError:
-        return False
-    return True
+def is_all_locked(loading: Loading) -> bool:
+    """Whether the mover has all of the load's chunks, so that only a failing device can keep them from arriving."""
+    return bool(loading._transfers)
+
+
+def make_stream_wait(loading: Loading, layer: int = _ALL_LAYERS) -> None:
+    """Order the current CUDA stream behind one layer or all of a load that `is_all_locked`. May raise `DeviceError`."""
+    for transfer in loading._transfers:
+        transfer.wait_layer(layer)
+
+
+def fraction_done(loading: Loading) -> float:
+    """How much is known to have arrived of a load by layer that `is_all_locked`."""
+    # The earlier transfer is a small head.
+    return loading._transfers[-1].fraction_done()

@@ -118,6 +118,11 @@ class OffloadWorker:
     def store_is_up(self) -> bool:
         return self._session.is_up
 
+    @property
+    def loads_beside_model(self) -> bool:
+        """Whether a load by layer can run beside the model without slowing it."""
+        return self._mover.loads_beside_model
+
     def fence(self) -> object:
         """A mark behind all the work that the calling thread has queued on the device."""
         return self._mover.fence()

@@ -85,15 +85,24 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
     def get_handshake_metadata(self) -> HandshakeMetadata:
         return self._worker.handshake()
 
+    def handle_preemptions(self, kv_connector_metadata: StepMetadata) -> None:
+        if self._worker.overlap:
+            self._worker.overlap.begin_step(kv_connector_metadata.reads)
+
     def bind_connector_metadata(self, connector_metadata: StepMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
         self._worker.begin_step(connector_metadata)
 
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        if self._worker.overlap:
+            self._worker.overlap.begin_layer(layer_name)
+
+    def finish_forward(self) -> None:
+        if self._worker.overlap:
+            self._worker.overlap.end_forward()
+
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         self._worker.start_jobs()
-
-    def wait_for_layer_load(self, layer_name: str) -> None:
-        """A load takes all layers at once, which is what lets it work under full CUDA graphs."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
         """A save takes all layers at once, in a later step."""
@@ -152,6 +161,7 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.on_step(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
+        self._scheduler.note_received(connector_output.finished_recving or ())
         metadata = connector_output.kv_connector_worker_meta
         if metadata:
             self._scheduler.on_output(metadata)

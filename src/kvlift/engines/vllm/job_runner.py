@@ -1,8 +1,10 @@
 """Running the scheduler's jobs on one rank, and telling how they ended. This imports no vLLM."""
 
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,11 +14,15 @@ from kvlift.core.context import NO_REQUEST
 from kvlift.core.groups import NO_BLOCK, GroupShard
 from kvlift.core.jobs import LoadJob, SaveJob
 from kvlift.core.prefix import PrefixKeys
-from kvlift.transfer.mover import ChunkBatch
+from kvlift.engines.vllm.overlap import LoadOverlap
+from kvlift.transfer.mover import ChunkBatch, DeviceError
 from kvlift.worker import OffloadWorker
 from kvlift.worker.batches import KeyedBatch
-from kvlift.worker.loading import Loaded, Loading, make_stream_wait
+from kvlift.worker.loading import Loaded, Loading, fraction_done, is_all_locked, make_stream_wait
 from kvlift.worker.shards import DeviceShard
+
+MIN_OVERLAP_SECONDS = 0.002
+"""A shorter prefill hides too little to pay for the many DMAs of a load by layer."""
 
 
 @dataclass(frozen=True)
@@ -37,14 +43,33 @@ class FinishedLoads(NamedTuple):
     """Those of them whose blocks can't be used."""
 
 
+class _AwaitedLoad(NamedTuple):
+    loading: Loading
+    started_at: float
+    overlap_seconds: float | None
+    """None if its request must wait for its end."""
+
+    def may_overlap_now(self) -> bool:
+        """Whether the prefill would hide the rest of the load, if that goes on at its speed so far."""
+        if self.overlap_seconds is None:
+            return False
+        if self.overlap_seconds == inf:
+            return True
+        done = fraction_done(self.loading)
+        elapsed_seconds = time.monotonic() - self.started_at
+        return done > 0 and elapsed_seconds * (1 - done) / done <= self.overlap_seconds
+
+
 class JobRunner:
     """For the engine's own thread. No method waits for a copy but `drain` and `close`."""
 
-    def __init__(self, worker: OffloadWorker) -> None:
+    def __init__(self, worker: OffloadWorker, overlap: LoadOverlap | None = None) -> None:
+        """Given `overlap`, loads from RAM go layer by layer, and are reported before their end."""
         self.worker = worker
+        self._overlap = overlap
         self._running: dict[int, Loading | Future[bool]] = {}
         self._ended: dict[int, bool] = {}
-        self._awaited_loads: dict[str, Loading] = {}
+        self._awaited_loads: dict[str, _AwaitedLoad] = {}
         self._finished_loads = FinishedLoads(set(), set())
 
     def rank_info(self) -> RankInfo:
@@ -61,14 +86,20 @@ class JobRunner:
         shards = self.worker.shards
         digests = max((job.groups[shard.group_id].digests for shard in shards), key=len)
         targets = [_to_batch(shard, job.groups[shard.group_id].block_ids, len(digests)) for shard in shards]
-        loading = self.worker.load(PrefixKeys(shards, digests), targets, job.context, fence, all_or_nothing=True)
+        layers = None
+        if self._overlap and job.overlap_seconds >= MIN_OVERLAP_SECONDS:
+            layers = range(self._overlap.layers.num_layers)
+        started_at = time.monotonic()
+        prefix = PrefixKeys(shards, digests)
+        loading = self.worker.load(prefix, targets, job.context, fence, layers=layers, all_or_nothing=True)
         self._running[job.job_id] = loading
-        # Once all is enqueued, only a dying device can fail the load, and that ends the engine too. So an idle
-        # engine may go on at once: the launches of its next step then overlap the transfer.
-        if job.engine_is_idle and self.worker.device.type == "cuda" and make_stream_wait(loading):
+        # Once all chunks are locked, only a dying device can fail the load, and that ends the engine too.
+        if layers and is_all_locked(loading):
+            self._awaited_loads[job.request_id] = _AwaitedLoad(loading, started_at, job.overlap_seconds)
+        elif job.overlap_seconds == inf and self._make_device_wait(loading):
             self._finished_loads.finished.add(job.request_id)
         else:
-            self._awaited_loads[job.request_id] = loading
+            self._awaited_loads[job.request_id] = _AwaitedLoad(loading, started_at, None)
 
     def start_save(self, job: SaveJob, fence: object) -> None:
         """It reads only after `fence`."""
@@ -89,12 +120,16 @@ class JobRunner:
         """Each request is given once."""
         loads = self._finished_loads
         self._finished_loads = FinishedLoads(set(), set())
-        for request_id, loading in [*self._awaited_loads.items()]:
-            if loading.done():
-                del self._awaited_loads[request_id]
-                loads.finished.add(request_id)
-                if not _has_succeeded(loading):
+        for request_id, awaited in [*self._awaited_loads.items()]:
+            if awaited.loading.done():
+                if not _has_succeeded(awaited.loading):
                     loads.failed.add(request_id)
+            elif self._overlap and awaited.may_overlap_now():
+                self._overlap.add(request_id, awaited.loading)
+            else:
+                continue
+            del self._awaited_loads[request_id]
+            loads.finished.add(request_id)
         return loads
 
     def take_ended_jobs(self) -> dict[int, bool]:
@@ -115,6 +150,16 @@ class JobRunner:
     def close(self) -> None:
         self.drain()
         self.worker.close()
+
+    def _make_device_wait(self, loading: Loading) -> bool:
+        """Have the GPU wait for a whole load, so that an idle engine can launch its next step meanwhile."""
+        if self.worker.device.type != "cuda" or not is_all_locked(loading):
+            return False
+        try:
+            make_stream_wait(loading)
+        except DeviceError:
+            return False
+        return True
 
 
 def _to_batch(shard: DeviceShard, block_ids: Sequence[int], num_chunks: int) -> ChunkBatch:

@@ -124,6 +124,11 @@ class VllmLoadedModel:
     def kv_head_replicas(self) -> dict[str, int]:
         return kv_head_replicas(self._vllm_config, self._all_modules().values())
 
+    def drafter_modules(self) -> set[nn.Module]:
+        """Those that the drafter doesn't share with the target model."""
+        target, *drafters = self._models()
+        return {module for drafter in drafters for module in drafter.modules()} - set(target.modules())
+
     def _models(self) -> list[nn.Module]:
         """The target model, and the drafter if this rank has one."""
         models = [self._worker.get_model()]

@@ -13,6 +13,7 @@ from kvlift.core.jobs import StepJobs
 from kvlift.engines.naming.listing import FileListing
 from kvlift.engines.vllm.job_runner import RankInfo
 from kvlift.engines.vllm.loaded_model import RankFingerprint
+from kvlift.engines.vllm.overlap import StepReads
 from kvlift.scheduler.hosts import HostMessage, HostReply
 
 
@@ -46,6 +47,7 @@ class StepMetadata(KVConnectorMetadata):
     jobs: StepJobs
     adapter_files: list[tuple[str, FileListing]]
     """The path of each LoRA adapter whose KV the save may have, and the files that it must still lead to."""
+    reads: StepReads
     to_hosts: dict[int, HostMessage] = field(default_factory=dict)
 
 

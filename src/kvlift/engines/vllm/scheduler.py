@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from kvlift.engines.vllm.events import KVEventPublisher
 from kvlift.engines.vllm.hosts import host_info, workers_by_host
 from kvlift.engines.vllm.identity import ENGINE, to_json_value
 from kvlift.engines.vllm.messages import HandshakeMetadata, StepMetadata, WorkerMetadata
+from kvlift.engines.vllm.overlap import StepReads
 from kvlift.engines.vllm.prefill_timer import PrefillTimer
 from kvlift.engines.vllm.request import RequestKeys, VllmRequest
 from kvlift.engines.vllm.weight_updates import WeightTracker
@@ -33,6 +34,8 @@ from kvlift.worker.worker import describe_capacity
 
 STORE_POLL_SECONDS = 1.0
 """How often a busy engine asks the store for its gauges, and tells it its own counters."""
+COMPUTE_SHARE_OF_PREFILL = 0.5
+"""In a busy engine, the time of a prefill includes the step before it, which hides nothing of a load."""
 
 log = logging.getLogger("kvlift")
 
@@ -90,6 +93,7 @@ class ConnectorScheduler:
             patches.wrap_idle_loop()
 
         self._requests: dict[str, VllmRequest] = {}
+        self._received_requests: list[str] = []
         self._prefill_timer = PrefillTimer()
         self._num_resets = 0
         self._store_polled_at = 0.0
@@ -136,10 +140,18 @@ class ConnectorScheduler:
     def schedule_load(self, request: Any, blocks: Any, num_tokens: int) -> None:
         self.weights.note_kv(has_media=False)
         block_tables = self._block_tables.convert(blocks.get_block_ids())
-        tokens_by_tier = self.offload.schedule_load(request.request_id, num_tokens, block_tables)
         tracked = self._requests[request.request_id]
-        tracked.tokens_by_tier = tokens_by_tier
+        num_new_tokens = request.num_tokens - tracked.num_local_tokens - num_tokens
+        first_step_tokens = min(num_new_tokens, self._vllm_config.scheduler_config.max_num_batched_tokens)
+        prefill_seconds = COMPUTE_SHARE_OF_PREFILL * self._prefill_timer.rate.seconds_for(first_step_tokens)
+        tracked.tokens_by_tier = self.offload.schedule_load(
+            request.request_id, num_tokens, block_tables, prefill_seconds
+        )
         tracked.on_hit(num_tokens)
+
+    def note_received(self, request_ids: Iterable[str]) -> None:
+        """vLLM takes these requests' loads for finished, so its next step may read their blocks."""
+        self._received_requests += request_ids
 
     def tokens_by_tier(self, request: Any) -> dict[str, int]:
         """Of the request's latest load."""
@@ -153,7 +165,13 @@ class ConnectorScheduler:
             self.weights.note_kv(has_media=self._uses_encoder_outputs(num_scheduled_tokens))
         self._prefill_timer.on_step(self._requests[new.req_id].request for new in scheduler_output.scheduled_new_reqs)
         jobs = self.offload.take_jobs(step_is_empty=not scheduler_output.total_num_scheduled_tokens)
-        metadata = StepMetadata(jobs, [])
+        reads = StepReads(
+            self._received_requests,
+            has_forward=bool(scheduler_output.total_num_scheduled_tokens),
+            copies_blocks=bool(scheduler_output.kv_cache_block_copies),
+        )
+        self._received_requests = []
+        metadata = StepMetadata(jobs, [], reads)
         if jobs.save:
             metadata.adapter_files = [*self._adapter_files]
             self._adapter_files.clear()

@@ -12,17 +12,20 @@ from kvlift.core.groups import KVGroupSpec
 from kvlift.core.jobs import StepJobs
 from kvlift.engines.vllm.adapters import list_adapter
 from kvlift.engines.vllm.engine_config import engine_name, rank_within_host, ranks_on_host, run_name
+from kvlift.engines.vllm.groups import layer_specs_of
 from kvlift.engines.vllm.hosts import name_on_all_hosts
 from kvlift.engines.vllm.identity import name_model
 from kvlift.engines.vllm.job_runner import FinishedLoads, JobRunner
+from kvlift.engines.vllm.layer_order import can_overlap_loads, current_graph_mode, order_layers
 from kvlift.engines.vllm.loaded_model import VllmLoadedModel
 from kvlift.engines.vllm.messages import HandshakeMetadata, StepMetadata, WorkerMetadata
+from kvlift.engines.vllm.overlap import LoadOverlap, StepReads
 from kvlift.engines.vllm.plugin import missing_hook
 from kvlift.engines.vllm.shards import TensorParallelRanks, shards_of
 from kvlift.scheduler.hosts import HostRelay, with_host_times
 from kvlift.worker import OffloadWorker
 
-_NO_JOBS = StepMetadata(StepJobs([], None), [])
+_NO_JOBS = StepMetadata(StepJobs([], None), [], StepReads())
 
 
 class ConnectorWorker:
@@ -33,6 +36,8 @@ class ConnectorWorker:
         self.kv_caches: Mapping[str, Any] = {}
         self.runner: JobRunner | None = None
         """None until the handshake. vLLM's warm-up steps come before that."""
+        self.overlap: LoadOverlap | None = None
+        """None if requests run only once their loads have ended."""
         self._vllm_config = vllm_config
         self._kv_cache_config = kv_cache_config
         self._groups = groups
@@ -59,6 +64,8 @@ class ConnectorWorker:
         # Jobs are enqueued after the forward pass, so as not to delay it. This earlier fence lets them run beside it.
         if self.runner and (step.jobs.loads or step.jobs.save):
             self._fence = self.runner.worker.fence()
+        if self.overlap:
+            self.overlap.begin_forward(current_graph_mode())
 
     def start_jobs(self) -> None:
         step = self._step
@@ -69,7 +76,7 @@ class ConnectorWorker:
         steps_alone = self._vllm_config.parallel_config.data_parallel_size == 1
         for load in step.jobs.loads:
             if not steps_alone:
-                load = load._replace(engine_is_idle=False)
+                load = load._replace(overlap_seconds=0.0)
             self.runner.start_load(load, self._fence)
         save = step.jobs.save
         if not save:
@@ -120,6 +127,9 @@ class ConnectorWorker:
         ranks = TensorParallelRanks(tp_rank, first_on_host=max(0, tp_rank - rank_within_host(config)))
         head_replicas = loaded.kv_head_replicas() if model.by_files else {}
         shards = shards_of(config, self._kv_cache_config, self._groups, self.kv_caches, model, ranks, head_replicas)
+        vllm_groups = self._kv_cache_config.kv_cache_groups
+        names_by_group = [layer_specs_of(vllm_groups[vllm_group_id]) for vllm_group_id in self._groups]
+        shards, layer_order = order_layers(config, loaded, self.kv_caches, names_by_group, shards)
         worker = OffloadWorker.for_rank(
             shards,
             self._settings,
@@ -128,7 +138,9 @@ class ConnectorWorker:
             identity=model.identity,
             num_ranks=ranks_on_host(config),
         )
-        self.runner = JobRunner(worker)
+        if self._settings.overlap_loads and worker.loads_beside_model and can_overlap_loads(loaded):
+            self.overlap = LoadOverlap(layer_order)
+        self.runner = JobRunner(worker, self.overlap)
         if self._host and not rank_within_host(config):
             self._relay = HostRelay(self._host, worker.store_path, run_name(config))
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()

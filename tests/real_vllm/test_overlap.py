@@ -1,0 +1,97 @@
+"""A request runs while its later layers still load, and still reads each of them only once it has arrived."""
+
+import os
+
+import pytest
+
+from tests.real_vllm import late_layers
+from tests.real_vllm.conftest import ON_GPU
+from tests.real_vllm.engine import C, Engine, assert_close, in_child, sampling
+from tests.real_vllm.inside import connector_worker
+from tests.support.real_engines import tokens
+
+LAST_LAYER = 1
+
+
+def start(model, **options):
+    late_layers.prepare()
+    engine = Engine(model, **options)
+    assert connector_worker().overlap
+    return engine
+
+
+def gpu_hit(engine, prompt, params=None):
+    """The prompt's answer from vLLM's own cache. kvlift then has it too."""
+    engine.answer(prompt, params)
+    return engine.answer(prompt, params)
+
+
+@pytest.mark.parametrize("kind", ["llama", "window", "mla"])
+@in_child
+def test_a_late_layer_is_waited_for_and_without_its_wait_the_answer_changes(models, kind):
+    engine, prompt = start(models[kind]), tokens(4 * C + 30)
+    reference = gpu_hit(engine, prompt)
+    for layer_id in (0, LAST_LAYER):
+        late_layers.delay_layer(layer_id)
+        waits = late_layers.record_waits()
+        answer, counted = engine.replay(prompt)
+        assert (counted["loaded_tokens[host]"], answer, waits) == (4 * C, reference, [0, LAST_LAYER])
+
+        late_layers.record_waits(skipped_id=layer_id)
+        answer, counted = engine.replay(prompt)
+        assert counted["loaded_tokens[host]"] == 4 * C
+        assert answer != reference
+    engine.assert_clean()
+
+
+@pytest.mark.gpu
+@in_child
+def test_a_piecewise_graph_waits_by_layer_and_a_full_graph_for_all_layers(models):
+    engine = start(models["llama"], enforce_eager=False)
+    assert engine.frontend.vllm_config.scheduler_config.async_scheduling
+    late_layers.delay_layer(LAST_LAYER)
+    for num_new_tokens, expected_waits in ((10, [0, LAST_LAYER]), (1, [])):
+        prompt = tokens(4 * C + num_new_tokens, num_new_tokens)
+        reference = gpu_hit(engine, prompt)
+        waits = late_layers.record_waits()
+        answer, counted = engine.replay(prompt)
+        assert (counted["loaded_tokens[host]"], answer, waits) == (4 * C, reference, expected_waits)
+
+    connector_worker().overlap._wait_for_all = connector_worker().overlap._received.clear
+    assert engine.replay(prompt)[0] != reference
+
+
+@in_child
+def test_a_busy_engine_under_shared_blocks_aborts_and_preemption(models):
+    # Otherwise the logprobs would depend on which requests happen to share a step.
+    os.environ["VLLM_BATCH_INVARIANT"] = str(int(ON_GPU))
+    engine = start(
+        models["llama"], dtype="auto" if ON_GPU else "float32", num_gpu_blocks_override=14, max_model_len=512
+    )
+    prefix, params = tokens(4 * C), sampling(10)
+    prompts = {name: prefix + tokens(C - 4, name) for name in ("first", "sharing")}
+    prompts |= {name: tokens(5 * C - 4, name) for name in ("aborted", "other")}
+    references = {name: gpu_hit(engine, prompt, params) for name, prompt in prompts.items()}
+    del references["aborted"]
+    engine.forget()
+    engine.counted()
+
+    # Every request then joins the batch as soon as its load has begun.
+    engine.kvlift._prefill_timer.rate.seconds_for = lambda _: float("inf")
+    late_layers.delay_layer(LAST_LAYER)
+    waits = late_layers.record_waits()
+    for name in ("aborted", "first", "sharing", "other"):
+        engine.add(name, prompts[name], params)
+    engine.step_until(lambda: connector_worker().overlap._reported)
+    engine.abort("aborted")
+    answers = engine.settle()
+
+    counted = engine.counted()
+    assert waits
+    assert counted["loaded_tokens[host]"] == 2 * 4 * C
+    assert counted["engine_tokens"] == 4 * C
+    assert counted["num_preemptions"]
+    assert answers.keys() == references.keys()
+    assert_close([answers[name] for name in references], references.values())
+    assert answers == references or not ON_GPU
+    engine.assert_clean()
