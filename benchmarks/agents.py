@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.agent_workload import WorkloadShape, mean_live_tokens
-from benchmarks.engine_vllm import LLAMA_8B, POOL_BYTES
+from benchmarks.engine_vllm import LLAMA_8B, PEERS, POOL_BYTES, peer_config
 from kvlift.engines.vllm import transfer_config
 from kvlift.units import GIB, MIB, parse_size
 
@@ -56,12 +56,6 @@ ON_CPU = {
     "TORCHDYNAMO_DISABLE": "1",
     # The worker then stays in the engine core's process, as it does on one GPU.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-}
-PEERS = {
-    # By default it would not save answers, as kvlift does.
-    "offloading": ("OffloadingConnector", {"offload_prompt_only": False}),
-    "simple": ("SimpleCPUOffloadConnector", {}),
-    "simple-lazy": ("SimpleCPUOffloadConnector", {"lazy_offload": True}),
 }
 CONTENDERS = ["none", "kvlift", "kvlift-hints", *PEERS]
 HINTS = ["retain", "release", "prefetch"]
@@ -146,9 +140,7 @@ def pool_tokens(args):
 
 def connector_config(args, run, folder):
     if run.contender in PEERS:
-        class_name, options = PEERS[run.contender]
-        extra_config = {"cpu_bytes_to_use": args.host_size, **options}
-        return {"kv_connector": class_name, "kv_role": "kv_both", "kv_connector_extra_config": extra_config}
+        return peer_config(run.contender, args.host_size)
     settings = {"host_size": args.host_size, "eviction": run.eviction}
     if args.disk_size:
         settings |= {"disk_path": str(folder / "disk"), "disk_size": args.disk_size}

@@ -36,15 +36,11 @@ LLAMA_8B = {
     "rope_theta": 500000.0,
 }
 HOST_BYTES, POOL_BYTES = 32 * GIB, 16 * GIB
-CONNECTORS = {
-    "none": None,
-    "vllm": {
-        "kv_connector": "OffloadingConnector",
-        "kv_role": "kv_both",
-        # By default it would not save answers, as kvlift does.
-        "kv_connector_extra_config": {"cpu_bytes_to_use": HOST_BYTES, "offload_prompt_only": False},
-    },
-    "kvlift": transfer_config(host_size=HOST_BYTES),
+PEERS = {
+    # By default it would not save answers, as kvlift does.
+    "offloading": ("OffloadingConnector", {"offload_prompt_only": False}),
+    "simple": ("SimpleCPUOffloadConnector", {}),
+    "simple-lazy": ("SimpleCPUOffloadConnector", {"lazy_offload": True}),
 }
 CONVERSATIONS = {
     # The first prompt's tokens, the turns, and the tokens that each turn asks and answers.
@@ -52,7 +48,7 @@ CONVERSATIONS = {
     "long answers": (6144, 4, 128, 128),
     "beyond RAM": (10240, 3, 128, 32),
 }
-SETTLE_SECONDS = 0.2
+SETTLE_SECONDS = 0.1
 
 
 class InWorker:
@@ -73,6 +69,18 @@ class InWorker:
         for cache in self.model_runner.kv_caches:
             cache.zero_()
         torch.accelerator.synchronize()
+
+
+def peer_config(name, host_bytes):
+    connector, options = PEERS[name]
+    extra_config = {"cpu_bytes_to_use": host_bytes, **options}
+    return {"kv_connector": connector, "kv_role": "kv_both", "kv_connector_extra_config": extra_config}
+
+
+def connector_config(name, host_bytes):
+    if name in PEERS:
+        return peer_config(name, host_bytes)
+    return {"none": None, "kvlift": transfer_config(host_size=host_bytes)}[name]
 
 
 def text(length, seed):
@@ -99,25 +107,29 @@ class Engine:
             | options,
         )
         self.llm.collective_rpc("randomise")
-        self._connected = bool(connector)
 
-    def first_token(self, length, seed):
-        """Seconds to it: cold, from the GPU's cache, and from the host."""
-        prompt, found = text(length, seed), {}
-        for case in ("cold", "gpu", "host") if self._connected else ("cold", "gpu"):
-            if case == "host":
-                self._forget()
-            before, start = self._metrics(), time.perf_counter()
-            self._generate([prompt], 1)
-            found[case] = time.perf_counter() - start
+    def first_token(self, prefix_tokens, new_tokens, seed):
+        """Seconds to it, after a prefix that the GPU's cache has, and after one that only the host has."""
+        prefix = text(prefix_tokens, prefix_tokens)
+        self._generate([[*prefix, 5]], 1)
+        seconds = {}
+        for source in ("gpu", "host"):
             time.sleep(SETTLE_SECONDS)
-        from_host = (self._metrics() - before)["prompt_tokens_cached_by_source host"]
-        assert length - 128 <= from_host <= length or not self._connected, from_host
-        return found
+            if source == "host":
+                self._forget()
+            prompt = prefix + text(new_tokens, (seed, source))
+            before = self._metrics()
+            start = time.perf_counter()
+            (output,) = self._generate([prompt], 1)
+            seconds[source] = time.perf_counter() - start
+            assert prefix_tokens - 128 <= output.num_cached_tokens <= prefix_tokens
+        gained = self._metrics() - before
+        assert gained["external_prefix_cache_hits"] >= prefix_tokens - 128, gained
+        return seconds
 
-    def hit_is_exact(self, seed):
+    def hit_is_exact(self):
         def answer():
-            (output,) = self._generate([text(8193, seed)], 16, logprobs=0)
+            (output,) = self._generate([text(8192 + 63, "exact")], 16, logprobs=0)
             time.sleep(SETTLE_SECONDS)
             return [[(token, own.logprob) for token, own in step.items()] for step in output.outputs[0].logprobs]
 
@@ -184,7 +196,9 @@ class Engine:
 
     def _forget(self):
         """Zeroed too, or stale pages could pass for restored ones."""
-        assert self.llm.reset_prefix_cache()
+        # A peer lets go of the blocks that it has saved only at a later step.
+        while not self.llm.reset_prefix_cache():
+            self._generate([[5]], 1)
         self.llm.collective_rpc("wipe")
         # After such calls kvlift checks the weights once, which is no part of a hit.
         self._generate([[5]], 1)
@@ -226,21 +240,9 @@ class Remote:
         self._process.join()
 
 
-def first_tokens(engines, lengths=(8192, 32768), repeats=5):
-    report = {name: {"exact": engines[name]("hit_is_exact", "exact")} for name in ("vllm", "kvlift")} | {"none": {}}
-    for length in lengths:
-        rounds = [
-            {name: engines[name]("first_token", length, (length, n)) for name in report} for n in range(1 + repeats)
-        ]
-        for name, own in report.items():
-            times = {case: [1000 * found[name][case] for found in rounds[1:]] for case in rounds[0][name]}
-            own[length] = {case: [statistics.median(ms), min(ms), max(ms)] for case, ms in times.items()}
-    return report
-
-
 def conversations(engines):
     return {
-        title: {name: engines[name]("converse", *shape, title) for name in ("vllm", "kvlift")}
+        title: {name: engines[name]("converse", *shape, title) for name in ("offloading", "kvlift")}
         for title, shape in CONVERSATIONS.items()
     }
 
@@ -253,16 +255,15 @@ def no_hits(engines, count=384, rounds=5):
         for name in [*engines][:: -1 if number % 2 else 1]:
             report[name].append(engines[name]("unique_prompts", count, number))
     medians = {name: statistics.median(rates) for name, rates in report.items()}
-    return report | {"ratio": {name: medians[name] / medians["none"] for name in ("vllm", "kvlift")}}
+    return report | {"ratio": {name: medians[name] / medians["none"] for name in ("offloading", "kvlift")}}
 
 
-PARTS = {"first-token": first_tokens, "conversations": conversations, "no-hits": no_hits}
+PARTS = {"conversations": conversations, "no-hits": no_hits}
 
 
-def start(folder, config=LLAMA_8B, **options):
+def write_model(folder, config=LLAMA_8B):
     os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1")
     Path(folder, "config.json").write_text(json.dumps(config))
-    return {name: Remote(folder, connector, options) for name, connector in CONNECTORS.items()}
 
 
 def measure(engines, parts):
@@ -282,7 +283,9 @@ def main():
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        engines = start(folder)
+        write_model(folder)
+        names = ("none", "offloading", "kvlift")
+        engines = {name: Remote(folder, connector_config(name, HOST_BYTES), {}) for name in names}
         try:
             report = measure(engines, args.only)
         finally:
