@@ -11,6 +11,7 @@ from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.metrics.reader import Gauge, get_metrics_snapshot
 
+from benchmarks.agent_plan import SentRequest
 from benchmarks.agent_workload import FIRST_TOKEN, conversations
 
 HIT_METRIC = "prompt_tokens_cached_by_source "
@@ -47,6 +48,8 @@ class AgentReplay:
         self._engine = engine
         self._hints = hints
         self._samples = Samples()
+        self._sent_requests = []
+        """Those of the warm-up too, in the order of their first tokens."""
         self._histories = {}
         """The context of each open conversation, by its name."""
         self._request_ids = map(str, count())
@@ -69,6 +72,7 @@ class AgentReplay:
             started_at = time.perf_counter()
             await asyncio.sleep(seconds)
             report = _summarise(self._samples, _read_counters() - counters_before, time.perf_counter() - started_at)
+            report["sent_requests"] = self._sent_requests.copy()
             for player in players:
                 player.cancel()
         return report
@@ -123,6 +127,7 @@ class AgentReplay:
                 # vLLM too counts a prompt at its first token.
                 samples.first_token_seconds.append(now - previous_at)
                 samples.prompt_tokens += len(prompt)
+                self._sent_requests.append(SentRequest(name, len(prompt), answer_tokens))
                 samples.resent_tokens += resent_tokens
                 samples.live_tokens.append(sum(map(len, self._histories.values())))
             samples.answer_tokens += len(tokens)

@@ -17,8 +17,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.agent_plan import planned_hit_ratios, write_trace
 from benchmarks.agent_workload import WorkloadShape, mean_live_tokens
 from benchmarks.engine_vllm import LLAMA_8B, PEERS, POOL_BYTES, peer_config
+from kvlift.cli.plan import BF16_PACKING_RATIO, FP8_PACKING_RATIO
 from kvlift.engines.vllm import transfer_config
 from kvlift.units import GIB, MIB, parse_size
 
@@ -101,6 +103,7 @@ def parse_arguments():
     add("--warm-up-seconds", type=float)
     add("--seconds", type=float, help="how long each run is measured")
     add("--json", type=Path, help="also write the results here, with kvlift's counters")
+    add("--trace", type=Path, help="write the last run's requests here, for `kvlift plan`")
     for field in fields(WorkloadShape):
         add(f"--{field.name.replace('_', '-')}", type=field.type)
     scale = parser.parse_args().scale
@@ -130,12 +133,24 @@ def shape_of(args):
     return WorkloadShape(*(getattr(args, field.name) for field in fields(WorkloadShape)))
 
 
-def pool_tokens(args):
+def token_bytes(args):
     model = MODELS[args.scale]
     head_size = model["hidden_size"] // model["num_attention_heads"]
     values_per_token = 2 * model["num_hidden_layers"] * model["num_key_value_heads"] * head_size
     bytes_per_value = 1 if args.fp8 else VALUE_BYTES[model["dtype"]]
-    return args.pool_size // (values_per_token * bytes_per_value)
+    return values_per_token * bytes_per_value
+
+
+def pool_tokens(args):
+    return args.pool_size // token_bytes(args)
+
+
+def host_tokens(args):
+    """By the packing ratios that `kvlift plan` assumes. Nothing is packed on a CPU."""
+    num_tokens = args.host_size // token_bytes(args)
+    if args.scale == "cpu":
+        return num_tokens
+    return int(num_tokens * (FP8_PACKING_RATIO if args.fp8 else BF16_PACKING_RATIO))
 
 
 def connector_config(args, run, folder):
@@ -194,6 +209,14 @@ def measure(args, run):
 
     with tempfile.TemporaryDirectory() as folder:
         report = asyncio.run(replay(start_engine(args, run, Path(folder))))
+    requests = report.pop("sent_requests")
+    if args.trace:
+        write_trace(args.trace, requests, token_bytes(args))
+    # A plan knows neither hints nor how RAM and a disk share the hits.
+    if run.contender == "kvlift" and not args.disk_size:
+        report["planned_hit_ratio_by_tier"] = planned_hit_ratios(
+            requests, report["requests"], pool_tokens(args), host_tokens(args), run.eviction
+        )
     return run._asdict() | report
 
 
@@ -216,13 +239,22 @@ def all_runs(args):
         yield from runs
 
 
+def describe_tiers(hit_ratios):
+    return ", ".join(f"{tier} {ratio:.1%}" for tier, ratio in hit_ratios.items())
+
+
 def describe(result, args):
     title = " ".join(filter(None, [result["contender"], result["eviction"], "+".join(result["hints"])]))
-    tiers = ", ".join(f"{tier} {ratio:.1%}" for tier, ratio in result["hit_ratio_by_tier"].items())
+    tiers = describe_tiers(result["hit_ratio_by_tier"])
+    plan = ""
+    planned = result.get("planned_hit_ratio_by_tier")
+    if planned:
+        plan = f"  the plan for these requests: {sum(planned.values()):.1%} ({describe_tiers(planned)})\n"
     return (
         f"{title}, seed {result['seed']}: {result['requests']} requests, "
         f"KV {result['live_tokens'] / pool_tokens(args):.1f} times the pool\n"
         f"  hits {result['hit_ratio']:.1%} of a possible {result['best_hit_ratio']:.1%} ({tiers})\n"
+        f"{plan}"
         f"  first token: median {result['first_token_median_ms']:.1f} ms, p90 {result['first_token_p90_ms']:.1f}; "
         f"between tokens: p99 {result['between_tokens_p99_ms']:.1f}\n"
         f"  tokens a second: {result['prompt_tokens_per_second']:.0f} of prompts, "

@@ -13,8 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
+from benchmarks.agent_plan import SentRequest, planned_hit_ratios, write_trace
 from kvlift.cli import app
 from kvlift.errors import UsageError
+from kvlift.tools.plan.gpu_pool import GpuPool
 from kvlift.tools.plan.model import read_model
 from kvlift.tools.plan.optimum import optimum
 from kvlift.tools.plan.replay import replay
@@ -85,6 +87,44 @@ def test_sizes_become_blocks_by_the_models_config(trace, tmp_path):
     assert (host["capacity_blocks"], disk["capacity_blocks"], disk["capacity_bytes"]) == (64, 256, 16 * GIB)
     assert disk["packed_hit_ratios"] == {"lru": planned(TRACE, 384, "lru")}
     assert report(trace, "--token-size", "1MB", "--block-tokens", 64, *flags)["rows"] == [host, disk]
+
+
+@given(TREES, st.integers(1, 4), st.integers(1, 4))
+def test_by_lru_ram_adds_to_the_gpus_pool_and_a_disk_copies_it(requests, gpu_blocks, capacity):
+    as_one = [*replay(requests, gpu_blocks + capacity, "lru")]
+    assert [*replay(requests, capacity, "lru", GpuPool(gpu_blocks))] == as_one
+    as_the_larger = [*replay(requests, max(gpu_blocks, capacity), "lru")]
+    assert [*replay(requests, capacity, "lru", GpuPool(gpu_blocks, is_exclusive=False))] == as_the_larger
+    assert sum(replay(requests, capacity, "learned", GpuPool(gpu_blocks))) <= sum(
+        optimum(requests, gpu_blocks + capacity)
+    )
+
+
+def test_the_gpus_pool_and_the_store_are_reported_together_and_each_alone(trace):
+    flags = "--token-size", "2KB", "--gpu-size", "80MB", "--host-size", "80MB", "--policy", "lru"
+    found = report(trace, *flags, "--disk-size", "200MB", "--packing-ratio", 1.5)
+    host, disk = found["rows"]
+    gpu_ratio = planned(TRACE, 80, "lru")
+    assert (found["gpu_blocks"], found["gpu_hit_ratio"]) == (80, gpu_ratio)
+    # An eighth of the pool is in RAM too, and the pool isn't packed.
+    assert host["hit_ratios"] == {"lru": planned(TRACE, 70 + 80, "lru")}
+    assert host["packed_hit_ratios"] == {"lru": planned(TRACE, 70 + 120, "lru")}
+    assert disk["hit_ratios"] == {"lru": planned(TRACE, 200, "lru")}
+    store_ratio = host["store_hit_ratios"]["lru"]
+    assert 0.05 < store_ratio == host["hit_ratios"]["lru"] - gpu_ratio
+    store_part, both = plan(trace, *flags).stdout.split("Both together")
+    assert f"serve {gpu_ratio:.1%}" in store_part
+    assert f"{store_ratio:.1%}" in store_part
+    assert f"{store_ratio + gpu_ratio:.1%}" in both
+
+
+def test_the_agent_benchmarks_plan_is_that_of_its_trace(trace):
+    requests = [SentRequest(name, 640 * turn, 1) for turn in range(1, 6) for name in "abcd"]
+    write_trace(trace, requests, token_bytes=16)
+    found = report(trace, "--gpu-blocks", 70, "--host-size", "60KB")
+    planned_ratios = planned_hit_ratios(requests, len(requests), 70 * 64, 60 * 64, "learned")
+    assert 0 < planned_ratios["pool"] == found["gpu_hit_ratio"]
+    assert 0 < planned_ratios["host"] == pytest.approx(found["rows"][0]["store_hit_ratios"]["learned"])
 
 
 def test_a_recorded_trace_knows_the_size_of_its_blocks(trace):
@@ -245,6 +285,9 @@ def test_fp8_that_a_file_beside_the_config_asks_for_counts_and_packs_as_fp8(trac
         (["--policy", "arc"], "learned, lru, optimum"),
         (["--host-size", "8GB"], "needs --model or --token-size"),
         (["--host-size", "8", "--token-size", "1KB"], "one block takes 512.00 KiB"),
+        (["--gpu-size", "8GB"], "--gpu-size needs --model or --token-size"),
+        (["--gpu-size", "lots"], "--gpu-size: "),
+        (["--gpu-size", "8GB", "--gpu-blocks", "5"], "not both"),
         (["--token-size", "0"], "--token-size: write a size"),
         (["--token-size", ""], "--token-size: write a size"),
         (["--model", "~nobody9/x"], "name a config.json"),

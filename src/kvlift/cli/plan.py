@@ -41,6 +41,12 @@ def plan(
     ] = None,
     host_size: Annotated[str | None, typer.Option(metavar="SIZE", help="A capacity of RAM, such as 64GB.")] = None,
     disk_size: Annotated[str | None, typer.Option(metavar="SIZE", help="A capacity of disk, such as 2TB.")] = None,
+    gpu_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="vLLM's own KV cache on all its GPUs, to plan for both together.")
+    ] = None,
+    gpu_blocks: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=MAX_CAPACITY, help="Or that cache in the trace's blocks.")
+    ] = None,
     model: Annotated[
         Path | None, typer.Option(metavar="CONFIG", help="A model's config.json or folder, for a token's size.")
     ] = None,
@@ -69,6 +75,8 @@ def plan(
         raise UsageError(f"--packing-ratio must be from 1 to 100, not {packing_ratio}")
     if model and token_size:
         raise UsageError("give --model or --token-size, not both")
+    if gpu_size is not None and gpu_blocks:
+        raise UsageError("give --gpu-size or --gpu-blocks, not both")
     if plot:
         plot = _expand_home(plot)
         _check_plot_path(plot)
@@ -77,11 +85,16 @@ def plan(
         size_by_flag["--host-size"] = _parse_size_flag("--host-size", host_size)
     if disk_size is not None:
         size_by_flag["--disk-size"] = _parse_size_flag("--disk-size", disk_size)
+    gpu_bytes = None
+    if gpu_size is not None:
+        gpu_bytes = _parse_size_flag("--gpu-size", gpu_size)
     token_bytes, usual_packing_ratio = _token_bytes_and_packing(model, token_size)
     packing_ratio = packing_ratio or usual_packing_ratio
 
     trace = _read_trace(_expand_home(path))
     block_bytes = _block_bytes(trace, token_bytes, block_tokens)
+    if gpu_bytes:
+        gpu_blocks = _blocks_in("--gpu-size", gpu_bytes, block_bytes)
     requested_rows = _requested_rows(capacity_blocks or [], size_by_flag, block_bytes)
     rows = requested_rows or default_capacities(trace, block_bytes)
     is_one_capacity = len(requested_rows) == 1
@@ -91,14 +104,17 @@ def plan(
     # Packing fits more blocks into a size, but doesn't change a capacity that is given in blocks.
     is_only_blocks = bool(capacity_blocks) and not size_by_flag
     with _progress("Replaying") as advance:
-        measure(trace, rows, policies, None if is_only_blocks else packing_ratio, advance)
+        gpu_hit_ratio = measure(
+            trace, rows, policies, None if is_only_blocks else packing_ratio, gpu_blocks or 0, advance
+        )
 
     if plot:
         _draw(rows, trace, one_line(path.name), plot)
     if as_json:
-        print(json.dumps(_report(trace, block_bytes, main_policy, rows, is_one_capacity)))
+        report = _report(trace, block_bytes, main_policy, rows, is_one_capacity)
+        print(json.dumps(report | {"gpu_blocks": gpu_blocks, "gpu_hit_ratio": gpu_hit_ratio}))
     else:
-        _print_table(trace, rows, packing_ratio)
+        _print_results(trace, rows, packing_ratio, gpu_blocks, gpu_hit_ratio)
 
 
 def _expand_home(path: Path) -> Path:
@@ -191,12 +207,16 @@ def _requested_rows(
         else:
             rows.append(CapacityResult(num_blocks, None))
     for flag, size in size_by_flag.items():
-        if not block_bytes:
-            raise UsageError(f"{flag} needs --model or --token-size, since the trace doesn't say how large a block is")
-        if size < block_bytes:
-            raise UsageError(f"{flag} is {format_size(size)}, but one block takes {format_size(block_bytes)}")
-        rows.append(CapacityResult(size // block_bytes, size))
+        rows.append(CapacityResult(_blocks_in(flag, size, block_bytes), size, is_disk=flag == "--disk-size"))
     return sorted(rows, key=lambda row: row.capacity_blocks)
+
+
+def _blocks_in(flag: str, size: int, block_bytes: int | None) -> int:
+    if not block_bytes:
+        raise UsageError(f"{flag} needs --model or --token-size, since the trace doesn't say how large a block is")
+    if size < block_bytes:
+        raise UsageError(f"{flag} is {format_size(size)}, but one block takes {format_size(block_bytes)}")
+    return size // block_bytes
 
 
 def _check_plot_path(path: Path) -> None:
@@ -255,9 +275,19 @@ def _report(
     }
 
 
-def _print_table(trace: Trace, rows: Sequence[CapacityResult], packing_ratio: float) -> None:
+def _print_results(
+    trace: Trace, rows: Sequence[CapacityResult], packing_ratio: float, gpu_blocks: int | None, gpu_hit_ratio: float
+) -> None:
     print(f"{len(trace.requests):,} requests name {trace.blocks:,} blocks, of which {trace.unique_blocks:,} differ.")
     print(f"With room for them all, {trace.ceiling:.1%} would hit.")
+    if gpu_blocks:
+        print(f"The GPU's {gpu_blocks:,} blocks serve {gpu_hit_ratio:.1%}. The store serves, besides:")
+        _print_table(rows, packing_ratio, is_store_only=True)
+        print("Both together:")
+    _print_table(rows, packing_ratio)
+
+
+def _print_table(rows: Sequence[CapacityResult], packing_ratio: float, is_store_only: bool = False) -> None:
     table = Table(box=None)
     first_row = rows[0]
     headings = ["blocks"]
@@ -266,6 +296,7 @@ def _print_table(trace: Trace, rows: Sequence[CapacityResult], packing_ratio: fl
     headings.extend(first_row.hit_ratios)
     if first_row.packed_hit_ratios:
         headings.extend(f"{policy}\npacked" for policy in first_row.packed_hit_ratios)
+    if first_row.packed_hit_ratios and not is_store_only:
         table.caption = f"Packed, {packing_ratio:g} times as many blocks fit."
     for heading in headings:
         table.add_column(heading, justify="right", overflow="fold")
@@ -273,7 +304,10 @@ def _print_table(trace: Trace, rows: Sequence[CapacityResult], packing_ratio: fl
         cells = [f"{row.capacity_blocks:,}"]
         if row.capacity_bytes:
             cells.append(format_size(row.capacity_bytes))
-        for ratio in (*row.hit_ratios.values(), *row.packed_hit_ratios.values()):
+        ratios = [*row.hit_ratios.values(), *row.packed_hit_ratios.values()]
+        if is_store_only:
+            ratios = [*row.store_hit_ratios.values(), *row.packed_store_hit_ratios.values()]
+        for ratio in ratios:
             cells.append(f"{ratio:.1%}")
         table.add_row(*cells)
     Console().print(table)

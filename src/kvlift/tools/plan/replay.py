@@ -5,27 +5,55 @@ from itertools import filterfalse, islice, takewhile
 
 from kvlift.config import Eviction
 from kvlift.eviction import POLICIES, EvictionOrder
+from kvlift.tools.plan.gpu_pool import NO_GPU, GpuPool, LRUCache
 
 
-def replay(requests: Iterable[Sequence[bytes]], capacity: int, eviction: Eviction) -> Iterator[int]:
-    """Yield each request's hit, in blocks. Like a store, it saves as much of each as fits, and evicts others for it."""
+def replay(
+    requests: Iterable[Sequence[bytes]], capacity: int, eviction: Eviction, gpu: GpuPool = NO_GPU
+) -> Iterator[int]:
+    """Yield each request's hit in blocks, in the GPU's pool and the store together.
+
+    Like a store, it saves as much of each request as fits, and evicts others for it.
+    """
     policy = POLICIES[eviction]()
     order = EvictionOrder[bytes]()
     stored: set[bytes] = set()
+    on_gpu = LRUCache(gpu.num_blocks)
+    droppable = LRUCache(gpu.droppable_blocks)
+    # These stored blocks keep their place in the order but take no room, since the GPU will save them again.
+    dropped: set[bytes] = set()
     for prefix in requests:
-        hit = list(takewhile(stored.__contains__, prefix))
-        yield len(hit)
+        gpu_hit = on_gpu.hit(prefix)
+        store_hit = list(takewhile(stored.__contains__, prefix[gpu_hit:]))
+        yield gpu_hit + len(store_hit)
 
+        on_gpu.use(prefix)
+        dropped.difference_update(droppable.use(prefix))
+        dropped_head = prefix[: gpu.droppable_blocks]
+        dropped.update(dropped_head)
         # A store leases the chunks that it has of a prefix, so that saving the rest can't evict them.
         leased = stored.intersection(prefix)
+        leased.update(dropped_head)
         missing = filterfalse(leased.__contains__, prefix)
-        admitted = list(islice(missing, capacity - len(leased)))
-        num_excess = len(stored) + len(admitted) - capacity
+        stored.update(dropped_head, islice(missing, capacity + len(dropped_head) - len(leased)))
+        num_excess = len(stored) - len(dropped) - capacity
         if num_excess > 0:
-            evictable = filterfalse(leased.__contains__, order.victims())
-            for key in list(islice(evictable, num_excess)):
+            victims = _victims(filterfalse(leased.__contains__, order.victims()), num_excess, dropped)
+            for key in victims:
                 order.forget(key)
-                stored.remove(key)
-        stored.update(admitted)
+            stored.difference_update(victims)
+            dropped.difference_update(victims)
         order.touch(list(filter(stored.__contains__, prefix)))
         order.apply_ttls(prefix, policy.assign_ttls(prefix, capacity))
+
+
+def _victims(candidates: Iterator[bytes], num_blocks: int, dropped: set[bytes]) -> list[bytes]:
+    """The leading candidates that free so many blocks. Those that are `dropped` free none, but go in their turn."""
+    victims = []
+    for key in candidates:
+        victims.append(key)
+        if key not in dropped:
+            num_blocks -= 1
+        if not num_blocks:
+            break
+    return victims

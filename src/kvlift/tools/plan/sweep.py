@@ -2,18 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 from kvlift.eviction import POLICIES
+from kvlift.tools.plan.gpu_pool import GpuPool, gpu_hits
 from kvlift.tools.plan.optimum import optimum
 from kvlift.tools.plan.replay import replay
 from kvlift.tools.plan.trace import Trace
 
-Replay = Callable[[Sequence[Sequence[bytes]], int], Iterator[int]]
-"""Takes the requests and a capacity, and yields each request's hit. Both are in blocks."""
-
-REPLAYS: dict[str, Replay] = {name: partial(replay, eviction=name) for name in POLICIES}
-REPLAYS["optimum"] = optimum
+REPLAYS = (*POLICIES, "optimum")
 
 MAX_SWEEP_POINTS = 7
 REQUESTS_PER_PROGRESS_CALL = 256
@@ -26,9 +22,13 @@ class CapacityResult:
     capacity_blocks: int
     """Without packing."""
     capacity_bytes: int | None
+    is_disk: bool = False
     hit_ratios: dict[str, float] = field(default_factory=dict)
-    """By policy."""
+    """By policy. They include the hits in the GPU's pool, if there is one."""
     packed_hit_ratios: dict[str, float] = field(default_factory=dict)
+    store_hit_ratios: dict[str, float] = field(default_factory=dict)
+    """The part of `hit_ratios` that the store serves."""
+    packed_store_hit_ratios: dict[str, float] = field(default_factory=dict)
 
 
 def default_capacities(trace: Trace, block_bytes: int | None) -> list[CapacityResult]:
@@ -53,24 +53,40 @@ def measure(
     rows: Sequence[CapacityResult],
     policies: Sequence[str],
     packing_ratio: float | None,
+    gpu_blocks: int,
     on_progress: Callable[[float], object],
-) -> None:
-    """Fill in the rows' hit ratios, and their packed ones if there is a `packing_ratio`.
+) -> float:
+    """Fill in the rows' hit ratios, and their packed ones if there is a `packing_ratio`. Return the GPU's own.
 
     `on_progress` is called with the fraction of the work that is done.
     """
-    # Each case is the dict to fill in, and the capacity to replay at.
-    cases = [(row.hit_ratios, row.capacity_blocks) for row in rows]
-    if packing_ratio:
-        cases += [(row.packed_hit_ratios, int(row.capacity_blocks * packing_ratio)) for row in rows]
+    gpu_hit_ratio = sum(gpu_hits(trace.requests, gpu_blocks)) / trace.blocks
+    # Each case has the two dicts to fill in, the capacity to replay at, and the pool beside it.
+    cases = []
+    for row in rows:
+        gpu = GpuPool(gpu_blocks, is_exclusive=not row.is_disk)
+        cases.append((row.hit_ratios, row.store_hit_ratios, row.capacity_blocks, gpu))
+        if packing_ratio:
+            packed_blocks = int(row.capacity_blocks * packing_ratio)
+            cases.append((row.packed_hit_ratios, row.packed_store_hit_ratios, packed_blocks, gpu))
     num_to_replay = len(cases) * len(policies) * len(trace.requests)
     num_replayed = 0
-    for hit_ratios, capacity in cases:
+    for hit_ratios, store_hit_ratios, capacity, gpu in cases:
         for policy in policies:
             total_hit_blocks = 0
-            for hit_blocks in REPLAYS[policy](trace.requests, capacity):
+            for hit_blocks in _hits(trace, policy, capacity, gpu):
                 total_hit_blocks += hit_blocks
                 num_replayed += 1
                 if num_replayed % REQUESTS_PER_PROGRESS_CALL == 0:
                     on_progress(num_replayed / num_to_replay)
             hit_ratios[policy] = total_hit_blocks / trace.blocks
+            store_hit_ratios[policy] = hit_ratios[policy] - gpu_hit_ratio
+    return gpu_hit_ratio
+
+
+def _hits(trace: Trace, policy: str, capacity: int, gpu: GpuPool) -> Iterator[int]:
+    for eviction in POLICIES:
+        if eviction == policy:
+            return replay(trace.requests, capacity, eviction, gpu)
+    # This bound takes the pool and the store as one cache.
+    return optimum(trace.requests, capacity + gpu.num_blocks)
