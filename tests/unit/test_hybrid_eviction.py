@@ -42,6 +42,11 @@ def test_so_they_do_in_a_large_store_of_several_ranks_that_samples_its_keys(monk
     assert gain_over_lru(trace, "window", 4000, num_ranks=2) > 0.03
 
 
+def test_a_store_that_samples_its_keys_keeps_the_states_between_its_samples(monkeypatch):
+    monkeypatch.setattr(learned, "MAX_HISTORY_KEYS", 4000)
+    assert gain_over_lru(prompts("chat", seconds=300), "state", 3000) > -0.005
+
+
 def test_a_model_with_recurrent_state_keeps_its_popular_documents():
     assert gain_over_lru(prompts("rag", seconds=300, documents=150, max_per_prompt=1), "state", 500) > 0.02
 

@@ -80,8 +80,9 @@ class WindowPolicy:
         self._stored_keys = stored_keys
         self._num_uses = 0.0
         self._full_keys = 0.0
+        self._all_hit_keys = 0.0
         self._hit_keys: defaultdict[int, float] = defaultdict(float)
-        """By class: the length of the hits that would have ended at such a place, with room for everything."""
+        """By class: the length of the hits that may have ended at such a place, with room for everything."""
         self._window_keys: defaultdict[int, float] = defaultdict(float)
         """By class: the keys that were stored for hits that end there."""
 
@@ -125,13 +126,14 @@ class WindowPolicy:
         self._num_uses += 1
         self._full_keys += len(prefix.full_keys)
         if overlap.keys_left_behind is not None:
-            distance = ceil_div(overlap.keys_left_behind + overlap.error, prefix.keys_per_chunk)
-            place_class = SAME_END if overlap.has_same_end else distance.bit_length()
-            self._hit_keys[place_class] += overlap.num_keys
+            self._all_hit_keys += overlap.num_keys
+            for place_class in _classes_of_hit(overlap, overlap.keys_left_behind, prefix.keys_per_chunk):
+                self._hit_keys[place_class] += overlap.num_keys
         if self._num_uses < 2 * HALF_LIFE_USES:
             return
         self._num_uses /= 2
         self._full_keys /= 2
+        self._all_hit_keys /= 2
         for counts in (self._hit_keys, self._window_keys):
             for place_class in counts:
                 counts[place_class] /= 2
@@ -147,7 +149,7 @@ class WindowPolicy:
 
     def _halvings(self, place_class: int) -> int:
         prior_keys = PRIOR_HITS * self._full_keys / self._num_uses
-        mean_hit_density = sum(self._hit_keys.values()) / (self._full_keys + sum(self._window_keys.values()))
+        mean_hit_density = self._all_hit_keys / (self._full_keys + sum(self._window_keys.values()))
         expected_hit_keys = mean_hit_density * self._window_keys[place_class]
         shortfall = (expected_hit_keys + prior_keys) / (self._hit_keys[place_class] + prior_keys)
         return max(0, min(int(log2(shortfall)), MAX_HALVINGS))
@@ -162,6 +164,18 @@ def _places(num_chunks: int, overlap: Overlap, keys_per_chunk: int) -> Iterator[
         yield place_class, range(shortest, num_chunks - least_distance + 1)
     if overlap.num_keys:
         yield SAME_END, _chunk_ends(overlap.num_keys, overlap.error, keys_per_chunk)
+
+
+def _classes_of_hit(overlap: Overlap, keys_left_behind: int, keys_per_chunk: int) -> list[int]:
+    """The class of the place where a hit has ended. Where keys are sampled, all those that it may be."""
+    if overlap.has_same_end and not overlap.error:
+        return [SAME_END]
+    least_distance = max(0, keys_left_behind - overlap.error) // keys_per_chunk
+    greatest_distance = ceil_div(keys_left_behind + overlap.error, keys_per_chunk)
+    place_classes = list(range(least_distance.bit_length(), greatest_distance.bit_length() + 1))
+    if overlap.has_same_end:
+        place_classes.append(SAME_END)
+    return place_classes
 
 
 def _chunk_ends(num_keys: int, error: int, keys_per_chunk: int) -> range:
