@@ -33,6 +33,7 @@ as in `--host-size` and `--no-pin-memory`.
   `failure`.
 - `bench --all-gpus` lists each GPU under `gpus`.
 - `plan` prints `rows`, each with `hit_ratios` and `packed_hit_ratios` by policy, and for one capacity `hit_ratio`.
+  Those include `gpu_hit_ratio`, and a row's `store_hit_ratios` and `packed_store_hit_ratios` leave it out.
 """
 
 

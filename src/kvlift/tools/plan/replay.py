@@ -44,7 +44,7 @@ def replay(
             stored.difference_update(victims)
             dropped.difference_update(victims)
         order.touch(list(filter(stored.__contains__, prefix)))
-        order.apply_ttls(prefix, policy.assign_ttls(prefix, capacity))
+        order.apply_ttls(prefix, policy.assign_ttls(prefix, capacity + len(dropped)))
 
 
 def _victims(candidates: Iterator[bytes], num_blocks: int, dropped: set[bytes]) -> list[bytes]:
