@@ -74,6 +74,13 @@ def test_a_window_is_told_from_full_attention_even_when_it_covers_the_prefix():
     assert spaces.split(prefix_of(range(8)).keys(8)) is None
 
 
+def test_a_prefix_whose_windows_would_have_too_many_keys_is_not_split():
+    windows = [space.to_bytes(16) + (999).to_bytes(16) for space in range(300)]
+    full_keys = prefix_of(range(1000), [FULL]).keys(1000)
+    assert WindowSpaces().split(full_keys + windows[:200])
+    assert WindowSpaces().split(full_keys + windows) is None
+
+
 @pytest.mark.parametrize("use_ttls", [True, False])
 def test_a_halved_ttl_runs_out_sooner_but_replaces_no_other(use_ttls):
     order = EvictionOrder()

@@ -12,7 +12,7 @@ from math import log2
 from typing import NamedTuple
 
 from kvlift.core.groups import ceil_div
-from kvlift.core.keys import SPACE_BYTES
+from kvlift.core.keys import MAX_KEYS, SPACE_BYTES
 from kvlift.eviction.order import MAX_HALVINGS, PrefixTTLs
 from kvlift.eviction.reuse_classes import Overlap, num_keys_in_last_chunk
 from kvlift.eviction.reuse_tracker import round_up_to_bucket
@@ -70,6 +70,9 @@ class WindowSpaces:
         if not lookbacks or not full_spaces:
             return None
         full_keys = list(compress(prefix, map(full_spaces.__contains__, space_of_each_key)))
+        # The windows' keys will be made for every chunk, so they need the bound that named keys have.
+        if len(lookbacks) * (len(full_keys) // len(full_spaces)) > MAX_KEYS:
+            return None
         return HybridPrefix(full_keys, len(full_spaces), lookbacks)
 
 
