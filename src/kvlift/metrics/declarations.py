@@ -83,6 +83,7 @@ METRICS: Mapping[str, Metric] = {
     "object_errors": Metric("counter", "Calls to it that failed or missed their deadline."),
     "prefetching_bytes": Metric("gauge", "Chunks on their way from a lower tier to host memory."),
     "open_requests": Metric("gauge", "Requests that have not finished, or whose transfers have not."),
+    "exclusive_caching": Metric("gauge", "1 while host memory drops what the engine's own KV cache holds."),
     "held_blocks": Metric("gauge", "Device blocks kept from reuse for a transfer."),
 }
 

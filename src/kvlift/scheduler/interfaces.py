@@ -14,7 +14,7 @@ class BlockPool(Protocol):
         """End one hold on each of these blocks."""
 
 
-class PrefixCache(Protocol):
+class FreeBlocks(Protocol):
     """The free blocks of the engine's pool, whose KV stays until they are allocated again."""
 
     margin_blocks: int

@@ -9,7 +9,7 @@ failed, and one of a running request that it was preempted. The scheduler needs 
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import inf
 from typing import Literal
 
@@ -22,11 +22,12 @@ from kvlift.core.keys import MAX_KEYS
 from kvlift.metrics import MetricsRecorder
 from kvlift.metrics.requests import RequestCounter
 from kvlift.scheduler.block_tables import chunks_to_load
-from kvlift.scheduler.interfaces import BlockPool, EngineRequest
+from kvlift.scheduler.interfaces import BlockPool, EngineRequest, FreeBlocks
 from kvlift.scheduler.job_tracker import JobTracker, RequestChunks
 from kvlift.scheduler.lookups import LookupManager
 from kvlift.scheduler.request import RequestPhase, RequestState, StateBlock
 from kvlift.scheduler.save_policy import SavePolicy
+from kvlift.scheduler.second_saves import SecondSaves
 
 MAX_FAILED_LOADS = 2
 """After one failed load, a second takes what is left of the hit."""
@@ -50,11 +51,15 @@ class OffloadScheduler:
         block_pool: BlockPool,
         *,
         has_prefix_cache: bool = True,
+        prefix_cache: FreeBlocks | None = None,
         role: Role = "both",
         log_requests: bool = False,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`shards` are those of all ranks, each once. A shard's `group_id` is its index in `groups`."""
+        """`shards` are those of all ranks, each once. A shard's `group_id` is its index in `groups`.
+
+        Given the engine's `prefix_cache`, the store need not keep what that holds.
+        """
         self.metrics = MetricsRecorder()
         self._groups = groups
         self._shards = sorted(shards, key=lambda shard: shard.group_id)
@@ -67,6 +72,10 @@ class OffloadScheduler:
         self._lookups = LookupManager(client, self.metrics, clock, awaits_prefill=role == "consumer")
         self._jobs = JobTracker(num_ranks, block_pool, clock)
         self._save_policy = SavePolicy(groups, self._jobs, self._max_chunks)
+        self._second_saves: SecondSaves | None = None
+        # Windows and states leave the engine's cache at other times than the rest. Consumers need a producer's KV.
+        if prefix_cache and role == "both" and [group.lookback_tokens for group in groups] == [None]:
+            self._second_saves = SecondSaves(self._shards, prefix_cache, self._jobs, client, self._may_save)
         self._requests: dict[str, RequestState] = {}
         self._finished: set[RequestState] = set()
         """Requests that the engine is done with, but that still have jobs."""
@@ -96,24 +105,15 @@ class OffloadScheduler:
         if request.phase is not RequestPhase.WAITING:
             self._start_over(request)
         request.num_local_tokens = num_local_tokens
-        start_chunk = num_local_tokens // self._chunk_tokens
-        max_chunks = self._max_hit_chunks(max_hit_tokens)
-        may_load = request.engine_request.may_load and request.num_failed_loads < MAX_FAILED_LOADS
-        if not may_load or start_chunk >= max_chunks:
-            request.miss_reason = "load_failed" if request.num_failed_loads else "skipped"
-            return 0
-        match = self._lookups.match(request, start_chunk, max_chunks)
-        if match is None:
+        if not self._second_saves:
+            return self._find_hit(request, max_hit_tokens)
+        # Requests that went past one that waits would use up the blocks that it waits for.
+        if self._second_saves.has_waiting_request:
             return None
-        request.match = match
-        request.miss_reason = "load_failed" if request.num_failed_loads else match.miss_reason
-        if match.num_chunks <= start_chunk:
-            return 0
-        (first_digest,) = request.prefix.digests(start_chunk + 1, start_chunk)
-        if self._has_prefix_cache and self._jobs.is_loading(start_chunk, first_digest):
-            # The same chunk is on its way for another request, and will be in the engine's cache in a moment.
+        num_tokens = self._find_hit(request, max_hit_tokens)
+        if num_tokens is None or not self._second_saves.make_way(request, max_hit_tokens):
             return None
-        return match.num_tokens - num_local_tokens
+        return num_tokens
 
     def is_loading(self, request_id: str) -> bool:
         """Whether the request's load was scheduled, and it has neither run nor been looked up since."""
@@ -135,6 +135,8 @@ class OffloadScheduler:
         else:
             # A reset has come between the lookup and now, so the load will find nothing.
             request.loaded_by_tier = {"host": num_tokens}
+        if self._second_saves:
+            self._second_saves.on_load(request)
         parts: list[RequestChunks] = []
         for group_id, (spec, block_table) in enumerate(zip(self._groups, block_tables, strict=True)):
             to_load = chunks_to_load(spec, block_table, start_token, end_token)
@@ -150,6 +152,8 @@ class OffloadScheduler:
 
     def take_jobs(self, step_is_empty: bool) -> StepJobs:
         """The jobs that start with a step. They run beside it, so take them before the step's calls of `on_step`."""
+        if self._second_saves:
+            self._second_saves.on_step()
         return self._jobs.take_jobs(step_is_empty)
 
     def on_step(
@@ -165,7 +169,8 @@ class OffloadScheduler:
         Return the `final_tokens` below which further calls can be spared, until there are states or another lookup.
         """
         request = self._requests[request_id]
-        if request.phase is not RequestPhase.RUNNING:
+        is_first_step = request.phase is not RequestPhase.RUNNING
+        if is_first_step:
             self._count_hit(request, start_token)
             request.phase = RequestPhase.RUNNING
             request.num_failed_loads = 0
@@ -178,6 +183,8 @@ class OffloadScheduler:
             if is_prefill and request.saved_chunks >= TOUCH_GROWTH * request.touched_chunks:
                 # Otherwise a prompt that takes many steps would lose its head to make room for its tail.
                 self._touch(request, finished=False)
+        if is_first_step and self._second_saves and self._second_saves.is_on:
+            self._second_saves.on_start(request, start_token, get_block_tables()[0])
         return (request.saved_chunks + 1) * self._chunk_tokens
 
     def finish_request(
@@ -201,6 +208,8 @@ class OffloadScheduler:
                     self._jobs.add_save(part)
         if self._role == "producer":
             self._jobs.hurry_saves()
+        if self._second_saves:
+            self._second_saves.on_finish(request)
         self._finished.add(request)
         self._close_if_done(request)
 
@@ -218,8 +227,21 @@ class OffloadScheduler:
                 is_saved = request.is_saved(group.group_id)
                 for chunk in chunks:
                     is_saved[chunk] = False
-        for part in job.parts:
-            self._close_if_done(part.request)
+        if self._second_saves:
+            self._second_saves.on_job_end(job)
+        for request in job.requests:
+            self._close_if_done(request)
+
+    def on_store_gauges(self, gauges: Mapping[str, int]) -> None:
+        self.metrics.record_store_report(gauges)
+        if self._second_saves:
+            self._second_saves.is_on = bool(gauges.get("wants_device_chunks"))
+            self.metrics.record("exclusive_caching", int(self._second_saves.is_on))
+
+    def on_prefix_cache_reset(self) -> None:
+        """The engine has emptied its own cache."""
+        if self._second_saves:
+            self._second_saves.forget_all()
 
     def hurry_saves(self) -> bool:
         """The engine is short of blocks. Return whether those that jobs hold will be back soon."""
@@ -229,6 +251,7 @@ class OffloadScheduler:
     def reset(self, epoch: str) -> None:
         """Forget all that is stored, by changing every key. Copies under way keep their blocks until they end."""
         self._epoch = epoch
+        self.on_prefix_cache_reset()
         self.metrics.record("dropped_chunks", self._jobs.reset(), "reset")
         for request in [*self._requests.values(), *self._finished]:
             request.is_outdated = request.phase is not RequestPhase.WAITING
@@ -238,6 +261,27 @@ class OffloadScheduler:
     def record_gauges(self) -> None:
         self.metrics.record("open_requests", len(self._requests) + len(self._finished))
         self.metrics.record("held_blocks", self._jobs.num_held_blocks)
+
+    def _find_hit(self, request: RequestState, max_hit_tokens: int) -> int | None:
+        num_local_tokens = request.num_local_tokens
+        start_chunk = num_local_tokens // self._chunk_tokens
+        max_chunks = self._max_hit_chunks(max_hit_tokens)
+        may_load = request.engine_request.may_load and request.num_failed_loads < MAX_FAILED_LOADS
+        if not may_load or start_chunk >= max_chunks:
+            request.miss_reason = "load_failed" if request.num_failed_loads else "skipped"
+            return 0
+        match = self._lookups.match(request, start_chunk, max_chunks)
+        if match is None:
+            return None
+        request.match = match
+        request.miss_reason = "load_failed" if request.num_failed_loads else match.miss_reason
+        if match.num_chunks <= start_chunk:
+            return 0
+        (first_digest,) = request.prefix.digests(start_chunk + 1, start_chunk)
+        if self._has_prefix_cache and self._jobs.is_loading(start_chunk, first_digest):
+            # The same chunk is on its way for another request, and will be in the engine's cache in a moment.
+            return None
+        return match.num_tokens - num_local_tokens
 
     def _max_hit_chunks(self, max_hit_tokens: int) -> int:
         return min(max_hit_tokens // self._chunk_tokens, self._max_chunks)
@@ -252,6 +296,9 @@ class OffloadScheduler:
         request.loaded_by_tier = {}
         request.is_outdated = False
 
+    def _may_save(self) -> bool:
+        return not self._reason_not_to_save()
+
     def _reason_not_to_save(self) -> str | None:
         """A label of the metric `dropped_chunks`, or None if saves are welcome."""
         if not self._client.is_up:
@@ -265,6 +312,8 @@ class OffloadScheduler:
     ) -> list[RequestChunks]:
         # Even a late answer tells what need not be saved.
         self._lookups.poll(request)
+        if self._second_saves:
+            self._second_saves.check_dropped_chunks(request)
         return self._save_policy.take_new_chunks(request, hit_lengths, block_tables, states)
 
     def _touch(self, request: RequestState, finished: bool) -> None:

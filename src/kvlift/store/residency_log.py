@@ -125,7 +125,8 @@ class ResidencyLog:
         for space in group:
             shard_key = space + key[SPACE_BYTES:]
             shard_residency = 0
-            if shard_key in self._index.keys:
+            # A chunk that was left to the engine's own cache returns to RAM before that cache evicts it.
+            if shard_key in self._index.keys or shard_key in self._index.on_device.dropped:
                 shard_residency |= RESTORABLE | IN_RAM
             if self._is_in_shared_tier(shard_key) or any(shard_key in tier.keys for tier in self._local_tiers):
                 shard_residency |= RESTORABLE | BELOW_RAM

@@ -47,8 +47,8 @@ class HeldBlocks:
             self._pool.touch(blocks)
 
 
-class CachedBlocks:
-    """Implements `PrefixCache` on vLLM's pool."""
+class FreeBlockQueue:
+    """Implements `FreeBlocks` on vLLM's pool."""
 
     def __init__(self, block_pool: Any, blocks_per_step: int) -> None:
         self.margin_blocks = min(MARGIN_STEPS * blocks_per_step, int(MAX_MARGIN_SHARE * block_pool.num_gpu_blocks))

@@ -9,12 +9,12 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 from kvlift.config import Settings
-from kvlift.core.groups import GroupShard, KVGroupSpec
+from kvlift.core.groups import GroupShard, KVGroupSpec, ceil_div
 from kvlift.core.namespaces import EngineIdentity, digest, private_epoch
 from kvlift.engines.naming.listing import FileListing
 from kvlift.engines.vllm import patches
 from kvlift.engines.vllm.adapters import AdapterTracker
-from kvlift.engines.vllm.block_pool import HeldBlocks
+from kvlift.engines.vllm.block_pool import FreeBlockQueue, HeldBlocks
 from kvlift.engines.vllm.block_tables import BlockTableReader
 from kvlift.engines.vllm.config_fields import changed_lora_fields
 from kvlift.engines.vllm.engine_config import engine_started_ns, run_name
@@ -76,6 +76,11 @@ class ConnectorScheduler:
         self._held_blocks = HeldBlocks(kv_cache_manager.block_pool)
         patches.wrap_prefix_cache_reset(kv_cache_manager, self._held_blocks, self._note_prefix_cache_reset)
         self._client = self._hosts.connect()
+        blocks_per_step = ceil_div(vllm_config.scheduler_config.max_num_batched_tokens, shards[0].spec.block_size)
+        prefix_cache = None
+        # Groups that kvlift doesn't restore take blocks too, and a hit needs them.
+        if has_prefix_cache and len(kv_cache_manager.kv_cache_config.kv_cache_groups) == 1:
+            prefix_cache = FreeBlockQueue(kv_cache_manager.block_pool, blocks_per_step)
         self.offload = OffloadScheduler(
             [*groups.values()],
             shards,
@@ -83,6 +88,7 @@ class ConnectorScheduler:
             self._client,
             self._held_blocks,
             has_prefix_cache=has_prefix_cache,
+            prefix_cache=prefix_cache,
             role=vllm_config.kv_transfer_config.kv_role.removeprefix("kv_"),
             log_requests=settings.log_requests,
         )
@@ -227,7 +233,7 @@ class ConnectorScheduler:
 
     def take_readings(self) -> MetricValues:
         for gauges in self._client.take_gauges():
-            self.offload.metrics.record_store_report(gauges)
+            self.offload.on_store_gauges(gauges)
         self.offload.record_gauges()
         return self.offload.metrics.take()
 
@@ -286,6 +292,7 @@ class ConnectorScheduler:
 
     def _note_prefix_cache_reset(self) -> None:
         self.weights.note_prefix_cache_reset()
+        self.offload.on_prefix_cache_reset()
         if self.events:
             self.events.announcer.on_router_reset()
         adapters_in_use = [tracked.keys.adapter for tracked in self._requests.values() if tracked.keys.adapter]

@@ -99,6 +99,7 @@ class HintManager:
             return
         keys = self._unretained(self._end_retention(name, hint, started_at))
         index = self._tiering.index
+        index.forget_dropped(keys)
         index.order.demote([key for key in keys if key in index.keys])
         for tier in self._tiering.local_tiers:
             # The end of a write counts as a use.
@@ -145,7 +146,12 @@ class HintManager:
         return 0
 
     def _is_on_this_host(self, key: bytes) -> bool:
-        return key in self._tiering.index.keys or any(key in tier.keys for tier in self._tiering.local_tiers)
+        index = self._tiering.index
+        if key in index.keys or key in index.on_device.dropped:
+            return True
+        return any(key in tier.keys for tier in self._tiering.local_tiers)
 
     def _count_chunks(self) -> int:
-        return len(self._tiering.index.keys) + sum(len(tier.keys) for tier in self._tiering.local_tiers)
+        index = self._tiering.index
+        num_on_disk = sum(len(tier.keys) for tier in self._tiering.local_tiers)
+        return len(index.keys) + len(index.on_device.dropped) + num_on_disk
