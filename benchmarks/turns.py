@@ -10,6 +10,7 @@ import argparse
 import json
 import statistics
 import tempfile
+import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -52,6 +53,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engines", nargs="+", default=ENGINES, metavar="CONNECTOR[:fp8]")
     parser.add_argument("--repeats", type=int, default=5)
+    # For a minute after several engines have started, a GPU has been seen to be three times as slow.
+    parser.add_argument("--warm-up-seconds", type=float, default=60)
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
@@ -59,6 +62,9 @@ def main():
         engines = {name: stack.enter_context(closing(start(folder, name))) for name in args.engines}
         report = {"exact": {name: engine("hit_is_exact") for name, engine in engines.items()}}
         print("A host hit equals a GPU hit:", report["exact"], flush=True)
+        warm_at = time.monotonic() + args.warm_up_seconds
+        while time.monotonic() < warm_at:
+            measure(engines, TURNS[0], repeats=1)
         for turn in [*TURNS, LONGEST_TURN]:
             title = f"{turn[0]} + {turn[1]}"
             report[title] = measure(engines, turn, args.repeats)

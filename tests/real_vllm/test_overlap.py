@@ -68,7 +68,8 @@ def test_a_busy_engine_under_shared_blocks_aborts_and_preemption(models):
     engine = start(
         models["llama"], dtype="auto" if ON_GPU else "float32", num_gpu_blocks_override=14, max_model_len=512
     )
-    prefix, params = tokens(4 * C), sampling(10)
+    # Under a GPU's async scheduling, the pool has to be short for longer before vLLM preempts.
+    prefix, params = tokens(4 * C), sampling(40 if ON_GPU else 10)
     prompts = {name: prefix + tokens(C - 4, name) for name in ("first", "sharing")}
     prompts |= {name: tokens(5 * C - 4, name) for name in ("aborted", "other")}
     references = {name: gpu_hit(engine, prompt, params) for name, prompt in prompts.items()}

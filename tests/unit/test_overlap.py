@@ -84,3 +84,10 @@ def test_a_request_joins_once_its_prefill_hides_the_rest_of_its_load(
     monkeypatch.setattr(job_runner, "time", SimpleNamespace(monotonic=lambda: 11))
     awaited = job_runner._AwaitedLoad(loading([], fraction_done=fraction_done), 10, overlap_seconds)
     assert awaited.may_overlap_now() == joins
+
+
+def test_a_prefill_hides_a_load_only_if_the_layers_without_a_hook_come_first():
+    assert HYBRID.can_hide_load
+    assert LayerOrder(1, {"a": 0}, []).can_hide_load
+    assert not LayerOrder(3, {"a": 0, "b": 2}, [1]).can_hide_load
+    assert not LayerOrder(2, {}, [0, 1]).can_hide_load

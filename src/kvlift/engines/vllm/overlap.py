@@ -1,8 +1,10 @@
 """Letting a request run while its last layers are still loading. This imports no vLLM.
 
 Such a load is reported to vLLM early. From the step at which the scheduler has heard that, any request may hit its
-blocks. So the next forward pass waits for it, on the GPU: each layer for its own KV where vLLM has a hook for that,
-and otherwise before the pass begins. Earlier steps can't read the blocks, and don't wait.
+blocks. So the next forward pass waits for it: each layer for its own KV where vLLM has a hook for that, and otherwise
+before the pass begins. Earlier steps can't read the blocks, and don't wait.
+
+It is the compute stream that waits. The engine's thread blocks only until that layer's copy has been enqueued.
 """
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -20,6 +22,11 @@ class LayerOrder(NamedTuple):
     """By name, the id of each of the model's layers that calls `wait_for_layer_load` before it reads its KV."""
     unhooked: Sequence[int]
     """The ids that the model may read with no such call. Those in neither field are read only by a drafter."""
+
+    @property
+    def can_hide_load(self) -> bool:
+        """False if a step would have to wait for nearly all of a load before it begins."""
+        return bool(self.hooked) and max(self.unhooked, default=-1) < min(self.hooked.values())
 
 
 class StepReads(NamedTuple):
