@@ -150,14 +150,15 @@ def test_an_update_of_one_tensor_misses_and_one_that_changes_nothing_hits(models
         assert server.replay(PROMPT, "host", HIT) == edited != original
 
 
-def test_where_ranks_take_updates_in_different_steps_new_weights_are_private(models):
+def test_where_ranks_take_updates_in_different_steps_a_flush_makes_the_keys_private(models):
+    """A trainer may have written another rank's weights through shared memory."""
     flags = ["--tp", 2, "--attn-dp-size", 2, "--enable-dp-attention-local-control-broadcast"]
     model = write_model(models[0].parent / "mla", "deepseek_v2")
     with Server(model, *TINY, *flags) as server:
         reference = server.reference(PROMPT, HIT, routed_dp_rank=0)
-        assert server.replay(PROMPT, "host", HIT, routed_dp_rank=1) == reference
-        server.flush()
-        server.post("update_weights_from_disk", model_path=str(model))
+        eventually(lambda: report()["chunks"] >= HIT // 64)
+        assert server.answer(PROMPT, routed_dp_rank=1).scored == reference
+        server.expect(host=HIT)
         server.miss(PROMPT, routed_dp_rank=1)
         assert "keys are now private to one run" in server.log
 

@@ -80,7 +80,9 @@ class SGLangModel:
     def check_weights(self) -> None:
         """Move the epoch to the weights as they are now, and end any update."""
         new_fingerprint = self._fingerprint_all_ranks()
-        may_have_changed = self._was_written or new_fingerprint != self._last_fingerprint
+        # A rank's KV depends on other ranks' weights too, and only in lockstep can it learn whether those changed.
+        is_unchanged = self._ranks_are_in_lockstep and new_fingerprint == self._last_fingerprint
+        may_have_changed = self._was_written or not is_unchanged
         self._last_fingerprint = new_fingerprint
         self._was_written = False
         if self._can_name_updates:
