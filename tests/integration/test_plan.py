@@ -276,7 +276,7 @@ def test_fp8_that_a_file_beside_the_config_asks_for_counts_and_packs_as_fp8(trac
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"kv_cache_quant_algo": "FP8"}}))
     trace.write_text(LINES)
     assert report(trace, "--model", tmp_path, "--block-tokens", 1)["block_bytes"] == 64 * KIB
-    assert "1.15 times" in " ".join(plan(trace, "--model", tmp_path).stdout.split())
+    assert "1.26 times" in " ".join(plan(trace, "--model", tmp_path).stdout.split())
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from kvlift.tools.plan.trace import ANY_BLOCK_TOKENS, Trace, read_trace
 from kvlift.units import format_size, parse_size
 
 BF16_PACKING_RATIO = 1.46
-FP8_PACKING_RATIO = 1.15
+FP8_PACKING_RATIO = 1.26
 """For fp8 e4m3."""
 MAX_CAPACITY = 1 << 62
 PLOT_SUFFIXES = (".svg", ".png", ".pdf")
