@@ -236,13 +236,20 @@ def test_a_session_does_not_come_to_own_a_shared_chunk_by_saving_it_again(start)
     assert engine.store.tiers(keys) == [1] * 4
 
 
-def test_a_dropped_prefix_can_be_retained(start):
+@pytest.mark.parametrize("after", ["nothing", "clear", "failed save"])
+def test_a_dropped_prefix_can_be_retained(start, after):
     engine = start()
     keys = with_dropped_prompt(engine)
-    context = context_of(None)
-    hints = RequestHints(retain_seconds={retention_name(context, "lease"): 60.0})
+    hints = RequestHints(retain_seconds={retention_name(context_of(None), "lease"): 60.0})
     hints.outcomes["retain", "accepted"] = 1
-    engine.serve(prompt(10), context, hints)
+    if after == "clear":
+        erase(engine.store, "clear", keys)
+    elif after == "failed save":
+        engine.fails_saves = True
+        engine.serve(prompt(10), hints=hints)
+        engine.fails_saves = False
+    engine.serve(prompt(10), hints=hints)
+    assert engine.store.tiers(keys) == [1] * 4
     for number in range(12):
         engine.serve(prompt(10))
         engine.serve(prompt(number))

@@ -106,7 +106,7 @@ class SecondSaves:
         for chunk_index in request.dropped_chunks:
             (digest,) = request.prefix.digests(chunk_index + 1, chunk_index)
             chunk = self._by_digest.get(digest)
-            if not chunk or not self._is_intact(chunk):
+            if not chunk or not chunk.is_marked or not self._is_intact(chunk):
                 request.is_saved(0)[chunk_index] = False
         request.dropped_chunks.clear()
 
@@ -221,11 +221,14 @@ class SecondSaves:
         """Have the store drop them no more, and return them as parts of a save."""
         self._tell_store("leaving", chunks)
         self._num_marked -= len(chunks)
+        for chunk in chunks:
+            chunk.is_marked = False
+        # If a request is saving one anew, the store may have forgotten it, and would then refuse both saves.
+        unsaved = [chunk for chunk in chunks if (0, chunk.digest) not in self._jobs.saving]
         groups = []
-        for context, members in groupby(chunks, attrgetter("context")):
+        for context, members in groupby(unsaved, attrgetter("context")):
             group = GroupChunks(0, [], [], context)
             for chunk in members:
-                chunk.is_marked = False
                 group.digests.append(chunk.digest)
                 group.block_ids.extend(chunk.block_ids)
             groups.append(group)
