@@ -216,6 +216,12 @@ def test_a_second_save_brings_back_nothing_that_was_erased(start, monkeypatch, h
         assert all(engine.store.arena.find(key) < 0 for key in keys)
 
 
+def test_a_clear_counts_the_chunks_that_were_dropped(start):
+    engine = start()
+    with_dropped_prompt(engine, "salt")
+    assert engine.store.send(protocol.ClearRequest(None, tenants=[tenant_of("salt")])) == 12 * 4
+
+
 def test_routers_hear_that_a_dropped_chunk_is_in_ram_until_it_cannot_return(start):
     engine = start()
     keys = with_dropped_prompt(engine)

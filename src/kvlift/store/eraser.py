@@ -82,7 +82,6 @@ class ChunkEraser:
         """Erase these chunks. Return how many this host had. The erasure is durable after a flush."""
         keys = self._keys_on_this_host(scope)
         self._index.cancel_reservations(scope.covers)
-        self._index.forget_dropped(self._index.on_device.dropped_in(scope))
         self._erase_on_this_host(keys, scope.covers, scrub=True)
         for tier in self._shared_tiers:
             tier.wipe(scope)
@@ -143,6 +142,7 @@ class ChunkEraser:
 
     def _keys_on_this_host(self, scope: ClearScope) -> list[bytes]:
         keys = set(self._index.keys_in(scope))
+        keys.update(self._index.on_device.dropped_in(scope))
         for tier in self._local_tiers:
             keys.update(tier.keys_in(scope))
         return list(keys)
