@@ -142,8 +142,22 @@ def test_a_head_reaches_the_disk_and_does_again_after_the_disk_has_lost_it(start
     assert not engine.saves
     # A second lower tier might lack what the first has, and no lookup would tell.
     monkeypatch.setattr(exclusive, "REFRESH_SECONDS", 0)
+    engine.client.handler._exclusive._has_several_lower_tiers = True
     engine.serve(prompt(10))
     assert engine.saves.keys() == set(keys)
+
+
+@pytest.mark.parametrize("since", ["a long time", "another engine has joined"])
+def test_a_chunk_that_was_evicted_unsaved_hits_on_the_disk(start, tmp_path, monkeypatch, since):
+    engine = start(disk=DiskTier(tmp_path, 4 * MIB))
+    keys = with_dropped_prompt(engine)
+    if since == "a long time":
+        monkeypatch.setattr(exclusive, "REFRESH_SECONDS", 0)
+    else:
+        start(engine.store, {"run": "another run"})
+    engine.evict_unannounced(engine.num_free_blocks)
+    assert engine.store.tiers(keys) == [2] * 4
+    assert engine.serve(prompt(10)) == HIT
 
 
 def test_a_chunk_that_a_lower_tier_has_yet_to_take_is_not_dropped(start, tmp_path, monkeypatch):

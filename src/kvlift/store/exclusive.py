@@ -20,7 +20,7 @@ SAVES_PER_RETURN = 16
 MAX_CREDIT_CAPACITIES = 2
 """Once so many capacities have passed with nothing coming back, second saves stop."""
 REFRESH_SECONDS = 60.0
-"""A lower tier that has lost a chunk gets it again only from the arena, so one in use must pass through this often."""
+"""With several lower tiers, no lookup tells that one has lost a chunk. So a chunk in use is saved again this often."""
 
 
 class ReturnCounter:
@@ -71,6 +71,7 @@ class ExclusiveCaching:
         self._shares_keys = shares_keys
         # Writing ahead of eviction needs an order that holds still.
         self._is_possible = all(writer.policy != "evicted" for writer in tiering.writers.values())
+        self._has_several_lower_tiers = len(tiering.writers) > 1
 
     def is_on_for(self, engine: ClientConnection) -> bool:
         is_full = self._index.free_pages < self._index.capacity_pages // 4
@@ -101,7 +102,7 @@ class ExclusiveCaching:
             self._returns.on_finish(touch.keys, capacity_chunks)
 
     def on_lookup(self, engine: ClientConnection, keys: Sequence[bytes], tier_flags: bytes) -> bytes:
-        """Return the flags, changed to tell the engine which of its dropped chunks it should not save yet."""
+        """Return the flags, changed to tell the engine which of its dropped chunks to save now, and which not yet."""
         self._returns.on_lookup(keys)
         dropped = self._table.dropped
         if not dropped or dropped.keys().isdisjoint(keys):
@@ -114,9 +115,9 @@ class ExclusiveCaching:
             chunk = dropped.get(key)
             if not chunk or chunk.engine is not engine:
                 continue
-            if not is_on or (spills and chunk.dropped_at < due_before):
+            if spills and self._has_several_lower_tiers and chunk.dropped_at < due_before:
                 flags[position] = ABSENT
-            elif not spills and flags[position] == ABSENT:
+            elif is_on and not spills and flags[position] == ABSENT:
                 flags[position] = ON_DEVICE
         return bytes(flags)
 
