@@ -64,7 +64,15 @@ def layer(num_heads, num_ranks=8):
     ],
 )
 def test_heads_count_as_replicated_only_as_far_as_all_layers_agree(layers, expected):
-    assert count_head_replicas(layers, num_ranks=8) == expected
+    assert count_head_replicas([torch.nn.Sequential(*layers)], num_ranks=8) == expected
+
+
+def test_a_drafts_replicas_say_nothing_of_a_target_whose_attention_is_not_among_its_modules():
+    """SGLang's Transformers backend keeps its attention layers in a plain dict, and replicates no head."""
+    target = torch.nn.Module()
+    target.attention_instances = {0: RadixAttention()}
+    assert count_head_replicas([target, layer(2)], num_ranks=8) == 1
+    assert count_head_replicas([layer(1), layer(2)], num_ranks=8) == 4
 
 
 @pytest.mark.parametrize(

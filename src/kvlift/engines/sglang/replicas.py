@@ -26,8 +26,11 @@ def replica_role(rank: int, num_replicas: int, ranks_on_host: range) -> ReplicaR
 
 def count_head_replicas(models: Sequence[Any], num_ranks: int) -> int:
     """On how many consecutive ranks all attention layers of these models have the same KV heads. 1 if in doubt."""
-    counts = [count for model in models for count in _replicas_by_layer(model, num_ranks)]
-    return max(gcd(*counts), 1)
+    counts = []
+    for model in models:
+        # A model may hide its attention layers, as those of the Transformers backend do.
+        counts += [*_replicas_by_layer(model, num_ranks)] or [1]
+    return gcd(*counts)
 
 
 def _replicas_by_layer(model: Any, num_ranks: int) -> Iterator[int]:
