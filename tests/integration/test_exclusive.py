@@ -10,13 +10,14 @@ from kvlift.core.hints import RequestHints, retention_name
 from kvlift.core.places import PAGE
 from kvlift.core.residency import IN_RAM, RESTORABLE
 from kvlift.core.tenants import tenant_of
+from kvlift.scheduler import job_tracker, second_saves
 from kvlift.store import device_chunks, exclusive
 from kvlift.tiers.clock import clock
 from kvlift.tiers.disk import DiskTier
 from kvlift.tiers.executor import TierExecutor
 from kvlift.units import MIB
 from tests.support.direct_store import DirectStore, context_of, keys_named
-from tests.support.pooled_engine import PooledEngine
+from tests.support.pooled_engine import PooledEngine, Request
 
 CHUNKS, HIT, MAX_AGE = 32, 8, 1000
 """The store and the pool hold 8 prompts each, and a prompt can hit 8 tokens, or 4 chunks."""
@@ -304,6 +305,21 @@ def test_a_chunk_that_was_evicted_unsaved_is_saved_when_it_is_computed_again(sta
     engine.saves.clear()
     assert engine.serve(prompt(10)) == 0
     assert engine.saves.keys() == set(keys)
+
+
+def test_a_long_prompt_waits_in_turn_for_second_saves_but_not_for_ever(start, monkeypatch):
+    monkeypatch.setattr(second_saves, "MAX_WAIT_SECONDS", 3600)
+    monkeypatch.setattr(job_tracker, "LATE_SECONDS", -1)
+    engine = start()
+    take_turns(engine, 3)
+    scheduler = engine.scheduler
+    for name, length in [("long", 30), ("short", 2)]:
+        scheduler.add_request(name, Request([-1] * length, context_of(None)), length - 1)
+    for _ in range(job_tracker.LATE_STEPS + 2):
+        assert scheduler.lookup("long", 0, 29) is scheduler.lookup("short", 0, 1) is None
+        scheduler.take_jobs(step_is_empty=True)
+    monkeypatch.setattr(second_saves, "MAX_WAIT_SECONDS", 0)
+    assert scheduler.lookup("long", 0, 29) == 0
 
 
 def test_a_client_cannot_fill_the_stores_tables(start):

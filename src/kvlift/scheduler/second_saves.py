@@ -4,6 +4,7 @@ A chunk is *marked* while the store may drop it. Only blocks that a job has just
 second save writes the very bytes that the store had.
 """
 
+import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -26,6 +27,8 @@ CHECKS_PER_MARGIN = 8
 """How often the next blocks to be evicted are looked at, in the time that the engine takes to use up the margin."""
 MAX_SWAP_MARGINS = 2
 """Second saves need room before the loads that they make way for have freed any. Only so much may be under way."""
+MAX_WAIT_SECONDS = 2.0
+"""A request waits so long for a second save. One that makes way for a long prompt can be late without any fault."""
 
 
 @dataclass(eq=False, slots=True)
@@ -63,6 +66,7 @@ class SecondSaves:
         self._by_block: dict[int, _DeviceChunk] = {}
         self._leaving: dict[TrackedJob, list[_DeviceChunk]] = {}
         """The chunks that each job saves again, in the engine's order of eviction."""
+        self._last_save_time = 0.0
         self._loading: set[RequestState] = set()
         self._free_blocks_without_check = range(0)
         """While the engine's number of free blocks stays in this range, little has changed since the last check."""
@@ -124,7 +128,11 @@ class SecondSaves:
 
     def make_way(self, request: RequestState, max_hit_tokens: int) -> bool:
         """Save what admitting this request would evict. Return False if it should wait for that."""
-        if not self._num_marked or not self._may_save():
+        if not self._num_marked:
+            return True
+        may_save = self._may_save()
+        is_worth_waiting = self._leaving and time.monotonic() < self._last_save_time + MAX_WAIT_SECONDS
+        if not may_save and not is_worth_waiting:
             return True
         self._free_blocks_without_check = range(0)
         local_chunks = min(request.num_local_tokens, max_hit_tokens) // self._spec.chunk_tokens
@@ -133,7 +141,8 @@ class SecondSaves:
         own_digests = set(request.prefix.digests(local_chunks))
         blocks_to_save = num_blocks + self._cache.margin_blocks
         loading_blocks = self._count_loading_blocks()
-        if loading_blocks and loading_blocks + num_blocks > MAX_SWAP_MARGINS * self._cache.margin_blocks:
+        is_swap_full = loading_blocks and loading_blocks + num_blocks > MAX_SWAP_MARGINS * self._cache.margin_blocks
+        if is_swap_full or not may_save:
             blocks_to_save = 0
         self.has_waiting_request = not self._clear_way(num_blocks, blocks_to_save, own_digests)
         return not self.has_waiting_request
@@ -187,6 +196,7 @@ class SecondSaves:
             # The engine evicts tails first, and a store that is short of room takes a job's first chunks.
             job = self._jobs.add_second_save(self._unmark(chunks[::-1]))
             self._leaving.setdefault(job, []).extend(chunks)
+            self._last_save_time = time.monotonic()
 
     def _follow(self, request: RequestState, digests: Sequence[bytes], block_ids: list[int]) -> None:
         """These blocks hold the same bytes as the store."""
