@@ -27,6 +27,7 @@ MAX_LEASES = 4096
 """For each client, as is `MAX_LEASED_KEYS`."""
 MAX_LEASED_KEYS = 8 * MAX_KEYS
 MAX_LABEL = 200
+MAX_PROBE_SPACES = 16
 
 LENGTH = struct.Struct("<I")
 
@@ -76,6 +77,8 @@ class LookupRequest(_Message):
     context: RequestContext = NO_REQUEST
     lookback_chunks: Lookbacks = msgspec.field(default_factory=lambda: [0])
     """As in `PrefixKeys`. The object tier can't ask about every key, so it must know which a hit needs."""
+    probe_spaces: Annotated[list[Space], msgspec.Meta(max_length=MAX_PROBE_SPACES)] = []
+    """Each adds a flag to the reply: that of its own key for the first chunk that this host lacks, if there is one."""
 
 
 class PromiseRequest(_Message):

@@ -96,6 +96,16 @@ class Inside(InWorker):
         caches = [cache.contiguous().view(torch.uint8).cpu().numpy() for cache in connector_worker().kv_caches.values()]
         return [hashlib.md5(page).hexdigest() for cache in caches for page in cache if page.any()]
 
+    def head_pages(self):
+        """A digest of each head's part of each page that isn't empty, with its layer and its number in the model."""
+        return [
+            (name, self.rank * len(page) + index, hashlib.md5(head).hexdigest())
+            for name, cache in connector_worker().kv_caches.items()
+            for page in cache.contiguous().view(torch.uint8).cpu().numpy()
+            for index, head in enumerate(page)
+            if head.any()
+        ]
+
     def filled_pages(self):
         return max(int(cache.flatten(1).any(1).sum()) for cache in connector_worker().kv_caches.values())
 

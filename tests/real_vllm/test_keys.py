@@ -55,10 +55,10 @@ def test_other_weights_or_rope_at_the_same_path(models, shared, tmp_path):
 def test_another_split_or_block_size_misses_or_is_right(models, shared):
     """Case 6."""
     _, reference = visit(models["llama"], shared, dtype="float32")
-    for options in ({"tensor_parallel_size": 2}, {"block_size": 32}):
+    # A CPU's page has its own order within each head, so another block size can't share it.
+    for options, expected_hit in [({"tensor_parallel_size": 2}, 4 * C), ({"block_size": 32}, 0)]:
         hit, answer = visit(models["llama"], shared, dtype="float32", **options)
-        # A CPU's page has its own order inside, so nothing can be shared here.
-        assert hit == 0
+        assert hit == expected_hit
         assert_close([answer], [reference])
     assert visit(models["llama"], shared)[0] == 0
     for difference in ("shard.ranks (2 against 1)", "shard.layers.page_order (", "dtype (torch.bfloat16 against"):

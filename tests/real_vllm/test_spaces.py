@@ -82,3 +82,7 @@ def test_replicas_of_a_head_have_the_first_ones_space_and_one_saver_on_each_host
 
 def test_latent_kv_has_one_saver_on_each_host():
     assert [shard.saves for shard in all_ranks(4, 2, max_tp_shards=1)] == [True, False, True, False]
+
+
+def test_latent_kv_has_one_space_at_every_size():
+    assert len({shard.space for tp in (1, 2, 16) for shard in all_ranks(tp, 8, max_tp_shards=1)}) == 1

@@ -27,21 +27,33 @@ CHUNK = 68 * KIB
 
 
 @contextmanager
-def host_with(pool, model="test", host_size="8MB", **settings):
-    """A cache with a store of its own, as on another machine. The store runs on a thread, which starts sooner."""
-    settings = load_settings({"host_size": host_size, **settings})
+def store_on_thread(settings):
+    """It starts sooner than a process. Yields the server and its socket."""
     config = StoreConfig.of(settings, settings.host_size)
     server = StoreServer(config, config.open_tiers())
     path = runtime_folder() / socket_name()
     with ThreadPoolExecutor(1) as thread:
         serving = thread.submit(server.serve, StoreListener(listen(path)))
         try:
-            with pool.cache(model, store=path, packing=settings.packing) as cache:
-                cache.server = server
-                yield cache
+            yield server, path
         finally:
             server.stop()
             serving.result()
+
+
+@contextmanager
+def running_store(host_size="8MB", **settings):
+    with store_on_thread(load_settings({"host_size": host_size, **settings})) as (_, path):
+        yield path
+
+
+@contextmanager
+def host_with(pool, model="test", host_size="8MB", **settings):
+    """A cache with a store of its own, as on another machine."""
+    settings = load_settings({"host_size": host_size, **settings})
+    with store_on_thread(settings) as (server, path), pool.cache(model, store=path, packing=settings.packing) as cache:
+        cache.server = server
+        yield cache
 
 
 @pytest.fixture

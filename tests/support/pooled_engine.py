@@ -35,7 +35,7 @@ class Client(StoreClient):
     def send(self, request):
         return self.handler.handle(self.connection, request)
 
-    def start_lookup(self, keys, context, lookback_chunks):
+    def start_lookup(self, keys, context, lookback_chunks, probe_spaces=()):
         return self.send(protocol.LookupRequest(keys, context))
 
     def poll_lookup(self, tier_flags):

@@ -25,7 +25,7 @@ class Store:
         self.chunks, self.is_up, self.slow, self.touched = {}, True, False, []
         self.lower_tiers = []
 
-    def start_lookup(self, keys, context, lookback_chunks):
+    def start_lookup(self, keys, context, lookback_chunks, probe_spaces=()):
         return bytes(key in self.chunks for key in keys) if self.is_up else b""
 
     def poll_lookup(self, question):

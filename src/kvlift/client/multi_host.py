@@ -15,7 +15,7 @@ from kvlift.client.relay import RelayedClient
 from kvlift.core.context import RequestContext
 from kvlift.core.keys import SPACE_BYTES
 from kvlift.core.residency import ResidencyReport
-from kvlift.core.tiers import ABSENT
+from kvlift.core.tiers import slower_tier
 from kvlift.metrics.host_reports import HostReports
 
 
@@ -29,6 +29,7 @@ class _HostLookup(NamedTuple):
 class _JoinedLookup(PendingLookup):
     num_shards: int = 0
     num_chunks: int = 0
+    num_probes: int = 0
     by_host: list[_HostLookup] = field(default_factory=list)
 
 
@@ -74,31 +75,45 @@ class MultiHostClient(StoreClient):
                 client.send(replace(request, keys=own_keys))
 
     def start_lookup(
-        self, keys: list[bytes], context: RequestContext, lookback_chunks: Sequence[int] = (0,)
+        self,
+        keys: list[bytes],
+        context: RequestContext,
+        lookback_chunks: Sequence[int] = (0,),
+        probe_spaces: Sequence[bytes] = (),
     ) -> PendingLookup:
+        """Only the local store is probed: a hit needs that host's shards as much as any other's."""
         num_shards = len(lookback_chunks)
-        lookup = _JoinedLookup(num_shards=num_shards, num_chunks=len(keys) // num_shards)
+        lookup = _JoinedLookup(num_shards=num_shards, num_chunks=len(keys) // num_shards, num_probes=len(probe_spaces))
         for client, spaces in zip(self._clients, self._spaces_by_host, strict=True):
             shard_indices = [index for index in range(num_shards) if keys[index][:SPACE_BYTES] in spaces]
             own_keys = [b""] * (lookup.num_chunks * len(shard_indices))
             for own_index, index in enumerate(shard_indices):
                 own_keys[own_index :: len(shard_indices)] = keys[index::num_shards]
-            pending = client.start_lookup(own_keys, context, [lookback_chunks[index] for index in shard_indices])
+            own_lookbacks = [lookback_chunks[index] for index in shard_indices]
+            if client is self._local:
+                pending = self._local.start_lookup(own_keys, context, own_lookbacks, probe_spaces)
+            else:
+                pending = client.start_lookup(own_keys, context, own_lookbacks)
             lookup.by_host.append(_HostLookup(pending, shard_indices))
         return lookup
 
     def poll_lookup(self, lookup: PendingLookup) -> bytes | None:
         assert isinstance(lookup, _JoinedLookup)
         answers = []
+        probe_flags = b""
         for client, host_lookup in zip(self._clients, lookup.by_host, strict=True):
             tier_flags = client.poll_lookup(host_lookup.pending)
             if not tier_flags:
                 return tier_flags
-            if client is self._local and not any(tier_flags):
-                # A plain miss need not wait for the other hosts.
-                return bytes(lookup.num_chunks * lookup.num_shards)
+            if client is self._local:
+                num_keys = len(tier_flags) - lookup.num_probes
+                probe_flags = tier_flags[num_keys:]
+                tier_flags = tier_flags[:num_keys]
+                if not any(tier_flags):
+                    # A plain miss need not wait for the other hosts.
+                    return bytes(lookup.num_chunks * lookup.num_shards) + probe_flags
             answers.append(tier_flags)
-        return _join_answers(lookup, answers)
+        return _join_answers(lookup, answers) + probe_flags
 
     def request_gauges(self) -> None:
         for client in self._clients:
@@ -136,15 +151,9 @@ def _join_answers(lookup: _JoinedLookup, answers: Sequence[bytes]) -> bytes:
             flags = tier_flags[own_index :: len(host_lookup.shard_indices)]
             on_other_hosts = flags_by_shard.get(index, flags)
             if on_other_hosts != flags:
-                flags = bytes(map(_slower_tier, on_other_hosts, flags))
+                flags = bytes(map(slower_tier, on_other_hosts, flags))
             flags_by_shard[index] = flags
     joined = bytearray(lookup.num_chunks * lookup.num_shards)
     for index, flags in flags_by_shard.items():
         joined[index :: lookup.num_shards] = flags
     return bytes(joined)
-
-
-def _slower_tier(flag: int, other_flag: int) -> int:
-    if ABSENT in (flag, other_flag):
-        return ABSENT
-    return max(flag, other_flag)

@@ -86,17 +86,21 @@ class NonBlockingClient(StoreClient):
             self._introduction = request
 
     def start_lookup(
-        self, keys: list[bytes], context: RequestContext, lookback_chunks: Sequence[int] = (0,)
+        self,
+        keys: list[bytes],
+        context: RequestContext,
+        lookback_chunks: Sequence[int] = (0,),
+        probe_spaces: Sequence[bytes] = (),
     ) -> PendingLookup:
         self._replace_dead_connection()
         lookup = PendingLookup()
-        request = protocol.LookupRequest(keys, context, [*lookback_chunks])
+        request = protocol.LookupRequest(keys, context, [*lookback_chunks], [*probe_spaces])
         if not self._ask(request, _DueReply(bytes, lookup.resolve)):
             lookup.resolve(b"")
         return lookup
 
     def poll_lookup(self, lookup: PendingLookup) -> bytes | None:
-        """A tier flag for each key. None if the reply has not come yet, and empty if it won't."""
+        """A tier flag for each key and probe. None if the reply has not come yet, and empty if it won't."""
         while lookup.tier_flags is None:
             self.poll()
             if lookup.tier_flags is None and not self.has_pending_io:

@@ -16,6 +16,13 @@ class GroupChunks(NamedTuple):
     """In a save: of the request that has computed them."""
 
 
+class OtherSizeTail(NamedTuple):
+    """The last chunks of a load, which an engine of another tensor-parallel size has saved."""
+
+    tp_size: int
+    num_chunks: int
+
+
 class LoadJob(NamedTuple):
     job_id: int
     request_id: str
@@ -27,6 +34,7 @@ class LoadJob(NamedTuple):
 
     Infinite if the engine has no other request.
     """
+    tail: OtherSizeTail | None = None
 
 
 class SaveJob(NamedTuple):

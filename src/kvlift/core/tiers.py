@@ -15,3 +15,10 @@ ON_DEVICE = 255
 
 DeviceState = Literal["held", "leaving", "gone"]
 """What has become of a chunk in an engine's own KV cache."""
+
+
+def slower_tier(flag: int, other_flag: int) -> int:
+    """The flag of a chunk that needs both of two parts."""
+    if ABSENT in (flag, other_flag):
+        return ABSENT
+    return max(flag, other_flag)

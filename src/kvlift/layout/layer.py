@@ -43,10 +43,28 @@ class LayerLayout:
     planes: tuple[TensorPlane, ...]
     opaque: str
     """The identity of a page format that can't be read by axis, or else empty. It is hashed into keys."""
+    head_subset: range | None = None
+    """Set if the planes have only these of the `num_heads`. A load then skips the others, and there is no save."""
 
     @property
     def width(self) -> int:
         return sum(plane.width for plane in self.planes)
+
+    @property
+    def held_heads(self) -> range:
+        """The heads that the planes have. A plane's address is that of the first."""
+        return self.head_subset or range(self.num_heads)
+
+    def as_target_for(self, own_heads: range, stored_heads: range) -> "LayerLayout":
+        """The layout for loading another rank's chunks. Both ranges count the model's heads, and must overlap."""
+        start = max(own_heads.start, stored_heads.start)
+        stop = min(own_heads.stop, stored_heads.stop)
+        if len(own_heads) != self.num_heads or start >= stop:
+            raise LayoutError(f"a layer of {self.num_heads} heads, {own_heads}, can't load heads {stored_heads}")
+        first_head = start - own_heads.start
+        planes = tuple(plane._replace(address=plane.address + first_head * plane.head_stride) for plane in self.planes)
+        subset = range(start - stored_heads.start, stop - stored_heads.start)
+        return replace(self, num_heads=len(stored_heads), planes=planes, head_subset=subset)
 
 
 class _TensorAxis(NamedTuple):

@@ -6,7 +6,7 @@ from itertools import count
 from typing import NamedTuple
 
 from kvlift.core.groups import NO_BLOCK
-from kvlift.core.jobs import GroupChunks, LoadJob, SaveJob, StepJobs
+from kvlift.core.jobs import GroupChunks, LoadJob, OtherSizeTail, SaveJob, StepJobs
 from kvlift.scheduler.interfaces import BlockPool
 from kvlift.scheduler.request import RequestState
 
@@ -92,13 +92,19 @@ class JobTracker:
             for part in job.parts
         )
 
-    def add_load(self, request: RequestState, parts: list[RequestChunks], overlap_seconds: float) -> None:
+    def add_load(
+        self,
+        request: RequestState,
+        parts: list[RequestChunks],
+        overlap_seconds: float,
+        tail: OtherSizeTail | None = None,
+    ) -> None:
         job_id = next(self._job_ids)
         job = self._jobs[job_id] = TrackedJob(is_save=False)
         for part in parts:
             self._add_part(job, part)
         groups = [part.group for part in parts]
-        self._unsent_loads.append(LoadJob(job_id, request.request_id, request.context, groups, overlap_seconds))
+        self._unsent_loads.append(LoadJob(job_id, request.request_id, request.context, groups, overlap_seconds, tail))
 
     def add_save(self, part: RequestChunks) -> None:
         """Saves are gathered into one job, until that is large or old enough."""

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from math import inf
 
 from kvlift.client.multi_host import SchedulerClient
+from kvlift.core.keys import MAX_KEYS
 from kvlift.core.match import MatchResult, match_prefix
 from kvlift.core.tiers import ABSENT, ON_DEVICE
 from kvlift.metrics import MetricsRecorder
+from kvlift.scheduler.other_sizes import OtherSizes, ShardsBySize
 from kvlift.scheduler.request import RequestLookup, RequestState
 
 FRESH_SECONDS = 1.0
@@ -19,18 +21,27 @@ _AS_ZERO_OR_ONE = bytes(map(bool, range(256)))
 
 class LookupManager:
     def __init__(
-        self, client: SchedulerClient, metrics: MetricsRecorder, clock: Callable[[], float], awaits_prefill: bool
+        self,
+        client: SchedulerClient,
+        metrics: MetricsRecorder,
+        clock: Callable[[], float],
+        awaits_prefill: bool,
+        other_sizes: ShardsBySize | None = None,
     ) -> None:
         """An engine `awaits_prefill` if other hosts compute its prompts, and save them to a cluster."""
         self._client = client
         self._metrics = metrics
         self._clock = clock
         self._awaits_prefill = awaits_prefill
+        self._other_sizes = OtherSizes(other_sizes or {}, client)
 
     def start(self, request: RequestState, num_chunks: int) -> RequestLookup:
         self._metrics.record("lookups", 1)
         prefix = request.prefix
-        pending = self._client.start_lookup(prefix.keys(num_chunks), request.context, prefix.lookback_chunks)
+        keys = prefix.keys(num_chunks)
+        pending = self._client.start_lookup(
+            keys, request.context, prefix.lookback_chunks, self._other_sizes.probe_spaces
+        )
         request.lookup = RequestLookup(pending, num_chunks, self._clock())
         return request.lookup
 
@@ -55,12 +66,23 @@ class LookupManager:
             request.asked_again_for = match.num_chunks
             request.lookup = None
             return self.match(request, start_chunk, max_chunks)
+        own_chunks = match.num_chunks
+        request.other_size_hit = None
+        if own_chunks < max_chunks and any(lookup.probe_flags):
+            if not self._other_sizes.ask(request, lookup, own_chunks):
+                lookup.time = inf
+                return None
+            lookup.time = min(lookup.time, self._clock())
+            match, request.other_size_hit = self._other_sizes.extend(match, lookup, start_chunk)
         if match.num_chunks < max_chunks and self._more_is_coming(request, lookup):
             if self._clock() > lookup.time + AWAIT_POLL_SECONDS:
                 self.start(request, max_chunks)
             return None
         if match.num_chunks > start_chunk and not lookup.is_promised:
-            self._client.promise(request.prefix.needed_keys(match.num_chunks, start_chunk), request.context)
+            keys = request.prefix.needed_keys(own_chunks, start_chunk)
+            if request.other_size_hit:
+                keys = keys + request.other_size_hit.prefix.needed_keys(match.num_chunks, own_chunks)
+            self._client.promise(keys[:MAX_KEYS], request.context)
             lookup.is_promised = True
         return match
 
@@ -72,6 +94,9 @@ class LookupManager:
         lookup.tier_flags = self._client.poll_lookup(lookup.pending)
         if lookup.tier_flags is not None:
             lookup.time = min(lookup.time, self._clock())
+            num_keys = lookup.num_chunks * len(request.prefix.shards)
+            lookup.probe_flags = lookup.tier_flags[num_keys:]
+            lookup.tier_flags = lookup.tier_flags[:num_keys]
             _note_stored_chunks(request, lookup.tier_flags, lookup.num_chunks)
             request.dropped_chunks = _dropped_chunks(lookup.tier_flags, len(request.prefix.shards))
             lookup.tier_flags = lookup.tier_flags.replace(bytes([ON_DEVICE]), bytes([ABSENT]))
@@ -85,7 +110,8 @@ class LookupManager:
             return False
         if request.num_failed_loads or request.is_counted:
             return False
-        num_found = len(lookup.tier_flags) - lookup.tier_flags.count(ABSENT)
+        answers = [lookup.tier_flags, *(other.tier_flags or b"" for other in lookup.other_sizes.values())]
+        num_found = sum(len(tier_flags) - tier_flags.count(ABSENT) for tier_flags in answers)
         if num_found > request.awaited_keys:
             request.awaited_keys = num_found
             request.awaited_since = self._clock()

@@ -1,7 +1,7 @@
 """What the scheduler remembers of a request."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -28,6 +28,25 @@ class RequestPhase(Enum):
 
 
 @dataclass(eq=False)
+class OtherSizeLookup:
+    """One question to the store about the chunks that engines of another tensor-parallel size have saved."""
+
+    pending: PendingLookup
+    prefix: PrefixKeys
+    start_chunk: int
+    tier_flags: bytes | None = None
+    """The answer, from `start_chunk` on. None until it has come."""
+
+
+class OtherSizeHit(NamedTuple):
+    """The end of a hit, which comes from the chunks of another tensor-parallel size."""
+
+    tp_size: int
+    prefix: PrefixKeys
+    start_chunk: int
+
+
+@dataclass(eq=False)
 class RequestLookup:
     """One question to the store about a request's first `num_chunks` chunks."""
 
@@ -39,6 +58,10 @@ class RequestLookup:
     """The answer. None until it has come, and empty if the store is down."""
     is_promised: bool = False
     """Whether the store has been asked to keep the hit."""
+    probe_flags: bytes = b""
+    """For each other tensor-parallel size: whether the answer says that it may have more of the prefix."""
+    other_sizes: dict[int, OtherSizeLookup] = field(default_factory=dict)
+    """The questions that have followed for those sizes."""
 
 
 class RequestState:
@@ -72,6 +95,10 @@ class RequestState:
         self.lookup: RequestLookup | None = None
         self.match: MatchResult | None = None
         """The hit that the engine was last offered."""
+        self.other_size_hit: OtherSizeHit | None = None
+        """The part of `match` that this engine's size lacks, if there is one."""
+        self.other_size_keys: list[bytes] = []
+        """The other size's whole prefix, once a load of its chunks has been scheduled."""
         self.has_failed_saves = False
         self.saved_chunks = 0
         """The longest hit that saves have been scheduled for."""

@@ -15,6 +15,7 @@ from typing import Literal
 
 from kvlift.client.hints import count_hints, send_hints_on_arrival, send_hints_on_finish
 from kvlift.client.multi_host import SchedulerClient
+from kvlift.core.context import NO_REQUEST
 from kvlift.core.groups import GroupShard, KVGroupSpec
 from kvlift.core.hints import RequestHints
 from kvlift.core.jobs import GroupChunks, StepJobs
@@ -25,6 +26,7 @@ from kvlift.scheduler.block_tables import chunks_to_load
 from kvlift.scheduler.interfaces import BlockPool, EngineRequest, FreeBlocks
 from kvlift.scheduler.job_tracker import JobTracker, RequestChunks
 from kvlift.scheduler.lookups import LookupManager
+from kvlift.scheduler.other_sizes import ShardsBySize, take_tail
 from kvlift.scheduler.request import RequestPhase, RequestState, StateBlock
 from kvlift.scheduler.save_policy import SavePolicy
 from kvlift.scheduler.second_saves import SecondSaves
@@ -54,6 +56,7 @@ class OffloadScheduler:
         prefix_cache: FreeBlocks | None = None,
         role: Role = "both",
         log_requests: bool = False,
+        other_sizes: ShardsBySize | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`shards` are those of all ranks, each once. A shard's `group_id` is its index in `groups`.
@@ -69,7 +72,9 @@ class OffloadScheduler:
         self._chunk_tokens = groups[0].chunk_tokens
         self._max_chunks = MAX_KEYS // len(shards)
         self._request_counter = RequestCounter(self.metrics, log_requests)
-        self._lookups = LookupManager(client, self.metrics, clock, awaits_prefill=role == "consumer")
+        self._lookups = LookupManager(
+            client, self.metrics, clock, awaits_prefill=role == "consumer", other_sizes=other_sizes
+        )
         self._jobs = JobTracker(num_ranks, block_pool, clock)
         self._save_policy = SavePolicy(groups, self._jobs, self._max_chunks)
         self._second_saves: SecondSaves | None = None
@@ -147,7 +152,8 @@ class OffloadScheduler:
             digests = request.prefix.digests(to_load.chunks.stop, to_load.chunks.start)
             parts.append(RequestChunks(request, to_load.chunks, GroupChunks(group_id, digests, to_load.block_ids)))
         is_alone = len(self._requests) == 1
-        self._jobs.add_load(request, parts, overlap_seconds=inf if is_alone else prefill_seconds)
+        tail = take_tail(request, end_token)
+        self._jobs.add_load(request, parts, overlap_seconds=inf if is_alone else prefill_seconds, tail=tail)
         return request.loaded_by_tier
 
     def take_jobs(self, step_is_empty: bool) -> StepJobs:
@@ -350,6 +356,9 @@ class OffloadScheduler:
     def _close_if_done(self, request: RequestState) -> None:
         if request in self._finished and not request.num_jobs:
             self._finished.remove(request)
+            if request.other_size_keys:
+                # With the request's session, a later prefetch would read these beside the engine's own.
+                self._client.touch(request.other_size_keys, NO_REQUEST, finished=True)
             self._touch(request, finished=True)
             self._send_final_hints(request)
             request.engine_request.on_closed()

@@ -134,15 +134,19 @@ class RequestHandler:
     def _lookup(self, client: ClientConnection, request: protocol.LookupRequest) -> bytes | None:
         queued = QueuedReply()
 
-        def reply_with(tier_flags: bytes) -> bytes:
+        def reply_with(all_flags: bytes) -> bytes:
+            tier_flags = all_flags[: len(request.keys)]
+            probe_flags = all_flags[len(request.keys) :]
             self._tiering.residency.on_lookup(request.keys, tier_flags)
-            return self._exclusive.on_lookup(client, request.keys, tier_flags)
+            return self._exclusive.on_lookup(client, request.keys, tier_flags) + probe_flags
 
         def on_answer(tier_flags: bytes) -> None:
             reply = reply_with(tier_flags)
             self.due_replies.append(DeferredReply(client, queued, lambda: reply))
 
-        tier_flags = self._tiering.lookup.start(request.keys, request.lookback_chunks, request.context, on_answer)
+        tier_flags = self._tiering.lookup.start(
+            request.keys, request.lookback_chunks, request.context, on_answer, request.probe_spaces
+        )
         if tier_flags is None:
             client.queued_replies.append(queued)
             return None

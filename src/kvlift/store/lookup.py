@@ -4,7 +4,8 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 from kvlift.core.context import RequestContext
-from kvlift.core.tiers import ABSENT, TIER_FLAGS
+from kvlift.core.keys import SPACE_BYTES
+from kvlift.core.tiers import ABSENT, IN_HOST, TIER_FLAGS
 from kvlift.store.index import HostIndex
 from kvlift.store.prefetcher import Prefetcher
 from kvlift.tiers.executor import SharedTierExecutor, TierExecutor
@@ -25,26 +26,41 @@ class TierLookup:
         lookback_chunks: Sequence[int],
         context: RequestContext,
         on_answer: Callable[[bytes], object],
+        probe_spaces: Sequence[bytes] = (),
     ) -> bytes | None:
-        """Return the `tier_flags`. If a shared tier has to be asked first, return None, and call `on_answer` later."""
+        """Return the `tier_flags`. If a shared tier has to be asked first, return None, and call `on_answer` later.
+
+        The arguments and the flags are those of a `protocol.LookupRequest`.
+        """
+        if not self._executors and self._index.tally.chunks.keys().isdisjoint(probe_spaces):
+            return self._index.lookup(keys) + bytes(len(probe_spaces))
         missing_positions = self._not_on_this_host(keys) if self._shared_executors else ()
         if not missing_positions:
-            return self.tier_flags(keys)
-        query = LookupQuery(keys, missing_positions, lookback_chunks, context)
+            tier_flags = self.tier_flags(keys)
+            probe_keys = _probe_keys(probe_spaces, keys, lookback_chunks, tier_flags)
+            return tier_flags + self.tier_flags(probe_keys).ljust(len(probe_spaces), bytes([ABSENT]))
+        flags_on_host = bytearray([IN_HOST]) * len(keys)
+        for position in missing_positions:
+            flags_on_host[position] = ABSENT
+        probe_keys = _probe_keys(probe_spaces, keys, lookback_chunks, flags_on_host)
+        query = LookupQuery(keys, missing_positions, lookback_chunks, context, probe_keys)
         too_slow = [executor for executor in self._shared_executors if not executor.tier.is_worth_asking(query)]
         awaited: set[SharedTierExecutor] = set()
+
+        def all_flags() -> bytes:
+            return self.tier_flags(keys, too_slow) + self.tier_flags(probe_keys, too_slow)
 
         def after_answer(executor: SharedTierExecutor) -> None:
             awaited.remove(executor)
             if not awaited:
-                on_answer(self.tier_flags(keys, too_slow))
+                on_answer(all_flags())
 
         for executor in self._shared_executors:
             if executor not in too_slow and executor.find(query, partial(after_answer, executor)):
                 awaited.add(executor)
         if awaited:
             return None
-        return self.tier_flags(keys, too_slow)
+        return all_flags()
 
     def tier_flags(self, keys: Sequence[bytes], left_out: Collection[TierExecutor] = ()) -> bytes:
         """For each key: the flag of the fastest tier that is known to have its chunk, or `ABSENT`.
@@ -98,3 +114,17 @@ class TierLookup:
                 tier_keys = executor.tier.keys
                 positions = [position for position in positions if keys[position] not in tier_keys]
         return positions
+
+
+def _probe_keys(
+    spaces: Sequence[bytes], keys: Sequence[bytes], lookback_chunks: Sequence[int], tier_flags: bytes | bytearray
+) -> list[bytes]:
+    """For each space, its key for the first chunk that is absent. Empty if none is."""
+    if not spaces or ABSENT not in tier_flags:
+        return []
+    num_shards = len(lookback_chunks)
+    # A hit lacks most of its earlier windows, so full attention shows best where it ends.
+    gaps = [tier_flags[index::num_shards].find(ABSENT) for index in range(num_shards) if not lookback_chunks[index]]
+    chunk = min((gap for gap in gaps if gap >= 0), default=tier_flags.find(ABSENT) // num_shards)
+    digest = keys[chunk * num_shards][SPACE_BYTES:]
+    return [space + digest for space in spaces]

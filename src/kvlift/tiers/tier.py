@@ -39,6 +39,8 @@ class LookupQuery(NamedTuple):
     lookback_chunks: Sequence[int]
     """For each shard: how many chunks before a hit's end it needs, or 0 if it needs them all."""
     context: RequestContext
+    probe_keys: Sequence[bytes] = ()
+    """A few more to ask about in the same round trip. Each is of another prefix."""
 
     @property
     def missing_keys(self) -> list[bytes]:

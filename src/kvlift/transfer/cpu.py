@@ -231,6 +231,7 @@ def _scatter(layer: LayerLayout, blocks: Array, values: Array) -> None:
     """The inverse of `_gather`. It skips the pages whose block id is negative."""
     num_chunks, num_pages = blocks.shape
     pages = values.reshape(num_chunks, layer.num_heads, num_pages, layer.page_rows, layer.width).swapaxes(1, 2)
+    pages = pages[:, :, layer.held_heads.start : layer.held_heads.stop]
     if blocks.min() < 0:
         is_held = blocks >= 0
         pages = pages[is_held]
@@ -257,7 +258,7 @@ def _plane_views(layer: LayerLayout) -> list[tuple[slice, Array]]:
         interface = {
             "version": 3,
             "data": (plane.address, False),
-            "shape": (layer.num_blocks, layer.num_heads, layer.page_rows, num_items),
+            "shape": (layer.num_blocks, len(layer.held_heads), layer.page_rows, num_items),
             "strides": (plane.block_stride, plane.head_stride, plane.row_stride, plane.column_stride),
             "typestr": item_type,
         }

@@ -8,6 +8,7 @@ from kvlift.client import BlockingClient
 from kvlift.core.namespaces import EngineIdentity, real_paths
 from kvlift.host import numa
 from kvlift.metrics import MetricsRecorder
+from kvlift.store.names import MAX_MODELS
 from kvlift.worker.shards import DeviceShard
 
 
@@ -15,14 +16,19 @@ class StatsReporter:
     """Any thread may set `identity`. The `StoreSession` calls the methods, mostly from its background thread."""
 
     def __init__(
-        self, shards: Sequence[DeviceShard], model: str, identity: EngineIdentity | None, metrics: MetricsRecorder
+        self,
+        shards: Sequence[DeviceShard],
+        model: str,
+        identity: EngineIdentity | None,
+        metrics: MetricsRecorder,
+        other_shards: Sequence[DeviceShard],
     ) -> None:
-        """`model` is the name that operators see."""
+        """`model` is the name that operators see. The `other_shards` are only loaded, but a clear must find them."""
         self.identity = identity
         self._reported_identity: EngineIdentity | None = None
         self._model = model
         self._model_paths = real_paths(model)
-        self._spaces = [shard.space for shard in shards]
+        self._spaces = [shard.space for shard in [*shards, *other_shards]][:MAX_MODELS]
         self._layouts = [shard.layout for shard in shards]
         self._device = str(shards[0].device)
         self._numa_node = numa_node_of(shards[0].device)

@@ -1,6 +1,7 @@
 """A shard together with its tensors, and how an engine's shards are named."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import astuple, dataclass, fields
 
 import numpy as np
@@ -79,6 +80,14 @@ def engine_shard(
         layout=layout | {"format": VERSION, "layers": [*format.segments]},
         former_space=former_space,
     )
+
+
+def target_for_heads(group: Group, own_heads: Sequence[range], stored_heads: Sequence[range]) -> Group:
+    """The same tensors, for loading the chunks of a rank with other heads. Each layer has a range in both lists."""
+    target = copy(group)
+    layers = zip(group._layers, own_heads, stored_heads, strict=True)
+    target._layers = tuple(layer.as_target_for(own, stored) for layer, own, stored in layers)
+    return target
 
 
 def max_chunk_bytes(format: ChunkFormat) -> int:

@@ -1,7 +1,7 @@
 """`OffloadWorker`: all that moves one device's KV to and from the store."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -63,14 +63,20 @@ class OffloadWorker:
         identity: EngineIdentity | None = None,
         *,
         for_engine: bool = False,
+        other_sizes: Mapping[int, Sequence[DeviceShard]] | None = None,
     ) -> None:
-        """Check the kernels on the shards' layouts, and connect to the store. Operators see `model` and `identity`."""
+        """Check the kernels on the shards' layouts, and connect to the store. Operators see `model` and `identity`.
+
+        `other_sizes` has, by tensor-parallel size, the shards of other engines that hold this rank's heads.
+        """
         self.shards = shards
+        self.other_sizes = other_sizes or {}
+        other_shards = [shard for size_shards in self.other_sizes.values() for shard in size_shards]
         self.device = shards[0].device
         self.packs = settings.packing == "on" or (settings.packing == "auto" and self.device.type == "cuda")
         # Only an engine takes the samples of a histogram. Elsewhere they would pile up.
         self.metrics = MetricsRecorder(keeps_samples=for_engine)
-        self._reporter = StatsReporter(shards, model, identity, self.metrics)
+        self._reporter = StatsReporter(shards, model, identity, self.metrics, other_shards)
         ignored = [key for key in _STORE_SETTINGS if settings.store and getattr(settings, key)]
         if ignored:
             log.warning("kvlift ignores %s beside `store`: give them to that store instead", " and ".join(ignored))
@@ -79,6 +85,7 @@ class OffloadWorker:
             cleanup.callback(self._mover.close)
             for shard in shards:
                 selfcheck.run(self._mover, shard.group, shard.format.tokens, self.packs)
+            for shard in [*shards, *other_shards]:
                 self._mover.prepare(shard.group, shard.format)
             new_spaces = {shard.former_space: shard.space for shard in shards if shard.former_space}
             self._session = StoreSession(launcher, self._mover, self.metrics, self._reporter, new_spaces, for_engine)
@@ -100,10 +107,11 @@ class OffloadWorker:
         model: str,
         identity: EngineIdentity | None = None,
         num_ranks: int = 1,
+        other_sizes: Mapping[int, Sequence[DeviceShard]] | None = None,
     ) -> Self:
         """The worker of one rank. The `num_ranks` on this host that give the same `engine` name share a store."""
         launcher = NamedStore(settings.store) if settings.store else EngineStore(engine, settings, num_ranks)
-        return cls(shards, settings, launcher, model, identity, for_engine=True)
+        return cls(shards, settings, launcher, model, identity, for_engine=True, other_sizes=other_sizes)
 
     @property
     def store_path(self) -> Path:

@@ -30,6 +30,8 @@ def workers_by_host(workers: Sequence[HandshakeMetadata]) -> list[list[Handshake
 
 def host_info(host_workers: Sequence[HandshakeMetadata]) -> HostInfo:
     spaces = {shard.space for worker in host_workers for shard in worker.rank.shards}
+    for worker in host_workers:
+        spaces.update(shard.space for shards in worker.rank.other_sizes.values() for shard in shards)
     latest_time = max(worker.monotonic_time for worker in host_workers)
     return HostInfo(host_workers[0].rank.store_path, spaces, latest_time)
 

@@ -9,7 +9,7 @@ import logging
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from kvlift.engines.releases import VLLM
 from kvlift.engines.vllm import modules
 from kvlift.engines.vllm.config_fields import CACHE_FIELDS, MEDIA_FIELDS, MODEL_FIELDS, changed_fields
 from kvlift.engines.vllm.engine_config import draft_load_config, draft_model_config, run_name
+from kvlift.engines.vllm.kv_heads import keeps_sizes_apart
 from kvlift.engines.vllm.loaded_model import VllmLoadedModel
 from kvlift.engines.vllm.variables import changed_variables
 
@@ -98,6 +99,16 @@ def name_model(vllm_config: Any, loaded: VllmLoadedModel, fingerprint_covers_all
         by_files=all(checkpoints),
         identity=_engine_identity(vllm_config, description, facts),
     )
+
+
+def name_at_own_size(vllm_config: Any, layer_specs: Sequence[Any], model: VllmModelName) -> VllmModelName:
+    """Shards that every rank holds whole, as with MLA, have one name at all sizes. So this may add the size."""
+    tp_size = vllm_config.parallel_config.tensor_parallel_size
+    has_replicas = any(getattr(layer_spec, "max_tp_shards", None) for layer_spec in layer_specs)
+    if tp_size == 1 or not has_replicas or not keeps_sizes_apart(vllm_config):
+        return model
+    identity = model.identity._replace(model={**model.identity.model, "tensor_parallel_size": tp_size})
+    return replace(model, current=json.dumps([model.current, tp_size]), identity=identity)
 
 
 def to_json_value(value: object) -> Any:

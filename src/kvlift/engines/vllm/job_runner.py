@@ -1,7 +1,7 @@
 """Running the scheduler's jobs on one rank, and telling how they ended. This imports no vLLM."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from math import inf
@@ -12,12 +12,12 @@ import numpy as np
 
 from kvlift.core.context import NO_REQUEST
 from kvlift.core.groups import NO_BLOCK, GroupShard
-from kvlift.core.jobs import LoadJob, SaveJob
+from kvlift.core.jobs import LoadJob, OtherSizeTail, SaveJob
 from kvlift.core.prefix import PrefixKeys
 from kvlift.engines.vllm.overlap import LoadOverlap
 from kvlift.transfer.mover import ChunkBatch, DeviceError
 from kvlift.worker import OffloadWorker
-from kvlift.worker.batches import KeyedBatch
+from kvlift.worker.batches import KeyedBatch, select_chunks
 from kvlift.worker.loading import Loaded, Loading, fraction_done, is_all_locked, make_stream_wait
 from kvlift.worker.shards import DeviceShard
 
@@ -34,6 +34,8 @@ class RankInfo:
     """0 if the store is not there yet."""
     packs: bool
     shards: list[GroupShard]
+    other_sizes: Mapping[int, list[GroupShard]]
+    """By tensor-parallel size: the shards of other engines that this rank can load its heads from."""
 
 
 class FinishedLoads(NamedTuple):
@@ -60,6 +62,18 @@ class _AwaitedLoad(NamedTuple):
         return done > 0 and elapsed_seconds * (1 - done) / done <= self.overlap_seconds
 
 
+class _LoadInParts(NamedTuple):
+    parts: list[Loading]
+
+    def done(self) -> bool:
+        return all(part.done() for part in self.parts)
+
+    def result(self, timeout: float | None = None) -> bool:
+        """Wait for every part, and return whether all have succeeded."""
+        results = [part.result(timeout) for part in self.parts]
+        return all(result.tokens for result in results)
+
+
 class JobRunner:
     """For the engine's own thread. No method waits for a copy but `drain` and `close`."""
 
@@ -67,14 +81,20 @@ class JobRunner:
         """Given `overlap`, loads from RAM go layer by layer, and are reported before their end."""
         self.worker = worker
         self._overlap = overlap
-        self._running: dict[int, Loading | Future[bool]] = {}
+        self._running: dict[int, Loading | _LoadInParts | Future[bool]] = {}
         self._ended: dict[int, bool] = {}
         self._awaited_loads: dict[str, _AwaitedLoad] = {}
+        self._loads_in_parts: dict[str, _LoadInParts] = {}
+        """Their requests wait for their ends."""
         self._finished_loads = FinishedLoads(set(), set())
 
     def rank_info(self) -> RankInfo:
         shards = [shard.without_tensors() for shard in self.worker.shards]
-        return RankInfo(self.worker.store_path, self.worker.store_capacity, self.worker.packs, shards)
+        other_sizes = {
+            tp_size: [shard.without_tensors() for shard in size_shards]
+            for tp_size, size_shards in self.worker.other_sizes.items()
+        }
+        return RankInfo(self.worker.store_path, self.worker.store_capacity, self.worker.packs, shards, other_sizes)
 
     def start_load(self, job: LoadJob, fence: object) -> None:
         """It writes only after `fence`."""
@@ -85,6 +105,9 @@ class JobRunner:
             return
         shards = self.worker.shards
         digests = max((job.groups[shard.group_id].digests for shard in shards), key=len)
+        if job.tail:
+            self._start_load_in_parts(job, job.tail, digests, fence)
+            return
         targets = [_to_batch(shard, job.groups[shard.group_id].block_ids, len(digests)) for shard in shards]
         layers = None
         if self._overlap and job.overlap_seconds >= MIN_OVERLAP_SECONDS:
@@ -130,6 +153,12 @@ class JobRunner:
                 continue
             del self._awaited_loads[request_id]
             loads.finished.add(request_id)
+        for request_id, load in [*self._loads_in_parts.items()]:
+            if load.done():
+                del self._loads_in_parts[request_id]
+                loads.finished.add(request_id)
+                if not _has_succeeded(load):
+                    loads.failed.add(request_id)
         return loads
 
     def take_ended_jobs(self) -> dict[int, bool]:
@@ -150,6 +179,21 @@ class JobRunner:
     def close(self) -> None:
         self.drain()
         self.worker.close()
+
+    def _start_load_in_parts(self, job: LoadJob, tail: OtherSizeTail, digests: list[bytes], fence: object) -> None:
+        """The chunks before the `tail`, if there are any, are this engine's own."""
+        tail_start = max(0, len(digests) - tail.num_chunks)
+        parts = [(self.worker.other_sizes[tail.tp_size], slice(tail_start, None))]
+        if tail_start:
+            parts.insert(0, (self.worker.shards, slice(tail_start)))
+        load = _LoadInParts([])
+        for shards, chunks in parts:
+            batches = [_to_batch(shard, job.groups[shard.group_id].block_ids, len(digests)) for shard in shards]
+            targets = [select_chunks(batch, chunks) for batch in batches]
+            prefix = PrefixKeys(shards, digests[chunks])
+            load.parts.append(self.worker.load(prefix, targets, job.context, fence, all_or_nothing=True))
+        self._running[job.job_id] = load
+        self._loads_in_parts[job.request_id] = load
 
     def _make_device_wait(self, loading: Loading) -> bool:
         """Have the GPU wait for a whole load, so that an idle engine can launch its next step meanwhile."""
@@ -174,6 +218,6 @@ def _to_batch(shard: DeviceShard, block_ids: Sequence[int], num_chunks: int) -> 
     return shard.batch(table, num_chunks)
 
 
-def _has_succeeded(job: Loading | Future[bool]) -> bool:
+def _has_succeeded(job: Loading | _LoadInParts | Future[bool]) -> bool:
     result = job.result(0)
     return result.tokens > 0 if isinstance(result, Loaded) else result

@@ -29,6 +29,7 @@ from kvlift.engines.vllm.weight_updates import WeightTracker
 from kvlift.metrics import MetricValues
 from kvlift.scheduler import OffloadScheduler
 from kvlift.scheduler.hosts import EngineHosts
+from kvlift.scheduler.other_sizes import join_ranks
 from kvlift.units import format_size
 from kvlift.worker.worker import describe_capacity
 
@@ -91,6 +92,7 @@ class ConnectorScheduler:
             prefix_cache=prefix_cache,
             role=vllm_config.kv_transfer_config.kv_role.removeprefix("kv_"),
             log_requests=settings.log_requests,
+            other_sizes=join_ranks([worker.rank.other_sizes for worker in workers]),
         )
         events_config = vllm_config.kv_events_config
         self.events: KVEventPublisher | None = None

@@ -3,17 +3,19 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from math import gcd
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from kvlift.core.groups import KVGroupSpec
 from kvlift.engines.vllm.groups import layer_specs_of
-from kvlift.engines.vllm.identity import VllmModelName
 from kvlift.errors import LayoutError
 from kvlift.layout import Group
 from kvlift.layout.layer import describe
 from kvlift.worker.shards import DeviceShard, engine_shard
+
+if TYPE_CHECKING:
+    from kvlift.engines.vllm.identity import VllmModelName
 
 _ATTENTION_AXES = "block head token dim"
 _STATE_AXES = "block opaque:state"
@@ -56,7 +58,7 @@ def shards_of(
     kv_cache_config: Any,
     groups: Mapping[int, KVGroupSpec],
     kv_caches: Mapping[str, Any],
-    model: VllmModelName,
+    model: "VllmModelName",
     ranks: TensorParallelRanks,
     head_replicas: Mapping[str, int],
 ) -> list[DeviceShard]:
@@ -147,3 +149,16 @@ def _page_order(vllm_config: Any, name: str, layer_spec: Any, tensor: torch.Tens
     if backend in _PLAIN_BACKENDS and getattr(layer_spec, "state_content_bytes", None) is None:
         return None
     return [tensor.device.type, backend, tensor.shape[1:], tensor.stride()[1:]]
+
+
+def keeps_heads_apart(page_order: Any) -> bool:
+    """Whether each head's KV is where the tensor's shape says. The CPU's backend rearranges only within a head."""
+    return page_order is None or page_order[1] == "CPU_ATTN"
+
+
+def page_order_with_heads(page_order: Any, num_heads: int) -> object:
+    """What a page order that `keeps_heads_apart` is on a rank with so many heads."""
+    if page_order is None:
+        return None
+    device, backend, shape, strides = page_order
+    return [device, backend, [num_heads, *shape[1:]], strides]

@@ -14,11 +14,12 @@ from kvlift.engines.vllm.adapters import list_adapter
 from kvlift.engines.vllm.engine_config import engine_name, rank_within_host, ranks_on_host, run_name
 from kvlift.engines.vllm.groups import layer_specs_of
 from kvlift.engines.vllm.hosts import name_on_all_hosts
-from kvlift.engines.vllm.identity import name_model
+from kvlift.engines.vllm.identity import name_at_own_size, name_model
 from kvlift.engines.vllm.job_runner import FinishedLoads, JobRunner
 from kvlift.engines.vllm.layer_order import can_overlap_loads, current_graph_mode, order_layers
 from kvlift.engines.vllm.loaded_model import VllmLoadedModel
 from kvlift.engines.vllm.messages import HandshakeMetadata, StepMetadata, WorkerMetadata
+from kvlift.engines.vllm.other_sizes import shards_of_other_sizes
 from kvlift.engines.vllm.overlap import LoadOverlap, StepReads
 from kvlift.engines.vllm.plugin import missing_hook
 from kvlift.engines.vllm.shards import TensorParallelRanks, shards_of
@@ -122,14 +123,18 @@ class ConnectorWorker:
             raise missing_hook("call of WorkerWrapperBase.init_device")
         loaded.finish_loading()
         fingerprint = loaded.fingerprint()
+        vllm_groups = self._kv_cache_config.kv_cache_groups
+        specs_by_group = [layer_specs_of(vllm_groups[vllm_group_id]) for vllm_group_id in self._groups]
         model = name_on_all_hosts(config, name_model(config, loaded, fingerprint.covers_all_weights))
+        model = name_at_own_size(config, [spec for specs in specs_by_group for spec in specs.values()], model)
         tp_rank = get_tensor_model_parallel_rank()
         ranks = TensorParallelRanks(tp_rank, first_on_host=max(0, tp_rank - rank_within_host(config)))
         head_replicas = loaded.kv_head_replicas() if model.by_files else {}
         shards = shards_of(config, self._kv_cache_config, self._groups, self.kv_caches, model, ranks, head_replicas)
-        vllm_groups = self._kv_cache_config.kv_cache_groups
-        names_by_group = [layer_specs_of(vllm_groups[vllm_group_id]) for vllm_group_id in self._groups]
-        shards, layer_order = order_layers(config, loaded, self.kv_caches, names_by_group, shards)
+        heads = loaded.heads_at_any_size() if model.by_files else {}
+        tp_size = config.parallel_config.tensor_parallel_size
+        other_sizes = shards_of_other_sizes(shards, heads, model.current, tp_rank, tp_size)
+        shards, layer_order = order_layers(config, loaded, self.kv_caches, specs_by_group, shards)
         worker = OffloadWorker.for_rank(
             shards,
             self._settings,
@@ -137,6 +142,7 @@ class ConnectorWorker:
             model=config.model_config.model,
             identity=model.identity,
             num_ranks=ranks_on_host(config),
+            other_sizes=other_sizes,
         )
         if self._settings.overlap_loads and worker.loads_beside_model and can_overlap_loads(loaded):
             self.overlap = LoadOverlap(layer_order)

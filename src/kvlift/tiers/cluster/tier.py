@@ -165,7 +165,7 @@ class ClusterTier:
         """The pool can't."""
 
     def find(self, query: LookupQuery) -> TierOperation | None:
-        asked_keys = self._known.worth_asking(query.missing_keys, self._keys_to_erase)
+        asked_keys = self._known.worth_asking([*query.probe_keys, *query.missing_keys], self._keys_to_erase)
         if not asked_keys or self._pending_wipes:
             return None
         find = partial(self._objects.find, asked_keys, query.context.tenant)

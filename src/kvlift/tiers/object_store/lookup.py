@@ -18,6 +18,8 @@ class BucketLookup:
         self.query = query
         self.answers: dict[int, StoredObject | None] = {}
         """By position, for the chunks that were asked about."""
+        self.probe_answers: dict[bytes, StoredObject | None] = {}
+        """For the query's `probe_keys`, which go with the first round."""
         self.first_round_seconds = 0.0
         self.stored_hashes: list[str] = []
         """For each of `result.stored`."""
@@ -41,9 +43,11 @@ class BucketLookup:
     def _probe(self, positions: Collection[int]) -> set[int]:
         unasked = [position for position in positions if position not in self.answers]
         keys = [self.query.keys[position] for position in unasked]
+        probe_keys = [key for key in self.query.probe_keys if key not in self.probe_answers]
         seconds_left = self._started_at + SEARCH_SECONDS - time.monotonic()
-        answers = self._objects.head_all(keys, self.query.context.tenant, seconds_left)
-        self.answers.update(zip(unasked, answers, strict=True))
+        answers = self._objects.head_all(keys + probe_keys, self.query.context.tenant, seconds_left)
+        self.answers.update(zip(unasked, answers[: len(keys)], strict=True))
+        self.probe_answers.update(zip(probe_keys, answers[len(keys) :], strict=True))
         self.first_round_seconds = self.first_round_seconds or time.monotonic() - self._started_at
         return {position for position in positions if self._is_loadable(self.answers[position])}
 

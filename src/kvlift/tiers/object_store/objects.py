@@ -81,8 +81,8 @@ class ChunkObjects:
     def put_markers(self, markers: Collection[str]) -> None:
         """Write those that the bucket lacks. A lifecycle rule may have removed them."""
         if markers:
-            for marker in set(markers).difference(self.list_markers()):
-                self.bucket.write(marker, [memoryview(b"")])
+            missing = set(markers).difference(self.list_markers())
+            list(self.threads.map(lambda marker: self.bucket.write(marker, [memoryview(b"")]), missing))
 
     def list_markers(self) -> list[str]:
         return [marker.name for marker in self.bucket.list(MODELS)]

@@ -260,6 +260,9 @@ class ObjectTier:
         for position, stored in lookup.answers.items():
             if position in stored_positions or (stored and not stored.is_whole_pages):
                 self._learn(query.keys[position], tenant, stored)
+        for key, stored in lookup.probe_answers.items():
+            if not self._learn(key, tenant, stored):
+                self._known.forget(key)
 
     def _learn(self, key: bytes, tenant: bytes, stored: StoredObject | None) -> bool:
         """Take in what the service has said of a chunk's object. Return whether it can be loaded."""

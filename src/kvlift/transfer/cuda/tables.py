@@ -50,6 +50,8 @@ class KernelTables:
     columns: torch.Tensor
     first_tile: list[int]
     """For each of the group's layers, its first row in `tiles`. The last entry is the number of rows."""
+    scratch: torch.Tensor
+    """Where a load writes the heads that the engine doesn't hold, if they share a tile with one that it does."""
 
     def tiles_of(self, layers: range) -> tuple[int, int]:
         """Return how many tiles these layers have in this table, and the address of the first one's row."""
@@ -66,6 +68,7 @@ def build_kernel_tables(
     for index, (layer, segment) in enumerate(zip(layers, format.segments, strict=True)):
         layers_by_variant[_choose_variant(layer, segment, segment.codec_in(packed))].append(index)
 
+    scratch = driver.upload(np.zeros(MAX_COLUMN_BYTES, np.uint8))
     all_tables = []
     for variant, layer_indices in layers_by_variant.items():
         tile_tables = []
@@ -73,8 +76,8 @@ def build_kernel_tables(
         num_columns = 0
         tile_counts = np.zeros(len(layers), int)
         for index in layer_indices:
-            column_table = _column_table(layers[index], format.segments[index], variant.column_bytes)
-            tile_table = _tile_table(format, index, layers[index].page_rows, variant, first_column=num_columns)
+            column_table = _column_table(layers[index], format.segments[index], variant.column_bytes, scratch)
+            tile_table = _tile_table(format, index, layers[index], variant, first_column=num_columns)
             column_tables.append(column_table)
             tile_tables.append(tile_table)
             num_columns += len(column_table)
@@ -82,7 +85,7 @@ def build_kernel_tables(
         tiles = driver.upload(np.concatenate(tile_tables))
         columns = driver.upload(np.concatenate(column_tables))
         first_tile = [0, *tile_counts.cumsum().tolist()]
-        all_tables.append(KernelTables(_compile(driver, variant), tiles, columns, first_tile))
+        all_tables.append(KernelTables(_compile(driver, variant), tiles, columns, first_tile, scratch))
     return all_tables
 
 
@@ -142,28 +145,35 @@ def _compile(driver: CudaDriver, variant: _KernelVariant) -> TileKernels:
     )
 
 
-def _column_table(layer: LayerLayout, segment: Segment, column_bytes: int) -> Array:
+def _column_table(layer: LayerLayout, segment: Segment, column_bytes: int, scratch: torch.Tensor) -> Array:
     """Return `table[column, field]` for one layer. Its columns go head by head, and within a head plane by plane."""
     column_values = column_bytes // layer.itemsize
-    heads = np.arange(layer.num_heads)[:, None]
-    table = np.empty((layer.num_heads, segment.width // column_values, addressing.COLUMN_FIELDS.value), np.int64)
+    table = np.zeros((layer.num_heads, segment.width // column_values, addressing.COLUMN_FIELDS.value), np.int64)
+    table[..., addressing.COLUMN_ADDRESS.value] = scratch.data_ptr()
+    held = layer.held_heads
+    heads = np.arange(len(held))[:, None]
     start = 0
     for plane in layer.planes:
         stop = start + plane.width // column_values
-        plane_table = table[:, start:stop]
+        plane_table = table[held.start : held.stop, start:stop]
         offsets_in_row = np.arange(0, plane.width, column_values) * plane.column_stride
         plane_table[..., addressing.COLUMN_ADDRESS.value] = plane.address + heads * plane.head_stride + offsets_in_row
         plane_table[..., addressing.COLUMN_BLOCK_STRIDE.value] = plane.block_stride
         plane_table[..., addressing.COLUMN_ROW_STRIDE.value] = plane.row_stride
         start = stop
     row_bytes = segment.width * layer.itemsize
-    head_offsets = heads * segment.rows * row_bytes
+    head_offsets = np.arange(layer.num_heads)[:, None] * segment.rows * row_bytes
     table[..., addressing.COLUMN_RAW_OFFSET.value] = head_offsets + np.arange(0, row_bytes, column_bytes)
     return table.reshape(-1, table.shape[2])
 
 
-def _tile_table(format: ChunkFormat, layer: int, page_rows: int, variant: _KernelVariant, first_column: int) -> Array:
-    """Return `table[tile, field]` for one layer. Its tiles are numbered across, and then down."""
+def _tile_table(
+    format: ChunkFormat, layer: int, layout: LayerLayout, variant: _KernelVariant, first_column: int
+) -> Array:
+    """Return `table[tile, field]` for one layer. Its tiles are numbered across, and then down.
+
+    Tiles that have none of the engine's heads are left out.
+    """
     segment = format.segments[layer]
     num_columns = segment.channels * segment.itemsize // variant.column_bytes
     tiles_across = ceil_div(num_columns, variant.tile_columns)
@@ -178,8 +188,12 @@ def _tile_table(format: ChunkFormat, layer: int, page_rows: int, variant: _Kerne
     table[:, addressing.TILE_COLUMNS_LEFT.value] = num_columns - start_columns
     table[:, addressing.TILE_FIRST_ROW.value] = tile_indices // tiles_across * variant.tile_rows
     table[:, addressing.TILE_SEGMENT_ROWS.value] = segment.rows
-    table[:, addressing.TILE_PAGE_ROWS.value] = page_rows
+    table[:, addressing.TILE_PAGE_ROWS.value] = layout.page_rows
     table[:, addressing.TILE_ROW_BYTES.value] = segment.width * segment.itemsize
     table[:, addressing.TILE_INDEX_IN_LAYER.value] = tile_indices
     table[:, addressing.TILE_INDEX_IN_CHUNK.value] = format.first_tile[layer] + tile_indices
-    return table
+    head_columns = num_columns // segment.heads
+    ends_before = start_columns + variant.tile_columns <= layout.held_heads.start * head_columns
+    starts_after = start_columns >= layout.held_heads.stop * head_columns
+    held_tiles: Array = table[~(ends_before | starts_after)]
+    return held_tiles
