@@ -14,7 +14,7 @@ from kvlift.units import MIB
 SPACE = bytes(SPACE_BYTES)
 
 
-@pytest.mark.parametrize(("arena_size", "num_kept"), [(4 * MIB, 8192), (36 * MIB, 9216), (64 * MIB, 10_000)])
+@pytest.mark.parametrize(("arena_size", "num_kept"), [(4 * MIB, 1024), (36 * MIB, 9216), (64 * MIB, 10_000)])
 def test_a_small_store_remembers_only_the_latest_chunks_of_a_shared_tier(tmp_path, arena_size, num_kept):
     """A pool evicts without a word, so in the soak a store of 4 MiB grew by more than that in minutes."""
     tier = ObjectTier(ObjectOptions(f"file://{tmp_path}/objects", MIB), None, arena_size, MIB)
