@@ -116,8 +116,8 @@ def test_a_large_chunk_finds_room_among_scattered_small_ones_in_few_tries(monkey
     save(index, small)
     random.Random(0).shuffle(small)
     save(index, small)
-    tries, evict = [], index._evict
-    monkeypatch.setattr(index, "_evict", lambda pages, *rest: tries.append(pages) or evict(pages, *rest))
+    tries, evict = [], index._evictor.evict
+    monkeypatch.setattr(index._evictor, "evict", lambda pages, *rest: tries.append(pages) or evict(pages, *rest))
     index.lease(lease := StoreLease(), [b"large"])
     assert index.reserve(lease, [b"large"], [64 * PAGE], PAGE)
     assert len(tries) < 12

@@ -12,12 +12,11 @@ from itertools import filterfalse
 
 from kvlift.core.context import NO_REQUEST, RequestContext
 from kvlift.core.places import NOWHERE, PAGE, PLACE
-from kvlift.core.tenants import TENANT_BYTES, UNKNOWN_TENANT
+from kvlift.core.tenants import TENANT_BYTES
 from kvlift.eviction import TierOrder
 from kvlift.store.device_chunks import DeviceChunks, DroppedChunk
 from kvlift.store.entries import (
     CHUNK_INFO,
-    RUN,
     ChunkPin,
     IsErased,
     StoreLease,
@@ -27,6 +26,7 @@ from kvlift.store.entries import (
     runs_of,
     split_runs,
 )
+from kvlift.store.evictor import Evictor
 from kvlift.store.nodes import NumaAllocator
 from kvlift.store.promises import PromiseTable
 from kvlift.store.zeroer import PageZeroer
@@ -46,7 +46,6 @@ class HostIndex:
     ) -> None:
         """`capacity` is in bytes. `on_discard` gets the key of each chunk that is evicted or erased."""
         self._allocator = numa_allocator or RunAllocator(capacity // PAGE)
-        self._numa_allocator = numa_allocator
         self._on_discard = on_discard
         self._clock = clock
         self.capacity_pages = self._allocator.capacity_pages
@@ -67,6 +66,7 @@ class HostIndex:
         self._orphans: set[bytes] = set()
         """The entries of no stored chunk that are still leased or pinned. The last reference frees them."""
         self.promises = PromiseTable(self.capacity_pages // 2, clock, self._pages_of, self._tenant_of)
+        self._evictor = Evictor(self, self._entries, self._ref_counts, numa_allocator)
 
     @property
     def keys(self) -> Collection[bytes]:
@@ -88,6 +88,10 @@ class HostIndex:
 
     def describe(self, key: bytes) -> ChunkInfo:
         return chunk_of(self._entries[key])
+
+    def stored_or_dropped_entry(self, key: bytes) -> bytes:
+        """For any key in the order of eviction."""
+        return self._entries.get(key) or self.on_device.dropped[key].entry
 
     def saved_before(self, time: float) -> list[bytes]:
         return [key for key, entry in self._entries.items() if chunk_of(entry).saved_at < time]
@@ -141,7 +145,7 @@ class HostIndex:
             return b""
         contexts = contexts or [NO_REQUEST] * len(keys)
         # Evicting for all at once frees neighbours together, so the new chunks mostly become neighbours too.
-        self._evict_for_batch(page_counts, contexts)
+        self._evictor.evict_for_batch(page_counts, contexts)
         places: list[bytes] = []
         now = age_clock.now()
         for key, num_pages, context in zip(keys, page_counts, contexts, strict=True):
@@ -248,7 +252,7 @@ class HostIndex:
         if num_pages <= 0:
             return
         # It isn't known yet whose chunks will come, and so whether they may take another tenant's room.
-        self._evict(num_pages, self.order.surplus() if self.order.shares.are_enforced else None)
+        self._evictor.evict(num_pages, self.order.surplus() if self.order.shares.are_enforced else None)
 
     def discard(self, key: bytes) -> None:
         if key in self._entries:
@@ -257,6 +261,11 @@ class HostIndex:
             return
         self.order.forget(key)
         self._on_discard(key)
+
+    def leave_to_device(self, key: bytes) -> None:
+        """Free the pages of a chunk that an engine's own cache holds. It keeps its place in the order of eviction."""
+        engine = self.on_device.duplicates[key]
+        self.on_device.dropped[key] = DroppedChunk(engine, self._remove(key), self._clock())
 
     def forget_dropped(self, keys: Iterable[bytes]) -> None:
         """Those of these chunks that were left to an engine's own cache won't be taken back."""
@@ -303,10 +312,10 @@ class HostIndex:
         pages_to_evict = max(1, chunk.num_pages - self.free_pages)
         runs = None
         while runs is None:
-            if not self._evict(pages_to_evict, self.order.victims_for(chunk.tenant)):
+            if not self._evictor.evict(pages_to_evict, self.order.victims_for(chunk.tenant)):
                 # If there is room enough but in too small holes, even retained chunks must not stop saves.
                 is_fragmented = self.free_pages >= max(2 * chunk.num_pages, self.capacity_pages // 16)
-                if not is_fragmented or not self._evict(chunk.num_pages, self.order.victims()):
+                if not is_fragmented or not self._evictor.evict(chunk.num_pages, self.order.victims()):
                     return None
             # Each try walks past all that is held, so where the holes stay small the tries must be few.
             pages_to_evict = max(2 * pages_to_evict, chunk.num_pages // 8)
@@ -358,81 +367,8 @@ class HostIndex:
                 self._orphans.remove(entry)
                 self._free(entry)
 
-    def _evict_for_batch(self, page_counts: Sequence[int], contexts: Sequence[RequestContext]) -> None:
-        missing_pages = sum(page_counts) - self.free_pages
-        if missing_pages <= 0:
-            return
-        shares = self.order.shares
-        if not shares.are_enforced:
-            self._evict(missing_pages)
-            return
-        # A tenant's new chunks count towards its share. What they may take from others is left to `_allocate`.
-        for num_pages, context in zip(page_counts, contexts, strict=True):
-            shares.add(context.tenant, num_pages)
-        self._evict(missing_pages, self.order.surplus() if shares.over_share else None)
-        for num_pages, context in zip(page_counts, contexts, strict=True):
-            shares.remove(context.tenant, num_pages)
-
-    def _evict(self, num_pages: int, candidates: Iterator[bytes] | None = None) -> bool:
-        """Free so many more pages, or as many as nobody relies on. False if nothing was evicted.
-
-        By default, all chunks but the retained ones are `candidates`.
-        """
-        dropped_pages = self._drop_duplicates(num_pages)
-        num_pages -= dropped_pages
-        candidates = candidates or self.order.victims_for(UNKNOWN_TENANT)
-        if self._numa_allocator:
-            candidates = self._numa_allocator.nearest_first(candidates, len(self._entries), self._first_page)
-        victims = []
-        passed_dropped = []
-        for key in candidates:
-            if num_pages <= 0 or (self.must_wait_for and self.must_wait_for(key)):
-                break
-            entry = self._entries.get(key)
-            if not entry:
-                passed_dropped.append(key)
-            elif key not in self.promises.deadlines and entry not in self._ref_counts:
-                # A dropped chunk that is worth less than a victim isn't worth a second save.
-                victims += passed_dropped
-                passed_dropped.clear()
-                victims.append(key)
-                num_pages -= pages_of(entry)
-        for key in victims:
-            self.discard(key)
-        return bool(victims or dropped_pages)
-
-    def _drop_duplicates(self, num_pages: int) -> int:
-        """Free up to so many pages of chunks that an engine's own cache holds. Return how many."""
-        table = self.on_device
-        kept_keys = []
-        dropped_keys = []
-        dropped_pages = 0
-        for key in reversed(table.duplicates):
-            if dropped_pages >= num_pages:
-                break
-            entry = self._entries.get(key)
-            if not entry or table.must_stay(key):
-                kept_keys.append(key)
-            # A promise is no reason to keep it: the request that it was made to will hit the engine's cache.
-            elif entry not in self._ref_counts:
-                dropped_keys.append(key)
-                dropped_pages += pages_of(entry)
-        table.keep(kept_keys)
-        for key in dropped_keys:
-            engine = table.duplicates[key]
-            table.dropped[key] = DroppedChunk(engine, self._remove(key), self._clock())
-        return dropped_pages
-
-    def _entry_of(self, key: bytes) -> bytes:
-        """For any key in the order of eviction."""
-        return self._entries.get(key) or self.on_device.dropped[key].entry
-
     def _pages_of(self, key: bytes) -> int:
         return pages_of(self._entries[key])
 
     def _tenant_of(self, key: bytes) -> bytes:
-        return self._entry_of(key)[-TENANT_BYTES:]
-
-    def _first_page(self, key: bytes) -> int:
-        first_page: int = RUN.unpack_from(self._entry_of(key))[0]
-        return first_page
+        return self.stored_or_dropped_entry(key)[-TENANT_BYTES:]
