@@ -103,6 +103,21 @@ def test_steps_that_are_lost_end_in_a_miss_and_the_next_one_mends_it(engine, mon
     assert engine.client.is_up
 
 
+@pytest.mark.parametrize("is_delivered", [False, True], ids=["its step", "its output"])
+def test_a_lost_lookup_ends_in_a_miss_while_other_replies_keep_coming(engine, is_delivered):
+    for cache in engine.caches:
+        publish(cache, PROMPT)
+    lookup = engine.start_lookup(PROMPT)
+    messages = engine.hosts.take_messages(None)
+    if is_delivered:
+        for host, message in messages.items():
+            engine.relays[host].forward(message)
+            engine.relays[host].take_replies()
+    engine.client.request_gauges()
+    engine.step()
+    assert engine.client.poll_lookup(lookup) == b""
+
+
 def test_routers_hear_of_a_chunk_while_all_hosts_have_it(engine):
     router = Router()
     names = [key[SPACE_BYTES:].hex() for key in keys_of(engine.caches[0], PROMPT)]

@@ -48,6 +48,8 @@ class RelayReply(NamedTuple):
     status: RelayStatus
     tier_flags: dict[int, bytes]
     """The answers to lookups, by their serial numbers."""
+    first_open_lookup: int
+    """No later reply will answer a lookup with a lower serial number."""
     gauges: list[dict[str, int]]
     reports: list[ResidencyReport]
 
@@ -130,9 +132,12 @@ class RelayedClient(StoreClient):
         if reply.sent_at == self._unanswered_at:
             self._unanswered_at = None
         self._status = reply.status
-        for serial_number, tier_flags in reply.tier_flags.items():
-            if serial_number in self._lookups:
-                self._lookups.pop(serial_number).resolve(tier_flags)
+        for serial_number in [*self._lookups]:
+            if serial_number in reply.tier_flags:
+                self._lookups.pop(serial_number).resolve(reply.tier_flags[serial_number])
+            elif serial_number < reply.first_open_lookup:
+                # The engine has lost the step with the lookup, or the output with its answer.
+                self._lookups.pop(serial_number).resolve(b"")
         self._gauges += reply.gauges
         self.reports += reply.reports
 
@@ -169,6 +174,7 @@ class StoreRelay:
         self._client = NonBlockingClient(store_path)
         self._run = run
         self._lookups: dict[int, PendingLookup] = {}
+        self._next_serial_number = 0
         self._sent_at = -inf
         self._received_at = -inf
         self._reported_status: RelayStatus | None = None
@@ -176,6 +182,7 @@ class StoreRelay:
 
     def forward(self, message: RelayMessage) -> None:
         """Call it as a step begins, so that the store works beside the model."""
+        self._next_serial_number = max(message.requests) + 1
         self._sent_at = message.sent_at
         self._received_at = time.monotonic()
         self._reported_status = None
@@ -211,7 +218,8 @@ class StoreRelay:
         if status == self._reported_status and not (status.is_busy or answers or gauges or reports):
             return None
         self._reported_status = status
-        return RelayReply(self._sent_at, self._received_at, status, answers, gauges, reports)
+        first_open_lookup = min(self._lookups, default=self._next_serial_number)
+        return RelayReply(self._sent_at, self._received_at, status, answers, first_open_lookup, gauges, reports)
 
     def close(self) -> None:
         self._client.close()
