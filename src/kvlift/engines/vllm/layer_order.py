@@ -1,6 +1,6 @@
 """Whether a worker's loads can overlap its forward pass, and in which order their layers must then arrive."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, chain
 from typing import Any
@@ -10,24 +10,14 @@ from kvlift.engines.vllm.overlap import LayerOrder
 from kvlift.worker.shards import DeviceShard
 
 
-def can_overlap_loads(loaded: VllmLoadedModel) -> bool:
+def can_overlap_loads(loaded: VllmLoadedModel, layer_order: LayerOrder) -> bool:
     from vllm.v1.worker.gpu.kv_connector import KVConnector
 
     # Before 0.36, vLLM copies blocks and reads recurrent state before it makes a step's first call to a connector.
     calls_connector_first = hasattr(KVConnector, "handle_preemptions")
     # NIXL sends only what a forward pass has read. Other connectors may copy a block as soon as it is cached.
     has_other_readers = any(not name.startswith("Nixl") for name in loaded.other_connectors)
-    return calls_connector_first and not has_other_readers
-
-
-def current_graph_mode() -> Hashable | None:
-    """The CUDA graph mode of the forward pass that is about to run. None for a full graph, and for an empty step."""
-    from vllm.forward_context import get_forward_context, is_forward_context_available
-
-    if not is_forward_context_available():
-        return None
-    graph_mode: Hashable = get_forward_context().cudagraph_runtime_mode
-    return graph_mode
+    return calls_connector_first and not has_other_readers and layer_order.can_hide_load
 
 
 def order_layers(

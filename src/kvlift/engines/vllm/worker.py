@@ -1,11 +1,12 @@
 """The connector's half in a worker: it starts the rank's `OffloadWorker`, and hands it each step's jobs."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
 from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.forward_context import get_forward_context, is_forward_context_available
 
 from kvlift.config import Settings
 from kvlift.core.groups import KVGroupSpec
@@ -16,7 +17,7 @@ from kvlift.engines.vllm.groups import layer_specs_of
 from kvlift.engines.vllm.hosts import name_on_all_hosts
 from kvlift.engines.vllm.identity import name_at_own_size, name_model
 from kvlift.engines.vllm.job_runner import FinishedLoads, JobRunner
-from kvlift.engines.vllm.layer_order import can_overlap_loads, current_graph_mode, order_layers
+from kvlift.engines.vllm.layer_order import can_overlap_loads, order_layers
 from kvlift.engines.vllm.loaded_model import VllmLoadedModel
 from kvlift.engines.vllm.messages import HandshakeMetadata, StepMetadata, WorkerMetadata
 from kvlift.engines.vllm.other_sizes import shards_of_other_sizes
@@ -66,7 +67,7 @@ class ConnectorWorker:
         if self.runner and (step.jobs.loads or step.jobs.save):
             self._fence = self.runner.worker.fence()
         if self.overlap:
-            self.overlap.begin_forward(current_graph_mode())
+            self.overlap.begin_forward(_current_graph_mode())
 
     def start_jobs(self) -> None:
         step = self._step
@@ -144,7 +145,7 @@ class ConnectorWorker:
             num_ranks=ranks_on_host(config),
             other_sizes=other_sizes,
         )
-        if self._settings.overlap_loads and worker.loads_beside_model and can_overlap_loads(loaded):
+        if self._settings.overlap_loads and worker.loads_beside_model and can_overlap_loads(loaded, layer_order):
             self.overlap = LoadOverlap(layer_order)
         self.runner = JobRunner(worker, self.overlap)
         if self._host and not rank_within_host(config):
@@ -159,3 +160,11 @@ class ConnectorWorker:
             model.by_files,
             loaded.other_connectors,
         )
+
+
+def _current_graph_mode() -> Hashable | None:
+    """The CUDA graph mode of the forward pass that is about to run. None for a full graph, and for an empty step."""
+    if not is_forward_context_available():
+        return None
+    graph_mode: Hashable = get_forward_context().cudagraph_runtime_mode
+    return graph_mode
