@@ -118,6 +118,7 @@ fuzz: .venv/.dev
 # Uses $(PYTHON)'s own vLLM, beside which kvlift must be installed. It needs a whole GPU of 80 GB, and 110 GB of RAM.
 test-vllm-gpu:
 	PYTHONPATH=$(CURDIR)/src:$(PYTHONPATH) $(PYTHON) $(VLLM_PYTEST)
+	PYTHONPATH=$(CURDIR)/src:$(PYTHONPATH) $(ISOLATED) $(PYTHON) $(VLLM_PYTEST) -m hosts
 
 # Uses $(PYTHON)'s own SGLang. It needs 40 GB of GPU memory, 100 GB of RAM, and 17 GB in TMPDIR.
 test-sglang-gpu:

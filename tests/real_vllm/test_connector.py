@@ -87,14 +87,10 @@ def test_mamba_without_prefix_caching_is_refused(models):
 def test_what_no_machine_here_can_start_is_refused_from_its_config(models):
     engine = Engine(models["llama"])
     config, groups = engine.frontend.vllm_config, engine.scheduler.kv_cache_config
-    for name, reason in {
-        "decode_context_parallel_size": "context parallelism",
-        "prefill_context_parallel_size": "context parallelism",
-    }.items():
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(config.parallel_config, name, 2)
-            with pytest.raises(ConfigError, match=f"^[^\n]*{reason}[^\n]*$"):
-                refuse_unservable(config)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(config.parallel_config, "prefill_context_parallel_size", 2)
+        with pytest.raises(ConfigError, match=r"^[^\n]*prefill context parallelism[^\n]*$"):
+            refuse_unservable(config)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(config.model_config.hf_text_config, "is_causal", False, raising=False)

@@ -231,3 +231,14 @@ def test_data_parallel_ranks_that_share_experts_each_use_their_hosts_store(model
             answer, sources = after_eviction(prompt)
             assert sources == {"host": 4 * C}
             assert answer != reference
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["mla", "one_kv_head"])
+def test_decode_context_parallel(models, tmp_path, kind):
+    """A block, and so a chunk, has both ranks' tokens."""
+
+    def show_added_steps(cluster):
+        print(f"RESULT {kind}: the lookup added {added_steps(cluster, 2 * C)} steps, with async scheduling")
+
+    check_all_tiers(tmp_path, models[kind], ["-tp", "2", "-dcp", "2"], 2 * C, show_added_steps)

@@ -10,8 +10,8 @@ from kvlift.errors import ConfigError
 
 def refuse_unservable(vllm_config: Any) -> None:
     parallel = vllm_config.parallel_config
-    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
-        raise ConfigError("kvlift can't serve context parallelism: drop it, or run without kvlift")
+    if parallel.prefill_context_parallel_size > 1:
+        raise ConfigError("kvlift can't serve prefill context parallelism: drop it, or run without kvlift")
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         raise ConfigError("kvlift can't serve ranks that each run a scheduler: use another executor than torchrun's")
     if _attends_both_ways(vllm_config):

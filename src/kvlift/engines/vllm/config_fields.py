@@ -94,7 +94,7 @@ _HARMLESS_SPECULATIVE = """
     suffix_decoding_min_token_prob synthetic_acceptance_length synthetic_acceptance_rates target_model_config
     target_parallel_config tensor_parallel_size use_local_argmax_reduction xpress_topc
 """
-# The split into ranks is in the layout, and context parallelism is refused.
+# The split into ranks is in the layout, and prefill context parallelism is refused.
 _HARMLESS_PARALLEL = """
     _all2all_backend_auto_one_sided _allow_auto_resolve_cp_interleave_size _api_process_count _api_process_rank
     _coord_store_port _data_parallel_master_port_list _numa_bind_auto all2all_backend all2all_timeout_seconds

@@ -23,9 +23,17 @@ def groups_of(vllm_config: Any, kv_cache_config: Any, chunk_tokens: int) -> dict
     restored_ids = [group_id for group_id in cacheable_ids if not vllm_groups[group_id].host_resident]
     if not restored_ids:
         raise LayoutError("this model has no KV cache that a prefix hit could restore")
-    block_sizes = [_block_size(group) for group in vllm_groups]
+    block_sizes = [_block_size(vllm_config, group) for group in vllm_groups]
     chunk_tokens = round_up(chunk_tokens, lcm(*block_sizes))
-    return {group_id: _group_spec(vllm_config, vllm_groups[group_id], chunk_tokens) for group_id in restored_ids}
+    specs = {group_id: _group_spec(vllm_config, vllm_groups[group_id], chunk_tokens) for group_id in restored_ids}
+    if vllm_config.parallel_config.decode_context_parallel_size > 1:
+        splits_all_groups = all(getattr(group, "dcp_sharded", False) for group in vllm_groups)
+        if not splits_all_groups or any(spec.lookback_tokens for spec in specs.values()):
+            raise ConfigError(
+                "kvlift serves decode context parallelism only in vLLM 0.36, and only if it splits all layers' KV: "
+                "drop it, or run without kvlift"
+            )
+    return specs
 
 
 def layer_specs_of(vllm_group: Any) -> dict[str, Any]:
@@ -38,16 +46,17 @@ def layer_specs_of(vllm_group: Any) -> dict[str, Any]:
     return {name: layer_specs.get(name, group_spec) for name in vllm_group.layer_names}
 
 
-def _block_size(vllm_group: Any) -> int:
+def _block_size(vllm_config: Any, vllm_group: Any) -> int:
+    """The tokens that a block stands for. With decode context parallelism, each rank's page has its share of them."""
     if hasattr(vllm_group, "kv_cache_spec"):
         return int(vllm_group.kv_cache_spec.block_size)
-    return int(vllm_group.block_size)
+    return int(vllm_group.block_size * vllm_config.parallel_config.decode_context_parallel_size)
 
 
 def _group_spec(vllm_config: Any, vllm_group: Any, chunk_tokens: int) -> KVGroupSpec:
     class_name, params = _class_name_and_params(vllm_group)
     kind = class_name.removesuffix("Manager").removesuffix("Spec")
-    block_size = _block_size(vllm_group)
+    block_size = _block_size(vllm_config, vllm_group)
     if kind in _FULL_ATTENTION_KINDS:
         return KVGroupSpec(chunk_tokens, block_size)
     if kind in _SLIDING_WINDOW_KINDS:

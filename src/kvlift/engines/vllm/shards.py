@@ -44,6 +44,17 @@ class _VllmShard(NamedTuple):
     layers: list[_VllmLayer]
 
 
+class _ContextParallelShard(NamedTuple):
+    """A `_VllmShard` of some tokens only: its `dcp_ranks` take turns, each with `dcp_interleave` tokens."""
+
+    rank: int
+    ranks: int
+    layers: list[_VllmLayer]
+    dcp_rank: int
+    dcp_ranks: int
+    dcp_interleave: int
+
+
 class _LayerPlacement(NamedTuple):
     """What the layers of one shard have in common."""
 
@@ -66,7 +77,9 @@ def shards_of(
 
     `head_replicas` has the layers whose one KV head several neighbouring ranks hold, with the number of those ranks.
     """
-    tp_size = vllm_config.parallel_config.tensor_parallel_size
+    parallel = vllm_config.parallel_config
+    tp_size = parallel.tensor_parallel_size
+    dcp_size = parallel.decode_context_parallel_size
     shards = []
     for group_id, (vllm_group_id, spec) in enumerate(groups.items()):
         layer_specs = layer_specs_of(kv_cache_config.kv_cache_groups[vllm_group_id])
@@ -83,8 +96,13 @@ def shards_of(
                 num_replicas = gcd(*(head_replicas.get(name, 1) for name in tensors))
             first_replica = ranks.own - ranks.own % num_replicas
             # The replicas of a head all take the first one's name, under which release 07e2d2f stored its copy.
-            part = _VllmShard(first_replica // placement.num_replicas, tp_size // placement.num_replicas, layers)
-            saves = ranks.own == max(first_replica, ranks.first_on_host)
+            heads = _VllmShard(first_replica // placement.num_replicas, tp_size // placement.num_replicas, layers)
+            part: object = heads
+            if dcp_size > 1:
+                dcp_rank = ranks.own % dcp_size
+                part = _ContextParallelShard(*heads, dcp_rank, dcp_size, parallel.cp_kv_cache_interleave_size)
+            # Of the ranks with the same heads, every `dcp_size`th also has the same tokens.
+            saves = ranks.own - dcp_size < max(first_replica, ranks.first_on_host)
             shard = engine_shard(group_id, spec, group, model.current, part, saves=saves, former_model=model.former)
             shards.append(shard)
     return shards
