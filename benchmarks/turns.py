@@ -12,6 +12,7 @@ import statistics
 import tempfile
 import time
 from contextlib import ExitStack, closing
+from itertools import count, islice
 from pathlib import Path
 
 from benchmarks.engine_vllm import LLAMA_8B, Remote, connector_config, write_model
@@ -22,6 +23,8 @@ TURNS = [(8192, 1024), (32768, 64), (32768, 512), (32768, 2048)]
 LONGEST_TURN = (131072, 2048)
 """Only kvlift runs it, for want of GPU memory."""
 ENGINES = ["kvlift", "offloading", "simple", "kvlift:fp8", "offloading:fp8"]
+UNUSED_SEEDS = count()
+"""New tokens that an earlier round has sent would be cached too."""
 
 
 def turns_of(name):
@@ -40,7 +43,8 @@ def start(folder, name):
 def measure(engines, turn, repeats):
     """For each engine and source, the median, least and most milliseconds. The first round warms up."""
     names = [name for name in engines if turn in turns_of(name)]
-    rounds = [{name: engines[name]("first_token", *turn, (turn, n)) for name in names} for n in range(1 + repeats)]
+    seeds = islice(UNUSED_SEEDS, 1 + repeats)
+    rounds = [{name: engines[name]("first_token", *turn, seed) for name in names} for seed in seeds]
     report = {name: {} for name in names}
     for name in names:
         for source in ("gpu", "host"):

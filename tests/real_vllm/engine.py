@@ -244,8 +244,8 @@ def elsewhere(start, *arguments, **options):
         process.kill()
 
 
-def assert_close(answers, references):
-    """For float32 answers that were computed in other batches or steps, and so rounded differently."""
+def assert_close(answers, references, tolerance=1e-3):
+    """For answers that were computed in other batches or steps, and so rounded differently. The default is for float32."""
     for answer, reference in zip(answers, references, strict=True):
         assert [token for token, _ in answer] == [token for token, _ in reference]
-        assert max(abs(a - b) for (_, a), (_, b) in zip(answer, reference, strict=True)) < 1e-3
+        assert max(abs(a - b) for (_, a), (_, b) in zip(answer, reference, strict=True)) < tolerance
