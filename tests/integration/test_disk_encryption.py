@@ -24,6 +24,9 @@ from tests.support.former_names import Engine
 from tests.support.kv import MARK, marked_pool
 from tests.support.waiting import eventually
 
+# `make test-gpu` collects this file too, and may lack the extra.
+pytest.importorskip("cryptography")
+
 TOKENS, BLOCKS = range(256), range(16)
 PREFIX_PAGES = 4 * 17
 KEY = ChunkCipher(b"a" * 32)

@@ -14,6 +14,9 @@ from kvlift.tiers.checksum import KEY_FIELD
 from kvlift.tiers.encryption import NO_KEY_ID, ChunkCipher
 from kvlift.tiers.tier import ChunkDamaged
 
+# `make test-gpu` collects this file too, and may lack the extra.
+pytest.importorskip("cryptography")
+
 SECRET = bytes(range(32))
 DIGITS = SECRET.hex()
 CIPHER = ChunkCipher(SECRET)
