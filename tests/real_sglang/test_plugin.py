@@ -122,6 +122,13 @@ def test_weights_that_the_files_dont_name_are_left_to_the_fingerprint(model, mon
     assert options.this_run() in name_of(monkeypatch, False, model_path=str(model), **given).current
 
 
+@pytest.mark.parametrize("is_deterministic", [False, True])
+def test_the_tensor_parallel_size_is_in_the_name_only_in_deterministic_mode(model, monkeypatch, is_deterministic):
+    arguments = {"model_path": str(model), "enable_deterministic_inference": is_deterministic}
+    names = {name_of(monkeypatch, tp_size=tp_size, **arguments).current for tp_size in (1, 2)}
+    assert len(names) == 1 + is_deterministic
+
+
 def test_a_model_class_that_is_not_sglangs_is_in_the_name(model, monkeypatch):
     class Ours(torch.nn.Module):
         pass

@@ -87,6 +87,9 @@ class ModelFiles:
             weight_names[label] = checkpoint.current if checkpoint else _loaded_adapter_digest(runners[0], lora_id)
 
         changed = changed_options()
+        if has_option("enable_deterministic_inference"):
+            # MLA's chunks have the same layout at every size, but each size rounds in its own way.
+            changed["tp_size"] = option("tp_size")
         model_class = type(runners[0].model)
         if not model_class.__module__.startswith("sglang."):
             changed["model_class"] = _source_code_digest([model_class])
