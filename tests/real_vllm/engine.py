@@ -245,7 +245,7 @@ def elsewhere(start, *arguments, **options):
 
 
 def assert_close(answers, references, tolerance=1e-3):
-    """For answers that were computed in other batches or steps, and so rounded differently. The default is for float32."""
+    """For answers that were computed in other batches, and so rounded differently. The default suits float32."""
     for answer, reference in zip(answers, references, strict=True):
         assert [token for token, _ in answer] == [token for token, _ in reference]
         assert max(abs(a - b) for (_, a), (_, b) in zip(answer, reference, strict=True)) < tolerance

@@ -73,7 +73,7 @@ def assert_parity(bench, device, layers, tokens, place=end_to_end):
     chunks = bench.load(group, range(half, 2 * half), tokens, places)
     for layer, copy in zip(layers, copies, strict=True):
         assert torch.equal(bits(copy[half:]).cpu(), bits(layer[:half]))
-    return [chunk.packed for chunk in chunks]
+    return [chunk.packing for chunk in chunks]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -127,7 +127,7 @@ def test_fp8_that_an_earlier_release_packed_loads_beside_new_chunks(any_mover, m
     bench = Bench(mover, 2 * PAGE)
     bench.arena[:] = writer.arena
     chunks = bench.load(Group([pool], ROWS), [2, 3], 16, places)
-    assert [chunk.packed for chunk in chunks] == [Packing.FORMER, Packing.PACKED]
+    assert [chunk.packing for chunk in chunks] == [Packing.FORMER, Packing.PACKED]
     assert torch.equal(bits(pool[2:]), bits(pool[:2]))
 
 

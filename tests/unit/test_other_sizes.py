@@ -36,7 +36,7 @@ def assert_loads(bench, device, layers, saver_size, rank, loader_size, pack, by_
             bench.arena[: PAGE * place[1]] = saving.arena[: PAGE * place[1]]
             layer_ids = range(len(layers)) if by_layer else None
             (chunk,) = bench.load(unloaded.pop(saved.space).group, blocks, tokens, [place], layer_ids)
-            packed.append(bool(chunk.packed))
+            packed.append(bool(chunk.packing))
         if not unloaded:
             break
     assert not unloaded

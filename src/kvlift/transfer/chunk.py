@@ -136,7 +136,7 @@ class StoredChunk(NamedTuple):
 
     place: Place
     size: int
-    packed: int
+    packing: int
     """A `Packing`, which is false only for a raw chunk."""
 
 

@@ -94,7 +94,7 @@ class CpuMover:
                 index for index, layer_id in enumerate(read.layer_ids) if layers is None or layer_id in layers
             ]
             for packing in read.batch.format.packings:
-                chunk_indices = [index for index, chunk in enumerate(read.chunks) if chunk.packed == packing]
+                chunk_indices = [index for index, chunk in enumerate(read.chunks) if chunk.packing == packing]
                 batch_size = self.batch_limit(read.batch)
                 if packing == Packing.RAW and read.batch.format.kv_bytes >= IN_PLACE_BYTES:
                     batch_size = 1

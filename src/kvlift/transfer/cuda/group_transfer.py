@@ -85,7 +85,7 @@ class GroupTransfer:
         self._layer_dmas: LayerDmas | None = None
         """Set if the steps cross the link by batched DMA."""
 
-        places, sizes, packed = zip(*chunks, strict=True)
+        places, sizes, packings = zip(*chunks, strict=True)
         self._moves_whole_chunks = layers is None and round_up(max(sizes), PAGE) <= direction.slot_bytes
         all_layers = range(len(format.segments))
         # Most other steps leave the header behind, so the kernels get the headers as a table.
@@ -121,7 +121,7 @@ class GroupTransfer:
         self._copies_by_kernel = is_small and self._is_pinned and not self._layer_dmas
 
         # The fields of a record are in the order that `addressing.py` gives.
-        records = zip(self._slot_offsets, self._slot_lengths, sizes, packed, strict=True)
+        records = zip(self._slot_offsets, self._slot_lengths, sizes, packings, strict=True)
         self.tables = {"blocks": batch.blocks.tobytes(), "records": array("i", chain.from_iterable(records)).tobytes()}
         """What the kernels read about these chunks. A packed save adds its "tile_offsets"."""
         if header_table:
@@ -170,12 +170,12 @@ class GroupTransfer:
         first_chunk = step.chunks.start
         blocks = self.addresses["blocks"] + 4 * self._pages_per_chunk * first_chunk
         records, headers = self._records_and_headers(step)
-        for packed, all_tables in self._kernel_tables.items():
+        for packing, all_tables in self._kernel_tables.items():
             for tables in all_tables:
                 num_tiles, tiles = tables.tiles_of(step.layers)
                 if not num_tiles:
                     continue
-                arguments = [tiles, tables.columns.data_ptr(), blocks, self._pages_per_chunk, slot, records, packed]
+                arguments = [tiles, tables.columns.data_ptr(), blocks, self._pages_per_chunk, slot, records, packing]
                 arguments += [headers, format.header_bytes, step.layers.start]
                 if is_save and tables.kernels.measure:
                     first_tile = format.num_tiles * first_chunk

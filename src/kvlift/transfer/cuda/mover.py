@@ -12,7 +12,7 @@ import numpy as np
 
 from kvlift.core.places import PLACE, Place
 from kvlift.layout import Group
-from kvlift.transfer.chunk import MAX_SEGMENT, ChunkFormat, StoredChunk
+from kvlift.transfer.chunk import MAX_SEGMENT, ChunkFormat, Packing, StoredChunk
 from kvlift.transfer.cuda import copying, packing
 from kvlift.transfer.cuda.driver import CudaDriver, CudaEvent
 from kvlift.transfer.cuda.group_transfer import RECORD_BYTES, GroupTransfer, TransferDirection
@@ -78,7 +78,7 @@ class CudaMover:
 
     def prepare(self, group: Group, format: ChunkFormat) -> None:
         with self._driver:
-            self._kernel_tables_for(group, format, packed=False)
+            self._kernel_tables_for(group, format, Packing.RAW)
             if format.num_tiles:
                 for packing_id in format.packings[1:]:
                     self._kernel_tables_for(group, format, packing_id)
@@ -204,8 +204,10 @@ class CudaMover:
         headers: Sequence[bytes] = (),
     ) -> GroupTransfer:
         assert self._arena
-        packings = {chunk.packed for chunk in chunks}
-        kernel_tables = {packed: self._kernel_tables_for(batch.group, batch.format, packed) for packed in packings}
+        packings = {chunk.packing for chunk in chunks}
+        kernel_tables = {
+            packing_id: self._kernel_tables_for(batch.group, batch.format, packing_id) for packing_id in packings
+        }
         return GroupTransfer(direction, self._arena, batch, chunks, kernel_tables, layer_ids, layers, headers)
 
     def _start_measuring(self, batch: ChunkBatch, num_chunks: int, predictors: _PredictorBuffer) -> None:
@@ -215,7 +217,7 @@ class CudaMover:
         with self._driver:
             stream.wait(predictors.is_free)
             (blocks_address,) = self._save_ring.tables.upload(stream, [blocks.tobytes()])
-            for tables in self._kernel_tables_for(group, format, packed=True):
+            for tables in self._kernel_tables_for(group, format, Packing.PACKED):
                 if tables.kernels.measure:
                     num_tiles, tiles_address = tables.tiles_of(range(len(format.segments)))
                     arguments = [tiles_address, tables.columns.data_ptr(), blocks_address, blocks.shape[1]]
@@ -250,12 +252,12 @@ class CudaMover:
             for name in group_transfer.tables:
                 group_transfer.addresses[name] = next(addresses)
 
-    def _kernel_tables_for(self, group: Group, format: ChunkFormat, packed: int) -> list[KernelTables]:
+    def _kernel_tables_for(self, group: Group, format: ChunkFormat, packing_id: int) -> list[KernelTables]:
         by_packing = self._kernel_tables.setdefault(group, {})
-        if packed not in by_packing:
+        if packing_id not in by_packing:
             # Two threads may build at once. The tables that the first one launches with must be the ones kept.
-            by_packing.setdefault(packed, build_kernel_tables(self._driver, group._layers, format, packed))
-        return by_packing[packed]
+            by_packing.setdefault(packing_id, build_kernel_tables(self._driver, group._layers, format, packing_id))
+        return by_packing[packing_id]
 
     def _new_direction(self, is_save: bool, slot_bytes: int) -> TransferDirection:
         driver = self._driver

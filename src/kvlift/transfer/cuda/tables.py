@@ -61,12 +61,12 @@ class KernelTables:
 
 
 def build_kernel_tables(
-    driver: CudaDriver, layers: tuple[LayerLayout, ...], format: ChunkFormat, packed: int
+    driver: CudaDriver, layers: tuple[LayerLayout, ...], format: ChunkFormat, packing_id: int
 ) -> list[KernelTables]:
-    """Compile the kernels, and upload the tables, for a group's chunks whose `Packing` is `packed`."""
+    """Compile the kernels, and upload the tables, for a group's chunks whose `Packing` is `packing_id`."""
     layers_by_variant: dict[_KernelVariant, list[int]] = defaultdict(list)
     for index, (layer, segment) in enumerate(zip(layers, format.segments, strict=True)):
-        layers_by_variant[_choose_variant(layer, segment, segment.codec_in(packed))].append(index)
+        layers_by_variant[_choose_variant(layer, segment, segment.codec_in(packing_id))].append(index)
 
     scratch = driver.upload(np.zeros(MAX_COLUMN_BYTES, np.uint8))
     all_tables = []
