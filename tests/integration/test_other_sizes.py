@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 from kvlift.client import BlockingClient
+from kvlift.store.names import MAX_MODELS
 from tests.support.buckets import running_store
 from tests.support.simulated_engine import group_spec
 from tests.support.tp_engine import BLOCK, CHUNK, FULL, Engine
@@ -103,3 +104,15 @@ def test_a_use_by_another_size_keeps_the_whole_prefix_from_eviction(stack):
     saver.client.start_lookup = start_lookup = Mock(wraps=saver.client.start_lookup)
     assert saver.serve(4) == {"host": 4}
     assert start_lookup.call_count == 1
+
+
+def test_a_clear_finds_an_engine_that_had_saved_nothing_when_the_table_of_names_filled_up(stack):
+    """Each rank names the spaces of all sizes, so a few dozen models fill that table."""
+    store = stack.enter_context(running_store())
+    engine = Engine(stack, 2, [store])
+    with closing(BlockingClient.connect(store)) as client:
+        client.name_model([number.to_bytes(16) for number in range(MAX_MODELS // 2)], "earlier")
+        client.name_model([number.to_bytes(16) for number in range(MAX_MODELS // 2, MAX_MODELS)], "later")
+        client.flush()
+        engine.serve(3)
+        assert client.clear("model") == 3 * len(engine.ranks)

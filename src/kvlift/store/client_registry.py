@@ -39,7 +39,8 @@ class ClientRegistry:
         info = self._info_of(client)
         info.spaces = request.spaces
         info.model = request.model
-        self._names.set_model(request.spaces, request.model, request.aliases)
+        connected_spaces = {space for other in self._clients.values() for space in other.spaces}
+        self._names.set_model(request.spaces, request.model, request.aliases, connected_spaces)
         names = {shown_name(name) for name in (request.model, *request.aliases)}
         for tier in self._tiering.shared_tiers:
             tier.set_model(request.spaces, names)

@@ -4,7 +4,7 @@ The disk keeps both, so that an engine which hits nothing after a restart can be
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from contextlib import suppress
 
 import msgspec
@@ -18,7 +18,7 @@ from kvlift.units import KIB
 from kvlift.urls import without_secrets
 
 MAX_MODELS = 1024
-"""The most spaces that are known by name, once those without chunks are forgotten."""
+"""The most spaces that are known by name, once those with neither chunks nor a client are forgotten."""
 MAX_NAME_BYTES = 200
 MAX_NAMESPACES = 64
 MAX_NAMESPACE_BYTES = 128 * KIB
@@ -69,8 +69,13 @@ class NameRegistry:
         aliased = {model for model, aliases in self._aliases_by_model.items() if not wanted.isdisjoint(aliases)}
         return wanted | aliased
 
-    def set_model(self, spaces: Sequence[bytes], model: str, aliases: Sequence[str] = ()) -> None:
-        """Copies of a checkpoint have the same spaces, so a space's former name and its aliases become aliases."""
+    def set_model(
+        self, spaces: Sequence[bytes], model: str, aliases: Sequence[str], connected_spaces: Set[bytes]
+    ) -> None:
+        """Copies of a checkpoint have the same spaces, so a space's former name and its aliases become aliases.
+
+        `connected_spaces` are those of all clients. They may get chunks yet, which a clear must then find.
+        """
         model = shown_name(model)
         model_by_space = self.model_by_space
         former_names = dict.fromkeys(model_by_space.get(space, "") for space in spaces)
@@ -78,6 +83,8 @@ class NameRegistry:
         if len(model_by_space) > MAX_MODELS:
             used_spaces = set(spaces) | self._spaces_with_chunks()
             used = [(space, name) for space, name in model_by_space.items() if space in used_spaces]
+            empty_spaces = connected_spaces - used_spaces
+            used += [(space, name) for space, name in model_by_space.items() if space in empty_spaces]
             model_by_space = dict(used[:MAX_MODELS])
         self._model_by_space = model_by_space
 
