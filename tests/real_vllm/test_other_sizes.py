@@ -109,5 +109,10 @@ def test_sizes_stay_apart_where_their_kv_must_not_mix(monkeypatch, mode):
     assert (latent == model) == (mode == "plain")
     assert latent.former == "former"
     assert name_at_own_size(config, [SimpleNamespace(max_tp_shards=None)], model) == model
+    # Size 2 adopts all that is stored under the former name, so size 1 must not save there.
+    config.parallel_config.tensor_parallel_size = 1
+    at_size_1 = name_at_own_size(config, [SimpleNamespace(max_tp_shards=1)], model)
+    assert len({model.current, latent.current, at_size_1.current}) == (1 if mode == "plain" else 3)
+    config.parallel_config.tensor_parallel_size = 2
     config.parallel_config.decode_context_parallel_size = 2
     assert heads_at_any_size(config, modules) == {}

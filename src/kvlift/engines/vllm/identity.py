@@ -102,10 +102,13 @@ def name_model(vllm_config: Any, loaded: VllmLoadedModel, fingerprint_covers_all
 
 
 def name_at_own_size(vllm_config: Any, layer_specs: Sequence[Any], model: VllmModelName) -> VllmModelName:
-    """Shards that every rank holds whole, as with MLA, have one name at all sizes. So this may add the size."""
+    """Shards that every rank holds whole, as with MLA, have one name at all sizes. So this may add the size.
+
+    Even size 1 is added: the name without a size may be the former one, whose chunks any other size would adopt.
+    """
     tp_size = vllm_config.parallel_config.tensor_parallel_size
     has_replicas = any(getattr(layer_spec, "max_tp_shards", None) for layer_spec in layer_specs)
-    if tp_size == 1 or not has_replicas or not keeps_sizes_apart(vllm_config):
+    if not has_replicas or not keeps_sizes_apart(vllm_config):
         return model
     identity = model.identity._replace(model={**model.identity.model, "tensor_parallel_size": tp_size})
     return replace(model, current=json.dumps([model.current, tp_size]), identity=identity)
