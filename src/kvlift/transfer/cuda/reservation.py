@@ -6,8 +6,8 @@ from kvlift.transfer.cuda.driver import driver_for
 from kvlift.transfer.cuda.mover import LOAD_SLOT_BYTES, num_load_slots
 from kvlift.units import GIB, MIB
 
-OTHER_MOVER_BYTES = 108 * MIB
-"""What the mover takes beside its slots for loads: those for saves, tables and kernels, whatever the model."""
+OTHER_MOVER_BYTES = 140 * MIB
+"""What the mover takes beside its load slots: save slots, kernels, and the tables of each tensor-parallel size."""
 PAGE_TABLE_BYTES_PER_GIB = 2 * MIB
 """The GPU keeps an entry of 8 bytes for each 4 KiB of pinned host memory."""
 
