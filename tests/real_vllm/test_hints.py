@@ -102,6 +102,20 @@ def test_agents_and_tenants_steer_the_cache(models, tmp_path, monkeypatch):
         server.rpc("zero_store")
         assert agents.replay(zeroed)[0] != reference
 
+        # The second user's hit is in the GPU's cache. RAM still has room, so it leaves no chunk to the GPU alone.
+        system = tokens(2 * C, 5)
+        first, second = system + tokens(2 * C + 1, 6), system + tokens(2 * C + 1, 7)
+        agents.ask(first, "first")
+        reference = agents.save(second, "second")
+        agents.ask(first, "first", ("cpu.invalidate", {"lease_id": "first"}), ("cpu.invalidate", {"scope": "request"}))
+        assert agents.replay(second, "second") == (reference, {"host": 4})
+        assert agents.replay(first)[1] == {"host": 2}
+
+        assert agents.ask(second, "second", ("cpu.retain", {"ttl_s": "long"}), ("cpu.pin", {})) == reference
+        assert agents.ask(second, kv_transfer_params={"kv_hints": "keep it"}) == reference
+        metrics = server.metrics()
+        assert (metrics["hints_total[retain][ignored]"], metrics["hints_total[unknown][ignored]"]) == (1, 2)
+
         # Only the conversation that is still retained survives.
         kept, released, lapsed = (tokens(3 * C + 1, seed) for seed in range(3))
         reference = agents.save(kept, "kept", ("cpu.retain", {}))
@@ -129,20 +143,6 @@ def test_agents_and_tenants_steer_the_cache(models, tmp_path, monkeypatch):
         assert agents.replay(early, "early") == (references[0], {"host": 4})
         assert agents.replay(late, "late") == (references[1], {"disk": 4})
         assert agents.replay(kept)[1] == {}
-
-        # The second user's hit is in the GPU's cache.
-        system = tokens(2 * C, 5)
-        first, second = system + tokens(2 * C + 1, 6), system + tokens(2 * C + 1, 7)
-        agents.ask(first, "first")
-        reference = agents.save(second, "second")
-        agents.ask(first, "first", ("cpu.invalidate", {"lease_id": "first"}), ("cpu.invalidate", {"scope": "request"}))
-        assert agents.replay(second, "second") == (reference, {"host": 4})
-        assert agents.replay(first)[1] == {"host": 2}
-
-        assert agents.ask(second, "second", ("cpu.retain", {"ttl_s": "long"}), ("cpu.pin", {})) == reference
-        assert agents.ask(second, kv_transfer_params={"kv_hints": "keep it"}) == reference
-        metrics = server.metrics()
-        assert (metrics["hints_total[retain][ignored]"], metrics["hints_total[unknown][ignored]"]) == (1, 2)
 
 
 @pytest.mark.each_release
