@@ -51,7 +51,7 @@ def test_every_check_fails_on_what_it_looks_for(tmp_path, monkeypatch):
         rig.bucket.objects.write("foreign", bytes(4 * QUOTA // 3))
         rig.pause(False)
         # Descriptors and a lease that stay, no hits from the cluster, and a crash, after which a router is out of date.
-        store, *_ = [stack.enter_context(closing(BlockingClient.connect(rig.store.path))) for _ in range(5)]
+        store, *_ = [stack.enter_context(closing(BlockingClient.connect(rig.store.path))) for _ in range(20)]
         rig.owner.kill()
         store.ask(LeaseRequest([]), LeaseReply)
         rig.clients["mortal scheduler"].process.kill()
