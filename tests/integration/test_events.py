@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from kvlift.client import NonBlockingClient
 from kvlift.core.groups import KVGroupSpec
 from kvlift.core.keys import SPACE_BYTES
 from kvlift.core.residency import BELOW_RAM, IN_RAM
@@ -29,7 +30,7 @@ class Engine:
     def __init__(self, *shards):
         self.cache = shards[0]
         spaces = [keys_of(shard, PROMPTS[0])[0][:SPACE_BYTES] for shard in shards]
-        self.watcher = StoreWatcher(self.cache.store, [KVGroupSpec(64, 16)], [spaces])
+        self.watcher = StoreWatcher(NonBlockingClient(self.cache.store), [KVGroupSpec(64, 16)], [spaces])
         self.router = Router()
 
     def names(self, prompt, salt):

@@ -180,7 +180,7 @@ class Scheduler:
         self.scheduler = OffloadScheduler([SPEC], shards, 2, self.client, self)
         self.store = store
         spaces = [shard.space for shard in shards]
-        self.watcher = StoreWatcher(store, [SPEC], [spaces])
+        self.watcher = StoreWatcher(NonBlockingClient(store), [SPEC], [spaces])
         self.router = Router(spaces)
         self.free, self.uses = [*range(4 * BLOCKS)], Counter()
         self.requests, self.jobs, self.arrived, self.failed = {}, {}, Counter(), set()

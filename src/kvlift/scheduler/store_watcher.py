@@ -2,9 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
-from kvlift.client import NonBlockingClient
 from kvlift.client.multi_host import SchedulerClient
 from kvlift.core.groups import KVGroupSpec
 from kvlift.scheduler.announcer import Announcement, ChunkAnnouncer
@@ -14,11 +12,11 @@ POLL_SECONDS = 0.5
 
 
 class StoreWatcher:
-    def __init__(self, store: Path | SchedulerClient, groups: Sequence[KVGroupSpec], spaces: list[list[bytes]]) -> None:
-        """`spaces` has a list for each group, with the space of each of its shards over all ranks."""
+    def __init__(self, client: SchedulerClient, groups: Sequence[KVGroupSpec], spaces: list[list[bytes]]) -> None:
+        """Nobody else may use the `client`. `spaces` has, for each group, the space of each shard over all ranks."""
         self.announcer = ChunkAnnouncer(groups, [group_spaces[0] for group_spaces in spaces])
         self._spaces = spaces
-        self._client = NonBlockingClient(store) if isinstance(store, Path) else store
+        self._client = client
         self._next_poll = 0.0
 
     @property

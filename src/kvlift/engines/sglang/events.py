@@ -13,6 +13,7 @@ from sglang.srt.disaggregation.kv_events import BlockRemoved, BlockStored, Stora
 from sglang.srt.mem_cache.events import KVCacheEventRecorder
 from sglang.srt.mem_cache.utils import compute_node_event_hash_values
 
+from kvlift.client import NonBlockingClient
 from kvlift.core.residency import BELOW_RAM, IN_RAM
 from kvlift.engines.sglang.epoch import KeyEpoch
 from kvlift.engines.sglang.page_hashes import digests_of, hashes_from_root
@@ -87,7 +88,9 @@ class LinkerEvents:
         self._salt = epoch.save_salt()
         shards = [shard for shard in worker.shards if shard.group_id == FULL]
         self._chunk_tokens = shards[0].spec.chunk_tokens
-        self._watcher = StoreWatcher(worker.store_path, [shards[0].spec], [[shard.space for shard in shards]])
+        self._watcher = StoreWatcher(
+            NonBlockingClient(worker.store_path), [shards[0].spec], [[shard.space for shard in shards]]
+        )
         self._recorder = KVCacheEventRecorder(
             enabled=True,
             page_size=cache.page_size,
