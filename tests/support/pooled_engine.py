@@ -77,7 +77,7 @@ class PooledEngine:
         self.fails_saves = self._has_loaded = False
         self._names = count()
         shards = [GroupShard(group_id=0, spec=SPEC, space=space)]
-        self.scheduler = OffloadScheduler([SPEC], shards, 1, self.client, self, prefix_cache=self, role=role)
+        self.scheduler = OffloadScheduler([SPEC], shards, 1, self.client, self, free_blocks=self, role=role)
 
     @property
     def num_free_blocks(self):

@@ -30,7 +30,7 @@ class LoadJob(NamedTuple):
     groups: list[GroupChunks]
     """By group id. All end with the same chunk. Empty if the load can't be done, which makes it fail."""
     overlap_seconds: float
-    """The request may run once so little of its load is left, for its own prefill hides that from other requests.
+    """How much of the load may be left when the request starts to run: about as long as its first prefill step.
 
     Infinite if the engine has no other request.
     """

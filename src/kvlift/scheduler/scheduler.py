@@ -53,7 +53,7 @@ class OffloadScheduler:
         block_pool: BlockPool,
         *,
         has_prefix_cache: bool = True,
-        prefix_cache: FreeBlocks | None = None,
+        free_blocks: FreeBlocks | None = None,
         role: Role = "both",
         log_requests: bool = False,
         other_sizes: ShardsBySize | None = None,
@@ -61,7 +61,7 @@ class OffloadScheduler:
     ) -> None:
         """`shards` are those of all ranks, each once. A shard's `group_id` is its index in `groups`.
 
-        Given the engine's `prefix_cache`, the store need not keep what that holds.
+        Given the engine's `free_blocks`, the store need not keep what the engine's own prefix cache holds.
         """
         self.metrics = MetricsRecorder()
         self._groups = groups
@@ -79,8 +79,8 @@ class OffloadScheduler:
         self._save_policy = SavePolicy(groups, self._jobs, self._max_chunks)
         self._second_saves: SecondSaves | None = None
         # Windows and states leave the engine's cache at other times than the rest. Consumers need a producer's KV.
-        if prefix_cache and role == "both" and [group.lookback_tokens for group in groups] == [None]:
-            self._second_saves = SecondSaves(self._shards, prefix_cache, self._jobs, client, self._may_save)
+        if free_blocks and role == "both" and [group.lookback_tokens for group in groups] == [None]:
+            self._second_saves = SecondSaves(self._shards, free_blocks, self._jobs, client, self._may_save)
         self._requests: dict[str, RequestState] = {}
         self._finished: set[RequestState] = set()
         """Requests that the engine is done with, but that still have jobs."""

@@ -46,7 +46,7 @@ class SecondSaves:
     def __init__(
         self,
         shards: Sequence[GroupShard],
-        cache: FreeBlocks,
+        free_blocks: FreeBlocks,
         jobs: JobTracker,
         client: StoreClient,
         may_save: Callable[[], bool],
@@ -59,7 +59,7 @@ class SecondSaves:
         self._may_save = may_save
         self._spec = shards[0].spec
         self._spaces = [shard.space for shard in shards]
-        self._cache = cache
+        self._free_blocks = free_blocks
         self._jobs = jobs
         self._client = client
         self._by_digest: dict[bytes, _DeviceChunk] = {}
@@ -91,7 +91,7 @@ class SecondSaves:
                 self._mark(request, group.digests)
         chunks = self._leaving.pop(job, None)
         if chunks:
-            self._cache.evict_first([block_id for chunk in chunks for block_id in reversed(chunk.block_ids)])
+            self._free_blocks.evict_first([block_id for chunk in chunks for block_id in reversed(chunk.block_ids)])
             if not job.succeeded:
                 self._tell_store("gone", chunks)
 
@@ -117,13 +117,13 @@ class SecondSaves:
     def on_step(self) -> None:
         """Keep the next blocks to be evicted free of marked chunks."""
         self.has_waiting_request = False
-        if not self._num_marked or self._cache.num_free_blocks in self._free_blocks_without_check:
+        if not self._num_marked or self._free_blocks.num_free_blocks in self._free_blocks_without_check:
             return
         if not self._may_save():
             return
-        self._clear_way(0, self._cache.margin_blocks, ())
-        num_free = self._cache.num_free_blocks
-        slack = min(num_free, self._cache.margin_blocks) // CHECKS_PER_MARGIN
+        self._clear_way(0, self._free_blocks.margin_blocks, ())
+        num_free = self._free_blocks.num_free_blocks
+        slack = min(num_free, self._free_blocks.margin_blocks) // CHECKS_PER_MARGIN
         self._free_blocks_without_check = range(num_free - slack, num_free + 1)
 
     def make_way(self, request: RequestState, max_hit_tokens: int) -> bool:
@@ -139,9 +139,11 @@ class SecondSaves:
         new_tokens = max(request.engine_request.num_prompt_tokens, max_hit_tokens) - request.num_local_tokens
         num_blocks = ceil_div(new_tokens, self._spec.block_size)
         own_digests = set(request.prefix.digests(local_chunks))
-        blocks_to_save = num_blocks + self._cache.margin_blocks
+        blocks_to_save = num_blocks + self._free_blocks.margin_blocks
         loading_blocks = self._count_loading_blocks()
-        is_swap_full = loading_blocks and loading_blocks + num_blocks > MAX_SWAP_MARGINS * self._cache.margin_blocks
+        is_swap_full = (
+            loading_blocks and loading_blocks + num_blocks > MAX_SWAP_MARGINS * self._free_blocks.margin_blocks
+        )
         if is_swap_full or not may_save:
             blocks_to_save = 0
         self.has_waiting_request = not self._clear_way(num_blocks, blocks_to_save, own_digests)
@@ -172,7 +174,7 @@ class SecondSaves:
         num_safe = 0
         is_clear = True
         leaving: dict[_DeviceChunk, None] = {}
-        for block_id in self._cache.eviction_order():
+        for block_id in self._free_blocks.eviction_order():
             if blocks_to_check <= 0 and num_safe >= num_blocks:
                 break
             chunk = self._by_block.get(block_id)
@@ -205,7 +207,7 @@ class SecondSaves:
         num_blocks = self._spec.blocks_per_chunk
         for index, digest in enumerate(digests):
             own_blocks = block_ids[index * num_blocks : (index + 1) * num_blocks]
-            stamp = self._cache.stamp(own_blocks)
+            stamp = self._free_blocks.stamp(own_blocks)
             if stamp is None:
                 continue
             replaced = {self._by_digest.get(digest), *map(self._by_block.get, own_blocks)}
@@ -255,7 +257,7 @@ class SecondSaves:
                 del self._by_block[block_id]
 
     def _is_intact(self, chunk: _DeviceChunk) -> bool:
-        return self._cache.has_stamp(chunk.block_ids, chunk.stamp)
+        return self._free_blocks.has_stamp(chunk.block_ids, chunk.stamp)
 
     def _tell_store(self, state: DeviceState, chunks: Sequence[_DeviceChunk]) -> None:
         keys = [space + chunk.digest for chunk in chunks for space in self._spaces]

@@ -12,6 +12,7 @@ from kvlift.core.tiers import ABSENT, IN_HOST
 from kvlift.metrics import MetricsRecorder
 from kvlift.store.prefetcher import MAX_WINDOW_BYTES
 from kvlift.tiers.executor import DEADLINE_SECONDS
+from kvlift.transfer.chunk import Packing
 from kvlift.transfer.mover import ChunkBatch
 from kvlift.units import MIB
 from kvlift.worker.batches import growing_parts, select_chunks
@@ -149,7 +150,7 @@ class PrefixLoad:
 
         Each part is locked only while it is copied, so the prefix may be larger than the arena.
         """
-        smallest_chunk_bytes = min(target.format.min_size[True] for target in self._targets)
+        smallest_chunk_bytes = min(target.format.min_size[Packing.PACKED] for target in self._targets)
         num_ahead = min(MAX_FETCH_KEYS, 2 * MAX_WINDOW_BYTES // smallest_chunk_bytes + 2)
         num_copied = 0
         started_at = time.monotonic()

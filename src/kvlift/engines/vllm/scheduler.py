@@ -78,10 +78,10 @@ class ConnectorScheduler:
         patches.wrap_prefix_cache_reset(kv_cache_manager, self._held_blocks, self._note_prefix_cache_reset)
         self._client = self._hosts.connect()
         blocks_per_step = ceil_div(vllm_config.scheduler_config.max_num_batched_tokens, shards[0].spec.block_size)
-        prefix_cache = None
+        free_blocks = None
         # Groups that kvlift doesn't restore take blocks too, and a hit needs them.
         if has_prefix_cache and len(kv_cache_manager.kv_cache_config.kv_cache_groups) == 1:
-            prefix_cache = FreeBlockQueue(kv_cache_manager.block_pool, blocks_per_step)
+            free_blocks = FreeBlockQueue(kv_cache_manager.block_pool, blocks_per_step)
         self.offload = OffloadScheduler(
             [*groups.values()],
             shards,
@@ -89,7 +89,7 @@ class ConnectorScheduler:
             self._client,
             self._held_blocks,
             has_prefix_cache=has_prefix_cache,
-            prefix_cache=prefix_cache,
+            free_blocks=free_blocks,
             role=vllm_config.kv_transfer_config.kv_role.removeprefix("kv_"),
             log_requests=settings.log_requests,
             other_sizes=join_ranks([worker.rank.other_sizes for worker in workers]),

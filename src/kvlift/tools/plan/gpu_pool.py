@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-MARGIN_SHARE = 1 / 8
-"""At most so much of the pool has been saved again ahead of its eviction, and so is in RAM too."""
+from kvlift.engines.vllm.block_pool import MAX_MARGIN_SHARE
 
 
 class GpuPool(NamedTuple):
@@ -18,7 +17,8 @@ class GpuPool(NamedTuple):
     def droppable_blocks(self) -> int:
         if not self.is_exclusive:
             return 0
-        return self.num_blocks - int(MARGIN_SHARE * self.num_blocks)
+        # The rest has been saved again ahead of its eviction, and so is in RAM too.
+        return self.num_blocks - int(MAX_MARGIN_SHARE * self.num_blocks)
 
 
 NO_GPU = GpuPool(0)
