@@ -1,26 +1,15 @@
-"""kvlift in real vLLM, beside vLLM's own OffloadingConnector with the same host RAM, and beside no connector.
+"""Real vLLM engines for the benchmarks, each in a process of its own, with Llama-3-8B's shape and random weights."""
 
-All three engines stay up on one GPU and take turns, so they need about 100 GB of it. The model has Llama-3-8B's
-shape and random weights. Usage: python -m benchmarks.engine_vllm [--only PART ...] [--json FILE]
-
-The cost with no hits is the kernels that measure and pack, Python in each step, and a second lookup for each request
-that has queued for over a second.
-"""
-
-import argparse
 import json
 import multiprocessing
-import os
 import random
-import statistics
-import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from kvlift.engines.vllm import transfer_config
-from kvlift.units import GIB
+from kvlift.units import MIB
 
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
@@ -35,20 +24,15 @@ LLAMA_8B = {
     "max_position_embeddings": 131072,
     "rope_theta": 500000.0,
 }
-HOST_BYTES, POOL_BYTES = 32 * GIB, 16 * GIB
+LOCAL_ONLY = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 PEERS = {
     # By default it would not save answers, as kvlift does.
     "offloading": ("OffloadingConnector", {"offload_prompt_only": False}),
     "simple": ("SimpleCPUOffloadConnector", {}),
     "simple-lazy": ("SimpleCPUOffloadConnector", {"lazy_offload": True}),
 }
-CONVERSATIONS = {
-    # The first prompt's tokens, the turns, and the tokens that each turn asks and answers.
-    "short answers": (6144, 16, 64, 8),
-    "long answers": (6144, 4, 128, 128),
-    "beyond RAM": (10240, 3, 128, 32),
-}
 SETTLE_SECONDS = 0.1
+LINK_TEST_BYTES = 256 * MIB
 
 
 class InWorker:
@@ -69,6 +53,19 @@ class InWorker:
         for cache in self.model_runner.kv_caches:
             cache.zero_()
         torch.accelerator.synchronize()
+
+    def link_speed(self):
+        """The bytes a second of one contiguous copy from pinned memory."""
+        import torch
+
+        source = torch.ones(LINK_TEST_BYTES, dtype=torch.uint8, pin_memory=True)
+        target = source.to(self.device)
+        seconds = []
+        for _ in range(5):
+            start = time.perf_counter()
+            target.copy_(source)
+            seconds.append(time.perf_counter() - start)
+        return LINK_TEST_BYTES / min(seconds)
 
 
 def peer_config(name, host_bytes):
@@ -96,9 +93,7 @@ class Engine:
             **{
                 "load_format": "dummy",
                 "skip_tokenizer_init": True,
-                "max_model_len": 32768 + 256,
                 "max_num_seqs": 64,
-                "kv_cache_memory_bytes": POOL_BYTES,
                 "gpu_memory_utilization": 0.05,
                 "disable_log_stats": False,
                 "worker_extension_cls": "benchmarks.engine_vllm.InWorker",
@@ -148,42 +143,12 @@ class Engine:
         self.llm.wait_for_completion(use_tqdm=False)
         return sum(len(prompt) + 32 for prompt in prompts) / (time.perf_counter() - start)
 
-    def converse(self, opening, turns, asked, answered, seed):
-        """32 users, each of whom asks again as soon as the answer is complete."""
-        from vllm.sampling_params import RequestOutputKind
-
-        engine, params = self.llm.llm_engine, self._sampling(answered, output_kind=RequestOutputKind.DELTA)
-        histories = [text(opening, (seed, user)) for user in range(32)]
-        asked_at, waits, before = {}, [], self._metrics()
-
-        def ask(user, turn):
-            histories[user] += text(asked, (seed, user, turn))
-            asked_at[user] = time.perf_counter()
-            engine.add_request(f"{user} {turn}", {"prompt_token_ids": histories[user][:]}, params)
-
-        start = time.perf_counter()
-        for user in range(32):
-            ask(user, 0)
-        while engine.has_unfinished_requests():
-            for output in engine.step():
-                user, turn = map(int, output.request_id.split())
-                if user in asked_at:
-                    waits.append(time.perf_counter() - asked_at.pop(user))
-                histories[user] += output.outputs[0].token_ids
-                if output.finished and turn + 1 < turns:
-                    ask(user, turn + 1)
-        seconds, now = time.perf_counter() - start, self._metrics()
-        gained = now - before
-        return {
-            "seconds": seconds,
-            "first_token_median": statistics.median(waits),
-            "first_token_p99": statistics.quantiles(waits, n=100)[-1],
-            "from_host": gained["prompt_tokens_cached_by_source host"] / gained["prompt_tokens"],
-            "packing": now["kvlift_kv_bytes"] / (now["kvlift_stored_bytes"] or 1),
-        }
-
     def own_metrics(self):
-        return {name: value for name, value in self._metrics().items() if name.startswith("kvlift")}
+        return {name: value for name, value in self._metrics().items() if name.startswith(("kvlift", "num_preempt"))}
+
+    def in_worker(self, method, *args):
+        (result,) = self.llm.collective_rpc(method, args=args)
+        return result
 
     def _sampling(self, tokens, **options):
         from vllm import SamplingParams
@@ -234,66 +199,17 @@ class Remote:
         self._pipe.send(call)
         return self._pipe.recv()
 
-    def close(self):
+    def stop(self):
         with suppress(OSError):
             self._pipe.send(None)
+
+    def join(self):
         self._process.join()
 
 
-def conversations(engines):
-    return {
-        title: {name: engines[name]("converse", *shape, title) for name in ("offloading", "kvlift")}
-        for title, shape in CONVERSATIONS.items()
-    }
-
-
-def no_hits(engines, count=384, rounds=5):
-    for engine in engines.values():
-        engine("unique_prompts", 100, "warm-up")
-    report = {name: [] for name in engines}
-    for number in range(rounds):
-        for name in [*engines][:: -1 if number % 2 else 1]:
-            report[name].append(engines[name]("unique_prompts", count, number))
-    medians = {name: statistics.median(rates) for name, rates in report.items()}
-    return report | {"ratio": {name: medians[name] / medians["none"] for name in ("offloading", "kvlift")}}
-
-
-PARTS = {"conversations": conversations, "no-hits": no_hits}
-
-
-def write_model(folder, config=LLAMA_8B):
-    os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1")
-    Path(folder, "config.json").write_text(json.dumps(config))
-
-
-def measure(engines, parts):
-    # Nothing is timed until every engine has started.
-    for engine in engines.values():
-        engine("own_metrics")
-    report = {}
-    for part in parts:
-        report[part] = PARTS[part](engines)
-        print(part, json.dumps(report[part]), flush=True)
-    return report | {"metrics": engines["kvlift"]("own_metrics")}
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=[*PARTS])
-    parser.add_argument("--json", type=Path)
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        write_model(folder)
-        names = ("none", "offloading", "kvlift")
-        engines = {name: Remote(folder, connector_config(name, HOST_BYTES), {}) for name in names}
-        try:
-            report = measure(engines, args.only)
-        finally:
-            for engine in engines.values():
-                engine.close()
-    if args.json:
-        args.json.write_text(json.dumps(report, indent=1))
-
-
-if __name__ == "__main__":
-    main()
+def write_model(name, config):
+    """Return its folder. That is the same in every run, so that vLLM finds what it has compiled before."""
+    folder = Path(__file__).parents[1] / "build" / "models" / name
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
