@@ -2,7 +2,7 @@
 
 from contextlib import closing
 from hashlib import sha256
-from itertools import count
+from itertools import count, islice
 from types import SimpleNamespace
 
 import torch
@@ -92,7 +92,7 @@ class _Prompt:
 class Engine:
     """Its ranks are spread over `stores`, which stand for hosts. Every prompt has the same KV, in blocks 0 and on."""
 
-    def __init__(self, stack, tp_size, stores, specs=(FULL,), device="cpu", role="both"):
+    def __init__(self, stack, tp_size, stores, specs=(FULL,), device="cpu", role="both", **options):
         layers = [
             [gaussian((16, 4, BLOCK, 64), seed=2 * group + layer) for layer in range(2)] for group in range(len(specs))
         ]
@@ -100,6 +100,10 @@ class Engine:
         self._stores = stores
         self._specs = specs
         self._runners = []
+        self.has_async_scheduling = False
+        self._late_replies = []
+        self.steps_waited = []
+        """For each hit or miss that the scheduler has offered in the latest request."""
         hosts = [HostInfo(store, set(), 0) for store in stores]
         for index, rank in enumerate(self.ranks):
             host = hosts[index * len(hosts) // tp_size]
@@ -117,39 +121,54 @@ class Engine:
         shards = [*{shard.space: shard for info in infos for shard in info.shards}.values()]
         other_sizes = join_ranks([info.other_sizes for info in infos])
         self.scheduler = OffloadScheduler(
-            specs, shards, tp_size, self.client, _Prompt(0, 0), role=role, other_sizes=other_sizes
+            specs, shards, tp_size, self.client, _Prompt(0, 0), role=role, other_sizes=other_sizes, **options
         )
 
-    def serve(self, num_chunks, seed=0, local_tokens=0, before_load=lambda: None):
+    def serve(self, num_chunks, seed=0, local_tokens=0, before_load=lambda: None, num_tries=1):
         """Load the hit and check it, then compute and save the rest. Return its chunks by tier, or None if it fails."""
         prompt = _Prompt(num_chunks, seed)
         num_tokens = prompt.max_save_tokens
-        tables = [[*range(num_tokens // BLOCK)] for _ in self._specs]
         self.scheduler.add_request("request", prompt, num_tokens)
-        hits = []
-
-        def is_answered():
-            hits.append(self.scheduler.lookup("request", local_tokens, num_tokens))
-            self._step()
-            return hits[-1] is not None
-
-        eventually(is_answered)
-        end_token = local_tokens + hits[-1]
-        by_tier = {}
-        if hits[-1]:
-            before_load()
-            by_tier = self._load(local_tokens, end_token, tables)
+        self.steps_waited = []
+        for _ in range(num_tries):
+            tables = [[*range(num_tokens // BLOCK)] for _ in self._specs]
+            end_token = local_tokens + self._look_up(local_tokens, num_tokens)
+            by_tier = {}
+            if end_token > local_tokens:
+                before_load()
+                by_tier = self._load(local_tokens, end_token, tables)
+            if by_tier is not None:
+                break
         if by_tier is not None:
             for rank in self.ranks:
                 for name, cache in rank.caches.items():
                     bits(cache).copy_(rank.expected[name])
             self.scheduler.on_step("request", end_token, num_tokens, lambda: tables)
-        self.scheduler.finish_request("request", 0, list)
+            self._step()
+            self._step()
+        self.scheduler.finish_request("request", num_tokens, lambda: tables)
         eventually(lambda: self._step() or not (self.scheduler.has_jobs or self._hosts.needs_steps))
         for store in self._stores:
             with closing(BlockingClient.connect(store)) as client:
                 client.flush()
         return by_tier and {tier: tokens / CHUNK for tier, tokens in by_tier.items()}
+
+    def key_of(self, rank, chunk, seed=0):
+        (digest,) = islice(_Prompt(0, seed).digests(""), chunk, chunk + 1)
+        return self.ranks[rank].shards[0].space + digest
+
+    def _look_up(self, local_tokens, num_tokens):
+        hits = []
+
+        def is_answered():
+            hits.append(self.scheduler.lookup("request", local_tokens, num_tokens))
+            if hits[-1] is None:
+                self._step()
+            return hits[-1] is not None
+
+        eventually(is_answered)
+        self.steps_waited.append(len(hits) - 1)
+        return hits[-1]
 
     def _load(self, start_token, end_token, tables):
         for spec, table in zip(self._specs, tables, strict=True):
@@ -159,6 +178,8 @@ class Engine:
             rank.wipe()
         by_tier = self.scheduler.schedule_load("request", end_token - start_token, tables)
         self._step()
+        if self.has_async_scheduling:
+            self._step()
         finished = [runner.take_finished_loads() for runner in self._runners]
         assert all(loads.finished == {"request"} for loads in finished)
         if any(loads.failed for loads in finished):
@@ -181,5 +202,11 @@ class Engine:
             runner.drain()
             for job_id, succeeded in runner.take_ended_jobs().items():
                 self.scheduler.report_job(job_id, succeeded)
-        self._hosts.accept([reply for relay in self._relays.values() for reply in relay.take_replies()])
+        replies = [reply for relay in self._relays.values() for reply in relay.take_replies()]
+        if self.has_async_scheduling:
+            # The next step is scheduled before this one's output is read.
+            self._hosts.accept(self._late_replies)
+            self._late_replies = replies
+        else:
+            self._hosts.accept(replies)
         self.client.poll()

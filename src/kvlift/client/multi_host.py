@@ -30,6 +30,7 @@ class _JoinedLookup(PendingLookup):
     num_shards: int = 0
     num_chunks: int = 0
     num_probes: int = 0
+    lookback_chunks: Sequence[int] = ()
     by_host: list[_HostLookup] = field(default_factory=list)
 
 
@@ -83,7 +84,12 @@ class MultiHostClient(StoreClient):
     ) -> PendingLookup:
         """Only the local store is probed: a hit needs that host's shards as much as any other's."""
         num_shards = len(lookback_chunks)
-        lookup = _JoinedLookup(num_shards=num_shards, num_chunks=len(keys) // num_shards, num_probes=len(probe_spaces))
+        lookup = _JoinedLookup(
+            num_shards=num_shards,
+            num_chunks=len(keys) // num_shards,
+            num_probes=len(probe_spaces),
+            lookback_chunks=lookback_chunks,
+        )
         for client, spaces in zip(self._clients, self._spaces_by_host, strict=True):
             shard_indices = [index for index in range(num_shards) if keys[index][:SPACE_BYTES] in spaces]
             own_keys = [b""] * (lookup.num_chunks * len(shard_indices))
@@ -114,6 +120,30 @@ class MultiHostClient(StoreClient):
                     return bytes(lookup.num_chunks * lookup.num_shards) + probe_flags
             answers.append(tier_flags)
         return _join_answers(lookup, answers) + probe_flags
+
+    def optimistic_answer(self, lookup: PendingLookup) -> bytes | None:
+        """What `poll_lookup` will return if the other hosts have the same chunks as this one. No hit can be longer.
+
+        None if this host's store has not answered, if any store is down, or if a kind of layer is only on other hosts.
+        """
+        assert isinstance(lookup, _JoinedLookup)
+        local = lookup.by_host[0]
+        local_answer = local.pending.tier_flags
+        if not local_answer or not self.is_up:
+            return None
+        num_keys = len(local_answer) - lookup.num_probes
+        flags_by_shard = {}
+        flags_by_lookback = {}
+        for own_index, index in enumerate(local.shard_indices):
+            flags = local_answer[own_index : num_keys : len(local.shard_indices)]
+            flags_by_shard[index] = flags
+            flags_by_lookback[lookup.lookback_chunks[index]] = flags
+        tier_flags = bytearray(lookup.num_chunks * lookup.num_shards)
+        for index, lookback in enumerate(lookup.lookback_chunks):
+            if lookback not in flags_by_lookback:
+                return None
+            tier_flags[index :: lookup.num_shards] = flags_by_shard.get(index, flags_by_lookback[lookback])
+        return bytes(tier_flags) + local_answer[num_keys:]
 
     def request_gauges(self) -> None:
         for client in self._clients:

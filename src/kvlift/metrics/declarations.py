@@ -22,6 +22,7 @@ METRICS: Mapping[str, Metric] = {
     "resumed_tokens": Metric("counter", "Tokens restored for requests that had been preempted.", ("tier",)),
     "lookups": Metric("counter", "Questions put to the store."),
     "failed_loads": Metric("counter", "Loads that ended in a recompute."),
+    "failed_optimistic_loads": Metric("counter", "Loads that began before all hosts had answered, and failed."),
     "saved_chunks": Metric("counter", "Chunks written to the store, raw or packed.", ("form",)),
     "dropped_chunks": Metric("counter", "Chunks that were not saved, by the reason.", ("reason",)),
     "moved_bytes": Metric("counter", "KV loaded or saved, at its size on the device.", ("direction",)),

@@ -1,15 +1,20 @@
-"""Asking the store about a request, and keeping the answer for as long as it is likely to hold."""
+"""Asking the store about a request, and keeping the answer for as long as it is likely to hold.
+
+The answers of an engine's other hosts take a step or more. All hosts save and use the same chunks, so an *optimistic*
+load starts on the first host's answer alone. If another host lacks a chunk, that load fails, and the next one takes
+what all of them have.
+"""
 
 from collections.abc import Callable
 from math import inf
 
-from kvlift.client.multi_host import SchedulerClient
+from kvlift.client.multi_host import MultiHostClient, SchedulerClient
 from kvlift.core.keys import MAX_KEYS
 from kvlift.core.match import MatchResult, match_prefix
 from kvlift.core.tiers import ABSENT, ON_DEVICE
 from kvlift.metrics import MetricsRecorder
 from kvlift.scheduler.other_sizes import OtherSizes, ShardsBySize
-from kvlift.scheduler.request import RequestLookup, RequestState
+from kvlift.scheduler.request import RequestLookup, RequestPhase, RequestState
 
 FRESH_SECONDS = 1.0
 """How long an answer is used before the store is asked again."""
@@ -27,12 +32,15 @@ class LookupManager:
         clock: Callable[[], float],
         awaits_prefill: bool,
         other_sizes: ShardsBySize | None = None,
+        recomputes_failed_loads: bool = False,
     ) -> None:
         """An engine `awaits_prefill` if other hosts compute its prompts, and save them to a cluster."""
         self._client = client
         self._metrics = metrics
         self._clock = clock
         self._awaits_prefill = awaits_prefill
+        # The chunks of a prefill elsewhere reach each host at another time.
+        self._is_optimistic = recomputes_failed_loads and not awaits_prefill
         self._other_sizes = OtherSizes(other_sizes or {}, client)
 
     def start(self, request: RequestState, num_chunks: int) -> RequestLookup:
@@ -55,6 +63,8 @@ class LookupManager:
         if lookup is None or lookup.num_chunks < max_chunks or self._is_stale(lookup):
             lookup = self.start(request, max_chunks)
             self.poll(request)
+        if lookup.tier_flags is None and self._is_optimistic and not request.awaits_all_hosts:
+            self._take_optimistic_answer(request, lookup)
         if lookup.tier_flags is None:
             # However long the engine's next step takes, this answer must still count as fresh after it.
             lookup.time = inf
@@ -89,17 +99,47 @@ class LookupManager:
     def poll(self, request: RequestState) -> None:
         """Take in the answer to the request's lookup, if it has come."""
         lookup = request.lookup
-        if lookup is None or lookup.tier_flags is not None:
+        if lookup is None or (lookup.tier_flags is not None and not lookup.optimistic_answer):
             return
-        lookup.tier_flags = self._client.poll_lookup(lookup.pending)
-        if lookup.tier_flags is not None:
-            lookup.time = min(lookup.time, self._clock())
-            num_keys = lookup.num_chunks * len(request.prefix.shards)
-            lookup.probe_flags = lookup.tier_flags[num_keys:]
-            lookup.tier_flags = lookup.tier_flags[:num_keys]
-            _note_stored_chunks(request, lookup.tier_flags, lookup.num_chunks)
-            request.dropped_chunks = _dropped_chunks(lookup.tier_flags, len(request.prefix.shards))
-            lookup.tier_flags = lookup.tier_flags.replace(bytes([ON_DEVICE]), bytes([ABSENT]))
+        answer = self._client.poll_lookup(lookup.pending)
+        if answer is None:
+            return
+        if answer != lookup.optimistic_answer:
+            self._accept(request, lookup, answer)
+            if lookup.optimistic_answer:
+                _correct_optimistic_hit(request, lookup)
+        lookup.optimistic_answer = None
+
+    def start_over(self, request: RequestState) -> None:
+        """The request has lost its KV: its load has failed, or it was preempted."""
+        lookup = request.lookup
+        request.lookup = None
+        if request.phase is not RequestPhase.LOADING:
+            return
+        request.awaits_all_hosts = True
+        if lookup and lookup.optimistic_answer:
+            self._metrics.record("failed_optimistic_loads", 1)
+            # The other hosts have been asked already.
+            request.lookup = RequestLookup(lookup.pending, lookup.num_chunks, lookup.time)
+        else:
+            self._metrics.record("failed_loads", 1)
+            request.num_failed_loads += 1
+
+    def _take_optimistic_answer(self, request: RequestState, lookup: RequestLookup) -> None:
+        if isinstance(self._client, MultiHostClient):
+            lookup.optimistic_answer = self._client.optimistic_answer(lookup.pending)
+        if lookup.optimistic_answer:
+            self._accept(request, lookup, lookup.optimistic_answer)
+
+    def _accept(self, request: RequestState, lookup: RequestLookup, answer: bytes) -> None:
+        num_shards = len(request.prefix.shards)
+        num_keys = lookup.num_chunks * num_shards
+        tier_flags = answer[:num_keys]
+        _note_stored_chunks(request, tier_flags, lookup.num_chunks)
+        request.dropped_chunks = _dropped_chunks(tier_flags, num_shards)
+        lookup.time = min(lookup.time, self._clock())
+        lookup.probe_flags = answer[num_keys:]
+        lookup.tier_flags = tier_flags.replace(bytes([ON_DEVICE]), bytes([ABSENT]))
 
     def _is_stale(self, lookup: RequestLookup) -> bool:
         return lookup.tier_flags is not None and self._clock() > lookup.time + FRESH_SECONDS
@@ -116,6 +156,15 @@ class LookupManager:
             request.awaited_keys = num_found
             request.awaited_since = self._clock()
         return lookup.time < request.awaited_since + AWAIT_SECONDS
+
+
+def _correct_optimistic_hit(request: RequestState, lookup: RequestLookup) -> None:
+    """Another host lacks chunks that the request has not saved, or has served them from a slower tier."""
+    request.has_failed_saves = True
+    if request.match and request.loaded_by_tier and lookup.tier_flags:
+        end_token = request.num_local_tokens + sum(request.loaded_by_tier.values())
+        match = request.match._replace(tier_flags=lookup.tier_flags)
+        request.loaded_by_tier = match.tokens_by_tier(request.num_local_tokens, end_token)
 
 
 def _dropped_chunks(tier_flags: bytes, num_shards: int) -> set[int]:

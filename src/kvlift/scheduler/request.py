@@ -56,6 +56,8 @@ class RequestLookup:
     """From when its answer ages."""
     tier_flags: bytes | None = None
     """The answer. None until it has come, and empty if the store is down."""
+    optimistic_answer: bytes | None = None
+    """Until all hosts have answered: the first host's answer, if `tier_flags` takes it for everyone's."""
     is_promised: bool = False
     """Whether the store has been asked to keep the hit."""
     probe_flags: bytes = b""
@@ -78,6 +80,8 @@ class RequestState:
         """What the engine's own cache had at the last lookup."""
         self.loaded_by_tier: dict[str, int] = {}
         self.num_failed_loads = 0
+        self.awaits_all_hosts = False
+        """A load of it has failed, so no later one is optimistic."""
         self.miss_reason = "absent"
         self.is_counted = False
         """Whether its prompt is in the metrics. A later load then resumes it after a preemption."""
@@ -100,6 +104,7 @@ class RequestState:
         self.other_size_keys: list[bytes] = []
         """The other size's whole prefix, once a load of its chunks has been scheduled."""
         self.has_failed_saves = False
+        """Whether chunks before `saved_chunks` may have to be saved again."""
         self.saved_chunks = 0
         """The longest hit that saves have been scheduled for."""
         self.touched_chunks = 0

@@ -57,6 +57,7 @@ class OffloadScheduler:
         role: Role = "both",
         log_requests: bool = False,
         other_sizes: ShardsBySize | None = None,
+        recomputes_failed_loads: bool = False,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`shards` are those of all ranks, each once. A shard's `group_id` is its index in `groups`.
@@ -72,9 +73,8 @@ class OffloadScheduler:
         self._chunk_tokens = groups[0].chunk_tokens
         self._max_chunks = MAX_KEYS // len(shards)
         self._request_counter = RequestCounter(self.metrics, log_requests)
-        self._lookups = LookupManager(
-            client, self.metrics, clock, awaits_prefill=role == "consumer", other_sizes=other_sizes
-        )
+        awaits_prefill = role == "consumer"
+        self._lookups = LookupManager(client, self.metrics, clock, awaits_prefill, other_sizes, recomputes_failed_loads)
         self._jobs = JobTracker(num_ranks, block_pool, clock)
         self._save_policy = SavePolicy(groups, self._jobs, self._max_chunks)
         self._second_saves: SecondSaves | None = None
@@ -177,6 +177,7 @@ class OffloadScheduler:
         request = self._requests[request_id]
         is_first_step = request.phase is not RequestPhase.RUNNING
         if is_first_step:
+            self._lookups.poll(request)
             self._count_hit(request, start_token)
             request.phase = RequestPhase.RUNNING
             request.num_failed_loads = 0
@@ -204,6 +205,7 @@ class OffloadScheduler:
         request = self._requests.pop(request_id)
         hit_lengths: Sequence[int] = ()
         if request.phase is RequestPhase.RUNNING:
+            self._lookups.poll(request)
             hit_lengths = self._save_policy.hit_lengths(request, final_tokens, states)
         if hit_lengths and (states or hit_lengths[-1] > request.saved_chunks or request.has_failed_saves):
             drop_reason = self._reason_not_to_save()
@@ -294,11 +296,8 @@ class OffloadScheduler:
 
     def _start_over(self, request: RequestState) -> None:
         """The request has lost its KV: its load has failed, or it was preempted."""
-        if request.phase is RequestPhase.LOADING:
-            request.num_failed_loads += 1
-            self.metrics.record("failed_loads", 1)
+        self._lookups.start_over(request)
         request.phase = RequestPhase.WAITING
-        request.lookup = None
         request.loaded_by_tier = {}
         request.is_outdated = False
 
