@@ -15,6 +15,7 @@ from vllm.model_executor.models.llama import LlamaForCausalLM
 
 from benchmarks.engine_vllm import InWorker
 from kvlift.core.places import PAGE
+from kvlift.engines.vllm.quantization import unknown_loaders
 from kvlift.transfer.chunk import FRONT, MAGIC, ChunkFormat
 
 
@@ -74,6 +75,9 @@ class Inside(InWorker):
     def scale_first_norm(self, factor, rank):
         if self.rank == rank:
             self.get_model().model.layers[0].input_layernorm.weight.data *= factor
+
+    def unknown_loaders(self):
+        return [str(loader) for loader in unknown_loaders([*self.get_model().modules()])]
 
     def wipe_device(self):
         for cache in connector_worker().kv_caches.values():

@@ -126,6 +126,7 @@ def test_a_chat_with_recurrent_state_hits_as_far_as_on_the_device(models):
 def test_latent_kv_is_stored_once_and_restored_on_every_rank(models, ranks):
     """Case 18. On a CPU without AMX this model has no cache of its own to compare with, so pages are."""
     engine = Engine(models["mla"], tensor_parallel_size=ranks, block_size=C if ON_GPU else 16)
+    assert engine.workers("unknown_loaders") == [[]] * ranks
     prompt, params = tokens(4 * C + 1), sampling(1)
     engine.answer(prompt, params)
     computed = engine.workers("pages")

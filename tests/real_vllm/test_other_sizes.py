@@ -8,15 +8,19 @@ import pytest
 import torch
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.linear import QKVParallelLinear
+from vllm.model_executor.models import mimo_v2
+from vllm.model_executor.models.llama import LlamaForCausalLM
 
 from kvlift.core.namespaces import EngineIdentity
 from kvlift.engines.vllm.identity import VllmModelName, name_at_own_size
-from kvlift.engines.vllm.kv_heads import heads_at_any_size
+from kvlift.engines.vllm.kv_heads import heads_at_any_size, kv_head_replicas
 from tests.real_vllm.engine import C, Engine, assert_close, elsewhere, in_child
+from tests.real_vllm.inside import ScaledLlama
 from tests.support.real_engines import tokens
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.cpu
+FP8_BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
 
 @pytest.fixture
@@ -49,6 +53,8 @@ def test_each_size_hits_the_very_bytes_that_the_other_saved(models, store):
     def at_size_1(size_2):
         size_1 = PagedEngine(models["llama"], {"store": store}, dtype="float32")
         assert size_2.recv() == "ready"
+        # So a quantised Llama would share too.
+        assert size_1.workers("unknown_loaders") == [[]]
 
         def on_size_2(*call):
             size_2.send(call)
@@ -83,36 +89,94 @@ def test_each_size_hits_the_very_bytes_that_the_other_saved(models, store):
         at_size_1(size_2)
 
 
-@pytest.mark.parametrize("mode", ["plain", "batch-invariant", "quantized while loading"])
-def test_sizes_stay_apart_where_their_kv_must_not_mix(monkeypatch, mode):
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", str(int(mode == "batch-invariant")))
-    quantization = "fp8" if mode == "quantized while loading" else None
-    config = SimpleNamespace(
-        model_config=SimpleNamespace(hf_config=None, quantization=quantization),
-        parallel_config=SimpleNamespace(tensor_parallel_size=2, decode_context_parallel_size=1),
+def bare(module_class, **attributes):
+    module = module_class.__new__(module_class)
+    torch.nn.Module.__init__(module)
+    vars(module).update(attributes)
+    return module
+
+
+def engine_config(quantization=None, stored=None, dcp_size=1):
+    """`stored` is the checkpoint's own quantisation config."""
+    return SimpleNamespace(
+        model_config=SimpleNamespace(hf_config=SimpleNamespace(quantization_config=stored), quantization=quantization),
+        parallel_config=SimpleNamespace(tensor_parallel_size=2, decode_context_parallel_size=dcp_size),
         speculative_config=None,
     )
 
-    def bare(module_class, **attributes):
-        module = module_class.__new__(module_class)
-        torch.nn.Module.__init__(module)
-        vars(module).update(attributes)
-        return module
 
-    attention = bare(Attention, layer_name="attn", num_kv_heads=2)
-    projection = bare(QKVParallelLinear, tp_size=2, num_kv_heads=2, total_num_kv_heads=4, total_num_heads=8)
-    modules = [torch.nn.ModuleList([attention, projection])]
-    assert heads_at_any_size(config, modules) == ({"attn": (8, 4)} if mode == "plain" else {})
+def shares_kv(config, model_class=LlamaForCausalLM, dtype=torch.bfloat16):
+    """Whether a model with one KV head shares it between sizes, and between its two ranks."""
+    attention = bare(Attention, layer_name="attn", num_kv_heads=1)
+    heads = {"num_kv_heads": 1, "total_num_kv_heads": 1, "total_num_heads": 8, "num_kv_head_replicas": 2}
+    projection = bare(QKVParallelLinear, tp_size=2, **heads)
+    projection.weight = torch.nn.Parameter(torch.zeros(1, dtype=dtype), requires_grad=False)
+    model = bare(model_class)
+    model.self_attn = torch.nn.ModuleDict({"attn": attention, "qkv_proj": projection})
+    modules = [*model.modules()]
+    between_sizes = heads_at_any_size(config, modules) == {"attn": (8, 1)}
+    return between_sizes, kv_head_replicas(config, modules) == {"attn": 2}
 
+
+def compressed_tensors(weight_bits, activations):
+    scheme = {"weights": {"num_bits": weight_bits}, "input_activations": activations}
+    return engine_config("compressed-tensors", {"config_groups": {"group_0": scheme}})
+
+
+@pytest.mark.parametrize(
+    ("config", "is_shared"),
+    [
+        (engine_config(), True),
+        (engine_config("fp8", FP8_BLOCKS), True),
+        (compressed_tensors(8, {"num_bits": 8}), True),
+        (compressed_tensors(4, None), True),
+        (compressed_tensors(4, {"num_bits": 8}), False),
+        (engine_config("fp8"), False),
+        (engine_config("a_new_method", {"quant_method": "a_new_method"}), False),
+    ],
+)
+def test_only_methods_that_slice_the_checkpoint_share_kv(config, is_shared):
+    assert shares_kv(config) == (is_shared, is_shared)
+
+
+def test_mimo_requantises_by_size_and_so_shares_no_kv():
+    generator = torch.Generator().manual_seed(0)
+    # Two chunks, each with two query heads and one KV head of 96 rows, which straddle the blocks of 128.
+    weight = torch.randn(768, 128, generator=generator).to(torch.float8_e4m3fn)
+    scales = torch.rand(6, 1, generator=generator)
+
+    def first_key_head(tp_size):
+        sizes = {"num_heads": 4, "num_kv_heads": 2, "head_dim": 96, "v_head_dim": 96, "ckpt_tp": 2}
+        rows, row_scales = mimo_v2._shard_fp8_qkv_proj(weight, scales, tp_rank=0, tp_size=tp_size, **sizes)
+        values = rows.float() * row_scales.repeat_interleave(128, dim=0)[: len(rows)]
+        return values[384 // tp_size :][:96]
+
+    error = (first_key_head(1) - first_key_head(2)).norm() / first_key_head(2).norm()
+    assert 0.01 < error < 0.1
+    assert shares_kv(engine_config("fp8", FP8_BLOCKS), mimo_v2.MiMoV2ForCausalLM) == (False, False)
+    assert shares_kv(engine_config(), mimo_v2.MiMoV2ForCausalLM) == (True, True)
+
+
+def test_a_plugins_model_shares_no_kv_once_it_holds_quantised_weights():
+    assert shares_kv(engine_config(), ScaledLlama) == (True, True)
+    assert shares_kv(engine_config(), ScaledLlama, torch.float8_e4m3fn) == (False, False)
+    assert shares_kv(engine_config("fp8", FP8_BLOCKS), ScaledLlama) == (False, False)
+
+
+def test_settings_that_keep_sizes_apart(monkeypatch):
+    assert shares_kv(engine_config(dcp_size=2)) == (False, True)
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert shares_kv(engine_config()) == (False, True)
+    assert shares_kv(engine_config("fp8", FP8_BLOCKS)) == (False, False)
+
+
+def test_mla_is_kept_apart_by_its_name():
+    config = engine_config()
     model = VllmModelName("model", "former", True, EngineIdentity("vLLM", "run", {}))
-    latent = name_at_own_size(config, [SimpleNamespace(max_tp_shards=1)], model)
-    assert (latent == model) == (mode == "plain")
-    assert latent.former == "former"
     assert name_at_own_size(config, [SimpleNamespace(max_tp_shards=None)], model) == model
+    at_size_2 = name_at_own_size(config, [SimpleNamespace(max_tp_shards=1)], model)
+    assert at_size_2.former == "former"
     # Size 2 adopts all that is stored under the former name, so size 1 must not save there.
     config.parallel_config.tensor_parallel_size = 1
     at_size_1 = name_at_own_size(config, [SimpleNamespace(max_tp_shards=1)], model)
-    assert len({model.current, latent.current, at_size_1.current}) == (1 if mode == "plain" else 3)
-    config.parallel_config.tensor_parallel_size = 2
-    config.parallel_config.decode_context_parallel_size = 2
-    assert heads_at_any_size(config, modules) == {}
+    assert len({model.current, at_size_2.current, at_size_1.current}) == 3

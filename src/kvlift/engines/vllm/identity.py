@@ -21,7 +21,6 @@ from kvlift.engines.releases import VLLM
 from kvlift.engines.vllm import modules
 from kvlift.engines.vllm.config_fields import CACHE_FIELDS, MEDIA_FIELDS, MODEL_FIELDS, changed_fields
 from kvlift.engines.vllm.engine_config import draft_load_config, draft_model_config, run_name
-from kvlift.engines.vllm.kv_heads import keeps_sizes_apart
 from kvlift.engines.vllm.loaded_model import VllmLoadedModel
 from kvlift.engines.vllm.variables import changed_variables
 
@@ -102,13 +101,13 @@ def name_model(vllm_config: Any, loaded: VllmLoadedModel, fingerprint_covers_all
 
 
 def name_at_own_size(vllm_config: Any, layer_specs: Sequence[Any], model: VllmModelName) -> VllmModelName:
-    """Shards that every rank holds whole, as with MLA, have one name at all sizes. So this may add the size.
+    """Shards that every rank holds whole, as with MLA, have one name at all sizes. This adds the size for them.
 
     Even size 1 is added: the name without a size may be the former one, whose chunks any other size would adopt.
     """
     tp_size = vllm_config.parallel_config.tensor_parallel_size
     has_replicas = any(getattr(layer_spec, "max_tp_shards", None) for layer_spec in layer_specs)
-    if not has_replicas or not keeps_sizes_apart(vllm_config):
+    if not has_replicas:
         return model
     identity = model.identity._replace(model={**model.identity.model, "tensor_parallel_size": tp_size})
     return replace(model, current=json.dumps([model.current, tp_size]), identity=identity)

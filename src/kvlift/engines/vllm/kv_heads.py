@@ -1,6 +1,6 @@
 """How the attention layers' KV heads are spread over the ranks, and when that changes their KV."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -8,13 +8,14 @@ from vllm import envs
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.linear import QKVParallelLinear
 
-from kvlift.engines.vllm.engine_config import draft_model_config
 from kvlift.engines.vllm.other_sizes import LayerHeads
+from kvlift.engines.vllm.quantization import may_quantize_by_rank
 
 
-def kv_head_replicas(vllm_config: Any, modules: Iterable[nn.Module]) -> dict[str, int]:
+def kv_head_replicas(vllm_config: Any, modules: Collection[nn.Module]) -> dict[str, int]:
     """By the name of each layer with one KV head a rank: how many neighbouring ranks compute the very same KV."""
-    if _quantizes_while_loading(vllm_config):
+    # A scale may cover a rank's queries, keys and values together, so replicas would round differently.
+    if may_quantize_by_rank(vllm_config, modules):
         return {}
     return {
         layer.layer_name: projection.num_kv_head_replicas
@@ -23,10 +24,10 @@ def kv_head_replicas(vllm_config: Any, modules: Iterable[nn.Module]) -> dict[str
     }
 
 
-def heads_at_any_size(vllm_config: Any, modules: Iterable[nn.Module]) -> dict[str, LayerHeads]:
+def heads_at_any_size(vllm_config: Any, modules: Collection[nn.Module]) -> dict[str, LayerHeads]:
     """By name, the layers whose heads have the same KV, but for rounding, at any tensor-parallel size."""
     # With decode context parallelism, a rank has only some tokens of its heads.
-    if keeps_sizes_apart(vllm_config) or vllm_config.parallel_config.decode_context_parallel_size > 1:
+    if keeps_sizes_apart(vllm_config, modules) or vllm_config.parallel_config.decode_context_parallel_size > 1:
         return {}
     return {
         layer.layer_name: LayerHeads(projection.total_num_heads, projection.total_num_kv_heads)
@@ -35,9 +36,9 @@ def heads_at_any_size(vllm_config: Any, modules: Iterable[nn.Module]) -> dict[st
     }
 
 
-def keeps_sizes_apart(vllm_config: Any) -> bool:
+def keeps_sizes_apart(vllm_config: Any, modules: Collection[nn.Module]) -> bool:
     """Whether the KV of another tensor-parallel size differs by more than rounding, or rounding must not differ."""
-    return bool(envs.VLLM_BATCH_INVARIANT) or _quantizes_while_loading(vllm_config)
+    return bool(envs.VLLM_BATCH_INVARIANT) or may_quantize_by_rank(vllm_config, modules)
 
 
 def _layers_with_projections(vllm_config: Any, modules: Iterable[nn.Module]) -> Iterator[tuple[Any, Any]]:
@@ -54,16 +55,3 @@ def _layers_with_projections(vllm_config: Any, modules: Iterable[nn.Module]) -> 
         projections: list[Any] = [module for module in parent.modules() if type(module) is QKVParallelLinear]
         if len(projections) == 1 and projections[0].tp_size == tp_size:
             yield layers[0], projections[0]
-
-
-def _quantizes_while_loading(vllm_config: Any) -> bool:
-    """Each rank then finds its own scale for its queries, keys and values together, so replicas round differently."""
-    for model_config in (vllm_config.model_config, draft_model_config(vllm_config)):
-        if not model_config:
-            continue
-        is_stored_quantized = getattr(model_config.hf_config, "quantization_config", None)
-        if getattr(model_config, "quantization_config", None) or (
-            model_config.quantization and not is_stored_quantized
-        ):
-            return True
-    return False

@@ -17,7 +17,7 @@ from kvlift.engines.vllm.engine_config import (
     other_connectors,
     settings_of,
 )
-from kvlift.engines.vllm.kv_heads import heads_at_any_size, kv_head_replicas
+from kvlift.engines.vllm.kv_heads import heads_at_any_size, keeps_sizes_apart, kv_head_replicas
 from kvlift.engines.vllm.other_sizes import LayerHeads
 from kvlift.engines.vllm.plugin import missing_hook
 from kvlift.worker.gpu_memory import reserve_gpu_memory
@@ -127,6 +127,9 @@ class VllmLoadedModel:
 
     def heads_at_any_size(self) -> dict[str, LayerHeads]:
         return heads_at_any_size(self._vllm_config, self._all_modules().values())
+
+    def keeps_sizes_apart(self) -> bool:
+        return keeps_sizes_apart(self._vllm_config, self._all_modules().values())
 
     def drafter_modules(self) -> set[nn.Module]:
         """Those that the drafter doesn't share with the target model."""

@@ -127,7 +127,8 @@ class ConnectorWorker:
         vllm_groups = self._kv_cache_config.kv_cache_groups
         specs_by_group = [layer_specs_of(vllm_groups[vllm_group_id]) for vllm_group_id in self._groups]
         model = name_on_all_hosts(config, name_model(config, loaded, fingerprint.covers_all_weights))
-        model = name_at_own_size(config, [spec for specs in specs_by_group for spec in specs.values()], model)
+        if loaded.keeps_sizes_apart():
+            model = name_at_own_size(config, [spec for specs in specs_by_group for spec in specs.values()], model)
         tp_rank = get_tensor_model_parallel_rank()
         ranks = TensorParallelRanks(tp_rank, first_on_host=max(0, tp_rank - rank_within_host(config)))
         head_replicas = loaded.kv_head_replicas() if model.by_files else {}
