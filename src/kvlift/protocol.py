@@ -70,7 +70,7 @@ class LookupRequest(_Message):
     """Which tier has each of these chunks? The reply has one byte for each key: `ABSENT`, or one of `TIER_FLAGS`.
 
     It may have to wait for a shared tier. The client's later requests are served meanwhile, but their replies wait.
-    A client that has sent a `DeviceChunksRequest` may also get `ON_DEVICE`.
+    A client that has sent a `DeviceChunksRequest` may also get `ON_DEVICE`, or a flag with `SAVE_AGAIN`.
     """
 
     keys: Keys

@@ -154,11 +154,14 @@ def test_a_chunk_that_was_evicted_unsaved_hits_on_the_disk(start, tmp_path, monk
     keys = with_dropped_prompt(engine)
     if since == "a long time":
         monkeypatch.setattr(exclusive, "REFRESH_SECONDS", 0)
+        engine.client.handler._exclusive._has_several_lower_tiers = True
     else:
         start(engine.store, {"run": "another run"})
     engine.evict_unannounced(engine.num_free_blocks)
     assert engine.store.tiers(keys) == [2] * 4
+    engine.scheduler.metrics.take()
     assert engine.serve(prompt(10)) == HIT
+    assert engine.scheduler.metrics.total("loaded_tokens", "disk") == HIT
 
 
 def test_a_chunk_that_a_lower_tier_has_yet_to_take_is_not_dropped(start, tmp_path, monkeypatch):

@@ -12,6 +12,8 @@ A chunk that was prefetched into host memory keeps the flag of the tier that it 
 IN_HOST = TIER_FLAGS["host"]
 ON_DEVICE = 255
 """No tier has the chunk, because the store has left it to the KV cache of the engine that asks."""
+SAVE_AGAIN = 128
+"""A bit in a lower tier's flag. That tier has the chunk, but the engine should save it, since another may lack it."""
 
 DeviceState = Literal["held", "leaving", "gone"]
 """What has become of a chunk in an engine's own KV cache."""

@@ -11,7 +11,7 @@ from math import inf
 from kvlift.client.multi_host import MultiHostClient, SchedulerClient
 from kvlift.core.keys import MAX_KEYS
 from kvlift.core.match import MatchResult, match_prefix
-from kvlift.core.tiers import ABSENT, ON_DEVICE
+from kvlift.core.tiers import ABSENT, ON_DEVICE, SAVE_AGAIN
 from kvlift.metrics import MetricsRecorder
 from kvlift.scheduler.other_sizes import OtherSizes, ShardsBySize
 from kvlift.scheduler.request import RequestLookup, RequestPhase, RequestState
@@ -21,7 +21,9 @@ FRESH_SECONDS = 1.0
 AWAIT_SECONDS = 1.0
 """For a prompt that another host has computed: how long its chunks may stop coming."""
 AWAIT_POLL_SECONDS = 0.02
-_AS_ZERO_OR_ONE = bytes(map(bool, range(256)))
+# Tables that translate the flags in a store's answer.
+_NEEDS_NO_SAVE = bytes(flag == ON_DEVICE or ABSENT < flag < SAVE_AGAIN for flag in range(256))
+_TIER_TO_LOAD_FROM = bytes(ABSENT if flag == ON_DEVICE else flag & ~SAVE_AGAIN for flag in range(256))
 
 
 class LookupManager:
@@ -139,7 +141,7 @@ class LookupManager:
         request.dropped_chunks = _dropped_chunks(tier_flags, num_shards)
         lookup.time = min(lookup.time, self._clock())
         lookup.probe_flags = answer[num_keys:]
-        lookup.tier_flags = tier_flags.replace(bytes([ON_DEVICE]), bytes([ABSENT]))
+        lookup.tier_flags = tier_flags.translate(_TIER_TO_LOAD_FROM)
 
     def _is_stale(self, lookup: RequestLookup) -> bool:
         return lookup.tier_flags is not None and self._clock() > lookup.time + FRESH_SECONDS
@@ -176,7 +178,7 @@ def _dropped_chunks(tier_flags: bytes, num_shards: int) -> set[int]:
 def _note_stored_chunks(request: RequestState, tier_flags: bytes, num_chunks: int) -> None:
     """A group's chunk need not be saved if all its shards are stored."""
     shards = request.prefix.shards
-    is_stored = tier_flags.translate(_AS_ZERO_OR_ONE)
+    is_stored = tier_flags.translate(_NEEDS_NO_SAVE)
     # Each shard's flags are read as one large integer, so that a single `&` joins all chunks.
     in_all_shards: dict[int, int] = {}
     for index, shard in enumerate(shards):

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
 from kvlift import protocol
-from kvlift.core.tiers import ABSENT, ON_DEVICE
+from kvlift.core.tiers import ABSENT, ON_DEVICE, SAVE_AGAIN
 from kvlift.store.connection import ClientConnection
 from kvlift.store.tiering import TieringManager
 
@@ -115,10 +115,12 @@ class ExclusiveCaching:
             chunk = dropped.get(key)
             if not chunk or chunk.engine is not engine:
                 continue
-            if spills and self._has_several_lower_tiers and chunk.dropped_at < due_before:
-                flags[position] = ABSENT
-            elif is_on and not spills and flags[position] == ABSENT:
-                flags[position] = ON_DEVICE
+            if flags[position] == ABSENT:
+                if is_on and not spills:
+                    flags[position] = ON_DEVICE
+            elif spills and self._has_several_lower_tiers and chunk.dropped_at < due_before:
+                # It must still hit, for the engine may have evicted it.
+                flags[position] |= SAVE_AGAIN
         return bytes(flags)
 
     def on_introduction(self) -> None:
