@@ -265,7 +265,7 @@ def test_a_chunk_that_left_host_memory_after_its_lookup_comes_from_disk(stack, t
         host.flush()
     (rank,) = host.ranks
     rank.start_load(LoadJob(0, "load", NO_REQUEST, [GroupChunks(0, digests, [*range(8, 16)])], 0), None)
-    assert rank._running[0].result().by_tier == {"disk": 256}
+    assert rank._running[0].parts[0].result().by_tier == {"disk": 256}
     assert torch.equal(tensor[:, :8], tensor[:, 8:16])
 
 

@@ -82,7 +82,7 @@ def test_a_request_joins_once_its_prefill_hides_the_rest_of_its_load(
     fraction_done, overlap_seconds, joins, monkeypatch
 ):
     monkeypatch.setattr(job_runner, "time", SimpleNamespace(monotonic=lambda: 11))
-    awaited = job_runner._AwaitedLoad(loading([], fraction_done=fraction_done), 10, overlap_seconds)
+    awaited = job_runner._RunningLoad([loading([], fraction_done=fraction_done)], 10, overlap_seconds)
     assert awaited.may_overlap_now() == joins
 
 

@@ -18,7 +18,7 @@ from kvlift.engines.vllm.overlap import LoadOverlap
 from kvlift.transfer.mover import ChunkBatch, DeviceError
 from kvlift.worker import OffloadWorker
 from kvlift.worker.batches import KeyedBatch, select_chunks
-from kvlift.worker.loading import Loaded, Loading, fraction_done, is_all_locked, make_stream_wait
+from kvlift.worker.loading import Loading, fraction_done, is_all_locked, make_stream_wait
 from kvlift.worker.shards import DeviceShard
 
 MIN_OVERLAP_SECONDS = 0.002
@@ -45,25 +45,12 @@ class FinishedLoads(NamedTuple):
     """Those of them whose blocks can't be used."""
 
 
-class _AwaitedLoad(NamedTuple):
-    loading: Loading
-    started_at: float
-    overlap_seconds: float | None
-    """None if its request must wait for its end."""
-
-    def may_overlap_now(self) -> bool:
-        """Whether the prefill would hide the rest of the load, if that goes on at its speed so far."""
-        if self.overlap_seconds is None:
-            return False
-        if self.overlap_seconds == inf:
-            return True
-        done = fraction_done(self.loading)
-        elapsed_seconds = time.monotonic() - self.started_at
-        return done > 0 and elapsed_seconds * (1 - done) / done <= self.overlap_seconds
-
-
-class _LoadInParts(NamedTuple):
+class _RunningLoad(NamedTuple):
     parts: list[Loading]
+    """One for each tensor-parallel size whose chunks it takes."""
+    started_at: float
+    overlap_seconds: float | None = None
+    """None if its request must wait for its end. Only a load of one part can overlap."""
 
     def done(self) -> bool:
         return all(part.done() for part in self.parts)
@@ -73,6 +60,16 @@ class _LoadInParts(NamedTuple):
         results = [part.result(timeout) for part in self.parts]
         return all(result.tokens for result in results)
 
+    def may_overlap_now(self) -> bool:
+        """Whether the prefill would hide the rest of the load, if that goes on at its speed so far."""
+        if self.overlap_seconds is None:
+            return False
+        if self.overlap_seconds == inf:
+            return True
+        done = fraction_done(self.parts[0])
+        elapsed_seconds = time.monotonic() - self.started_at
+        return done > 0 and elapsed_seconds * (1 - done) / done <= self.overlap_seconds
+
 
 class JobRunner:
     """For the engine's own thread. No method waits for a copy but `drain` and `close`."""
@@ -81,11 +78,10 @@ class JobRunner:
         """Given `overlap`, loads from RAM go layer by layer, and are reported before their end."""
         self.worker = worker
         self._overlap = overlap
-        self._running: dict[int, Loading | _LoadInParts | Future[bool]] = {}
+        self._running: dict[int, _RunningLoad | Future[bool]] = {}
         self._ended: dict[int, bool] = {}
-        self._awaited_loads: dict[str, _AwaitedLoad] = {}
-        self._loads_in_parts: dict[str, _LoadInParts] = {}
-        """Their requests wait for their ends."""
+        self._awaited_loads: dict[str, _RunningLoad] = {}
+        """By the ids of the requests that wait for them."""
         self._finished_loads = FinishedLoads(set(), set())
 
     def rank_info(self) -> RankInfo:
@@ -115,14 +111,14 @@ class JobRunner:
         started_at = time.monotonic()
         prefix = PrefixKeys(shards, digests)
         loading = self.worker.load(prefix, targets, job.context, fence, layers=layers, all_or_nothing=True)
-        self._running[job.job_id] = loading
+        load = self._running[job.job_id] = _RunningLoad([loading], started_at)
         # Once all chunks are locked, only a dying device can fail the load, and that ends the engine too.
         if layers and is_all_locked(loading):
-            self._awaited_loads[job.request_id] = _AwaitedLoad(loading, started_at, job.overlap_seconds)
+            self._awaited_loads[job.request_id] = load._replace(overlap_seconds=job.overlap_seconds)
         elif job.overlap_seconds == inf and self._make_device_wait(loading):
             self._finished_loads.finished.add(job.request_id)
         else:
-            self._awaited_loads[job.request_id] = _AwaitedLoad(loading, started_at, None)
+            self._awaited_loads[job.request_id] = load
 
     def start_save(self, job: SaveJob, fence: object) -> None:
         """It reads only after `fence`."""
@@ -143,22 +139,16 @@ class JobRunner:
         """Each request is given once."""
         loads = self._finished_loads
         self._finished_loads = FinishedLoads(set(), set())
-        for request_id, awaited in [*self._awaited_loads.items()]:
-            if awaited.loading.done():
-                if not _has_succeeded(awaited.loading):
+        for request_id, load in [*self._awaited_loads.items()]:
+            if load.done():
+                if not load.result(0):
                     loads.failed.add(request_id)
-            elif self._overlap and awaited.may_overlap_now():
-                self._overlap.add(request_id, awaited.loading)
+            elif self._overlap and load.may_overlap_now():
+                self._overlap.add(request_id, load.parts[0])
             else:
                 continue
             del self._awaited_loads[request_id]
             loads.finished.add(request_id)
-        for request_id, load in [*self._loads_in_parts.items()]:
-            if load.done():
-                del self._loads_in_parts[request_id]
-                loads.finished.add(request_id)
-                if not _has_succeeded(load):
-                    loads.failed.add(request_id)
         return loads
 
     def take_ended_jobs(self) -> dict[int, bool]:
@@ -168,7 +158,7 @@ class JobRunner:
         for job_id, job in [*self._running.items()]:
             if job.done():
                 del self._running[job_id]
-                ended[job_id] = _has_succeeded(job)
+                ended[job_id] = job.result(0)
         return ended
 
     def drain(self) -> None:
@@ -186,14 +176,14 @@ class JobRunner:
         parts = [(self.worker.other_sizes[tail.tp_size], slice(tail_start, None))]
         if tail_start:
             parts.insert(0, (self.worker.shards, slice(tail_start)))
-        load = _LoadInParts([])
+        load = _RunningLoad([], time.monotonic())
         for shards, chunks in parts:
             batches = [_to_batch(shard, job.groups[shard.group_id].block_ids, len(digests)) for shard in shards]
             targets = [select_chunks(batch, chunks) for batch in batches]
             prefix = PrefixKeys(shards, digests[chunks])
             load.parts.append(self.worker.load(prefix, targets, job.context, fence, all_or_nothing=True))
         self._running[job.job_id] = load
-        self._loads_in_parts[job.request_id] = load
+        self._awaited_loads[job.request_id] = load
 
     def _make_device_wait(self, loading: Loading) -> bool:
         """Have the GPU wait for a whole load, so that an idle engine can launch its next step meanwhile."""
@@ -216,8 +206,3 @@ def _to_batch(shard: DeviceShard, block_ids: Sequence[int], num_chunks: int) -> 
         column = table[:, None]
         table = np.where(column == NO_BLOCK, NO_BLOCK, column * split + np.arange(split)).ravel()
     return shard.batch(table, num_chunks)
-
-
-def _has_succeeded(job: Loading | _LoadInParts | Future[bool]) -> bool:
-    result = job.result(0)
-    return result.tokens > 0 if isinstance(result, Loaded) else result
