@@ -16,7 +16,7 @@ import psutil
 from vllm import envs
 
 from kvlift import cli
-from kvlift.client import BlockingClient
+from kvlift.client import BlockingClient, nonblocking
 from tests.real_vllm.conftest import ON_GPU
 from tests.real_vllm.engine import C
 from tests.real_vllm.inside import chunks_in
@@ -167,6 +167,8 @@ def _run_host(host, arguments):
     os.environ.update(ENVIRONMENT, TMPDIR=host.tmpdir, NCCL_HOSTID=host.folder.name)
     search_path = [str(ROOT), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     os.environ["PYTHONPATH"] = os.pathsep.join(str(ROOT / path) for path in search_path)
+    # A store that shares a busy core may need longer than it is waited for, here as on one host.
+    nonblocking.SPIN_SECONDS = 0.5
     os.execvpe = _run_vllm_here
     sys.argv = ["kvlift", *arguments]
     cli.main()

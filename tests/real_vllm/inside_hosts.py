@@ -1,6 +1,5 @@
 """What the tests do inside the workers of an engine on two hosts, as its `worker_extension_cls`."""
 
-from kvlift.client import nonblocking
 from tests.real_vllm import inside
 
 
@@ -26,17 +25,17 @@ class OnHosts(inside.Inside):
         """From now on, note which steps bring a lookup for another host, and which a load."""
         worker = inside.connector_worker()
         begin_step = worker.begin_step
-        self._steps = []
-        # A store that shares a busy core may need longer than it is waited for, here as on one host.
-        nonblocking.SPIN_SECONDS = 0.5
+        self._lookup_steps = []
+        self._load_steps = []
 
         def record(step):
             relayed = [message for host in step.to_hosts.values() for message in host.relayed.values()]
             names = [type(request).__name__ for message in relayed for request in message.requests.values()]
-            self._steps.append("lookup" if "LookupRequest" in names else "load" if step.jobs.loads else "")
+            self._lookup_steps.append("LookupRequest" in names)
+            self._load_steps.append(bool(step.jobs.loads))
             begin_step(step)
 
         worker.begin_step = record
 
     def steps_from_lookup_to_load(self):
-        return self._steps.index("load") - self._steps.index("lookup")
+        return self._load_steps.index(True) - self._lookup_steps.index(True)

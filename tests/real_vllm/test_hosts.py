@@ -3,6 +3,7 @@
 import json
 import signal
 from contextlib import contextmanager
+from functools import partial
 
 import msgspec
 import pytest
@@ -39,7 +40,7 @@ def assert_zeros_show(cluster, prompt, reference):
         reference = answer
 
 
-def check_an_evicted_chunk_ends_the_hit(cluster, chunk):
+def check_an_evicted_chunk_ends_the_hit(cluster, chunk, is_optimistic=True):
     """It must come first, since it finds the chunk by its place in the arena."""
     prompt = tokens(4 * chunk + 1, seed=1)
     cluster.answer(prompt[: 2 * chunk + 1])
@@ -51,7 +52,9 @@ def check_an_evicted_chunk_ends_the_hit(cluster, chunk):
         answer, sources = cluster.replay(prompt)
         assert (answer, sources["host"]) == (half_hit, 2 * chunk)
         assert cluster.replay(prompt) == (whole_hit, {"host": 4 * chunk})
-    assert not cluster.metrics()["failed_loads_total"]
+    metrics = cluster.metrics()
+    # The first host knows of its own gap, so only the second's fails a load.
+    assert (metrics["failed_loads_total"], metrics["failed_optimistic_loads_total"]) == (0, int(is_optimistic))
     assert_zeros_show(cluster, prompt, whole_hit)
 
 
@@ -91,17 +94,13 @@ def check_all_tiers(folder, model, flags, chunk, *more_checks):
         assert_zeros_show(cluster, prompt, reference)
 
 
-def added_steps(cluster, chunk):
-    """On one host, the load starts with the step that takes the lookup to the other host here."""
+def check_a_hit_waits_for_no_step(cluster, chunk=C):
+    """As on one host, the load starts with the request's first step. That takes the lookup to the other host."""
     prompt, reference = save(cluster, chunk, seed=4)
     cluster.forget()
     cluster.rpc("record_steps")
     assert cluster.counted(prompt) == (reference, {"host": 4 * chunk})
-    return int(cluster.rpc("steps_from_lookup_to_load"))
-
-
-def check_a_hit_takes_one_more_step(cluster):
-    assert added_steps(cluster, C) == 1
+    assert int(cluster.rpc("steps_from_lookup_to_load")) == 0
 
 
 def check_gauges_are_summed(cluster):
@@ -150,7 +149,7 @@ def check_new_weights_on_one_host_and_resets_change_the_keys_on_all(cluster):
 
 @pytest.mark.cpu
 def test_tensor_parallel(models, tmp_path):
-    more_checks = [check_a_hit_takes_one_more_step, check_gauges_are_summed, check_hints_and_tenants_reach_all_hosts]
+    more_checks = [check_a_hit_waits_for_no_step, check_gauges_are_summed, check_hints_and_tenants_reach_all_hosts]
     check_all_tiers(tmp_path, models["llama"], ["-tp", "2"], C, *more_checks)
 
     write_adapter(tmp_path / "adapter", seed=0)
@@ -197,7 +196,7 @@ def test_pipeline_parallel_with_kv_events(models, tmp_path):
         kvlift("clear", "--store", cluster.hosts[1].socket)
         eventually(lambda: announced() == 0)
         assert cluster.hosts[0].gauges()["chunks"] == 4
-        check_a_hit_takes_one_more_step(cluster)
+        check_a_hit_waits_for_no_step(cluster)
         check_a_lost_store_costs_a_recompute(cluster, C)
 
 
@@ -205,8 +204,10 @@ def test_pipeline_parallel_with_kv_events(models, tmp_path):
 def test_one_kv_head_is_stored_once_on_each_host(models, tmp_path, monkeypatch):
     # vLLM tells from this which ranks share a host.
     monkeypatch.setattr(type(current_platform), "device_count", lambda _: 2, raising=False)
-    with two_hosts(tmp_path, [], models["one_kv_head"], ["-tp", "4"]) as cluster:
-        check_an_evicted_chunk_ends_the_hit(cluster, C)
+    # Under this policy, an optimistic load would fail the request that meets an evicted chunk.
+    flags = ["-tp", "4", "--kv-transfer-config", json.dumps({"kv_load_failure_policy": "fail"})]
+    with two_hosts(tmp_path, [], models["one_kv_head"], flags) as cluster:
+        check_an_evicted_chunk_ends_the_hit(cluster, C, is_optimistic=False)
         check_new_weights_on_one_host_and_resets_change_the_keys_on_all(cluster)
 
 
@@ -237,8 +238,5 @@ def test_data_parallel_ranks_that_share_experts_each_use_their_hosts_store(model
 @pytest.mark.parametrize("kind", ["mla", "one_kv_head"])
 def test_decode_context_parallel(models, tmp_path, kind):
     """A block, and so a chunk, has both ranks' tokens."""
-
-    def show_added_steps(cluster):
-        print(f"RESULT {kind}: the lookup added {added_steps(cluster, 2 * C)} steps, with async scheduling")
-
-    check_all_tiers(tmp_path, models[kind], ["-tp", "2", "-dcp", "2"], 2 * C, show_added_steps)
+    check_steps = partial(check_a_hit_waits_for_no_step, chunk=2 * C)
+    check_all_tiers(tmp_path, models[kind], ["-tp", "2", "-dcp", "2"], 2 * C, check_steps)

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from vllm.config import get_current_vllm_config_or_none
@@ -47,8 +48,11 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker = ConnectorWorker(vllm_config, kv_cache_config, self._groups, self._settings)
         self.kvlift_scheduler: ConnectorScheduler | None = None
         """Set by the handshake. The wrappers in `patches` find it by this name."""
+        # Within a MultiConnector our own config is a child's, and only the parent's policy counts.
+        outer_config = get_current_vllm_config_or_none() or vllm_config
+        self._recomputes_failed_loads = outer_config.kv_transfer_config.kv_load_failure_policy == "recompute"
         if role == KVConnectorRole.WORKER and vllm_config.parallel_config.rank == 0:
-            _log_warnings(vllm_config)
+            _log_warnings(self._recomputes_failed_loads)
 
     @classmethod
     def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
@@ -83,7 +87,7 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker.kv_caches = kv_caches
 
     def get_handshake_metadata(self) -> HandshakeMetadata:
-        return self._worker.handshake()
+        return replace(self._worker.handshake(), recomputes_failed_loads=self._recomputes_failed_loads)
 
     def handle_preemptions(self, kv_connector_metadata: StepMetadata) -> None:
         if self._worker.overlap:
@@ -192,13 +196,11 @@ class KVLiftConnector(KVConnectorBase_V1, SupportsHMA):
         return self.kvlift_scheduler
 
 
-def _log_warnings(vllm_config: Any) -> None:
+def _log_warnings(recomputes_failed_loads: bool) -> None:
     untested_release = VLLM.untested_warning()
     if untested_release:
         log.warning(untested_release)
-    # Within a MultiConnector our own config is a child's, and only the parent's policy counts.
-    outer_config = get_current_vllm_config_or_none() or vllm_config
-    if outer_config.kv_transfer_config.kv_load_failure_policy != "recompute":
+    if not recomputes_failed_loads:
         log.warning(
             'a load that fails will fail its request: add "kv_load_failure_policy": "recompute" to %s', launch.FLAG
         )

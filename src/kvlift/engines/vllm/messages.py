@@ -31,6 +31,8 @@ class HandshakeMetadata(KVConnectorHandshakeMetadata):
     named_by_files: bool
     other_connectors: list[str]
     """The names of the other children of a MultiConnector."""
+    recomputes_failed_loads: bool = False
+    """Only a worker can tell, because a MultiConnector hides the engine's config from the scheduler's half."""
 
 
 @dataclass

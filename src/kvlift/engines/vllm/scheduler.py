@@ -93,6 +93,7 @@ class ConnectorScheduler:
             role=vllm_config.kv_transfer_config.kv_role.removeprefix("kv_"),
             log_requests=settings.log_requests,
             other_sizes=join_ranks([worker.rank.other_sizes for worker in workers]),
+            recomputes_failed_loads=workers[0].recomputes_failed_loads,
         )
         events_config = vllm_config.kv_events_config
         self.events: KVEventPublisher | None = None
