@@ -22,10 +22,10 @@ from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.runtime_context import get_context, get_parallel
 
 from kvlift import ConfigError, LayoutError
+from kvlift.engines.naming.model_name import ModelName
 from kvlift.engines.releases import SGLANG
 from kvlift.engines.sglang import KVLiftLinker, KVLiftStorage, patches
 from kvlift.engines.sglang.epoch import KeyEpoch
-from kvlift.engines.sglang.identity import SGLangModelName
 from kvlift.engines.sglang.process import this_process
 from tests.real_sglang.client import report
 from tests.real_sglang.pools import (
@@ -61,7 +61,7 @@ def cleanup(monkeypatch):
     monkeypatch.setattr(unified_radix_cache, "UnifiedCacheLinkerWrapper", unified_radix_cache.UnifiedCacheLinkerWrapper)
     patches.patch_linker_wrapper()
     model = SimpleNamespace(
-        name=SGLangModelName("test", None, {}, False), former_name=None, epoch=KeyEpoch(), head_replicas=1
+        name=ModelName("test", None, {}, False), former_name=None, epoch=KeyEpoch(), head_replicas=1
     )
     monkeypatch.setattr(this_process, "model", model)
     with ExitStack() as stack:

@@ -11,11 +11,11 @@ from vllm.model_executor.layers.linear import QKVParallelLinear
 from vllm.model_executor.models import mimo_v2
 from vllm.model_executor.models.llama import LlamaForCausalLM
 
-from kvlift.core.namespaces import EngineIdentity
-from kvlift.engines.vllm.identity import VllmModelName, name_at_own_size
+from kvlift.engines.vllm import kv_heads
 from kvlift.engines.vllm.kv_heads import heads_at_any_size, kv_head_replicas
-from tests.real_vllm.engine import C, Engine, assert_close, elsewhere, in_child
+from tests.real_vllm.engine import C, Engine, assert_close, elsewhere, in_child, sampling
 from tests.real_vllm.inside import ScaledLlama
+from tests.support.commands import namespaces
 from tests.support.real_engines import tokens
 from tests.support.waiting import eventually
 
@@ -87,6 +87,15 @@ def test_each_size_hits_the_very_bytes_that_the_other_saved(models, store):
 
     with elsewhere(PagedEngine, models["llama"], {"store": store}, dtype="float32", tensor_parallel_size=2) as size_2:
         at_size_1(size_2)
+
+
+@in_child
+def test_mla_that_may_be_quantised_by_rank_has_its_size_in_its_name(models, store, monkeypatch):
+    monkeypatch.setattr(kv_heads, "may_quantize_by_rank", lambda *_: True)
+    engine = Engine(models["mla"], {"store": store}, block_size=16)
+    engine.answer(tokens(C + 1), sampling(1))
+    (namespace,) = namespaces("--store", store)
+    assert namespace["fields"]["tensor_parallel_size"] == ["1"]
 
 
 def bare(module_class, **attributes):
@@ -168,15 +177,3 @@ def test_settings_that_keep_sizes_apart(monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     assert shares_kv(engine_config()) == (False, True)
     assert shares_kv(engine_config("fp8", FP8_BLOCKS)) == (False, False)
-
-
-def test_mla_is_kept_apart_by_its_name():
-    config = engine_config()
-    model = VllmModelName("model", "former", True, EngineIdentity("vLLM", "run", {}))
-    assert name_at_own_size(config, [SimpleNamespace(max_tp_shards=None)], model) == model
-    at_size_2 = name_at_own_size(config, [SimpleNamespace(max_tp_shards=1)], model)
-    assert at_size_2.former == "former"
-    # Size 2 adopts all that is stored under the former name, so size 1 must not save there.
-    config.parallel_config.tensor_parallel_size = 1
-    at_size_1 = name_at_own_size(config, [SimpleNamespace(max_tp_shards=1)], model)
-    assert len({model.current, at_size_2.current, at_size_1.current}) == 3

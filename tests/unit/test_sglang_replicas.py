@@ -5,10 +5,11 @@ from itertools import product
 import pytest
 import torch
 
+from kvlift.engines.naming.replicas import replica_role
 from kvlift.engines.sglang.linker_scheduler import LinkerLookup
 from kvlift.engines.sglang.miss_reasons import miss_reasons_of_all_ranks
 from kvlift.engines.sglang.pools import FULL, STATE, LayerBuffer, capture_pools
-from kvlift.engines.sglang.replicas import count_head_replicas, replica_role
+from kvlift.engines.sglang.replicas import count_head_replicas
 
 
 def test_each_host_saves_each_part_that_its_ranks_have_exactly_once():

@@ -9,7 +9,6 @@ import json
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from typing import Any
 from kvlift.core import namespaces
 from kvlift.engines.naming.checkpoint import Checkpoint, CheckpointName, hub_snapshot
 from kvlift.engines.naming.fingerprint import fingerprint
+from kvlift.engines.naming.model_name import ModelName
 from kvlift.engines.releases import SGLANG
 from kvlift.engines.sglang.options import ALWAYS_NAMED, changed_options, has_option, option, started_ns, this_run
 
@@ -45,17 +45,6 @@ _OPTIONS_FOR_TRAINERS = ("enable_memory_saver", "custom_weight_loader", "checkpo
 log = logging.getLogger("kvlift")
 
 
-@dataclass(frozen=True)
-class SGLangModelName:
-    current: str
-    former: str | None
-    """Its name in release 07e2d2f, if the KV that was stored under that is known to be this model's."""
-    parts: dict[str, object]
-    """What `current` is made of, for operators."""
-    leaves_weights_to_epoch: bool
-    """If so, the name doesn't tell the weights from others, and the epoch must always hold their fingerprint."""
-
-
 class ModelFiles:
     """Make one before SGLang loads the model, and call `name` afterwards. The files are hashed meanwhile."""
 
@@ -67,7 +56,7 @@ class ModelFiles:
             source = _WeightSource(adapter.lora_path, config_name="adapter_config.json")
             self._adapter_sources[adapter.lora_id] = source
 
-    def name(self, runners: Sequence[Any], can_fingerprint: bool) -> SGLangModelName:
+    def name(self, runners: Sequence[Any], can_fingerprint: bool) -> ModelName:
         """`runners` are SGLang's `ModelRunner`s, the target model's first."""
         # Both are by the label that operators see. A checkpoint is None if its files don't say what was loaded.
         checkpoints = {label: source.name() for label, source in self._weight_sources.items()}
@@ -94,7 +83,7 @@ class ModelFiles:
         if not model_class.__module__.startswith("sglang."):
             changed["model_class"] = _source_code_digest([model_class])
 
-        return SGLangModelName(
+        return ModelName(
             current=_join_name(weight_names.values(), changed),
             former=_former_name(checkpoints.values(), changed),
             parts=_parts_for_operators(weight_names, changed),

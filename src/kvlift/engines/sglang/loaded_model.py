@@ -9,10 +9,12 @@ import torch
 from sglang.srt.runtime_context import get_parallel
 
 from kvlift.engines.naming.fingerprint import fingerprint
+from kvlift.engines.naming.model_name import ModelName, name_on_all_hosts, name_with_sizes
 from kvlift.engines.sglang.epoch import KeyEpoch
-from kvlift.engines.sglang.hosts import is_first_rank_on_host, name_on_all_hosts
+from kvlift.engines.sglang.hosts import is_first_rank_on_host, spans_hosts
 from kvlift.engines.sglang.identity import ModelFiles
 from kvlift.engines.sglang.options import has_option, option, this_run
+from kvlift.engines.sglang.quantization import mla_differs_by_size
 from kvlift.engines.sglang.replicas import count_head_replicas
 
 _OPTIONS_THAT_HIDE_WEIGHTS = (
@@ -54,7 +56,7 @@ class SGLangModel:
         self._can_name_updates = can_fingerprint and not keeps_old_outputs
         self._was_written = False
 
-        self.name = name_on_all_hosts(files.name(self._runners, can_fingerprint))
+        self.name = _name_for_all_ranks(files.name(self._runners, can_fingerprint), self._runners)
         epoch_fingerprint = ""
         if self.name.leaves_weights_to_epoch and self._first_fingerprint:
             epoch_fingerprint = self._first_fingerprint
@@ -122,6 +124,15 @@ def _model_runners(scheduler: Any) -> list[Any]:
         if worker is not None:
             runners += [runner for _, runner in worker.weight_update_runners()]
     return runners
+
+
+def _name_for_all_ranks(name: ModelName, runners: Sequence[Any]) -> ModelName:
+    parallel = get_parallel()
+    if spans_hosts():
+        name = name_on_all_hosts(name, parallel.world_group.cpu_group, logs_differences=is_first_rank_on_host())
+    if mla_differs_by_size(runners):
+        name = name_with_sizes(name, tp_size=option("tp_size"), attn_tp_size=parallel.attn_tp_size)
+    return name
 
 
 def _head_replicas(runners: Sequence[Any]) -> int:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kvlift.core.groups import KVGroupSpec
-from kvlift.engines.sglang.replicas import replica_role
+from kvlift.engines.naming.replicas import replica_role
 from kvlift.errors import LayoutError
 from kvlift.layout import Group
 from kvlift.transfer.chunk import round_up

@@ -1,27 +1,8 @@
-"""Tensor-parallel ranks that have the same KV, which each host stores only once. This imports no SGLang.
-
-With MLA, all ranks do. With more ranks than KV heads, each head is on several consecutive ranks.
-"""
+"""Finding the KV heads that SGLang puts on several tensor-parallel ranks. This imports no SGLang."""
 
 from collections.abc import Iterator, Sequence
 from math import gcd
-from typing import Any, NamedTuple
-
-
-class ReplicaRole(NamedTuple):
-    first_replica: int
-    """The first rank on any host that has this KV. All replicas use its keys."""
-    saves: bool
-    """Whether this rank is the first on its own host that has it."""
-    num_parts_on_host: int
-    """How many different parts of the KV the host's ranks have."""
-
-
-def replica_role(rank: int, num_replicas: int, ranks_on_host: range) -> ReplicaRole:
-    """The role of a rank, if each `num_replicas` consecutive ranks have the same KV."""
-    first_replica = rank - rank % num_replicas
-    parts_on_host = {other_rank // num_replicas for other_rank in ranks_on_host}
-    return ReplicaRole(first_replica, rank == max(first_replica, ranks_on_host.start), len(parts_on_host))
+from typing import Any
 
 
 def count_head_replicas(models: Sequence[Any], num_ranks: int) -> int:

@@ -12,6 +12,7 @@ from kvlift.core.groups import GroupShard, KVGroupSpec
 from kvlift.core.keys import MAX_KEYS
 from kvlift.core.match import MatchResult, match_prefix, valid_hit_lengths
 from kvlift.core.prefix import PrefixKeys
+from kvlift.engines.naming.replicas import ReplicaRole, replica_role
 from kvlift.engines.releases import SGLANG, parse_version
 from kvlift.engines.sglang.checks import checked_settings
 from kvlift.engines.sglang.compatibility import refusing_missing_hooks
@@ -21,7 +22,6 @@ from kvlift.engines.sglang.options import option
 from kvlift.engines.sglang.page_hashes import digests_of, pages_of
 from kvlift.engines.sglang.patches import patch_backup_skip
 from kvlift.engines.sglang.process import this_process
-from kvlift.engines.sglang.replicas import ReplicaRole, replica_role
 from kvlift.engines.sglang.requests import SGLangRequest
 from kvlift.engines.sglang.runtime import SGLangRuntime
 from kvlift.engines.sglang.storage_contexts import StorageContexts

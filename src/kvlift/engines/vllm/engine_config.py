@@ -56,6 +56,17 @@ def rank_within_host(vllm_config: Any) -> int:
     return int(parallel.rank % parallel.local_world_size)
 
 
+def may_share_experts_across_hosts(vllm_config: Any) -> bool:
+    parallel = vllm_config.parallel_config
+    # vLLM leaves this size above 1 only for ranks that share experts.
+    if parallel.data_parallel_size == 1:
+        return False
+    # Ray may place ranks on any host, whatever the local size says.
+    if parallel.data_parallel_backend == "ray":
+        return True
+    return bool(parallel.data_parallel_size > parallel.data_parallel_size_local)
+
+
 def draft_model_config(vllm_config: Any) -> Any:
     """The drafter's `ModelConfig`. None without speculative decoding."""
     speculative = vllm_config.speculative_config

@@ -1,16 +1,13 @@
 """How an engine's ranks are spread over hosts, and what the ranks of several hosts must agree on."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import replace
-from hashlib import sha256
 from typing import Any
 
-import torch.distributed
+from vllm import envs
 from vllm.distributed import get_world_group
 
-from kvlift.core.namespaces import digest
-from kvlift.engines.vllm.identity import VllmModelName
+from kvlift.engines.naming.model_name import ModelName, name_on_all_hosts
+from kvlift.engines.vllm.engine_config import may_share_experts_across_hosts, rank_within_host
 from kvlift.engines.vllm.messages import HandshakeMetadata
 from kvlift.errors import ConfigError
 from kvlift.scheduler.hosts import HostInfo
@@ -36,21 +33,11 @@ def host_info(host_workers: Sequence[HandshakeMetadata]) -> HostInfo:
     return HostInfo(host_workers[0].rank.store_path, spaces, latest_time)
 
 
-def name_on_all_hosts(vllm_config: Any, model: VllmModelName) -> VllmModelName:
-    """Each host reads its own files and flags, but a rank's KV depends on those of all. All ranks must call this.
-
-    The name stays as it is if they agree.
-    """
-    parallel = vllm_config.parallel_config
-    # vLLM leaves this size above 1 only for ranks that share experts.
-    shares_experts_with_other_hosts = parallel.data_parallel_size > max(1, parallel.data_parallel_size_local)
-    # Ranks that join by elastic scaling would wait for the others in vain.
-    if parallel.enable_elastic_ep or not (parallel.nnodes > 1 or shares_experts_with_other_hosts):
+def name_for_all_ranks(vllm_config: Any, model: ModelName) -> ModelName:
+    """The name that covers every host whose weights this rank's KV depends on. All ranks must call this."""
+    if not (vllm_config.parallel_config.nnodes > 1 or may_share_experts_across_hosts(vllm_config)):
         return model
-    world = get_world_group()
-    digests = [""] * world.world_size
-    torch.distributed.all_gather_object(digests, sha256(model.current.encode()).hexdigest(), group=world.cpu_group)
-    if len(set(digests)) == 1:
+    # The ranks that were there first have long been named. One that joins them has a name of its own run.
+    if envs.VLLM_ELASTIC_EP_SCALE_UP_LAUNCH:
         return model
-    identity = model.identity._replace(model={**model.identity.model, "differing_hosts": digest(digests)})
-    return replace(model, current=json.dumps(digests), former=None, identity=identity)
+    return name_on_all_hosts(model, get_world_group().cpu_group, logs_differences=not rank_within_host(vllm_config))

@@ -9,7 +9,6 @@ import logging
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +16,7 @@ from vllm import envs
 
 from kvlift.core import namespaces
 from kvlift.engines.naming.checkpoint import CheckpointName
+from kvlift.engines.naming.model_name import ModelName
 from kvlift.engines.releases import VLLM
 from kvlift.engines.vllm import modules
 from kvlift.engines.vllm.config_fields import CACHE_FIELDS, MEDIA_FIELDS, MODEL_FIELDS, changed_fields
@@ -38,17 +38,6 @@ _KV_DTYPES_WITHOUT_SCALES = ("auto", "bfloat16", "float16", "float32", "fp8", "f
 log = logging.getLogger("kvlift")
 
 
-@dataclass(frozen=True)
-class VllmModelName:
-    current: str
-    former: str | None
-    """Its name in release 07e2d2f, if the KV stored under that name is known to be this model's."""
-    by_files: bool
-    """False if the weights need their fingerprint to be told from others."""
-    identity: namespaces.EngineIdentity
-    """The parts of the name, for operators to compare."""
-
-
 class _ModelDescription(NamedTuple):
     weights: str
     hf_config: dict[str, object]
@@ -67,7 +56,7 @@ class _EngineDescription(NamedTuple):
     draft: _ModelDescription | None
 
 
-def name_model(vllm_config: Any, loaded: VllmLoadedModel, fingerprint_covers_all: bool) -> VllmModelName:
+def name_model(vllm_config: Any, loaded: VllmLoadedModel, fingerprint_covers_all: bool) -> ModelName:
     """Call this in a worker that has loaded its model. It waits until the checkpoints are hashed."""
     checkpoints = loaded.checkpoint_names()
     fallback_name = _name_without_files(vllm_config, fingerprint_covers_all)
@@ -92,25 +81,19 @@ def name_model(vllm_config: Any, loaded: VllmLoadedModel, fingerprint_covers_all
     # Release 07e2d2f had one name for all values of these settings.
     if not changed_settings:
         former = _former_name(vllm_config, loaded, checkpoints)
-    return VllmModelName(
+    return ModelName(
         current=_to_text(name_parts),
         former=former,
-        by_files=all(checkpoints),
-        identity=_engine_identity(vllm_config, description, facts),
+        parts=_parts_for_operators(vllm_config, description, facts),
+        leaves_weights_to_epoch=not all(checkpoints),
     )
 
 
-def name_at_own_size(vllm_config: Any, layer_specs: Sequence[Any], model: VllmModelName) -> VllmModelName:
-    """Shards that every rank holds whole, as with MLA, have one name at all sizes. This adds the size for them.
-
-    Even size 1 is added: the name without a size may be the former one, whose chunks any other size would adopt.
-    """
-    tp_size = vllm_config.parallel_config.tensor_parallel_size
-    has_replicas = any(getattr(layer_spec, "max_tp_shards", None) for layer_spec in layer_specs)
-    if not has_replicas:
-        return model
-    identity = model.identity._replace(model={**model.identity.model, "tensor_parallel_size": tp_size})
-    return replace(model, current=json.dumps([model.current, tp_size]), identity=identity)
+def engine_identity(vllm_config: Any, model: ModelName) -> namespaces.EngineIdentity:
+    served_names = vllm_config.model_config.served_model_name
+    if isinstance(served_names, str):
+        served_names = [served_names]
+    return namespaces.EngineIdentity(ENGINE, run_name(vllm_config), model.parts, aliases=served_names or [])
 
 
 def to_json_value(value: object) -> Any:
@@ -244,9 +227,9 @@ def _is_set_up_for_updates(vllm_config: Any) -> bool:
     )
 
 
-def _engine_identity(
+def _parts_for_operators(
     vllm_config: Any, description: _EngineDescription, facts: dict[str, object]
-) -> namespaces.EngineIdentity:
+) -> dict[str, object]:
     """Label each part of a model's name, as `kvlift stats` shows them."""
     run = run_name(vllm_config)
     fields = {
@@ -257,10 +240,8 @@ def _engine_identity(
         "speculative_method": description.speculative_method,
         "draft": _model_fields(description.draft, run) if description.draft else None,
     }
-    served_names = vllm_config.model_config.served_model_name
-    if isinstance(served_names, str):
-        served_names = [served_names]
-    return namespaces.EngineIdentity(ENGINE, run, to_json_value(fields), aliases=served_names or [])
+    parts: dict[str, object] = to_json_value(fields)
+    return parts
 
 
 def _model_fields(model: _ModelDescription, run: str) -> dict[str, object]:

@@ -1,7 +1,7 @@
 """The connector's half in a worker: it starts the rank's `OffloadWorker`, and hands it each step's jobs."""
 
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,12 @@ from vllm.forward_context import get_forward_context, is_forward_context_availab
 from kvlift.config import Settings
 from kvlift.core.groups import KVGroupSpec
 from kvlift.core.jobs import StepJobs
+from kvlift.engines.naming.model_name import name_with_sizes
 from kvlift.engines.vllm.adapters import list_adapter
 from kvlift.engines.vllm.engine_config import engine_name, rank_within_host, ranks_on_host, run_name
 from kvlift.engines.vllm.groups import layer_specs_of
-from kvlift.engines.vllm.hosts import name_on_all_hosts
-from kvlift.engines.vllm.identity import name_at_own_size, name_model
+from kvlift.engines.vllm.hosts import name_for_all_ranks
+from kvlift.engines.vllm.identity import engine_identity, name_model
 from kvlift.engines.vllm.job_runner import FinishedLoads, JobRunner
 from kvlift.engines.vllm.layer_order import can_overlap_loads, order_layers
 from kvlift.engines.vllm.loaded_model import VllmLoadedModel
@@ -126,15 +127,16 @@ class ConnectorWorker:
         fingerprint = loaded.fingerprint()
         vllm_groups = self._kv_cache_config.kv_cache_groups
         specs_by_group = [layer_specs_of(vllm_groups[vllm_group_id]) for vllm_group_id in self._groups]
-        model = name_on_all_hosts(config, name_model(config, loaded, fingerprint.covers_all_weights))
-        if loaded.keeps_sizes_apart():
-            model = name_at_own_size(config, [spec for specs in specs_by_group for spec in specs.values()], model)
+        tp_size = config.parallel_config.tensor_parallel_size
+        model = name_for_all_ranks(config, name_model(config, loaded, fingerprint.covers_all_weights))
+        if loaded.keeps_sizes_apart() and _has_layers_that_ranks_hold_whole(specs_by_group):
+            model = name_with_sizes(model, tensor_parallel_size=tp_size)
+        by_files = not model.leaves_weights_to_epoch
         tp_rank = get_tensor_model_parallel_rank()
         ranks = TensorParallelRanks(tp_rank, first_on_host=max(0, tp_rank - rank_within_host(config)))
-        head_replicas = loaded.kv_head_replicas() if model.by_files else {}
+        head_replicas = loaded.kv_head_replicas() if by_files else {}
         shards = shards_of(config, self._kv_cache_config, self._groups, self.kv_caches, model, ranks, head_replicas)
-        heads = loaded.heads_at_any_size() if model.by_files else {}
-        tp_size = config.parallel_config.tensor_parallel_size
+        heads = loaded.heads_at_any_size() if by_files else {}
         other_sizes = shards_of_other_sizes(shards, heads, model.current, tp_rank, tp_size)
         shards, layer_order = order_layers(config, loaded, self.kv_caches, specs_by_group, shards)
         worker = OffloadWorker.for_rank(
@@ -142,7 +144,7 @@ class ConnectorWorker:
             self._settings,
             engine=engine_name(config),
             model=config.model_config.model,
-            identity=model.identity,
+            identity=engine_identity(config, model),
             num_ranks=ranks_on_host(config),
             other_sizes=other_sizes,
         )
@@ -158,9 +160,14 @@ class ConnectorWorker:
             boot_id,
             time.monotonic(),
             fingerprint,
-            model.by_files,
+            by_files,
             loaded.other_connectors,
         )
+
+
+def _has_layers_that_ranks_hold_whole(specs_by_group: Sequence[Mapping[str, Any]]) -> bool:
+    """Their shards, as with MLA, have the same keys at every size unless the model's name has the size."""
+    return any(getattr(spec, "max_tp_shards", None) for specs in specs_by_group for spec in specs.values())
 
 
 def _current_graph_mode() -> Hashable | None:

@@ -1,0 +1,26 @@
+"""Tensor-parallel ranks that have the same KV: whose keys they use, and which of them saves it on each host.
+
+With MLA, all ranks have the same KV. With more ranks than KV heads, each head is on several consecutive ranks.
+"""
+
+from typing import NamedTuple
+
+
+class ReplicaRole(NamedTuple):
+    first_replica: int
+    """The first rank on any host that has these heads. All replicas use its keys."""
+    saves: bool
+    """Whether this rank is the first on its own host that has its KV."""
+    num_parts_on_host: int
+    """How many different sets of heads the host's ranks have."""
+
+
+def replica_role(rank: int, num_replicas: int, ranks_on_host: range, dcp_size: int = 1) -> ReplicaRole:
+    """The role of a rank, if each `num_replicas` consecutive ranks have the same heads.
+
+    With decode context parallelism, only every `dcp_size`th of them also has the same tokens.
+    """
+    first_replica = rank - rank % num_replicas
+    saves = rank - dcp_size < max(first_replica, ranks_on_host.start)
+    parts_on_host = {other_rank // num_replicas for other_rank in ranks_on_host}
+    return ReplicaRole(first_replica, saves, len(parts_on_host))
