@@ -3,6 +3,7 @@
 import threading
 import time
 from contextlib import closing
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -20,7 +21,7 @@ from kvlift.store.tiering import TieringManager
 from kvlift.transfer.chunk import MAGIC
 from kvlift.transfer.mover import DeviceError
 from kvlift.units import MIB
-from kvlift.worker import OffloadWorker, worker
+from kvlift.worker import OffloadWorker, prefix_load, worker
 from kvlift.worker.shards import engine_shard
 from tests.support.faulty_tier import FaultyTier, failing, serving, slow
 from tests.support.kv import gaussian
@@ -35,9 +36,12 @@ def _patient_however_busy_the_machine(monkeypatch):
     monkeypatch.setattr(linker_scheduler, "WAIT_SECONDS", 20)
 
 
-@pytest.mark.parametrize("page", [1, 16])
-def test_a_batch_of_loads_fills_only_the_pages_that_the_device_lacks(any_mover, monkeypatch, page):
+@pytest.mark.parametrize(("page", "has_head"), [(1, True), (16, False)])
+def test_a_batch_of_loads_fills_only_the_pages_that_the_device_lacks(any_mover, monkeypatch, page, has_head):
     mover, device = any_mover
+    if has_head:
+        monkeypatch.setattr(prefix_load, "HEAD_BYTES", 1)
+        monkeypatch.setattr(prefix_load, "GROWTH", 3)
     monkeypatch.setattr(worker, "mover_for", lambda *_: mover)
     monkeypatch.setattr(mover, "close", lambda: None)
     span = 64 // page
@@ -52,7 +56,10 @@ def test_a_batch_of_loads_fills_only_the_pages_that_the_device_lacks(any_mover, 
         expected[:, :, targets[-span:]] = linked[sources[-span:]]
         linked.queue(first, targets[3 : 2 * span], on_device=3)
         linked.queue(second, targets[-span:], request="another")
+        load = Mock(wraps=mover.load)
+        monkeypatch.setattr(mover, "load", load)
         assert linked.finish() == {"host": 3 * 64 - 3 * page}
+        assert [len(call.args[0][0].chunks) for call in load.mock_calls] == ([1, 2] if has_head else [3])
         assert torch.equal(linked[range(8 * span)], expected)
 
 
@@ -80,7 +87,7 @@ def test_a_locked_hit_that_becomes_no_load_is_released(ending):
         assert (linked.lookup(KEYS), linked.report()["leases"]) == (16, 1)
         match ending:
             case "the next step":
-                linker.num_completed_offloads()
+                linker.begin_step()
             case "the next lookup":
                 assert linked.lookup(hashes("b", 16), request="another") == 0
             case "an abort":
@@ -135,7 +142,7 @@ def test_a_disk_hit_is_awaited_and_counted_however_often_it_is_looked_up(on_disk
     linked, tier = on_disk
     tier.faults["read"] = slow(0.05)
     assert linked.lookup(KEYS) == 16
-    linked.linker.num_completed_offloads()
+    linked.linker.begin_step()
     linked.queue(KEYS, range(16, 32))
     assert linked.finish() == {"disk": 256}
     assert torch.equal(linked[range(16, 32)], linked[range(16)])
@@ -154,7 +161,7 @@ def test_a_tier_is_told_which_request_it_reads_for(on_disk, monkeypatch):
 def test_a_disk_that_fails_or_hangs_is_a_miss(on_disk, monkeypatch, fault):
     linked, tier = on_disk
     monkeypatch.setattr(linker_scheduler, "WAIT_SECONDS", 0.1)
-    linked.linker.num_completed_offloads()
+    linked.linker.begin_step()
     tier.faults["read"] = fault
     assert linked.lookup(KEYS) == 0
     # Neither this request nor, once the step's time is up, any other would wait again.
@@ -162,7 +169,7 @@ def test_a_disk_that_fails_or_hangs_is_a_miss(on_disk, monkeypatch, fault):
         "kvlift.worker.locked_prefix.time", type("Clock", (), {"monotonic": time.monotonic, "sleep": failing})
     )
     assert linked.lookup(KEYS, request="another") == 0
-    linked.linker.num_completed_offloads()
+    linked.linker.begin_step()
     assert linked.lookup(KEYS) == 0
     assert linked.report()["leases"] == 0
 
@@ -172,9 +179,9 @@ def test_a_request_that_comes_when_the_steps_time_is_up_waits_in_a_later_step(on
     tier.faults["read"] = slow(0.05)
     with monkeypatch.context() as patch:
         patch.setattr(linker_scheduler, "WAIT_SECONDS", 0)
-        linked.linker.num_completed_offloads()
+        linked.linker.begin_step()
     assert linked.lookup(KEYS) == 0
-    linked.linker.num_completed_offloads()
+    linked.linker.begin_step()
     linked.queue(KEYS, range(16, 32))
     assert linked.finish() == {"disk": 256}
 

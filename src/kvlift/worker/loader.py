@@ -13,15 +13,17 @@ from typing import NamedTuple
 import numpy as np
 
 from kvlift.client import StoreDown
+from kvlift.core.groups import GroupShard
 from kvlift.core.match import MatchResult
 from kvlift.metrics import MetricsRecorder
 from kvlift.transfer.chunk import StoredChunk
 from kvlift.transfer.mover import ChunkBatch
+from kvlift.worker.batches import select_chunks
 from kvlift.worker.copies import DeviceCopies
 from kvlift.worker.jobs import Job, JobThread
 from kvlift.worker.loading import Loaded, Loading
 from kvlift.worker.locked_prefix import LockedPrefix
-from kvlift.worker.prefix_load import PrefixLoad
+from kvlift.worker.prefix_load import PrefixLoad, head_of_load_by_layer
 
 log = logging.getLogger("kvlift")
 
@@ -62,7 +64,7 @@ class Loader:
     def load_locked(
         self, hits: Sequence[LockedHit], targets: Sequence[Sequence[ChunkBatch]], copies: DeviceCopies
     ) -> Loading:
-        """Load several hits in one transfer. Each has a target for each shard, with the chunks that the hit needs."""
+        """Load several hits together. Each has a target for each shard, with the chunks that the hit needs."""
         started = time.monotonic()
         by_tier = Counter[str]()
         for hit in hits:
@@ -72,7 +74,8 @@ class Loader:
         try:
             with copies.finishing_on_error():
                 joined_targets = [_concatenate(shard_targets) for shard_targets in zip(*targets, strict=True)]
-                copies.start(shards, joined_targets, [_needed_chunks(hits, index) for index in range(len(shards))])
+                chunks = [_needed_chunks(hits, index) for index in range(len(shards))]
+                _start_head_and_rest(copies, shards, joined_targets, chunks)
         except Exception as error:  # noqa: BLE001 - whatever failed, it must cost these requests and not the engine
             return self._miss(copies, error)
         return self._finish_in_background(copies, Loaded(by_tier.total(), dict(by_tier)), started)
@@ -140,6 +143,25 @@ class Loader:
 
 def _loaded(match: MatchResult) -> Loaded:
     return Loaded(match.num_tokens, match.tokens_by_tier())
+
+
+def _start_head_and_rest(
+    copies: DeviceCopies,
+    shards: Sequence[GroupShard],
+    targets: Sequence[ChunkBatch],
+    chunks: Sequence[Sequence[StoredChunk]],
+) -> None:
+    """A head keeps the link busy while the rest is planned, and while the thread that enqueues it waits for the GIL."""
+
+    def start(parts: Sequence[slice], is_head: bool) -> None:
+        part_targets = [select_chunks(target, part) for target, part in zip(targets, parts, strict=True)]
+        part_chunks = [shard_chunks[part] for shard_chunks, part in zip(chunks, parts, strict=True)]
+        copies.start(shards, part_targets, part_chunks, is_head)
+
+    head_lengths = [head_of_load_by_layer(len(target.blocks), target.format.kv_bytes) for target in targets]
+    if any(head_lengths):
+        start([slice(length) for length in head_lengths], is_head=True)
+    start([slice(length, None) for length in head_lengths], is_head=False)
 
 
 def _concatenate(batches: Sequence[ChunkBatch]) -> ChunkBatch:

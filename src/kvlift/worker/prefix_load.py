@@ -139,9 +139,8 @@ class PrefixLoad:
         chunk_bytes = sum(target.format.kv_bytes for target in full_attention)
         if not self.copies.layers:
             return [*growing_parts(hit_chunks, HEAD_BYTES / max(1, chunk_bytes), GROWTH)]
-        # No layer is complete before the last part has begun, so there is only a head and the rest.
-        head_chunks = hit_chunks // GROWTH
-        if head_chunks * chunk_bytes < HEAD_BYTES:
+        head_chunks = head_of_load_by_layer(hit_chunks, chunk_bytes)
+        if not head_chunks:
             return [range(hit_chunks)]
         return [range(head_chunks), range(head_chunks, hit_chunks)]
 
@@ -198,6 +197,12 @@ class PrefixLoad:
     def _new_locked_prefix(self, spin: bool) -> LockedPrefix:
         formats = [target.format for target in self._targets]
         return LockedPrefix(self._session, self._metrics, self._prefix, formats, self._context, spin)
+
+
+def head_of_load_by_layer(num_chunks: int, chunk_bytes: int) -> int:
+    """How many chunks go ahead, if any. The rest is one part, as no layer is complete before the last has begun."""
+    head_chunks = num_chunks // GROWTH
+    return head_chunks if head_chunks * chunk_bytes >= HEAD_BYTES else 0
 
 
 def poll_seconds(started_at: float) -> float:
