@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from kvlift.engines.sglang import hash_cache
 from tests.real_sglang import on_cpu
 from tests.real_sglang.client import clear_salt, report, zero_store
 from tests.real_sglang.server import Server, forked
@@ -75,9 +76,11 @@ def assert_close(scored, reference):
 
 
 @pytest.mark.each_release
-def test_pages_of_one_token_are_stored_in_chunks_wherever_prompts_part(tmp_path):
+def test_pages_of_one_token_are_stored_in_chunks_wherever_prompts_part(tmp_path, monkeypatch):
     shared = tokens(100)
     first, second = shared + tokens(110, seed=1), shared + tokens(110, seed=2)
+    # So that these short prompts' hashes are cached.
+    monkeypatch.setattr(hash_cache, "MIN_SPAN_TOKENS", 64)
     with Server(write_model(tmp_path), "--skip-tokenizer-init", "--chunked-prefill-size", 80) as server:
         cold = server.answer(first).scored
         warm = server.answer(second)

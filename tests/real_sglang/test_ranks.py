@@ -52,7 +52,7 @@ def schedule(rank, folder):
                 fillers = [bytes([number]) * 32 for number in range(64)]
                 store.ask(ReserveRequest(lease, fillers, [16 * KIB] * 64, 16 * KIB), ReserveReply)
 
-            linker.num_completed_offloads()
+            linker.begin_step()
             lengths = linker.lookup(str(step), linked.transfers(keys))
             own_hits.append((fault, max(lengths, default=0)))
             if hit := agree(lengths)[0]:
@@ -66,7 +66,7 @@ def schedule(rank, folder):
                 linked.saved()
             calls.append(["step", hit])
             store.send(ReleaseRequest(lease))
-        linker.num_completed_offloads()
+        linker.begin_step()
         eventually(lambda: not linked.report()["leases"])
     (folder / f"{rank}.json").write_text(json.dumps([calls, own_hits]))
 

@@ -51,6 +51,7 @@ class LinkerMethods:
     """`rid` is SGLang's id for a request. `transfers` are its `PoolTransfer`s, that of full attention first.
 
     A transfer's `keys` are the hashes of consecutive pages, and its `device_indices` are their slots in the pool.
+    Only the hash of each chunk's last page is read.
     """
 
     def __init__(
@@ -229,8 +230,6 @@ class LinkerMethods:
         self._scheduler.begin_step()
 
     def num_completed_offloads(self) -> int:
-        # SGLang 0.5.23 asks this at the start of each step, and tells of steps in no other way.
-        self.begin_step()
         return self._scheduler.num_ended_saves()
 
     def pop_completed_offload(self) -> bool:

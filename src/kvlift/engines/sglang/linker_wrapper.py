@@ -6,11 +6,17 @@ from typing import Any
 import torch
 from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinkerWrapper
+from sglang.srt.mem_cache.utils import get_storage_hash_str
 
+from kvlift.engines.sglang.hash_cache import ChunkHashCache
 from kvlift.engines.sglang.hosts import spans_hosts
 from kvlift.engines.sglang.linker_requests import LinkerRequests
 from kvlift.engines.sglang.options import option
 from kvlift.engines.sglang.page_hashes import hashes_from_root
+from kvlift.transfer.chunk import round_up
+
+_HAS_STEP_HOOK = hasattr(UnifiedCacheLinkerWrapper, "check_prefetch_events")
+"""From 1.0 on, SGLang calls that method at the start of each step."""
 
 
 class PrefixLinkerWrapper(UnifiedCacheLinkerWrapper):
@@ -24,6 +30,7 @@ class PrefixLinkerWrapper(UnifiedCacheLinkerWrapper):
         super().__init__(*args, **kwargs)
         self.requests = LinkerRequests(self.cache, self.cache_linker, option("node_rank"), option("nnodes"))
         self._spans_hosts = spans_hosts()
+        self._hash_cache = ChunkHashCache(get_storage_hash_str, self.cache.page_size, self.cache_linker.chunk_tokens)
         self._unstarted_requests: dict[str, Any] = {}
         """By id: those that were matched since the last forward pass, and had never been in one."""
         self._num_queued_saves = 0
@@ -52,9 +59,14 @@ class PrefixLinkerWrapper(UnifiedCacheLinkerWrapper):
         return super().finish_loads(*args)
 
     def check_prefetch_events(self) -> None:
-        # From 1.0 on, this is all that SGLang calls at the start of a step, unless a save is under way.
         self.cache_linker.begin_step()
         super().check_prefetch_events()
+
+    def num_completed_offloads(self) -> Any:
+        if not _HAS_STEP_HOOK:
+            # SGLang 0.5.23 asks this at the start of each step, and tells of steps in no other way.
+            self.cache_linker.begin_step()
+        return super().num_completed_offloads()
 
     def on_insert(self, key: Any, last_node: object) -> None:
         if self._events:
@@ -78,6 +90,17 @@ class PrefixLinkerWrapper(UnifiedCacheLinkerWrapper):
 
     def _reduce_min(self, tensor: torch.Tensor) -> None:
         self.cache._all_reduce_attn_groups(tensor, torch.distributed.ReduceOp.MIN)
+
+    def _tail_hashes(self, key: Any, result: Any, device_hit_len: int) -> Any:
+        """The hashes of the pages that the device lacks. SGLang only counts them, and hands them to the linker."""
+        head_end = round_up(device_hit_len + 1, self._hash_cache.span_tokens)
+        if len(key) <= head_end or not self._hash_cache.serves(key):
+            return super()._tail_hashes(key, result, device_hit_len)
+        # SGLang starts the chain, from the device's last page or from the request's salt and adapter.
+        head_hashes = super()._tail_hashes(key[:head_end], result, device_hit_len)
+        if not head_hashes:
+            return []
+        return head_hashes + self._hash_cache.page_hashes(key[head_end:], head_hashes[-1])
 
     def _lease_agreed_prefix(self, *, restorable: list[int], pages: int, **_: object) -> bool:
         # The ranks may have agreed on a shorter hit than this one's. Its lookup holds every length that it reported.

@@ -126,12 +126,14 @@ def _patch_weight_updater() -> None:
 def patch_linker_wrapper() -> None:
     """Have SGLang's radix cache drive the linker through `PrefixLinkerWrapper`, which overrides these methods:
 
-    match                  to tell the linker where in a chunk a lookup starts
-    finish_loads           to count each prompt's hits and misses, once it has started to compute
-    check_prefetch_events  to learn that a step begins
-    _lease_agreed_prefix   to spare a second lookup when the ranks agree on a shorter hit
-    _offload_node          to save a node together with its ancestors, so that chunks start at the root
-    reset, close           with KV events: to announce the store's chunks again, or take them back
+    match                   to tell the linker where in a chunk a lookup starts
+    finish_loads            to count each prompt's hits and misses, once it has started to compute
+    check_prefetch_events   to learn that a step begins
+    num_completed_offloads  to learn the same before SGLang 1.0
+    _tail_hashes            to spare hashing a long prefix again, page by page
+    _lease_agreed_prefix    to spare a second lookup when the ranks agree on a shorter hit
+    _offload_node           to save a node together with its ancestors, so that chunks start at the root
+    reset, close            with KV events: to announce the store's chunks again, or take them back
     """
     _require_class(_LINKER_WRAPPER, "match", "finish_loads", "_offload_node")
     _require_class(_RADIX_CACHE, "get_prefix_hash_values", "path_device_indices", "_all_reduce_attn_groups")
