@@ -8,15 +8,14 @@ import statistics
 import subprocess
 import sys
 import time
-import tomllib
 from contextlib import contextmanager
-from importlib import metadata
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from benchmarks.engine_vllm import LLAMA_8B
+from benchmarks.sglang_server import KVLIFT, declare_entry_point
 from kvlift.units import MIB
 from tests.real_sglang.client import ADMIN_KEY, Client, end, rendezvous, zero_store
 from tests.support import ROOT
@@ -75,21 +74,11 @@ def with_one_row_edited(model, folder):
     return folder
 
 
-def declare_entry_point(folder):
-    """For a kvlift that is only on PYTHONPATH: what installing it would have declared."""
-    if not metadata.entry_points(group="sglang.srt.plugins", name="kvlift"):
-        groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
-        (record := folder / "kvlift-0.dist-info").mkdir()
-        (record / "METADATA").write_text("Metadata-Version: 2.1\nName: kvlift\nVersion: 0\n")
-        target = groups["sglang.srt.plugins"]["kvlift"]
-        (record / "entry_points.txt").write_text(f"[sglang.srt.plugins]\nkvlift = {target}\n")
-
-
 @contextmanager
 def serving(model, folder, with_kvlift=True):
     """Yields a client, which has SGLang's log as `log`."""
     line = re.search(r"^kvlift (run .* --) python (-m sglang.*--model-path) ", (ROOT / "README.md").read_text(), re.M)
-    kvlift = [sys.executable, "-c", "from kvlift.cli import main; main()", *shlex.split(line[1])]
+    kvlift = [*KVLIFT, *shlex.split(line[1])]
     client = Client(port := free_port())
     sglang = [sys.executable, *shlex.split(line[2]), str(model), "--port", str(port), *FLAGS, *ADMIN_KEY]
     declare_entry_point(folder)
