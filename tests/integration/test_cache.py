@@ -331,6 +331,7 @@ def test_a_hit_in_host_memory_starts_before_its_tail_is_hashed_even_with_a_disk(
 @pytest.mark.parametrize("layers", [range(2), range(1), range(1, 2)], ids=str)
 def test_a_load_by_layer_with_a_head_fills_those_layers_and_no_others(layers, monkeypatch):
     monkeypatch.setattr("kvlift.worker.prefix_load.HEAD_BYTES", 1)
+    monkeypatch.setattr("kvlift.worker.prefix_load.MIN_CHUNKS_WITH_HEAD", 0)
     pool = Pool(blocks=128)
     with pool.cache() as cache:
         cache.save(range(1024), range(64)).result()

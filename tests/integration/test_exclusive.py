@@ -320,7 +320,7 @@ def test_a_long_prompt_waits_in_turn_for_second_saves_but_not_for_ever(start, mo
         scheduler.add_request(name, Request([-1] * length, context_of(None)), length - 1)
     for _ in range(job_tracker.LATE_STEPS + 2):
         assert scheduler.lookup("long", 0, 29) is scheduler.lookup("short", 0, 1) is None
-        scheduler.take_jobs(step_is_empty=True)
+        scheduler.take_jobs(step_tokens=0)
     monkeypatch.setattr(second_saves, "MAX_WAIT_SECONDS", 0)
     assert scheduler.lookup("long", 0, 29) == 0
 

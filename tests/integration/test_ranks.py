@@ -77,7 +77,7 @@ class Host:
         return hit
 
     def run(self):
-        orders = self.scheduler.take_jobs(step_is_empty=True)
+        orders = self.scheduler.take_jobs(step_tokens=0)
         for rank in self.ranks:
             for load in orders.loads:
                 rank.start_load(load, rank.worker.fence())
@@ -167,7 +167,7 @@ def test_an_eager_load_is_reported_at_once_and_holds_back_the_callers_stream(sta
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(500_000_000)
         late = rank.worker.fence()
-    rank.start_load(*host.scheduler.take_jobs(step_is_empty=True).loads, late)
+    rank.start_load(*host.scheduler.take_jobs(step_tokens=0).loads, late)
     assert (rank.take_finished_loads(), rank.take_ended_jobs()) == (({"load"}, set()), {})
     assert torch.equal(bits(tensor[:, :8]), bits(tensor[:, 8:16]))
 

@@ -21,7 +21,7 @@ from kvlift.store.tiering import TieringManager
 from kvlift.transfer.chunk import MAGIC
 from kvlift.transfer.mover import DeviceError
 from kvlift.units import MIB
-from kvlift.worker import OffloadWorker, prefix_load, worker
+from kvlift.worker import OffloadWorker, loader, worker
 from kvlift.worker.shards import engine_shard
 from tests.support.faulty_tier import FaultyTier, failing, serving, slow
 from tests.support.kv import gaussian
@@ -40,8 +40,7 @@ def _patient_however_busy_the_machine(monkeypatch):
 def test_a_batch_of_loads_fills_only_the_pages_that_the_device_lacks(any_mover, monkeypatch, page, has_head):
     mover, device = any_mover
     if has_head:
-        monkeypatch.setattr(prefix_load, "HEAD_BYTES", 1)
-        monkeypatch.setattr(prefix_load, "GROWTH", 3)
+        monkeypatch.setattr(loader, "head_of_load_by_layer", lambda *_: 1)
     monkeypatch.setattr(worker, "mover_for", lambda *_: mover)
     monkeypatch.setattr(mover, "close", lambda: None)
     span = 64 // page

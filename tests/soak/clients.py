@@ -24,6 +24,7 @@ from kvlift.core.hints import PROTOCOL_VERSION, parse_hints
 from kvlift.core.tenants import session_of, tenant_of
 from kvlift.engines.sglang.linker_scheduler import ChunksToSave, LinkerScheduler
 from kvlift.engines.vllm.job_runner import JobRunner
+from kvlift.scheduler.job_tracker import LONG_STEP_TOKENS
 from kvlift.scheduler.scheduler import OffloadScheduler
 from kvlift.scheduler.store_watcher import StoreWatcher
 from kvlift.units import KIB
@@ -207,7 +208,7 @@ class Scheduler:
             for request in [*self.requests.values()]:
                 self._schedule(request)
             self._publish_events()
-        orders = self.scheduler.take_jobs(step_is_empty=not self.requests)
+        orders = self.scheduler.take_jobs(step_tokens=LONG_STEP_TOKENS * len(self.requests))
         self.jobs |= {job.job_id: [time.monotonic(), len(self.ranks)] for job in (*orders.loads, orders.save) if job}
         self.slate.began[CALLS.index("engine job")] = min((began for began, _ in self.jobs.values()), default=0)
         for rank in self.ranks:

@@ -41,6 +41,9 @@ class Client(StoreClient):
     def poll_lookup(self, tier_flags):
         return tier_flags
 
+    def poll(self):
+        pass
+
     def gauges(self):
         self.send(protocol.GaugesRequest(after_others=True))
         self.connection.queued_replies.clear()
@@ -161,7 +164,7 @@ class PooledEngine:
 
     def step(self):
         """Return whether there was any job."""
-        jobs = self.scheduler.take_jobs(step_is_empty=True)
+        jobs = self.scheduler.take_jobs(step_tokens=0)
         for load in jobs.loads:
             self._has_loaded = self._load(load.groups[0], load.context)
             self.scheduler.report_job(load.job_id, self._has_loaded)

@@ -10,6 +10,7 @@ from itertools import count
 
 from kvlift.core.context import NO_REQUEST
 from kvlift.core.groups import NO_BLOCK, GroupShard, KVGroupSpec
+from kvlift.scheduler.job_tracker import LONG_STEP_TOKENS
 from kvlift.scheduler.request import StateBlock
 from kvlift.scheduler.scheduler import OffloadScheduler
 
@@ -32,6 +33,9 @@ class Store:
         return None if self.slow and question else question
 
     def promise(self, keys, context):
+        pass
+
+    def poll(self):
         pass
 
     def touch(self, keys, context, finished):
@@ -146,8 +150,8 @@ class Engine:
         if end == len(request.tokens):
             request.tokens.append(sum(request.tokens) % 2)
 
-    def step(self, idle=True):
-        orders = self.scheduler.take_jobs(idle)
+    def step(self, idle=True, tokens=LONG_STEP_TOKENS):
+        orders = self.scheduler.take_jobs(0 if idle else tokens)
         self.copies += [(job, rank) for job in (*orders.loads, orders.save) if job for rank in range(self.ranks)]
         return orders
 

@@ -190,7 +190,7 @@ class Engine:
         return by_tier
 
     def _step(self):
-        jobs = self.scheduler.take_jobs(step_is_empty=True)
+        jobs = self.scheduler.take_jobs(step_tokens=0)
         self.client.poll()
         for host, message in self._hosts.take_messages(None).items():
             self._relays[host].forward(message)

@@ -125,7 +125,7 @@ def by_scheduler(prompts, capacity, ranks=2, batch=3, **settings):
             yield True
 
     def step():
-        orders = scheduler.take_jobs(step_is_empty=True)
+        orders = scheduler.take_jobs(step_tokens=0)
         client.poll()
         for runner in runners:
             for load in orders.loads:

@@ -76,7 +76,7 @@ def by_layer(any_mover, monkeypatch):
         monkeypatch.setattr(group_transfer, name, 1)
     monkeypatch.setattr(group_transfer, "MIN_BATCHED_CHUNK_BYTES", 0)
     monkeypatch.setattr(load_queue, "CALLER_DMAS", 1)
-    monkeypatch.setattr(load_queue, "MAX_STEPS_AHEAD", 1)
+    monkeypatch.setattr(load_queue, "BURST_STEPS", 1)
     return Bench(mover, 1 << 18), gaussian((3, 6, 16, 64), device=device)
 
 
@@ -120,9 +120,29 @@ def test_the_caller_enqueues_the_first_layer_and_a_thread_the_rest_in_order(by_l
     assert threads == ["MainThread", "kvlift-enqueue", "kvlift-enqueue"]
 
 
-@pytest.mark.parametrize("failing_batch", [0, 1])
-def test_a_refused_batch_fails_its_load_and_no_other(by_layer, failing_batch, monkeypatch):
+def test_a_caller_that_will_sleep_leaves_all_layers_to_the_thread_but_not_whole_chunks(by_layer, monkeypatch):
     bench, kv = by_layer
+    bench.mover.enqueues_layers_in_background = True
+    group, threads = Group(kv, ROWS), []
+    places = bench.save(group, [0, 1], 16, False, end_to_end)
+    intercept_batches(bench, monkeypatch, lambda: threads.append(threading.current_thread().name))
+    kv[:, 2:] = 0
+    whole = start_load(bench, group, [4, 5], places, None)
+    assert whole._outcome
+    load = start_load(bench, group, [2, 3], places, range(3))
+    for layer in range(3):
+        load.wait_layer(layer)
+        assert torch.equal(kv[layer, 2:4], kv[layer, :2])
+    assert torch.equal(kv[:, 4:], kv[:, :2])
+    assert threads == 3 * ["kvlift-enqueue"]
+    load.wait()
+
+
+@pytest.mark.parametrize("in_background", [False, True])
+@pytest.mark.parametrize("failing_batch", [0, 1])
+def test_a_refused_batch_fails_its_load_and_no_other(by_layer, failing_batch, in_background, monkeypatch):
+    bench, kv = by_layer
+    bench.mover.enqueues_layers_in_background = in_background
     group, batches = Group(kv, ROWS), iter(range(99))
     places = bench.save(group, [0, 1], 16, False, end_to_end)
 

@@ -268,6 +268,33 @@ def test_a_lookup_is_asked_once_unless_it_gets_old():
     assert engine.scheduler.metrics.total("lookups") == 3
 
 
+def test_old_lookups_of_queued_requests_are_asked_again_together(monkeypatch):
+    monkeypatch.setattr(lookups, "REFRESH_CHUNKS", 2 * 4)
+    engine = Engine(MODELS["full"])
+    for _ in range(4):
+        engine.arrive(PROMPT)
+    engine.serve(PROMPT)
+    engine.now += 2 * lookups.FRESH_SECONDS
+    engine.scheduler.metrics.take()
+    for name, num_lookups in zip("0123", (3, 3, 3, 4), strict=True):
+        assert engine.scheduler.lookup(name, 0, 16) == 16
+        assert engine.scheduler.metrics.total("lookups") == num_lookups
+
+
+@pytest.mark.parametrize("cause", ["a long step", "its request's end", "age"])
+def test_a_large_save_lets_decode_steps_pass_until(cause):
+    engine = Engine(MODELS["full"])
+    request = engine.arrive(range(80))
+    engine.schedule(request)
+    engine.compute(request, 80)
+    assert not engine.step(idle=False, tokens=1).save
+    engine.now += 2 * job_tracker.GATHER_SECONDS * (cause == "age")
+    if cause == "its request's end":
+        engine.finish(request)
+    save = engine.step(idle=False, tokens=job_tracker.LONG_STEP_TOKENS if cause == "a long step" else 1).save
+    assert [len(group.digests) for group in save.groups] == [20]
+
+
 @pytest.mark.parametrize("cause", ["enough chunks", "idleness", "age", "a want of blocks"])
 def test_a_small_save_is_gathered_until(cause):
     engine = Engine(MODELS["full"])

@@ -13,6 +13,8 @@ from kvlift.scheduler.request import RequestState
 # A decoding batch completes a chunk or two at most steps, which is too little for a job of its own.
 GATHER_CHUNKS = 16
 GATHER_SECONDS = 0.5
+LONG_STEP_TOKENS = 1024
+"""Saves go with such a step if they can. Its engine mostly waits for the GPU, while a decoding one needs the GIL."""
 # A save is late once it is older than both, since an idle engine's steps take a millisecond and a busy one's seconds.
 LATE_SECONDS = 0.5
 LATE_STEPS = 4
@@ -37,6 +39,8 @@ class TrackedJob:
     waiting_requests: list[RequestState] = field(default_factory=list)
     """Those that need the `second_saves` before they close."""
     held_blocks: list[int] = field(default_factory=list)
+    has_finished_request: bool = False
+    """Some of its blocks may be held by nothing else."""
     num_reports: int = 0
     succeeded: bool = True
     start_step: int = 0
@@ -107,7 +111,7 @@ class JobTracker:
         self._unsent_loads.append(LoadJob(job_id, request.request_id, request.context, groups, overlap_seconds, tail))
 
     def add_save(self, part: RequestChunks) -> None:
-        """Saves are gathered into one job, until that is large or old enough."""
+        """Saves are gathered into one job, until the engine has time for it or it is too old."""
         self._add_part(self._next_save(), part)
         self.saving.update(_chunk_names(part.group))
 
@@ -128,11 +132,16 @@ class JobTracker:
         """Send the gathered saves with the next step."""
         self._must_send_save = True
 
-    def take_jobs(self, step_is_empty: bool) -> StepJobs:
+    def on_finish(self, request: RequestState) -> None:
+        """The engine would now have the request's blocks free, but for its jobs."""
+        if self._unsent_save and request.num_jobs:
+            self._unsent_save.has_finished_request = True
+
+    def take_jobs(self, step_tokens: int) -> StepJobs:
         """Call it once for each step of the engine."""
         self._step += 1
         save = None
-        if self._unsent_save and (self._must_send_save or step_is_empty or self._is_due(self._unsent_save)):
+        if self._unsent_save and (self._must_send_save or self._is_due(self._unsent_save, step_tokens)):
             save = self._send_save(self._unsent_save)
         jobs = StepJobs(self._unsent_loads, save)
         self._unsent_loads = []
@@ -171,8 +180,12 @@ class JobTracker:
             self._unsent_save = TrackedJob(is_save=True, start_time=self._clock())
         return self._unsent_save
 
-    def _is_due(self, job: TrackedJob) -> bool:
-        return job.num_chunks >= GATHER_CHUNKS or self._clock() > job.start_time + GATHER_SECONDS
+    def _is_due(self, job: TrackedJob, step_tokens: int) -> bool:
+        if not step_tokens or self._clock() > job.start_time + GATHER_SECONDS:
+            return True
+        if step_tokens < LONG_STEP_TOKENS and not job.has_finished_request:
+            return False
+        return job.num_chunks >= GATHER_CHUNKS
 
     def _send_save(self, job: TrackedJob) -> SaveJob:
         job_id = next(self._job_ids)

@@ -5,7 +5,8 @@ load starts on the first host's answer alone. If another host lacks a chunk, tha
 what all of them have.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from itertools import islice
 from math import inf
 
 from kvlift.client.multi_host import MultiHostClient, SchedulerClient
@@ -18,6 +19,9 @@ from kvlift.scheduler.request import RequestLookup, RequestPhase, RequestState
 
 FRESH_SECONDS = 1.0
 """How long an answer is used before the store is asked again."""
+REFRESH_REQUESTS = 32
+REFRESH_CHUNKS = 256
+"""At most so many queued requests, with so many chunks in all, are asked about again ahead of their turn."""
 AWAIT_SECONDS = 1.0
 """For a prompt that another host has computed: how long its chunks may stop coming."""
 AWAIT_POLL_SECONDS = 0.02
@@ -30,14 +34,19 @@ class LookupManager:
     def __init__(
         self,
         client: SchedulerClient,
+        requests: Mapping[str, RequestState],
         metrics: MetricsRecorder,
         clock: Callable[[], float],
         awaits_prefill: bool,
         other_sizes: ShardsBySize | None = None,
         recomputes_failed_loads: bool = False,
     ) -> None:
-        """An engine `awaits_prefill` if other hosts compute its prompts, and save them to a cluster."""
+        """`requests` is the scheduler's own table, in the order of arrival.
+
+        An engine `awaits_prefill` if other hosts compute its prompts, and save them to a cluster.
+        """
         self._client = client
+        self._requests = requests
         self._metrics = metrics
         self._clock = clock
         self._awaits_prefill = awaits_prefill
@@ -62,8 +71,11 @@ class LookupManager:
         """
         self.poll(request)
         lookup = request.lookup
-        if lookup is None or lookup.num_chunks < max_chunks or self._is_stale(lookup):
+        is_stale = lookup is not None and self._is_stale(lookup)
+        if lookup is None or lookup.num_chunks < max_chunks or is_stale:
             lookup = self.start(request, max_chunks)
+            if is_stale:
+                self._refresh_next_requests()
             self.poll(request)
         if lookup.tier_flags is None and self._is_optimistic and not request.awaits_all_hosts:
             self._take_optimistic_answer(request, lookup)
@@ -96,6 +108,8 @@ class LookupManager:
                 keys = keys + request.other_size_hit.prefix.needed_keys(match.num_chunks, own_chunks)
             self._client.promise(keys[:MAX_KEYS], request.context)
             lookup.is_promised = True
+            # The store can then make the promise while the engine finds blocks, and is free for the load's lease.
+            self._client.poll()
         return match
 
     def poll(self, request: RequestState) -> None:
@@ -126,6 +140,20 @@ class LookupManager:
         else:
             self._metrics.record("failed_loads", 1)
             request.num_failed_loads += 1
+
+    def _refresh_next_requests(self) -> None:
+        """Those behind a request that has queued for long have queued too. Asked together, they share one wait."""
+        waiting = (request for request in self._requests.values() if request.phase is RequestPhase.WAITING)
+        num_chunks = 0
+        for request in islice(waiting, REFRESH_REQUESTS):
+            self.poll(request)
+            lookup = request.lookup
+            if lookup is None or not self._is_stale(lookup):
+                continue
+            num_chunks += lookup.num_chunks
+            if num_chunks > REFRESH_CHUNKS:
+                break
+            self.start(request, lookup.num_chunks)
 
     def _take_optimistic_answer(self, request: RequestState, lookup: RequestLookup) -> None:
         if isinstance(self._client, MultiHostClient):

@@ -74,14 +74,16 @@ class OffloadScheduler:
         self._max_chunks = MAX_KEYS // len(shards)
         self._request_counter = RequestCounter(self.metrics, log_requests)
         awaits_prefill = role == "consumer"
-        self._lookups = LookupManager(client, self.metrics, clock, awaits_prefill, other_sizes, recomputes_failed_loads)
+        self._requests: dict[str, RequestState] = {}
+        self._lookups = LookupManager(
+            client, self._requests, self.metrics, clock, awaits_prefill, other_sizes, recomputes_failed_loads
+        )
         self._jobs = JobTracker(num_ranks, block_pool, clock)
         self._save_policy = SavePolicy(groups, self._jobs, self._max_chunks)
         self._second_saves: SecondSaves | None = None
         # Windows and states leave the engine's cache at other times than the rest. Consumers need a producer's KV.
         if free_blocks and role == "both" and [group.lookback_tokens for group in groups] == [None]:
             self._second_saves = SecondSaves(self._shards, free_blocks, self._jobs, client, self._may_save)
-        self._requests: dict[str, RequestState] = {}
         self._finished: set[RequestState] = set()
         """Requests that the engine is done with, but that still have jobs."""
         self._epoch = ""
@@ -156,11 +158,11 @@ class OffloadScheduler:
         self._jobs.add_load(request, parts, overlap_seconds=inf if is_alone else prefill_seconds, tail=tail)
         return request.loaded_by_tier
 
-    def take_jobs(self, step_is_empty: bool) -> StepJobs:
-        """The jobs that start with a step. They run beside it, so take them before the step's calls of `on_step`."""
+    def take_jobs(self, step_tokens: int) -> StepJobs:
+        """The jobs that run beside a step of so many tokens. Take them before that step's calls of `on_step`."""
         if self._second_saves:
             self._second_saves.on_step()
-        return self._jobs.take_jobs(step_is_empty)
+        return self._jobs.take_jobs(step_tokens)
 
     def on_step(
         self,
@@ -214,6 +216,7 @@ class OffloadScheduler:
                     self.metrics.record("dropped_chunks", len(part.chunks), drop_reason)
                 else:
                     self._jobs.add_save(part)
+        self._jobs.on_finish(request)
         if self._role == "producer":
             self._jobs.hurry_saves()
         if self._second_saves:

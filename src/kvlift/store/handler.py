@@ -18,7 +18,7 @@ from kvlift.store.reports import store_contents, store_gauges
 from kvlift.store.tiering import TieringManager
 
 SPIN_SECONDS = 0.001
-"""A job that takes a lease is back within moments, with its GPU waiting. Polling saves waking up for it."""
+"""After a promise or a lease, a job is back within moments, with its GPU waiting. Polling saves waking up for it."""
 
 
 class ProtocolViolation(Exception):
@@ -89,6 +89,7 @@ class RequestHandler:
                 return num_retained if request.wants_reply else None
             case protocol.PromiseRequest(keys, context):
                 tiering.promise(keys, context)
+                self.spin_until = time.monotonic() + SPIN_SECONDS
             case protocol.DiscardRequest(key):
                 tiering.eraser.discard(key)
             case protocol.GaugesRequest(after_others):

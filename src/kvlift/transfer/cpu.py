@@ -48,6 +48,7 @@ class CpuMover:
     """A `Mover` that copies with numpy, on the thread that writes a save or waits for a load."""
 
     loads_beside_model = False
+    enqueues_layers_in_background = False
 
     def __init__(self) -> None:
         self._arena: Array | None = None

@@ -78,6 +78,8 @@ class Mover(Protocol):
 
     loads_beside_model: bool
     """Whether a load by layer leaves the device's cores to the model, and can fail only if the device does."""
+    enqueues_layers_in_background: bool
+    """Set it if the caller will sleep right after starting a load by layer. A thread then plans the load meanwhile."""
 
     def prepare(self, group: Group, format: ChunkFormat) -> None:
         """Do now whatever would otherwise slow down the group's first transfer."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from kvlift.client.blocking import POLL_SECONDS
 from kvlift.core.context import RequestContext
-from kvlift.core.groups import NO_BLOCK, GroupShard
+from kvlift.core.groups import NO_BLOCK, GroupShard, ceil_div
 from kvlift.core.match import MatchResult, match_prefix
 from kvlift.core.prefix import PrefixKeys
 from kvlift.core.tiers import ABSENT, IN_HOST
@@ -23,6 +23,11 @@ from kvlift.worker.session import StoreSession
 # The PCIe link idles until the first chunks are leased. So a small head goes first, and the rest is leased meanwhile.
 HEAD_BYTES = 64 * MIB
 GROWTH = 16
+MIN_CHUNKS_WITH_HEAD = 256
+"""A shorter load by layer is leased and planned in less time than a head would take."""
+LAYERED_HEAD_BYTES = 256 * MIB
+"""A load by layer has one head. This much covers its fixed costs, which include a thread's waits for the GIL."""
+CHUNKS_PLANNED_PER_HEAD_CHUNK = 32
 MAX_POLL_SECONDS = 0.01
 STALL_SECONDS = DEADLINE_SECONDS + 2
 """A load gives up on a chunk that the lower tiers have not delivered in this time."""
@@ -201,7 +206,11 @@ class PrefixLoad:
 
 def head_of_load_by_layer(num_chunks: int, chunk_bytes: int) -> int:
     """How many chunks go ahead, if any. The rest is one part, as no layer is complete before the last has begun."""
-    head_chunks = num_chunks // GROWTH
+    if num_chunks < MIN_CHUNKS_WITH_HEAD or not chunk_bytes:
+        return 0
+    wanted_chunks = ceil_div(LAYERED_HEAD_BYTES, chunk_bytes) + num_chunks // CHUNKS_PLANNED_PER_HEAD_CHUNK
+    # The first layer waits for all of the head.
+    head_chunks = min(wanted_chunks, num_chunks // 4)
     return head_chunks if head_chunks * chunk_bytes >= HEAD_BYTES else 0
 
 

@@ -131,6 +131,10 @@ class OffloadWorker:
         """Whether a load by layer can run beside the model without slowing it."""
         return self._mover.loads_beside_model
 
+    def enqueue_layers_in_background(self) -> None:
+        """For a caller that sleeps right after it has started a load by layer, and so leaves the GIL to a thread."""
+        self._mover.enqueues_layers_in_background = True
+
     def fence(self) -> object:
         """A mark behind all the work that the calling thread has queued on the device."""
         return self._mover.fence()

@@ -70,7 +70,8 @@ def test_a_save_waits_for_its_slots_without_holding_up_the_scheduler():
 
 @pytest.mark.parametrize("page", [1, 16])
 @pytest.mark.parametrize("waits", [True, False])
-def test_the_forward_pass_reads_each_layer_behind_its_own_event(page, waits):
+def test_the_forward_pass_reads_each_layer_behind_its_own_event(page, waits, monkeypatch):
+    monkeypatch.setattr("kvlift.transfer.cuda.group_transfer.MIN_LAYER_RANGE_BYTES", 16 << 20)
     forward, pages, layers = torch.cuda.Stream(), 4096 // page, 7
     with Linked("cuda", page, 2 * pages, layers, heads=16, forward_stream=forward, host_size="256MB") as linked:
         keys = hashes("a", pages)

@@ -57,11 +57,10 @@ def test_without_that_wait_the_same_test_fails(faults, monkeypatch):
         assert faults(pool, cache, 20) > 0
 
 
-@pytest.mark.parametrize(
-    ("head_bytes", "num_arrivals"), [(1 << 30, [16]), (1, [0, 8])], ids=["one part", "with a head"]
-)
-def test_each_layer_can_be_read_as_soon_as_its_event_fires(head_bytes, num_arrivals, monkeypatch):
-    monkeypatch.setattr("kvlift.worker.prefix_load.HEAD_BYTES", head_bytes)
+@pytest.mark.parametrize(("min_chunks", "num_arrivals"), [(256, [16]), (0, [0, 8])], ids=["one part", "with a head"])
+def test_each_layer_can_be_read_as_soon_as_its_event_fires(min_chunks, num_arrivals, monkeypatch):
+    monkeypatch.setattr("kvlift.worker.prefix_load.MIN_CHUNKS_WITH_HEAD", min_chunks)
+    monkeypatch.setattr("kvlift.transfer.cuda.group_transfer.MIN_LAYER_RANGE_BYTES", 16 << 20)
     tensor = torch.randn(16, 2, 512, 16, 8, 128, dtype=torch.bfloat16, device="cuda")
     with kvlift.Cache(kvlift.PagedKV(tensor, AXES), "m", host_size="512MB") as cache:
         cache.save(range(4096), range(256)).result()

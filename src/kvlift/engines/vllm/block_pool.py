@@ -32,9 +32,9 @@ class HeldBlocks:
     def release(self, block_ids: Sequence[int]) -> None:
         self._pool.free_blocks([self._pool.blocks[block_id] for block_id in block_ids])
         for block_id in block_ids:
-            self._num_holds[block_id] -= 1
-            if not self._num_holds[block_id]:
-                del self._num_holds[block_id]
+            num_holds = self._num_holds.pop(block_id)
+            if num_holds > 1:
+                self._num_holds[block_id] = num_holds - 1
 
     @contextmanager
     def suspended(self) -> Iterator[None]:

@@ -78,6 +78,8 @@ class JobRunner:
         """Given `overlap`, loads from RAM go layer by layer, and are reported before their end."""
         self.worker = worker
         self._overlap = overlap
+        # After a step that only starts a load, vLLM sleeps for a millisecond.
+        worker.enqueue_layers_in_background()
         self._running: dict[int, _RunningLoad | Future[bool]] = {}
         self._ended: dict[int, bool] = {}
         self._awaited_loads: dict[str, _RunningLoad] = {}

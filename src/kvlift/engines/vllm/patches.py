@@ -6,6 +6,7 @@ Most are here because no connector hook passes the model, or tells of an update 
       VllmConfig._resolve_mm_embedding_inputs         kvlift's role doesn't let clients send raw embeddings
       BaseRenderer._process_mm_uuids                  media is keyed by its content, or else by this run
       WorkerWrapperBase.init_device                   the checkpoint is listed before it is loaded
+      EngineCore.__init__                             a request waits for one empty step after its load, not for two
       EngineCore.collective_rpc, .wake_up,            the weights are fingerprinted again after a possible update
         .reset_prefix_cache
       EngineCore.reset_encoder_cache                  saves resume once the old weights' encoder outputs are gone
@@ -54,6 +55,7 @@ def install() -> list[str]:
         "vllm.renderers.base:BaseRenderer": {"_process_mm_uuids": _process_mm_uuids},
         "vllm.v1.worker.worker_base:WorkerWrapperBase": {"init_device": _init_device},
         "vllm.v1.engine.core:EngineCore": {
+            "__init__": _init_engine_core,
             "collective_rpc": _collective_rpc,
             "wake_up": _wake_up_or_reset_prefix_cache,
             "reset_prefix_cache": _wake_up_or_reset_prefix_cache,
@@ -162,6 +164,16 @@ def wrap_add_adapter(lora_manager: Any, before_load: Callable[[Any], None]) -> N
 
 
 # In the engine core, which has the scheduler.
+
+
+def _init_engine_core(original: Method, core: Any, *args: Any, **kwargs: Any) -> None:
+    """With async scheduling, an idle vLLM runs a second empty step before it reads that the first has started a load.
+
+    From 0.36 it has a switch against that, which it sets only for pipeline stages, and never beside data parallelism.
+    """
+    original(core, *args, **kwargs)
+    if any(_schedulers_of(core)) and core.vllm_config.parallel_config.data_parallel_size == 1:
+        core.scheduler.skip_idle_steps = True
 
 
 def _collective_rpc(original: Method, core: Any, *args: Any, **kwargs: Any) -> Any:

@@ -124,10 +124,13 @@ class VllmRequest:
         running_hash = sha256(ascii(("vllm", epoch, self.keys.adapter_name)).encode())
         token_ids = self.request._all_token_ids
         first_uuid = first_uuid_offset(self.request)
+        plain_tokens = self._tokens_without_extra_keys()
         media_index = 0
         start = 0
         for end in count(self._chunk_tokens + self._lookahead_tokens, self._chunk_tokens):
-            extra_keys, media_index = generate_block_hash_extra_keys(self.request, start, end, media_index)
+            extra_keys = None
+            if not plain_tokens.start <= start < end <= plain_tokens.stop:
+                extra_keys, media_index = generate_block_hash_extra_keys(self.request, start, end, media_index)
             running_hash.update(_as_int32(token_ids, start, end))
             running_hash.update(ascii(extra_keys).encode())
             # A client's uuid for an image may mean another image in another run.
@@ -136,6 +139,14 @@ class VllmRequest:
             digests.append(running_hash.digest()[:DIGEST_BYTES])
             yield digests[-1]
             start = end
+
+    def _tokens_without_extra_keys(self) -> range:
+        """Usually all of the prompt after the first chunk, which has the salt. One call spares one for each chunk."""
+        tokens = range(self._chunk_tokens, self.num_prompt_tokens)
+        if not tokens or self.keys.has_media or self.request.prompt_embeds is not None:
+            return range(0)
+        extra_keys, _ = generate_block_hash_extra_keys(self.request, tokens.start, tokens.stop, 0)
+        return range(0) if extra_keys else tokens
 
     def on_hit(self, num_loaded_tokens: int) -> None:
         if self._events:

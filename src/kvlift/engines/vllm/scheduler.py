@@ -173,7 +173,7 @@ class ConnectorScheduler:
             self._check_weights()
             self.weights.note_kv(has_media=self._uses_encoder_outputs(num_scheduled_tokens))
         self._prefill_timer.on_step(self._requests[new.req_id].request for new in scheduler_output.scheduled_new_reqs)
-        jobs = self.offload.take_jobs(step_is_empty=not scheduler_output.total_num_scheduled_tokens)
+        jobs = self.offload.take_jobs(scheduler_output.total_num_scheduled_tokens)
         reads = StepReads(
             self._received_requests,
             has_forward=bool(scheduler_output.total_num_scheduled_tokens),

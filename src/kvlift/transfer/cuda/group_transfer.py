@@ -23,7 +23,7 @@ from kvlift.transfer.mover import ChunkBatch
 from kvlift.transfer.places import byte_ranges, read_start
 from kvlift.units import KIB, MIB
 
-MIN_LAYER_RANGE_BYTES = 16 * MIB
+MIN_LAYER_RANGE_BYTES = 64 * MIB
 """In a load by layer, layers are joined until they hold this much, so that a step is worth its launches."""
 MIN_BATCHED_DMA_BYTES = 256 * KIB
 """For batched DMA, layers are also joined until they hold this much of each chunk before packing."""

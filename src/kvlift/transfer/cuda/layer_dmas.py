@@ -27,8 +27,17 @@ class _Extents(NamedTuple):
     begin: Array
     end: Array
     """Like `begin`, this counts from the start of the chunk."""
-    arena_offset: Array
-    """Where byte `begin` is."""
+    chunk_arena_offset: Array
+    """Where the chunk would start in the arena, if it were all in line with this stretch."""
+
+
+class _SlotPlan(NamedTuple):
+    """What all steps of the same chunks have in common. The arrays have an entry for each extent."""
+
+    extents: _Extents
+    part_offsets: Array
+    """Where its chunk's part of the slot begins."""
+    part_lengths: Array
 
 
 class LayerDmas:
@@ -48,23 +57,28 @@ class LayerDmas:
         most = max(max_range_bytes(format, layers) for layers in layer_ranges)
         self.slot_lengths: Array = (np.clip(longest_ranges, least, most) + ALIGN - 1) & -ALIGN
         """For each chunk, the length of its part of a slot."""
+        self._slot_plans: dict[range, _SlotPlan] = {}
 
     def batch(self, chunks: range, layers: range) -> DmaBatch:
         """Return the DMAs that put these layers of these chunks into a slot, where their parts lie end to end."""
+        if chunks not in self._slot_plans:
+            self._slot_plans[chunks] = self._plan_slot(chunks)
+        extents, part_offsets, part_lengths = self._slot_plans[chunks]
+        layers_begin = self._bounds[layers.start].take(extents.chunk)
+        layers_end = np.minimum(self._bounds[layers.stop].take(extents.chunk), layers_begin + part_lengths)
+        begin = np.maximum(extents.begin, layers_begin)
+        sizes = np.minimum(extents.end, layers_end) - begin
+        arena_offsets = extents.chunk_arena_offset + begin
+        slot_offsets = part_offsets + (begin - layers_begin)
+        has_bytes = sizes > 0
+        return DmaBatch(arena_offsets[has_bytes], slot_offsets[has_bytes], sizes[has_bytes])
+
+    def _plan_slot(self, chunks: range) -> _SlotPlan:
         first, stop = self._extents.chunk.searchsorted([chunks.start, chunks.stop])
         extents = _Extents(*(field[first:stop] for field in self._extents))
         slot_lengths = self.slot_lengths[chunks.start : chunks.stop]
         part_offsets = slot_lengths.cumsum() - slot_lengths
-
-        layers_begin = self._bounds[layers.start, extents.chunk]
-        layers_end = self._bounds[layers.stop, extents.chunk]
-        layers_end = np.minimum(layers_end, layers_begin + self.slot_lengths[extents.chunk])
-        begin = np.maximum(extents.begin, layers_begin)
-        sizes = np.minimum(extents.end, layers_end) - begin
-        arena_offsets = extents.arena_offset + (begin - extents.begin)
-        slot_offsets = part_offsets[extents.chunk - chunks.start] + (begin - layers_begin)
-        has_bytes = sizes > 0
-        return DmaBatch(arena_offsets[has_bytes], slot_offsets[has_bytes], sizes[has_bytes])
+        return _SlotPlan(extents, part_offsets[extents.chunk - chunks.start], self.slot_lengths[extents.chunk])
 
 
 def max_range_bytes(format: ChunkFormat, layers: range) -> int:
@@ -102,4 +116,4 @@ def _find_extents(places: Sequence[Place]) -> _Extents:
     arena_start = np.maximum(run_start[run], piece * PIECE_BYTES)
     arena_end = np.minimum(run_end[run], (piece + 1) * PIECE_BYTES)
     begin = offsets_in_chunk[is_used][run] + (arena_start - run_start[run])
-    return _Extents(run_chunk[run], begin, begin + (arena_end - arena_start), arena_start)
+    return _Extents(run_chunk[run], begin, begin + (arena_end - arena_start), arena_start - begin)

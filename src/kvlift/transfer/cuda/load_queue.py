@@ -1,7 +1,7 @@
 """Which thread enqueues a load, and how others wait for it.
 
 The caller's thread enqueues a load of whole chunks. A long load by layer has thousands of DMAs, which would hold up an
-engine. So the caller enqueues only the first of them, and a thread of ours the rest. Loads keep their order.
+engine. So the caller enqueues at most the first of them, and a thread of ours the rest. Loads keep their order.
 """
 
 import threading
@@ -15,8 +15,8 @@ from kvlift.transfer.mover import DeviceError
 
 CALLER_DMAS = 256
 """The caller's thread stops once it has enqueued so many batched DMAs."""
-MAX_STEPS_AHEAD = 16
-"""How far our thread runs ahead of the GPU. Any further, it would only take the driver's time from the engine."""
+BURST_STEPS = 8
+"""Our thread stays at most two such bursts ahead of the GPU. Any further, it would only take the engine's time."""
 
 
 class EnqueuedStep(NamedTuple):
@@ -45,11 +45,10 @@ class CudaLoad:
         self._end().wait(spin)
 
     def wait_layer(self, layer_id: int) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: layer_id in self.arrivals or self._outcome is not None)
-        arrival = self.arrivals.get(layer_id) or self._end().spinning
-        with self._driver:
-            self._driver.current_stream().wait(arrival)
+        arrival = self.arrivals.get(layer_id) or self._await_enqueuing(layer_id)
+        if not arrival.done():
+            with self._driver:
+                self._driver.current_stream().wait(arrival)
 
     def fraction_done(self) -> float:
         while self._unseen_progress:
@@ -72,6 +71,12 @@ class CudaLoad:
             self._outcome = outcome
             self._changed.notify_all()
 
+    def _await_enqueuing(self, layer_id: int) -> CudaEvent:
+        with self._changed:
+            while layer_id not in self.arrivals and self._outcome is None:
+                self._changed.wait()
+        return self.arrivals.get(layer_id) or self._end().spinning
+
     def _end(self) -> TransferEnd:
         with self._changed:
             while self._outcome is None:
@@ -93,10 +98,10 @@ class LoadQueue:
         self._thread = threading.Thread(target=self._enqueue_backlog, name="kvlift-enqueue", daemon=True)
         self._thread.start()
 
-    def add(self, load: CudaLoad) -> None:
-        """If this raises, no copy of the load is under way."""
+    def add(self, load: CudaLoad, in_background: bool) -> None:
+        """`in_background` leaves even the first steps to our thread. If this raises, no copy of it is under way."""
         with self._changed:
-            if not self._backlog and self._enqueue_first_steps(load):
+            if not in_background and not self._backlog and self._enqueue_first_steps(load):
                 return
             self._backlog.append(load)
             self._changed.notify()
@@ -136,13 +141,16 @@ class LoadQueue:
             load.set_outcome(outcome)
 
     def _enqueue_remaining_steps(self, load: CudaLoad) -> TransferEnd:
-        step_ends: deque[CudaEvent] = deque()
+        last_burst_end: CudaEvent | None = None
         with self._driver, self._ring.synchronizing_on_error():
-            for step in load.steps:
+            for num_steps, step in enumerate(load.steps, start=1):
                 self._record_arrival(load, step)
-                step_ends.append(self._ring.drain_stream.record(self._driver.new_event(sleeping=True)))
-                if len(step_ends) > MAX_STEPS_AHEAD:
-                    step_ends.popleft().synchronize()
+                if num_steps % BURST_STEPS or step.fraction_done == 1:
+                    continue
+                burst_end = self._ring.drain_stream.record(self._driver.new_event(sleeping=True))
+                if last_burst_end:
+                    last_burst_end.synchronize()
+                last_burst_end = burst_end
             return self._ring.record_end()
 
     def _record_arrival(self, load: CudaLoad, step: EnqueuedStep) -> None:

@@ -24,13 +24,15 @@ from kvlift.transfer.mover import ChunkBatch, ChunkRead, DeviceError, StagedSave
 from kvlift.transfer.save_layout import SaveLayout
 from kvlift.units import GIB, KIB, MIB
 
-LOAD_SLOT_BYTES = 64 * MIB + 128 * KIB
-"""Beside a model that fills the GPU, one of our kernels gets in between two of the model's. So that the link stays
-busy, a load's step has to take as long to arrive as a large matrix product does."""
-MIN_LOAD_SLOTS = 2
-MAX_LOAD_SLOTS = 6
-"""Nothing is unpacked while a layer's attention runs, so the next layer must fit the slots: these hold 128k tokens."""
-GPU_BYTES_PER_LOAD_SLOT = 12 * GIB
+LOAD_RING_UNIT = 64 * MIB + 128 * KIB
+"""The least that a slot holds. Beside a model that fills the GPU, one of our kernels gets in between two of the
+model's. So that the link stays busy, a load's step has to take as long to arrive as a large matrix product does."""
+MIN_LOAD_RING_UNITS = 2
+MAX_LOAD_RING_UNITS = 6
+"""Nothing is unpacked while a layer's attention runs, so the next layer must fit the ring: this holds 128k tokens."""
+GPU_BYTES_PER_LOAD_RING_UNIT = 12 * GIB
+MAX_LOAD_SLOTS = 4
+"""A larger ring gets larger slots, since each step takes the GIL from the engine."""
 LOAD_TABLE_BYTES = 16 * MIB
 SAVE_SLOTS = 2
 SAVE_SLOT_BYTES = MAX_SEGMENT + 128 * KIB
@@ -60,10 +62,14 @@ class CudaMover:
         self._kernel_tables: WeakKeyDictionary[Group, dict[int, list[KernelTables]]] = WeakKeyDictionary()
         """By group, and by the chunks' `Packing`."""
         self.loads_beside_model = pin and driver.has_batched_dma
+        self.enqueues_layers_in_background = False
+        ring_bytes = load_ring_bytes(driver)
+        num_load_slots = min(ring_bytes // LOAD_RING_UNIT, MAX_LOAD_SLOTS)
+        load_slot_bytes = ring_bytes // num_load_slots
         with driver:
-            self._load_direction = self._new_direction(is_save=False, slot_bytes=LOAD_SLOT_BYTES)
+            self._load_direction = self._new_direction(is_save=False, slot_bytes=load_slot_bytes)
             self._save_direction = self._new_direction(is_save=True, slot_bytes=SAVE_SLOT_BYTES)
-            self._load_ring = StagingRing(driver, num_load_slots(driver), LOAD_SLOT_BYTES, LOAD_TABLE_BYTES)
+            self._load_ring = StagingRing(driver, num_load_slots, load_slot_bytes, LOAD_TABLE_BYTES)
             self._save_ring = StagingRing(driver, SAVE_SLOTS, SAVE_SLOT_BYTES, SAVE_TABLE_BYTES)
 
             self._measure_stream = driver.new_stream()
@@ -104,7 +110,7 @@ class CudaMover:
 
     def load(self, reads: Sequence[ChunkRead], layers: range | None, fence: object) -> CudaLoad:
         load = CudaLoad(self._driver, self._enqueue_load_steps(reads, layers, _fence_event(fence)))
-        self._load_queue.add(load)
+        self._load_queue.add(load, in_background=bool(layers) and self.enqueues_layers_in_background)
         return load
 
     def stage(
@@ -271,9 +277,10 @@ class CudaMover:
         )
 
 
-def num_load_slots(driver: CudaDriver) -> int:
+def load_ring_bytes(driver: CudaDriver) -> int:
     """A larger GPU holds longer prompts, and can spare more memory."""
-    return min(max(driver.memory_bytes // GPU_BYTES_PER_LOAD_SLOT, MIN_LOAD_SLOTS), MAX_LOAD_SLOTS)
+    num_units = driver.memory_bytes // GPU_BYTES_PER_LOAD_RING_UNIT
+    return LOAD_RING_UNIT * min(max(num_units, MIN_LOAD_RING_UNITS), MAX_LOAD_RING_UNITS)
 
 
 def _fence_event(fence: object) -> CudaEvent:

@@ -3,7 +3,7 @@
 import torch
 
 from kvlift.transfer.cuda.driver import driver_for
-from kvlift.transfer.cuda.mover import LOAD_SLOT_BYTES, num_load_slots
+from kvlift.transfer.cuda.mover import load_ring_bytes
 from kvlift.units import GIB, MIB
 
 OTHER_MOVER_BYTES = 140 * MIB
@@ -20,7 +20,7 @@ class GpuReservation:
 
     def __init__(self, device: torch.device, arena_bytes: int) -> None:
         self._driver = driver_for(device)
-        mover_bytes = num_load_slots(self._driver) * LOAD_SLOT_BYTES + OTHER_MOVER_BYTES
+        mover_bytes = load_ring_bytes(self._driver) + OTHER_MOVER_BYTES
         self.size = mover_bytes + arena_bytes * PAGE_TABLE_BYTES_PER_GIB // GIB
         with self._driver:
             self._address = self._driver.call_for_result("cuMemAlloc_v2", self.size)
