@@ -11,7 +11,8 @@ import json
 import multiprocessing
 import os
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, fields
 from importlib import import_module
 from pathlib import Path
@@ -19,7 +20,7 @@ from typing import NamedTuple
 
 from benchmarks.agent_plan import planned_hit_ratios, write_trace
 from benchmarks.agent_workload import WorkloadShape, mean_live_tokens
-from benchmarks.engine_vllm import LLAMA_8B, PEERS, POOL_BYTES, peer_config
+from benchmarks.engine_vllm import LLAMA_8B, LOCAL_ONLY, PEERS, peer_config, write_model
 from kvlift.cli.plan import BF16_PACKING_RATIO, FP8_PACKING_RATIO
 from kvlift.engines.vllm import transfer_config
 from kvlift.units import GIB, MIB, parse_size
@@ -43,14 +44,13 @@ SHAPES = {
     "cpu": WorkloadShape(256, 48, 3, 10, 3, 0.15, 5.0, 3072),
 }
 DEFAULTS = {
-    "gpu": {"pool_size": POOL_BYTES, "host_size": 64 * GIB, "warm_up_seconds": 60.0, "seconds": 120.0},
+    "gpu": {"pool_size": 16 * GIB, "host_size": 64 * GIB, "warm_up_seconds": 60.0, "seconds": 120.0},
     "cpu": {"pool_size": 8 * MIB, "host_size": 16 * MIB, "warm_up_seconds": 3.0, "seconds": 9.0},
 }
 ENGINE_OPTIONS = {
     "gpu": {"gpu_memory_utilization": 0.05},
-    "cpu": {"gpu_memory_utilization": 0.02, "enforce_eager": True, "block_size": 64},
+    "cpu": {"gpu_memory_utilization": 0.02, "block_size": 64},
 }
-LOCAL_ONLY = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 ON_CPU = {
     "VLLM_TARGET_DEVICE": "cpu",
     "OMP_NUM_THREADS": "1",
@@ -86,6 +86,8 @@ def parse_arguments():
     add("--contenders", nargs="+", choices=CONTENDERS, help="by default all, less vLLM's offloaders on a CPU")
     add("--seeds", nargs="+", type=int, default=[0])
     add("--fp8", action="store_true", help="on a GPU, keep the KV in fp8, not in bf16")
+    add("--layers", type=int, help="fewer than the model's make more requests in the same time")
+    add("--eager", action="store_true", help="no compilation and no CUDA graphs, for a quick start")
     add("--pool-size", type=parse_size, help="the engine's own KV cache")
     add("--host-size", type=parse_size, help="each connector's RAM")
     add("--disk-size", type=parse_size, help="give kvlift a disk tier, in a new folder under TMPDIR")
@@ -102,6 +104,7 @@ def parse_arguments():
     add("--notice-seconds", type=float, help="how early a prefetch comes; by default --think-seconds")
     add("--warm-up-seconds", type=float)
     add("--seconds", type=float, help="how long each run is measured")
+    add("--engines-at-once", type=int, default=1, help="so many start side by side, and then take turns")
     add("--json", type=Path, help="also write the results here, with kvlift's counters")
     add("--trace", type=Path, help="write the last run's requests here, for `kvlift plan`")
     for field in fields(WorkloadShape):
@@ -119,6 +122,8 @@ def fill_in_defaults(args):
     """Those that depend on other flags."""
     if args.contenders is None:
         args.contenders = [name for name in CONTENDERS if args.scale == "gpu" or name not in PEERS]
+    if args.layers is None:
+        args.layers = MODELS[args.scale]["num_hidden_layers"]
     if args.hints is None:
         args.hints = [tuple(name for name in HINTS if args.disk_size or name != "prefetch")]
     if args.retain_seconds is None:
@@ -136,7 +141,7 @@ def shape_of(args):
 def token_bytes(args):
     model = MODELS[args.scale]
     head_size = model["hidden_size"] // model["num_attention_heads"]
-    values_per_token = 2 * model["num_hidden_layers"] * model["num_key_value_heads"] * head_size
+    values_per_token = 2 * args.layers * model["num_key_value_heads"] * head_size
     bytes_per_value = 1 if args.fp8 else VALUE_BYTES[model["dtype"]]
     return values_per_token * bytes_per_value
 
@@ -167,20 +172,18 @@ def start_engine(args, run, folder):
     from vllm.config import KVTransferConfig
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    model_folder = folder / "model"
-    model_folder.mkdir()
-    (model_folder / "config.json").write_text(json.dumps(MODELS[args.scale]))
     connector = None
     if run.contender != "none":
         connector = KVTransferConfig(**connector_config(args, run, folder))
     config = AsyncEngineArgs(
-        model=str(model_folder),
+        model=args.model,
         dtype=MODELS[args.scale]["dtype"],
         load_format="dummy",
         skip_tokenizer_init=True,
         enable_prefix_caching=True,
         max_model_len=args.max_context_tokens,
         max_num_seqs=64,
+        enforce_eager=args.eager or args.scale == "cpu",
         kv_cache_dtype="fp8" if args.fp8 else "auto",
         kv_cache_memory_bytes=args.pool_size,
         worker_extension_cls="benchmarks.engine_vllm.InWorker",
@@ -193,7 +196,17 @@ def start_engine(args, run, folder):
     return AsyncLLM.from_vllm_config(config)
 
 
-def measure(args, run):
+@contextmanager
+def own_turn(barrier, position):
+    """No other engine starts, runs or stops meanwhile."""
+    for _ in range(1 + position):
+        barrier.wait()
+    yield
+    for _ in range(barrier.parties - position):
+        barrier.wait()
+
+
+def measure(args, run, barrier, position):
     """Call it in a new process, since vLLM's metrics are global."""
     from benchmarks.agent_replay import AgentReplay, HintPlan
 
@@ -203,7 +216,8 @@ def measure(args, run):
         try:
             await engine.collective_rpc("randomise")
             player = AgentReplay(engine, hints)
-            return await player.run(shape_of(args), run.seed, args.users, args.warm_up_seconds, args.seconds)
+            with own_turn(barrier, position):
+                return await player.run(shape_of(args), run.seed, args.users, args.warm_up_seconds, args.seconds)
         finally:
             engine.shutdown()
 
@@ -262,8 +276,26 @@ def describe(result, args):
     )
 
 
+def measure_in_turns(args, runs, context):
+    with context.Manager() as manager, ExitStack() as processes:
+        barrier = manager.Barrier(len(runs))
+        futures = []
+        for position, run in enumerate(runs):
+            process = processes.enter_context(ProcessPoolExecutor(1, context))
+            futures.append(process.submit(measure, args, run, barrier, position))
+        ended, unended = wait(futures, return_when=FIRST_EXCEPTION)
+        if unended:
+            barrier.abort()
+        for future in ended:
+            future.result()
+        return [future.result() for future in futures]
+
+
 def main():
     args = parse_arguments()
+    args.model = write_model(
+        f"agents-{args.scale}-{args.layers}", MODELS[args.scale] | {"num_hidden_layers": args.layers}
+    )
     os.environ.update(LOCAL_ONLY)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     context = multiprocessing.get_context("spawn")
@@ -275,10 +307,11 @@ def main():
         context = multiprocessing.get_context("fork")
     print(f"{args.users} users, and a pool of {pool_tokens(args)} tokens", flush=True)
     results = []
-    for run in all_runs(args):
-        with ProcessPoolExecutor(1, context) as process:
-            results.append(process.submit(measure, args, run).result())
-        print(describe(results[-1], args), flush=True)
+    runs = [*all_runs(args)]
+    for start in range(0, len(runs), args.engines_at_once):
+        for result in measure_in_turns(args, runs[start : start + args.engines_at_once], context):
+            results.append(result)
+            print(describe(result, args), flush=True)
         if args.json:
             args.json.write_text(json.dumps({"flags": vars(args), "results": results}, indent=1, default=str))
 

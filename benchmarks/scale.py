@@ -126,7 +126,7 @@ def scheduler(length):
         offload = OffloadScheduler([SPEC], [shard], 1, client, engine)
 
         def step():
-            orders = offload.take_jobs(step_is_empty=True)
+            orders = offload.take_jobs(step_tokens=0)
             for load in orders.loads:
                 rank.start_load(load, None)
             if orders.save:
