@@ -139,7 +139,8 @@ class Engine:
         self.llm.sleep(level=0)
         start = time.perf_counter()
         self.llm.enqueue([{"prompt_token_ids": prompt} for prompt in prompts], self._sampling(32), use_tqdm=False)
-        self.llm.wake_up(["scheduling"])
+        # After `wake_up`, kvlift would check the weights.
+        self.llm.llm_engine.engine_core.call_utility("resume_scheduler")
         self.llm.wait_for_completion(use_tqdm=False)
         return sum(len(prompt) + 32 for prompt in prompts) / (time.perf_counter() - start)
 

@@ -79,7 +79,7 @@ def first_tokens(engines, repeats):
     return {f"{turn[0]} + {turn[1]}": time_turn(engines, turn, repeats) for turn in [*TURNS, LONGEST_TURN]}
 
 
-def no_hits(engines, repeats, num_prompts=192):
+def no_hits(engines, repeats, num_prompts=384):
     """For each engine, the median, least and most tokens a second, and likewise its share of vLLM's alone."""
     rates = {name: [] for name in engines}
     for seed in islice(UNUSED_SEEDS, repeats):

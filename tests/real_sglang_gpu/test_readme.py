@@ -153,6 +153,8 @@ def test_host_hits_equal_gpu_hits_and_follow_the_weights(model, tmp_path):
 
 def test_as_much_gpu_memory_stays_free_as_without_kvlift(model, tmp_path_factory):
     free = {}
+    # This process's own CUDA context must be there before either server sizes its pool.
+    torch.cuda.mem_get_info()
     for with_kvlift in (True, False):
         with serving(model, tmp_path_factory.mktemp("server"), with_kvlift) as server:
             server.reference(prompt := tokens(HIT + 1), HIT)

@@ -69,7 +69,8 @@ def test_a_busy_engine_under_shared_blocks_aborts_and_preemption(models):
         models["llama"], dtype="auto" if ON_GPU else "float32", num_gpu_blocks_override=14, max_model_len=512
     )
     # Under a GPU's async scheduling, the pool has to be short for longer before vLLM preempts.
-    prefix, params = tokens(4 * C), sampling(40 if ON_GPU else 10)
+    # Its tokens are forced, so that rounding can't send an answer another way. Logprobs are from before the bias.
+    prefix, params = tokens(4 * C), sampling(40 if ON_GPU else 10, logit_bias={7: 100})
     prompts = {name: prefix + tokens(C - 4, name) for name in ("first", "sharing")}
     prompts |= {name: tokens(5 * C - 4, name) for name in ("aborted", "other")}
     references = {name: gpu_hit(engine, prompt, params) for name, prompt in prompts.items()}
@@ -93,6 +94,7 @@ def test_a_busy_engine_under_shared_blocks_aborts_and_preemption(models):
     assert counted["engine_tokens"] == 4 * C
     assert counted["num_preemptions"]
     assert answers.keys() == references.keys()
+    assert all(logprob < -1 for answer in answers.values() for _, logprob in answer)
     # Even in that mode, this model's bf16 logprobs round differently when a decode shares its step with a prefill.
     assert_close([answers[name] for name in references], references.values(), tolerance=0.05 if ON_GPU else 1e-3)
     if ON_GPU:

@@ -268,15 +268,16 @@ def test_a_lookup_is_asked_once_unless_it_gets_old():
     assert engine.scheduler.metrics.total("lookups") == 3
 
 
-def test_old_lookups_of_queued_requests_are_asked_again_together(monkeypatch):
-    monkeypatch.setattr(lookups, "REFRESH_CHUNKS", 2 * 4)
+@pytest.mark.parametrize(("limit", "value"), [("REFRESH_CHUNKS", 2 * 4), ("REFRESH_REQUESTS", 3)])
+def test_old_lookups_of_queued_requests_are_asked_again_together(limit, value, monkeypatch):
+    monkeypatch.setattr(lookups, limit, value)
     engine = Engine(MODELS["full"])
-    for _ in range(4):
+    for _ in range(6):
         engine.arrive(PROMPT)
     engine.serve(PROMPT)
     engine.now += 2 * lookups.FRESH_SECONDS
     engine.scheduler.metrics.take()
-    for name, num_lookups in zip("0123", (3, 3, 3, 4), strict=True):
+    for name, num_lookups in zip("012345", (3, 3, 3, 6, 6, 6), strict=True):
         assert engine.scheduler.lookup(name, 0, 16) == 16
         assert engine.scheduler.metrics.total("lookups") == num_lookups
 

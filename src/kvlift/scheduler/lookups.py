@@ -6,7 +6,7 @@ what all of them have.
 """
 
 from collections.abc import Callable, Mapping
-from itertools import islice
+from itertools import dropwhile, islice
 from math import inf
 
 from kvlift.client.multi_host import MultiHostClient, SchedulerClient
@@ -19,7 +19,7 @@ from kvlift.scheduler.request import RequestLookup, RequestPhase, RequestState
 
 FRESH_SECONDS = 1.0
 """How long an answer is used before the store is asked again."""
-REFRESH_REQUESTS = 32
+REFRESH_REQUESTS = 64
 REFRESH_CHUNKS = 256
 """At most so many queued requests, with so many chunks in all, are asked about again ahead of their turn."""
 AWAIT_SECONDS = 1.0
@@ -75,7 +75,7 @@ class LookupManager:
         if lookup is None or lookup.num_chunks < max_chunks or is_stale:
             lookup = self.start(request, max_chunks)
             if is_stale:
-                self._refresh_next_requests()
+                self._refresh_requests_from(request)
             self.poll(request)
         if lookup.tier_flags is None and self._is_optimistic and not request.awaits_all_hosts:
             self._take_optimistic_answer(request, lookup)
@@ -141,9 +141,10 @@ class LookupManager:
             self._metrics.record("failed_loads", 1)
             request.num_failed_loads += 1
 
-    def _refresh_next_requests(self) -> None:
+    def _refresh_requests_from(self, first: RequestState) -> None:
         """Those behind a request that has queued for long have queued too. Asked together, they share one wait."""
-        waiting = (request for request in self._requests.values() if request.phase is RequestPhase.WAITING)
+        later = dropwhile(lambda request: request is not first, self._requests.values())
+        waiting = (request for request in later if request.phase is RequestPhase.WAITING)
         num_chunks = 0
         for request in islice(waiting, REFRESH_REQUESTS):
             self.poll(request)

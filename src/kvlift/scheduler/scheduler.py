@@ -93,6 +93,10 @@ class OffloadScheduler:
         """Whether the engine must keep stepping, requests or none, so that jobs are sent and reported."""
         return self._jobs.has_jobs
 
+    @property
+    def has_waiting_requests(self) -> bool:
+        return any(request.phase is RequestPhase.WAITING for request in self._requests.values())
+
     def add_request(
         self, request_id: str, engine_request: EngineRequest, max_hit_tokens: int, hints: RequestHints | None = None
     ) -> None:

@@ -115,7 +115,10 @@ class ConnectorScheduler:
         """Whether vLLM must keep stepping even without requests."""
         if self.events and self.events.needs_steps:
             return True
-        return self.offload.has_jobs or self._client.has_pending_io or self._hosts.needs_steps
+        if self.offload.has_jobs or self._hosts.needs_steps:
+            return True
+        # vLLM steps for waiting requests anyway, unless it is paused. Their lookups' answers can then wait too.
+        return self._client.has_pending_io and not self.offload.has_waiting_requests
 
     def add_request(self, request: Any) -> None:
         tracked = VllmRequest(
