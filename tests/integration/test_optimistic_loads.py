@@ -21,6 +21,7 @@ def start(monkeypatch):
         stores = [stack.enter_context(running_store(**settings)) for settings in ({}, second_store)]
         engine = Engine(stack, 2, stores, specs, recomputes_failed_loads=recomputes_failed_loads)
         engine.has_async_scheduling = True
+        engine.stores = stores
         return engine, stack.enter_context(closing(BlockingClient.connect(stores[1])))
 
     with ExitStack() as stack:
@@ -31,9 +32,9 @@ def failures(engine):
     return [engine.scheduler.metrics.total(name) for name in ("failed_optimistic_loads", "failed_loads")]
 
 
-def evict(engine, second_host, chunk):
-    second_host.discard(engine.key_of(rank=1, chunk=chunk))
-    second_host.gauges()
+def evict(engine, host, chunk, rank=1):
+    host.discard(engine.key_of(rank, chunk))
+    host.gauges()
 
 
 @pytest.mark.parametrize("specs", [[FULL], WITH_WINDOW], ids=["full", "window"])
@@ -71,6 +72,14 @@ def test_an_optimistic_load_uses_up_neither_of_a_requests_two_tries(start):
     gaps = [3, 2]
     hit = engine.serve(4, num_tries=3, before_load=lambda: gaps and evict(engine, second_host, gaps.pop(0)))
     assert (hit, failures(engine)) == ({"host": 2}, [1, 1])
+
+
+def test_a_chunk_that_the_first_host_loses_after_its_answer_fails_one_load(start):
+    engine, _ = start()
+    engine.serve(4)
+    with closing(BlockingClient.connect(engine.stores[0])) as first_host:
+        hit = engine.serve(4, num_tries=2, before_load=lambda: evict(engine, first_host, 2, rank=0))
+    assert (hit, failures(engine)) == ({"host": 2}, [0, 1])
 
 
 def test_a_request_that_loads_nothing_saves_what_another_host_turns_out_to_lack(start):

@@ -260,3 +260,18 @@ def test_what_is_saved(models):
 def test_offload_prompt_only(models):
     engine, prompt = Engine(models["llama"], {"offload_prompt_only": "true"}), tokens(C + 10)
     assert engine.hit(prompt + [token for token, _ in engine.answer(prompt, sampling(C))]) == C
+
+
+@in_child
+def test_a_paused_engine_does_not_step_for_the_answer_to_a_lookup(models):
+    engine = Engine(models["llama"])
+    engine.settle()
+    engine.llm.sleep(level=0)
+    client = engine.kvlift._client
+    client.poll = lambda: None
+    engine.add("queued", tokens(4 * C + 1))
+    assert client.has_pending_io
+    assert not engine.scheduler.has_requests()
+    del client.poll
+    engine.llm.wake_up(["scheduling"])
+    assert engine.settle().keys() == {"queued"}

@@ -1,9 +1,11 @@
 """A request runs while its later layers still load, and still reads each of them only once it has arrived."""
 
 import os
+from unittest.mock import Mock
 
 import pytest
 
+from kvlift.transfer.mover import DeviceError
 from tests.real_vllm import late_layers
 from tests.real_vllm.conftest import ON_GPU
 from tests.real_vllm.engine import C, Engine, assert_close, in_child, sampling
@@ -42,6 +44,23 @@ def test_a_late_layer_is_waited_for_and_without_its_wait_the_answer_changes(mode
         assert counted["loaded_tokens[host]"] == 4 * C
         assert answer != reference
     engine.assert_clean()
+
+
+@in_child
+def test_loads_are_planned_after_their_report_only_once_the_driver_has_taken_one(models):
+    engine, prompt = start(models["llama"]), tokens(4 * C + 30)
+    assert engine.scheduler.skip_idle_steps
+    reference = gpu_hit(engine, prompt)
+    mover = connector_worker().runner.worker._mover
+    mover.load = Mock(side_effect=DeviceError("refused"))
+    _, counted = engine.replay(prompt)
+    assert (counted["failed_loads"], counted["loaded_tokens[host]"]) == (2, 0)
+    assert not mover.enqueues_layers_in_background
+
+    del mover.load
+    answer, counted = engine.replay(prompt)
+    assert (answer, counted["loaded_tokens[host]"]) == (reference, 4 * C)
+    assert mover.enqueues_layers_in_background
 
 
 @pytest.mark.gpu

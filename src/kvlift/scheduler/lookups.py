@@ -120,6 +120,13 @@ class LookupManager:
         answer = self._client.poll_lookup(lookup.pending)
         if answer is None:
             return
+        if answer == lookup.failed_answer:
+            # All hosts had the chunks, so one has lost some since.
+            self._count_failed_load(request)
+            request.lookup = None
+            return
+        if lookup.failed_answer:
+            self._metrics.record("failed_optimistic_loads", 1)
         if answer != lookup.optimistic_answer:
             self._accept(request, lookup, answer)
             if lookup.optimistic_answer:
@@ -134,12 +141,15 @@ class LookupManager:
             return
         request.awaits_all_hosts = True
         if lookup and lookup.optimistic_answer:
-            self._metrics.record("failed_optimistic_loads", 1)
             # The other hosts have been asked already.
             request.lookup = RequestLookup(lookup.pending, lookup.num_chunks, lookup.time)
+            request.lookup.failed_answer = lookup.optimistic_answer
         else:
-            self._metrics.record("failed_loads", 1)
-            request.num_failed_loads += 1
+            self._count_failed_load(request)
+
+    def _count_failed_load(self, request: RequestState) -> None:
+        self._metrics.record("failed_loads", 1)
+        request.num_failed_loads += 1
 
     def _refresh_requests_from(self, first: RequestState) -> None:
         """Those behind a request that has queued for long have queued too. Asked together, they share one wait."""
@@ -191,7 +201,7 @@ class LookupManager:
 
 def _correct_optimistic_hit(request: RequestState, lookup: RequestLookup) -> None:
     """Another host lacks chunks that the request has not saved, or has served them from a slower tier."""
-    request.has_failed_saves = True
+    request.must_recheck_saves = True
     if request.match and request.loaded_by_tier and lookup.tier_flags:
         end_token = request.num_local_tokens + sum(request.loaded_by_tier.values())
         match = request.match._replace(tier_flags=lookup.tier_flags)

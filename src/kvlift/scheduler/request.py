@@ -58,6 +58,8 @@ class RequestLookup:
     """The answer. None until it has come, and empty if the store is down."""
     optimistic_answer: bytes | None = None
     """Until all hosts have answered: the first host's answer, if `tier_flags` takes it for everyone's."""
+    failed_answer: bytes | None = None
+    """The first host's answer, if the optimistic load that relied on it has failed."""
     is_promised: bool = False
     """Whether the store has been asked to keep the hit."""
     probe_flags: bytes = b""
@@ -103,7 +105,7 @@ class RequestState:
         """The part of `match` that this engine's size lacks, if there is one."""
         self.other_size_keys: list[bytes] = []
         """The other size's whole prefix, once a load of its chunks has been scheduled."""
-        self.has_failed_saves = False
+        self.must_recheck_saves = False
         """Whether chunks before `saved_chunks` may have to be saved again."""
         self.saved_chunks = 0
         """The longest hit that saves have been scheduled for."""

@@ -213,7 +213,7 @@ class OffloadScheduler:
         if request.phase is RequestPhase.RUNNING:
             self._lookups.poll(request)
             hit_lengths = self._save_policy.hit_lengths(request, final_tokens, states)
-        if hit_lengths and (states or hit_lengths[-1] > request.saved_chunks or request.has_failed_saves):
+        if hit_lengths and (states or hit_lengths[-1] > request.saved_chunks or request.must_recheck_saves):
             drop_reason = self._reason_not_to_save()
             for part in self._take_new_chunks(request, hit_lengths, get_block_tables(), states):
                 if drop_reason:
@@ -238,7 +238,7 @@ class OffloadScheduler:
                 request.engine_request.on_saved(group.group_id, chunks, group.digests)
             elif job.is_save:
                 # They are saved again with the next chunk, from whatever blocks the request has by then.
-                request.has_failed_saves = True
+                request.must_recheck_saves = True
                 is_saved = request.is_saved(group.group_id)
                 for chunk in chunks:
                     is_saved[chunk] = False

@@ -78,8 +78,6 @@ class JobRunner:
         """Given `overlap`, loads from RAM go layer by layer, and are reported before their end."""
         self.worker = worker
         self._overlap = overlap
-        # After a step that only starts a load, vLLM sleeps for a millisecond.
-        worker.enqueue_layers_in_background()
         self._running: dict[int, _RunningLoad | Future[bool]] = {}
         self._ended: dict[int, bool] = {}
         self._awaited_loads: dict[str, _RunningLoad] = {}
@@ -116,6 +114,9 @@ class JobRunner:
         load = self._running[job.job_id] = _RunningLoad([loading], started_at)
         # Once all chunks are locked, only a dying device can fail the load, and that ends the engine too.
         if layers and is_all_locked(loading):
+            # The driver has taken this load's first DMAs, so it will take later ones too. Those can then be planned
+            # after their report, in the millisecond that vLLM sleeps after an empty step.
+            self.worker.enqueue_layers_in_background()
             self._awaited_loads[job.request_id] = load._replace(overlap_seconds=job.overlap_seconds)
         elif job.overlap_seconds == inf and self._make_device_wait(loading):
             self._finished_loads.finished.add(job.request_id)

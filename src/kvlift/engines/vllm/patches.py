@@ -6,7 +6,7 @@ Most are here because no connector hook passes the model, or tells of an update 
       VllmConfig._resolve_mm_embedding_inputs         kvlift's role doesn't let clients send raw embeddings
       BaseRenderer._process_mm_uuids                  media is keyed by its content, or else by this run
       WorkerWrapperBase.init_device                   the checkpoint is listed before it is loaded
-      EngineCore.__init__                             a request waits for one empty step after its load, not for two
+      EngineCore._set_kv_connector_handshake_metadata a request waits for one empty step after its load, not for two
       EngineCore.collective_rpc, .wake_up,            the weights are fingerprinted again after a possible update
         .reset_prefix_cache
       EngineCore.reset_encoder_cache                  saves resume once the old weights' encoder outputs are gone
@@ -30,6 +30,7 @@ import functools
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from kvlift.engines.vllm import media
@@ -55,7 +56,6 @@ def install() -> list[str]:
         "vllm.renderers.base:BaseRenderer": {"_process_mm_uuids": _process_mm_uuids},
         "vllm.v1.worker.worker_base:WorkerWrapperBase": {"init_device": _init_device},
         "vllm.v1.engine.core:EngineCore": {
-            "__init__": _init_engine_core,
             "collective_rpc": _collective_rpc,
             "wake_up": _wake_up_or_reset_prefix_cache,
             "reset_prefix_cache": _wake_up_or_reset_prefix_cache,
@@ -72,6 +72,10 @@ def install() -> list[str]:
                 _wrap(pkgutil.resolve_name(class_path), method_name, wrapper)
             except Exception:  # noqa: BLE001 - importing a module of an unknown release may raise anything
                 missing.append(f"{class_name}.{method_name}")
+    # It is only for speed, and older releases lack it.
+    with suppress(Exception):
+        engine_core = pkgutil.resolve_name("vllm.v1.engine.core:EngineCore")
+        _wrap(engine_core, "_set_kv_connector_handshake_metadata", _set_kv_connector_handshake_metadata)
     return missing
 
 
@@ -166,10 +170,11 @@ def wrap_add_adapter(lora_manager: Any, before_load: Callable[[Any], None]) -> N
 # In the engine core, which has the scheduler.
 
 
-def _init_engine_core(original: Method, core: Any, *args: Any, **kwargs: Any) -> None:
+def _set_kv_connector_handshake_metadata(original: Method, core: Any, *args: Any, **kwargs: Any) -> None:
     """With async scheduling, an idle vLLM runs a second empty step before it reads that the first has started a load.
 
     From 0.36 it has a switch against that, which it sets only for pipeline stages, and never beside data parallelism.
+    The core's `__init__` can't be wrapped for this, since a spawned process loads its plugins only within that.
     """
     original(core, *args, **kwargs)
     if any(_schedulers_of(core)) and core.vllm_config.parallel_config.data_parallel_size == 1:
