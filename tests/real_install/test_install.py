@@ -93,9 +93,14 @@ def test_an_engine_keeps_its_packages_and_gains_few(engine, wheel, tmp_path):
         uv("pip", "compile", *flags, "--overrides", "overrides", "-", cwd=tmp_path, input="\n".join(needs))
         return {*(tmp_path / "pins").read_text().splitlines()}
 
-    alone = resolve(engine)
-    # The file's pins now stand for what is installed: they are kept, unless kvlift rules one out.
-    beside = resolve(engine, f"kvlift[s3,encryption] @ {wheel.as_uri()}")
+    # A mirror may list a new release in one answer and not in the next. A real conflict shows both times.
+    for _ in range(2):
+        (tmp_path / "pins").unlink(missing_ok=True)
+        alone = resolve(engine)
+        # The file's pins now stand for what is installed: they are kept, unless kvlift rules one out.
+        beside = resolve(engine, f"kvlift[s3,encryption] @ {wheel.as_uri()}")
+        if alone < beside:
+            break
     print(f"{engine} has {len(alone)} packages, and gains {sorted(own.split()[0] for own in beside - alone)}")
     assert engine in alone
     assert alone < beside
