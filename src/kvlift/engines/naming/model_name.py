@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any
@@ -56,6 +56,16 @@ def name_with_sizes(name: ModelName, **sizes: int) -> ModelName:
     Even size 1 is added: the name without a size may be the former one, whose chunks any other size would adopt.
     """
     return replace(name, current=json.dumps([name.current, *sizes.values()]), parts=name.parts | sizes)
+
+
+def name_with_expert_split(name: ModelName, split: Mapping[str, int]) -> ModelName:
+    """`split` has the settings that divide experts and MLPs among ranks otherwise than attention, if there are any.
+
+    Such an engine adopts no chunks of its former name, since an engine with any other split may have saved them.
+    """
+    if not split:
+        return name
+    return replace(name, current=json.dumps([name.current, {**split}]), former=None, parts={**name.parts, **split})
 
 
 def _different_parts(names: Sequence[ModelName]) -> dict[str, object]:

@@ -9,12 +9,12 @@ import torch
 from sglang.srt.runtime_context import get_parallel
 
 from kvlift.engines.naming.fingerprint import fingerprint
-from kvlift.engines.naming.model_name import ModelName, name_on_all_hosts, name_with_sizes
+from kvlift.engines.naming.model_name import ModelName, name_on_all_hosts, name_with_expert_split, name_with_sizes
 from kvlift.engines.sglang.epoch import KeyEpoch
 from kvlift.engines.sglang.hosts import is_first_rank_on_host, spans_hosts
 from kvlift.engines.sglang.identity import ModelFiles
 from kvlift.engines.sglang.options import has_option, option, this_run
-from kvlift.engines.sglang.quantization import mla_differs_by_size
+from kvlift.engines.sglang.quantization import EXPERT_SPLIT_DEFAULTS, expert_split, mla_differs_by_size
 from kvlift.engines.sglang.replicas import count_head_replicas
 
 _OPTIONS_THAT_HIDE_WEIGHTS = (
@@ -132,7 +132,9 @@ def _name_for_all_ranks(name: ModelName, runners: Sequence[Any]) -> ModelName:
         name = name_on_all_hosts(name, parallel.world_group.cpu_group, logs_differences=is_first_rank_on_host())
     if mla_differs_by_size(runners):
         name = name_with_sizes(name, tp_size=option("tp_size"), attn_tp_size=parallel.attn_tp_size)
-    return name
+    split_options = {argument: option(argument) for argument in EXPERT_SPLIT_DEFAULTS if has_option(argument)}
+    split = expert_split(runners, split_options, option("tp_size"), parallel.attn_tp_size)
+    return name_with_expert_split(name, split)
 
 
 def _head_replicas(runners: Sequence[Any]) -> int:

@@ -67,6 +67,19 @@ def may_share_experts_across_hosts(vllm_config: Any) -> bool:
     return bool(parallel.data_parallel_size > parallel.data_parallel_size_local)
 
 
+def expert_split(vllm_config: Any) -> dict[str, int]:
+    """The settings that decide which part of the experts a rank has. Empty if tensor parallelism alone decides."""
+    parallel = vllm_config.parallel_config
+    sizes = {
+        "data_parallel_size": parallel.data_parallel_size,
+        "prefill_context_parallel_size": parallel.prefill_context_parallel_size,
+    }
+    split = {name: size for name, size in sizes.items() if size > 1}
+    if parallel.enable_expert_parallel:
+        split["enable_expert_parallel"] = True
+    return split
+
+
 def draft_model_config(vllm_config: Any) -> Any:
     """The drafter's `ModelConfig`. None without speculative decoding."""
     speculative = vllm_config.speculative_config

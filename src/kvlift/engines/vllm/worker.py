@@ -11,9 +11,9 @@ from vllm.forward_context import get_forward_context, is_forward_context_availab
 from kvlift.config import Settings
 from kvlift.core.groups import KVGroupSpec
 from kvlift.core.jobs import StepJobs
-from kvlift.engines.naming.model_name import name_with_sizes
+from kvlift.engines.naming.model_name import name_with_expert_split, name_with_sizes
 from kvlift.engines.vllm.adapters import list_adapter
-from kvlift.engines.vllm.engine_config import engine_name, rank_within_host, ranks_on_host, run_name
+from kvlift.engines.vllm.engine_config import engine_name, expert_split, rank_within_host, ranks_on_host, run_name
 from kvlift.engines.vllm.groups import layer_specs_of
 from kvlift.engines.vllm.hosts import name_for_all_ranks
 from kvlift.engines.vllm.identity import engine_identity, name_model
@@ -129,8 +129,10 @@ class ConnectorWorker:
         specs_by_group = [layer_specs_of(vllm_groups[vllm_group_id]) for vllm_group_id in self._groups]
         tp_size = config.parallel_config.tensor_parallel_size
         model = name_for_all_ranks(config, name_model(config, loaded, fingerprint.covers_all_weights))
-        if loaded.keeps_sizes_apart() and _has_layers_that_ranks_hold_whole(specs_by_group):
-            model = name_with_sizes(model, tensor_parallel_size=tp_size)
+        if loaded.keeps_sizes_apart():
+            model = name_with_expert_split(model, expert_split(config))
+            if _has_layers_that_ranks_hold_whole(specs_by_group):
+                model = name_with_sizes(model, tensor_parallel_size=tp_size)
         by_files = not model.leaves_weights_to_epoch
         tp_rank = get_tensor_model_parallel_rank()
         ranks = TensorParallelRanks(tp_rank, first_on_host=max(0, tp_rank - rank_within_host(config)))
