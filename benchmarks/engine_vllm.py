@@ -56,16 +56,10 @@ class InWorker:
 
     def link_speed(self):
         """The bytes a second of one contiguous copy from pinned memory."""
-        import torch
+        from kvlift.tools.bench import HostLink, timed
 
-        source = torch.ones(LINK_TEST_BYTES, dtype=torch.uint8, pin_memory=True)
-        target = source.to(self.device)
-        seconds = []
-        for _ in range(5):
-            start = time.perf_counter()
-            target.copy_(source)
-            seconds.append(time.perf_counter() - start)
-        return LINK_TEST_BYTES / min(seconds)
+        link = HostLink(LINK_TEST_BYTES, self.device)
+        return LINK_TEST_BYTES / min(timed(link.load) for _ in range(5))
 
 
 def peer_config(name, host_bytes):

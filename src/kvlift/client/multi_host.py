@@ -27,11 +27,14 @@ class _HostLookup(NamedTuple):
 
 @dataclass(eq=False)
 class _JoinedLookup(PendingLookup):
-    num_shards: int = 0
     num_chunks: int = 0
     num_probes: int = 0
     lookback_chunks: Sequence[int] = ()
     by_host: list[_HostLookup] = field(default_factory=list)
+
+    @property
+    def num_shards(self) -> int:
+        return len(self.lookback_chunks)
 
 
 class MultiHostClient(StoreClient):
@@ -85,7 +88,6 @@ class MultiHostClient(StoreClient):
         """Only the local store is probed: a hit needs that host's shards as much as any other's."""
         num_shards = len(lookback_chunks)
         lookup = _JoinedLookup(
-            num_shards=num_shards,
             num_chunks=len(keys) // num_shards,
             num_probes=len(probe_spaces),
             lookback_chunks=lookback_chunks,

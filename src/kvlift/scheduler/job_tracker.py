@@ -14,7 +14,7 @@ from kvlift.scheduler.request import RequestState
 GATHER_CHUNKS = 16
 GATHER_SECONDS = 0.5
 LONG_STEP_TOKENS = 1024
-"""Saves go with such a step if they can. Its engine mostly waits for the GPU, while a decoding one needs the GIL."""
+"""Saves wait for a step of this many tokens: the engine then mostly waits for the GPU, so the GIL is free."""
 # A save is late once it is older than both, since an idle engine's steps take a millisecond and a busy one's seconds.
 LATE_SECONDS = 0.5
 LATE_STEPS = 4
@@ -40,7 +40,7 @@ class TrackedJob:
     """Those that need the `second_saves` before they close."""
     held_blocks: list[int] = field(default_factory=list)
     has_finished_request: bool = False
-    """Some of its blocks may be held by nothing else."""
+    """If so, it doesn't wait for a long step, since it may be all that keeps that request's blocks from being freed."""
     num_reports: int = 0
     succeeded: bool = True
     start_step: int = 0
@@ -133,7 +133,7 @@ class JobTracker:
         self._must_send_save = True
 
     def on_finish(self, request: RequestState) -> None:
-        """The engine would now have the request's blocks free, but for its jobs."""
+        """Call it when a request finishes, so that the unsent save doesn't hold its blocks for long."""
         if self._unsent_save and request.num_jobs:
             self._unsent_save.has_finished_request = True
 

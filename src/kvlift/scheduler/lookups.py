@@ -152,7 +152,7 @@ class LookupManager:
         request.num_failed_loads += 1
 
     def _refresh_requests_from(self, first: RequestState) -> None:
-        """Those behind a request that has queued for long have queued too. Asked together, they share one wait."""
+        """Repeat the stale lookups of `first` and the waiting requests behind it, so that one wait covers them all."""
         later = dropwhile(lambda request: request is not first, self._requests.values())
         waiting = (request for request in later if request.phase is RequestPhase.WAITING)
         num_chunks = 0

@@ -28,6 +28,7 @@ MIN_CHUNKS_WITH_HEAD = 256
 LAYERED_HEAD_BYTES = 256 * MIB
 """A load by layer has one head. This much covers its fixed costs, which include a thread's waits for the GIL."""
 CHUNKS_PLANNED_PER_HEAD_CHUNK = 32
+"""A head also gets one chunk for every so many of the load, so that its copy lasts while the rest is planned."""
 MAX_POLL_SECONDS = 0.01
 STALL_SECONDS = DEADLINE_SECONDS + 2
 """A load gives up on a chunk that the lower tiers have not delivered in this time."""

@@ -129,7 +129,8 @@ class VllmRequest:
         start = 0
         for end in count(self._chunk_tokens + self._lookahead_tokens, self._chunk_tokens):
             extra_keys = None
-            if not plain_tokens.start <= start < end <= plain_tokens.stop:
+            is_plain_chunk = plain_tokens.start <= start and end <= plain_tokens.stop
+            if not is_plain_chunk:
                 extra_keys, media_index = generate_block_hash_extra_keys(self.request, start, end, media_index)
             running_hash.update(_as_int32(token_ids, start, end))
             running_hash.update(ascii(extra_keys).encode())
@@ -141,7 +142,10 @@ class VllmRequest:
             start = end
 
     def _tokens_without_extra_keys(self) -> range:
-        """Usually all of the prompt after the first chunk, which has the salt. One call spares one for each chunk."""
+        """The prompt's tokens for which vLLM hashes no extra keys, so that it need not be asked for each chunk.
+
+        The first chunk is never among them, since it has the cache salt.
+        """
         tokens = range(self._chunk_tokens, self.num_prompt_tokens)
         if not tokens or self.keys.has_media or self.request.prompt_embeds is not None:
             return range(0)
