@@ -71,7 +71,7 @@ class Engine:
     def __init__(self, groups, ranks=1, role="both"):
         self.groups, self.ranks, self.chunk = groups, ranks, groups[0].chunk_tokens
         self.store, self.now, self.weights = Store(), 0.0, 0
-        self.uses, self.memory = Counter(), {}
+        self.uses, self.holds, self.memory = Counter(), Counter(), {}
         self.requests, self.copies, self.failed = [], [], set()
         shards = [
             GroupShard(group_id=number, spec=spec, space=self.space(number, rank))
@@ -87,8 +87,13 @@ class Engine:
     def hold(self, blocks):
         assert all(self.uses[block] for block in blocks)
         self.uses.update(blocks)
+        self.holds.update(blocks)
 
     def release(self, blocks):
+        self.holds -= Counter(blocks)
+        self._unuse(blocks)
+
+    def _unuse(self, blocks):
         assert all(self.uses[block] for block in blocks)
         self.uses -= Counter(blocks)
 
@@ -138,7 +143,7 @@ class Engine:
                 for rank in range(self.ranks):
                     assert self.memory[rank, table[index]] == self.label(request, number, index, rank)
             behind = self.needs(number, start).start
-            self.release([block for block in table[:behind] if block != NO_BLOCK])
+            self._unuse([block for block in table[:behind] if block != NO_BLOCK])
             table[:behind] = [NO_BLOCK] * behind
             size = own.block_size
             table += [self.allocate() for _ in range(len(table), -(-end // size))]
@@ -216,5 +221,5 @@ class Engine:
             self.memory[rank, request.tables[number][index]] = self.label(request, number, index, rank)
 
     def _free(self, request):
-        self.release([block for table in request.tables or () for block in table if block != NO_BLOCK])
+        self._unuse([block for table in request.tables or () for block in table if block != NO_BLOCK])
         request.tables, request.computed = None, 0

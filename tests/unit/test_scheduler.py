@@ -1,5 +1,7 @@
 """The request lifecycle. The simulated engine checks each block's contents whenever it computes from it."""
 
+from collections import Counter
+
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -95,6 +97,10 @@ class Lifecycle(RuleBasedStateMachine):
         assert self.engine.scheduler.has_jobs or not self.engine.copies
 
     @invariant()
+    def the_scheduler_names_each_hold(self):
+        assert Counter(self.engine.scheduler.held_blocks) == self.engine.holds
+
+    @invariant()
     def a_request_closes_once_and_after_its_load(self):
         for request in self.engine.requests:
             assert request.closings <= (request.phase == "finished")
@@ -119,6 +125,7 @@ class Lifecycle(RuleBasedStateMachine):
         assert [request.closings for request in engine.requests] == [1] * len(engine.requests)
         assert not engine.uses
         assert not engine.scheduler._jobs.saving
+        assert not engine.scheduler._lookups.has_queue
 
 
 TestLifecycle = Lifecycle.TestCase
@@ -268,7 +275,7 @@ def test_a_lookup_is_asked_once_unless_it_gets_old():
     assert engine.scheduler.metrics.total("lookups") == 3
 
 
-@pytest.mark.parametrize(("limit", "value"), [("REFRESH_CHUNKS", 2 * 4), ("REFRESH_REQUESTS", 3)])
+@pytest.mark.parametrize(("limit", "value"), [("AHEAD_CHUNKS", 2 * 4), ("AHEAD_REQUESTS", 3)])
 def test_old_lookups_of_queued_requests_are_asked_again_together(limit, value, monkeypatch):
     monkeypatch.setattr(lookups, limit, value)
     engine = Engine(MODELS["full"])
@@ -280,6 +287,62 @@ def test_old_lookups_of_queued_requests_are_asked_again_together(limit, value, m
     for name, num_lookups in zip("012345", (3, 3, 3, 6, 6, 6), strict=True):
         assert engine.scheduler.lookup(name, 0, 16) == 16
         assert engine.scheduler.metrics.total("lookups") == num_lookups
+
+
+def test_a_request_far_back_in_the_queue_is_asked_about_as_it_nears_the_front(monkeypatch):
+    monkeypatch.setattr(lookups, "AHEAD_REQUESTS", 2)
+    engine = Engine(MODELS["full"])
+    requests = [engine.arrive([number] * 17) for number in range(5)]
+    assert engine.scheduler.metrics.total("lookups") == 2
+    for request in requests[:2]:
+        assert engine.schedule(request) == 0
+        engine.compute(request, 17)
+    for step_tokens, num_lookups in ((1, 2), (job_tracker.LONG_STEP_TOKENS, 2), (1, 4), (1, 4)):
+        engine.step(idle=False, tokens=step_tokens)
+        assert engine.scheduler.metrics.total("lookups") == num_lookups
+    for request, num_lookups in zip(requests[2:], (4, 4, 5), strict=True):
+        assert engine.schedule(request) == 0
+        assert engine.scheduler.metrics.total("lookups") == num_lookups
+
+
+@pytest.mark.parametrize("local_tokens", [0, 16])
+def test_a_request_first_asked_about_at_its_turn_hits_and_saves_nothing_twice(local_tokens, monkeypatch):
+    engine = Engine(MODELS["full"])
+    engine.serve(PROMPT)
+    monkeypatch.setattr(lookups, "AHEAD_REQUESTS", 0)
+    request = engine.arrive(PROMPT)
+    assert engine.schedule(request, local_tokens) == 16 - local_tokens
+    engine.drain()
+    engine.compute(request, 1)
+    assert not engine.step().save
+
+
+def test_an_answer_that_would_go_stale_in_the_queue_is_renewed_during_a_long_step():
+    engine = Engine(MODELS["full"])
+    request = engine.arrive(PROMPT)
+    engine.serve(PROMPT)
+    engine.now += 0.9 * lookups.FRESH_SECONDS
+    for step_tokens in (job_tracker.LONG_STEP_TOKENS, 1):
+        engine.step(idle=False, tokens=step_tokens)
+    engine.now += 0.9 * lookups.FRESH_SECONDS
+    engine.scheduler.metrics.take()
+    assert engine.schedule(request) == 16
+    assert engine.scheduler.metrics.total("lookups") == 0
+
+
+@pytest.mark.parametrize("cause", ["age", "an empty queue"])
+def test_a_save_waits_longer_for_the_prefill_of_a_queued_request_until(cause):
+    engine = Engine(MODELS["full"])
+    request, queued = engine.arrive(range(80)), engine.arrive(PROMPT)
+    engine.schedule(request)
+    engine.compute(request, 80)
+    engine.now += 2 * job_tracker.GATHER_SECONDS
+    assert not engine.step(idle=False, tokens=1).save
+    if cause == "age":
+        engine.now += job_tracker.GATHER_SECONDS_BEFORE_PREFILL
+    else:
+        engine.finish(queued)
+    assert [len(group.digests) for group in engine.step(idle=False, tokens=1).save.groups] == [20]
 
 
 @pytest.mark.parametrize("cause", ["a long step", "its request's end", "age"])

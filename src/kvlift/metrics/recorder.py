@@ -45,9 +45,9 @@ class MetricsRecorder:
                     return
                 self._last_gauges[key] = value
             if kind != "histogram":
-                merge(self._untaken, {name: {",".join(labels): value}})
+                _merge_value(self._untaken.setdefault(name, {}), kind, ",".join(labels), value)
             elif self._keeps_samples:
-                merge(self._untaken, {name: {",".join(labels): [value]}})
+                _merge_value(self._untaken.setdefault(name, {}), kind, ",".join(labels), [value])
             if name in _REPORTED_TO_STORE:
                 self._add_unreported(key, value)
             if name == "transfer_seconds":
@@ -99,13 +99,17 @@ def merge(into: MetricValues, later: MetricValues) -> None:
     for name, later_series in later.items():
         series = into.setdefault(name, {})
         for labels, value in later_series.items():
-            match declared_metric(name, split_labels(labels)).kind:
-                case "counter":
-                    series[labels] = series.get(labels, 0) + value
-                case "histogram":
-                    series.setdefault(labels, []).extend(value)
-                case "gauge":
-                    series[labels] = value
+            _merge_value(series, declared_metric(name, split_labels(labels)).kind, labels, value)
+
+
+def _merge_value(series: dict[str, Any], kind: str, labels: str, value: Any) -> None:
+    match kind:
+        case "counter":
+            series[labels] = series.get(labels, 0) + value
+        case "histogram":
+            series.setdefault(labels, []).extend(value)
+        case "gauge":
+            series[labels] = value
 
 
 def summary(readings: MetricValues) -> dict[str, float]:

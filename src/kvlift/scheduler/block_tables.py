@@ -16,6 +16,8 @@ def blocks_of(spec: KVGroupSpec, block_table: Sequence[int], chunks: Iterable[in
     """The blocks that are stored of these chunks."""
     blocks_per_chunk = spec.blocks_per_chunk
     num_stored = spec.stored_blocks_per_chunk
+    if isinstance(chunks, range) and num_stored == blocks_per_chunk:
+        return [*block_table[chunks.start * blocks_per_chunk : chunks.stop * blocks_per_chunk]]
     block_ids: list[int] = []
     for chunk in chunks:
         end = (chunk + 1) * blocks_per_chunk
@@ -58,12 +60,15 @@ def chunks_to_save(
         candidates = range(max(first_unsaved, num_freed // spec.blocks_per_chunk), hit_lengths[-1])
     else:
         candidates = sorted({chunk for length in hit_lengths for chunk in spec.needed_chunks(length)})
-    num_stored = spec.stored_blocks_per_chunk
-    return [
-        chunk
-        for chunk in candidates
-        if not is_saved[chunk] and _count_blocks(blocks_of(spec, block_table, [chunk])) == num_stored
-    ]
+    unsaved = [chunk for chunk in candidates if not is_saved[chunk]]
+    # One check for all of them is much faster, and nearly always enough.
+    if _are_whole(spec, block_table, unsaved):
+        return unsaved
+    return [chunk for chunk in unsaved if _are_whole(spec, block_table, [chunk])]
+
+
+def _are_whole(spec: KVGroupSpec, block_table: Sequence[int], chunks: Sequence[int]) -> bool:
+    return _count_blocks(blocks_of(spec, block_table, chunks)) == len(chunks) * spec.stored_blocks_per_chunk
 
 
 def _count_blocks(block_ids: list[int]) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import chain, count
 from typing import NamedTuple
 
 from kvlift.core.groups import NO_BLOCK
@@ -13,6 +13,8 @@ from kvlift.scheduler.request import RequestState
 # A decoding batch completes a chunk or two at most steps, which is too little for a job of its own.
 GATHER_CHUNKS = 16
 GATHER_SECONDS = 0.5
+GATHER_SECONDS_BEFORE_PREFILL = 2.0
+"""In place of that while requests are queued, since a long step is then likely to come."""
 LONG_STEP_TOKENS = 1024
 """Saves wait for a step of this many tokens: the engine then mostly waits for the GPU, so the GIL is free."""
 # A save is late once it is older than both, since an idle engine's steps take a millisecond and a busy one's seconds.
@@ -80,6 +82,11 @@ class JobTracker:
         return bool(self._jobs or self._unsent_save)
 
     @property
+    def held_blocks(self) -> list[int]:
+        jobs = [*self._jobs.values(), self._unsent_save]
+        return [*chain.from_iterable(job.held_blocks for job in jobs if job)]
+
+    @property
     def saves_are_late(self) -> bool:
         """Whether saves are falling behind, so that more of them would only tie up blocks."""
         oldest = next((job for job in self._jobs.values() if job.is_save), None)
@@ -137,11 +144,13 @@ class JobTracker:
         if self._unsent_save and request.num_jobs:
             self._unsent_save.has_finished_request = True
 
-    def take_jobs(self, step_tokens: int) -> StepJobs:
+    def take_jobs(self, step_tokens: int, expects_prefill: bool) -> StepJobs:
         """Call it once for each step of the engine."""
         self._step += 1
         save = None
-        if self._unsent_save and (self._must_send_save or self._is_due(self._unsent_save, step_tokens)):
+        if self._unsent_save and (
+            self._must_send_save or self._is_due(self._unsent_save, step_tokens, expects_prefill)
+        ):
             save = self._send_save(self._unsent_save)
         jobs = StepJobs(self._unsent_loads, save)
         self._unsent_loads = []
@@ -180,8 +189,9 @@ class JobTracker:
             self._unsent_save = TrackedJob(is_save=True, start_time=self._clock())
         return self._unsent_save
 
-    def _is_due(self, job: TrackedJob, step_tokens: int) -> bool:
-        if not step_tokens or self._clock() > job.start_time + GATHER_SECONDS:
+    def _is_due(self, job: TrackedJob, step_tokens: int, expects_prefill: bool) -> bool:
+        max_seconds = GATHER_SECONDS_BEFORE_PREFILL if expects_prefill else GATHER_SECONDS
+        if not step_tokens or self._clock() > job.start_time + max_seconds:
             return True
         if step_tokens < LONG_STEP_TOKENS and not job.has_finished_request:
             return False
@@ -201,7 +211,9 @@ class JobTracker:
         part.request.num_jobs += 1
 
     def _hold_blocks(self, job: TrackedJob, group: GroupChunks) -> None:
-        block_ids = [block_id for block_id in group.block_ids if block_id != NO_BLOCK]
+        block_ids = group.block_ids
+        if NO_BLOCK in block_ids:
+            block_ids = [block_id for block_id in block_ids if block_id != NO_BLOCK]
         self._block_pool.hold(block_ids)
         self.num_held_blocks += len(block_ids)
         job.held_blocks += block_ids

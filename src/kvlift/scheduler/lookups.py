@@ -1,11 +1,14 @@
 """Asking the store about a request, and keeping the answer for as long as it is likely to hold.
 
+A request at the front of the engine's queue is asked about as it arrives. The answer for one further back would be
+stale by its turn. That one is asked about once it nears the front, preferably while the GPU is busy with a long step.
+
 The answers of an engine's other hosts take a step or more. All hosts save and use the same chunks, so an *optimistic*
 load starts on the first host's answer alone. If another host lacks a chunk, that load fails, and the next one takes
 what all of them have.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from itertools import dropwhile, islice
 from math import inf
 
@@ -19,9 +22,10 @@ from kvlift.scheduler.request import RequestLookup, RequestPhase, RequestState
 
 FRESH_SECONDS = 1.0
 """How long an answer is used before the store is asked again."""
-REFRESH_REQUESTS = 64
-REFRESH_CHUNKS = 256
-"""At most so many queued requests, with so many chunks in all, are asked about again ahead of their turn."""
+AHEAD_REQUESTS = 64
+"""At most so many queued requests are asked about ahead of their turn."""
+AHEAD_CHUNKS = 1024
+"""The most chunks that `look_ahead` asks about at once."""
 AWAIT_SECONDS = 1.0
 """For a prompt that another host has computed: how long its chunks may stop coming."""
 AWAIT_POLL_SECONDS = 0.02
@@ -34,19 +38,16 @@ class LookupManager:
     def __init__(
         self,
         client: SchedulerClient,
-        requests: Mapping[str, RequestState],
         metrics: MetricsRecorder,
         clock: Callable[[], float],
         awaits_prefill: bool,
         other_sizes: ShardsBySize | None = None,
         recomputes_failed_loads: bool = False,
     ) -> None:
-        """`requests` is the scheduler's own table, in the order of arrival.
-
-        An engine `awaits_prefill` if other hosts compute its prompts, and save them to a cluster.
-        """
+        """An engine `awaits_prefill` if other hosts compute its prompts, and save them to a cluster."""
         self._client = client
-        self._requests = requests
+        self._queue: dict[RequestState, int] = {}
+        """The requests that have yet to start, in the order of arrival, each with the most chunks that it can hit."""
         self._metrics = metrics
         self._clock = clock
         self._awaits_prefill = awaits_prefill
@@ -54,15 +55,43 @@ class LookupManager:
         self._is_optimistic = recomputes_failed_loads and not awaits_prefill
         self._other_sizes = OtherSizes(other_sizes or {}, client)
 
-    def start(self, request: RequestState, num_chunks: int) -> RequestLookup:
-        self._metrics.record("lookups", 1)
-        prefix = request.prefix
-        keys = prefix.keys(num_chunks)
-        pending = self._client.start_lookup(
-            keys, request.context, prefix.lookback_chunks, self._other_sizes.probe_spaces
-        )
-        request.lookup = RequestLookup(pending, num_chunks, self._clock())
-        return request.lookup
+    @property
+    def has_queue(self) -> bool:
+        return bool(self._queue)
+
+    def enqueue(self, request: RequestState, max_chunks: int) -> None:
+        """A request has arrived that could hit so many chunks."""
+        self._queue[request] = max_chunks
+        if len(self._queue) <= AHEAD_REQUESTS:
+            self._start(request, max_chunks)
+
+    def dequeue(self, request: RequestState) -> None:
+        """The request has started to load or to compute, or was aborted."""
+        self._queue.pop(request, None)
+
+    def on_turn(self, request: RequestState) -> None:
+        """The engine is about to admit the request. Even one that can't hit needs an answer, to know what to save."""
+        if request.lookup is None and request in self._queue and request.engine_request.may_load:
+            self._start(request, self._queue[request])
+            self.look_ahead(behind=request)
+
+    def look_ahead(self, behind: RequestState | None = None) -> None:
+        """Ask about the next requests of the queue, unless their answers will stay fresh for a while."""
+        requests = iter(self._queue)
+        if behind:
+            requests = dropwhile(lambda request: request is not behind, requests)
+        num_chunks = 0
+        for request in islice(requests, AHEAD_REQUESTS):
+            if request is behind:
+                continue
+            self.poll(request)
+            is_fresh = request.lookup and not self._is_older(request.lookup, FRESH_SECONDS / 2)
+            if is_fresh or not request.engine_request.may_load:
+                continue
+            num_chunks += self._queue[request]
+            if num_chunks > AHEAD_CHUNKS:
+                break
+            self._start(request, self._queue[request])
 
     def match(self, request: RequestState, start_chunk: int, max_chunks: int) -> MatchResult | None:
         """The longest hit, if the engine has all before `start_chunk`. None means ask again later.
@@ -71,11 +100,12 @@ class LookupManager:
         """
         self.poll(request)
         lookup = request.lookup
-        is_stale = lookup is not None and self._is_stale(lookup)
+        is_stale = lookup is not None and self._is_older(lookup, FRESH_SECONDS)
         if lookup is None or lookup.num_chunks < max_chunks or is_stale:
-            lookup = self.start(request, max_chunks)
+            lookup = self._start(request, max_chunks)
             if is_stale:
-                self._refresh_requests_from(request)
+                # One wait then covers the requests behind it too.
+                self.look_ahead(behind=request)
             self.poll(request)
         if lookup.tier_flags is None and self._is_optimistic and not request.awaits_all_hosts:
             self._take_optimistic_answer(request, lookup)
@@ -100,7 +130,7 @@ class LookupManager:
             match, request.other_size_hit = self._other_sizes.extend(match, lookup, start_chunk)
         if match.num_chunks < max_chunks and self._more_is_coming(request, lookup):
             if self._clock() > lookup.time + AWAIT_POLL_SECONDS:
-                self.start(request, max_chunks)
+                self._start(request, max_chunks)
             return None
         if match.num_chunks > start_chunk and not lookup.is_promised:
             keys = request.prefix.needed_keys(own_chunks, start_chunk)
@@ -147,24 +177,19 @@ class LookupManager:
         else:
             self._count_failed_load(request)
 
+    def _start(self, request: RequestState, num_chunks: int) -> RequestLookup:
+        self._metrics.record("lookups", 1)
+        prefix = request.prefix
+        keys = prefix.keys(num_chunks)
+        pending = self._client.start_lookup(
+            keys, request.context, prefix.lookback_chunks, self._other_sizes.probe_spaces
+        )
+        request.lookup = RequestLookup(pending, num_chunks, self._clock())
+        return request.lookup
+
     def _count_failed_load(self, request: RequestState) -> None:
         self._metrics.record("failed_loads", 1)
         request.num_failed_loads += 1
-
-    def _refresh_requests_from(self, first: RequestState) -> None:
-        """Repeat the stale lookups of `first` and the waiting requests behind it, so that one wait covers them all."""
-        later = dropwhile(lambda request: request is not first, self._requests.values())
-        waiting = (request for request in later if request.phase is RequestPhase.WAITING)
-        num_chunks = 0
-        for request in islice(waiting, REFRESH_REQUESTS):
-            self.poll(request)
-            lookup = request.lookup
-            if lookup is None or not self._is_stale(lookup):
-                continue
-            num_chunks += lookup.num_chunks
-            if num_chunks > REFRESH_CHUNKS:
-                break
-            self.start(request, lookup.num_chunks)
 
     def _take_optimistic_answer(self, request: RequestState, lookup: RequestLookup) -> None:
         if isinstance(self._client, MultiHostClient):
@@ -182,8 +207,9 @@ class LookupManager:
         lookup.probe_flags = answer[num_keys:]
         lookup.tier_flags = tier_flags.translate(_TIER_TO_LOAD_FROM)
 
-    def _is_stale(self, lookup: RequestLookup) -> bool:
-        return lookup.tier_flags is not None and self._clock() > lookup.time + FRESH_SECONDS
+    def _is_older(self, lookup: RequestLookup, seconds: float) -> bool:
+        """False for as long as it has no answer."""
+        return lookup.tier_flags is not None and self._clock() > lookup.time + seconds
 
     def _more_is_coming(self, request: RequestState, lookup: RequestLookup) -> bool:
         """A prefill host answers before its last chunks have reached the cluster."""

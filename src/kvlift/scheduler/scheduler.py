@@ -24,7 +24,7 @@ from kvlift.metrics import MetricsRecorder
 from kvlift.metrics.requests import RequestCounter
 from kvlift.scheduler.block_tables import chunks_to_load
 from kvlift.scheduler.interfaces import BlockPool, EngineRequest, FreeBlocks
-from kvlift.scheduler.job_tracker import JobTracker, RequestChunks
+from kvlift.scheduler.job_tracker import LONG_STEP_TOKENS, JobTracker, RequestChunks
 from kvlift.scheduler.lookups import LookupManager
 from kvlift.scheduler.other_sizes import ShardsBySize, take_tail
 from kvlift.scheduler.request import RequestPhase, RequestState, StateBlock
@@ -75,9 +75,7 @@ class OffloadScheduler:
         self._request_counter = RequestCounter(self.metrics, log_requests)
         awaits_prefill = role == "consumer"
         self._requests: dict[str, RequestState] = {}
-        self._lookups = LookupManager(
-            client, self._requests, self.metrics, clock, awaits_prefill, other_sizes, recomputes_failed_loads
-        )
+        self._lookups = LookupManager(client, self.metrics, clock, awaits_prefill, other_sizes, recomputes_failed_loads)
         self._jobs = JobTracker(num_ranks, block_pool, clock)
         self._save_policy = SavePolicy(groups, self._jobs, self._max_chunks)
         self._second_saves: SecondSaves | None = None
@@ -87,6 +85,7 @@ class OffloadScheduler:
         self._finished: set[RequestState] = set()
         """Requests that the engine is done with, but that still have jobs."""
         self._epoch = ""
+        self._last_step_tokens = 0
 
     @property
     def has_jobs(self) -> bool:
@@ -97,10 +96,14 @@ class OffloadScheduler:
     def has_waiting_requests(self) -> bool:
         return any(request.phase is RequestPhase.WAITING for request in self._requests.values())
 
+    @property
+    def held_blocks(self) -> list[int]:
+        """Each as often as it is held."""
+        return self._jobs.held_blocks
+
     def add_request(
         self, request_id: str, engine_request: EngineRequest, max_hit_tokens: int, hints: RequestHints | None = None
     ) -> None:
-        """Its lookup goes out at once, so that the answer is there when the engine asks."""
         request = self._requests[request_id] = RequestState(request_id, engine_request, self._shards, self._epoch)
         if hints and hints.outcomes:
             request.hints = hints
@@ -108,7 +111,7 @@ class OffloadScheduler:
             send_hints_on_arrival(self._client, hints, request.context)
         max_chunks = self._max_hit_chunks(max_hit_tokens)
         if engine_request.may_load and max_chunks > 0:
-            self._lookups.start(request, max_chunks)
+            self._lookups.enqueue(request, max_chunks)
 
     def lookup(self, request_id: str, num_local_tokens: int, max_hit_tokens: int) -> int | None:
         """How many tokens can be loaded beyond those in the engine's own cache. None means ask again later."""
@@ -141,6 +144,7 @@ class OffloadScheduler:
         start_token = request.num_local_tokens
         end_token = start_token + num_tokens
         request.phase = RequestPhase.LOADING
+        self._lookups.dequeue(request)
         if request.match:
             request.loaded_by_tier = request.match.tokens_by_tier(start_token, end_token)
         else:
@@ -166,7 +170,11 @@ class OffloadScheduler:
         """The jobs that run beside a step of so many tokens. Take them before that step's calls of `on_step`."""
         if self._second_saves:
             self._second_saves.on_step()
-        return self._jobs.take_jobs(step_tokens)
+        # With async scheduling, the GPU is still busy with that step.
+        if self._last_step_tokens >= LONG_STEP_TOKENS:
+            self._lookups.look_ahead()
+        self._last_step_tokens = step_tokens
+        return self._jobs.take_jobs(step_tokens, expects_prefill=self._lookups.has_queue)
 
     def on_step(
         self,
@@ -183,6 +191,7 @@ class OffloadScheduler:
         request = self._requests[request_id]
         is_first_step = request.phase is not RequestPhase.RUNNING
         if is_first_step:
+            self._lookups.dequeue(request)
             self._lookups.poll(request)
             self._count_hit(request, start_token)
             request.phase = RequestPhase.RUNNING
@@ -209,6 +218,7 @@ class OffloadScheduler:
     ) -> None:
         """The engine is done with the request, and may free its blocks as soon as this returns."""
         request = self._requests.pop(request_id)
+        self._lookups.dequeue(request)
         hit_lengths: Sequence[int] = ()
         if request.phase is RequestPhase.RUNNING:
             self._lookups.poll(request)
@@ -278,6 +288,7 @@ class OffloadScheduler:
         self.metrics.record("held_blocks", self._jobs.num_held_blocks)
 
     def _find_hit(self, request: RequestState, max_hit_tokens: int) -> int | None:
+        self._lookups.on_turn(request)
         num_local_tokens = request.num_local_tokens
         start_chunk = num_local_tokens // self._chunk_tokens
         max_chunks = self._max_hit_chunks(max_hit_tokens)

@@ -32,6 +32,9 @@ MAX_CHUNK = GIB
 
 FRONT = struct.Struct(f"<4sHHII16x{KEY_BYTES}s")
 """The start of a header: magic, version, codec id, layers, size, a lower tier's checksum, key."""
+_FORMAT_ID = struct.Struct("<4sHHI")
+"""The fields of `FRONT` before the size. A group's chunks have one value of them for each codec id."""
+_FRONT_TO_CHECK = struct.Struct(f"<{_FORMAT_ID.size}sI16x{KEY_BYTES}s")
 ENTRY = struct.Struct("<IIIIHH20s")
 """The rest of a header, once for each layer: offset, heads, rows, width, item size, tile rows, dtype."""
 
@@ -163,6 +166,10 @@ class ChunkFormat:
         """Those that the group's chunks can have, indexed by the codec id in their headers."""
         if any(segment.codec != segment.former_codec for segment in segments):
             self.packings = [Packing.RAW, Packing.FORMER, Packing.PACKED]
+        self._packing_by_format_id = {
+            _FORMAT_ID.pack(MAGIC, VERSION, codec_id, len(segments)): packing
+            for codec_id, packing in enumerate(self.packings)
+        }
         min_lengths = [[segment.min_bytes(segment.codec_in(packing)) for segment in segments] for packing in Packing]
         self.min_size = [self.header_bytes + sum(lengths) for lengths in min_lengths]
         """The least that a chunk takes, indexed by its `Packing`."""
@@ -202,13 +209,14 @@ class ChunkFormat:
 
         Such a chunk is safe to decode, whatever else it holds.
         """
-        magic, version, codec_id, num_layers, size, stored_key = FRONT.unpack_from(arena, PAGE * place[0])
-        if stored_key != key or magic != MAGIC or version != VERSION:
+        format_id, size, stored_key = _FRONT_TO_CHECK.unpack_from(arena, PAGE * place[0])
+        packing = self._packing_by_format_id.get(format_id)
+        if stored_key != key or packing is None:
             return None
-        if num_layers != len(self.segments) or codec_id >= len(self.packings) or size % ALIGN:
+        if size % ALIGN or not self.min_size[packing] <= size <= self.raw_size:
             return None
-        packing = self.packings[codec_id]
-        if not self.min_size[packing] <= size <= self.raw_size or size > capacity(place):
+        # Most places are one run.
+        if size > PAGE * place[1] and size > capacity(place):
             return None
         return StoredChunk(place, size, packing)
 

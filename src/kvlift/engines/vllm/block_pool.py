@@ -1,7 +1,7 @@
 """Holding vLLM's blocks by reference, which is what keeps them from preemption, aborts and sliding windows."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter, is_
 from typing import Any
@@ -15,36 +15,37 @@ MAX_MARGIN_SHARE = 1 / 8
 class HeldBlocks:
     """Implements `BlockPool` on vLLM's own, whose `touch` adds a reference and whose `free_blocks` drops one."""
 
-    def __init__(self, block_pool: Any) -> None:
+    def __init__(self, block_pool: Any, get_held_ids: Callable[[], Sequence[int]]) -> None:
+        """`get_held_ids` names each block as often as it is held."""
         self._pool = block_pool
-        self._num_holds: Counter[int] = Counter()
+        self._get_held_ids = get_held_ids
 
     @property
     def would_free_any(self) -> bool:
         """Whether some block has no references but our holds."""
         blocks = self._pool.blocks
-        return any(blocks[block_id].ref_cnt == num_holds for block_id, num_holds in self._num_holds.items())
+        holds_by_id = Counter(self._get_held_ids())
+        return any(blocks[block_id].ref_cnt == num_holds for block_id, num_holds in holds_by_id.items())
 
     def hold(self, block_ids: Sequence[int]) -> None:
-        self._pool.touch([self._pool.blocks[block_id] for block_id in block_ids])
-        self._num_holds.update(block_ids)
+        self._pool.touch(self._blocks(block_ids))
 
     def release(self, block_ids: Sequence[int]) -> None:
-        self._pool.free_blocks([self._pool.blocks[block_id] for block_id in block_ids])
-        for block_id in block_ids:
-            num_holds = self._num_holds.pop(block_id)
-            if num_holds > 1:
-                self._num_holds[block_id] = num_holds - 1
+        self._pool.free_blocks(self._blocks(block_ids))
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
         """Hide all holds from vLLM for a moment. It must allocate no block meanwhile."""
-        blocks = [self._pool.blocks[block_id] for block_id in self._num_holds.elements()]
+        blocks = self._blocks(self._get_held_ids())
         self._pool.free_blocks(blocks)
         try:
             yield
         finally:
             self._pool.touch(blocks)
+
+    def _blocks(self, block_ids: Sequence[int]) -> list[Any]:
+        blocks = self._pool.blocks
+        return [blocks[block_id] for block_id in block_ids]
 
 
 class FreeBlockQueue:

@@ -22,10 +22,13 @@ class BlockTableReader:
     def convert(self, vllm_block_ids: Sequence[list[int]]) -> list[list[int]]:
         """The block table of each of our groups, with `NO_BLOCK` for vLLM's null block."""
         null_id = self._manager.block_pool.null_block.block_id
-        return [
-            [NO_BLOCK if block_id == null_id else block_id for block_id in vllm_block_ids[group_id]]
-            for group_id in self._vllm_group_ids
-        ]
+        tables = []
+        for group_id in self._vllm_group_ids:
+            table = vllm_block_ids[group_id]
+            if null_id in table:
+                table = [NO_BLOCK if block_id == null_id else block_id for block_id in table]
+            tables.append(table)
+        return tables
 
     def limit_to_other_groups(self, request: Any, max_hit_tokens: int) -> int:
         """A hit claims every group, so it can't be longer than what vLLM has of those that we don't restore."""

@@ -82,7 +82,7 @@ class ConnectorScheduler:
         """The path and the files of each adapter whose KV may be in the next save."""
 
         self._block_tables = BlockTableReader(kv_cache_manager, [*groups])
-        self._held_blocks = HeldBlocks(kv_cache_manager.block_pool)
+        self._held_blocks = HeldBlocks(kv_cache_manager.block_pool, lambda: self.offload.held_blocks)
         patches.wrap_prefix_cache_reset(kv_cache_manager, self._held_blocks, self._note_prefix_cache_reset)
         self._client = self._hosts.connect()
         blocks_per_step = ceil_div(vllm_config.scheduler_config.max_num_batched_tokens, shards[0].spec.block_size)
@@ -90,7 +90,7 @@ class ConnectorScheduler:
         # Groups that kvlift doesn't restore take blocks too, and a hit needs them.
         if has_prefix_cache and len(kv_cache_manager.kv_cache_config.kv_cache_groups) == 1:
             free_blocks = FreeBlockQueue(kv_cache_manager.block_pool, blocks_per_step)
-        self.offload = OffloadScheduler(
+        self.offload: OffloadScheduler = OffloadScheduler(
             [*groups.values()],
             shards,
             len(workers),

@@ -1,7 +1,10 @@
-"""The DMAs of a load by layer: one for each chunk's part of a layer, and so thousands. numpy works them out."""
+"""The DMAs of a load by layer: one for each chunk's part of a layer, and so thousands. numpy works them out.
+
+It does so for all layers at once. Most of its calls let go of the GIL, and each handover costs the engine's thread.
+"""
 
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -31,15 +34,6 @@ class _Extents(NamedTuple):
     """Where the chunk would start in the arena, if it were all in line with this stretch."""
 
 
-class _SlotPlan(NamedTuple):
-    """What all steps of the same chunks have in common. The arrays have an entry for each extent."""
-
-    extents: _Extents
-    part_offsets: Array
-    """Where its chunk's part of the slot begins."""
-    part_lengths: Array
-
-
 class LayerDmas:
     """Where each range of layers is in each chunk. Whatever a header says, no DMA leaves its chunk or its slot."""
 
@@ -49,36 +43,49 @@ class LayerDmas:
         """`headers` are the chunks', end to end. `layer_ranges` follow one another."""
         places, sizes, packings = zip(*chunks, strict=True)
         self._extents = _find_extents(places)
-        self._bounds = _find_layer_bounds(format, np.array(sizes), headers)
-
+        self._layer_ranges = layer_ranges
         edges = [layer_ranges[0].start, *(layers.stop for layers in layer_ranges)]
-        longest_ranges = np.diff(self._bounds[edges], axis=0).max(axis=0)
+        self._bounds = _find_layer_bounds(format, np.array(sizes), headers)[edges]
+        """As `[range, chunk]`: where each range of layers begins in each chunk, and then where the last one ends."""
+
+        longest_ranges = np.diff(self._bounds, axis=0).max(axis=0)
         least = np.take(format.min_room_by_packing, packings)
         most = max(max_range_bytes(format, layers) for layers in layer_ranges)
         self.slot_lengths: Array = (np.clip(longest_ranges, least, most) + ALIGN - 1) & -ALIGN
         """For each chunk, the length of its part of a slot."""
-        self._slot_plans: dict[range, _SlotPlan] = {}
+        self._batches: dict[range, dict[range, DmaBatch]] = {}
+        """By chunks, and then by layers."""
 
     def batch(self, chunks: range, layers: range) -> DmaBatch:
         """Return the DMAs that put these layers of these chunks into a slot, where their parts lie end to end."""
-        if chunks not in self._slot_plans:
-            self._slot_plans[chunks] = self._plan_slot(chunks)
-        extents, part_offsets, part_lengths = self._slot_plans[chunks]
-        layers_begin = self._bounds[layers.start].take(extents.chunk)
-        layers_end = np.minimum(self._bounds[layers.stop].take(extents.chunk), layers_begin + part_lengths)
+        if chunks not in self._batches:
+            self._batches[chunks] = self._plan_batches(chunks)
+        return self._batches[chunks][layers]
+
+    def _plan_batches(self, chunks: range) -> dict[range, DmaBatch]:
+        """Return these chunks' batch for each range of layers."""
+        first, stop = self._extents.chunk.searchsorted([chunks.start, chunks.stop])
+        extents = _Extents(*(field[first:stop] for field in self._extents))
+        slot_lengths = self.slot_lengths[chunks.start : chunks.stop]
+        part_offsets = (slot_lengths.cumsum() - slot_lengths)[extents.chunk - chunks.start]
+        part_lengths = self.slot_lengths[extents.chunk]
+
+        # These arrays are indexed by range of layers and by extent.
+        bounds = self._bounds.take(extents.chunk, axis=1)
+        layers_begin = bounds[:-1]
+        layers_end = np.minimum(bounds[1:], layers_begin + part_lengths)
         begin = np.maximum(extents.begin, layers_begin)
         sizes = np.minimum(extents.end, layers_end) - begin
         arena_offsets = extents.chunk_arena_offset + begin
         slot_offsets = part_offsets + (begin - layers_begin)
         has_bytes = sizes > 0
-        return DmaBatch(arena_offsets[has_bytes], slot_offsets[has_bytes], sizes[has_bytes])
 
-    def _plan_slot(self, chunks: range) -> _SlotPlan:
-        first, stop = self._extents.chunk.searchsorted([chunks.start, chunks.stop])
-        extents = _Extents(*(field[first:stop] for field in self._extents))
-        slot_lengths = self.slot_lengths[chunks.start : chunks.stop]
-        part_offsets = slot_lengths.cumsum() - slot_lengths
-        return _SlotPlan(extents, part_offsets[extents.chunk - chunks.start], self.slot_lengths[extents.chunk])
+        all_dmas = DmaBatch(arena_offsets[has_bytes], slot_offsets[has_bytes], sizes[has_bytes])
+        batch_bounds = pairwise([0, *has_bytes.sum(axis=1).cumsum().tolist()])
+        return {
+            layers: DmaBatch(*(field[start:end] for field in all_dmas))
+            for layers, (start, end) in zip(self._layer_ranges, batch_bounds, strict=True)
+        }
 
 
 def max_range_bytes(format: ChunkFormat, layers: range) -> int:

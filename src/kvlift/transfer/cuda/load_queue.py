@@ -39,6 +39,8 @@ class CudaLoad:
         self._driver = driver
         self._changed = threading.Condition()
         self._outcome: TransferEnd | DeviceError | None = None
+        self._has_outcome = threading.Event()
+        """Whoever waits for the end sleeps on this. Woken for each layer, they would take the GIL from the engine."""
         self._unseen_progress: deque[tuple[CudaEvent, float]] = deque()
         self._fraction_done = 0.0
 
@@ -71,6 +73,7 @@ class CudaLoad:
         with self._changed:
             self._outcome = outcome
             self._changed.notify_all()
+        self._has_outcome.set()
 
     def _await_enqueuing(self, layer_id: int) -> CudaEvent:
         with self._changed:
@@ -79,9 +82,8 @@ class CudaLoad:
         return self.arrivals.get(layer_id) or self._end().spinning
 
     def _end(self) -> TransferEnd:
-        with self._changed:
-            while self._outcome is None:
-                self._changed.wait()
+        self._has_outcome.wait()
+        assert self._outcome
         if isinstance(self._outcome, DeviceError):
             raise self._outcome
         return self._outcome
