@@ -18,11 +18,12 @@ from kvlift.client import BlockingClient, StoreDown
 from kvlift.config import Settings
 from kvlift.engines.vllm.job_runner import JobRunner
 from kvlift.tiers.disk.files import DATA_FILE
+from kvlift.units import MIB
 from kvlift.worker import OffloadWorker
 from kvlift.worker.shards import engine_shard
 from tests.support.commands import report
 from tests.support.engines import free_port
-from tests.support.kv import Pool
+from tests.support.kv import Pool, store_process
 from tests.support.simulated_engine import group_spec
 from tests.support.waiting import eventually
 
@@ -54,6 +55,28 @@ def serving(*arguments):
 
 def kvlift(*arguments):
     return subprocess.run([*KVLIFT, *map(str, arguments)], capture_output=True, text=True, timeout=60)
+
+
+def count_extra_heaps(pid):
+    """glibc reserves 64 MiB at a multiple of that for each heap but the first, and uses only its start."""
+    regions = re.findall(r"^(\w+)-(\w+) rw-p .*\n\2-(\w+) ---p ", Path(f"/proc/{pid}/maps").read_text(), re.MULTILINE)
+    bounds = [(int(start, 16), int(end, 16)) for start, _, end in regions]
+    return sum(start % (64 * MIB) == 0 and end - start == 64 * MIB for start, end in bounds)
+
+
+@pytest.mark.parametrize("is_served", [True, False], ids=["served", "private"])
+def test_the_threads_of_a_store_share_one_heap(folder, is_served):
+    with ExitStack() as stack:
+        if is_served:
+            process = stack.enter_context(serving("--disk-path", folder / "disk", "--http", free_port()))
+            cache = stack.enter_context(Pool().cache(store=process.path))
+        else:
+            cache = stack.enter_context(Pool().cache(disk_path=folder / "disk"))
+            process = store_process(cache)
+        cache.save(TOKENS, BLOCKS)
+        cache.flush()
+        assert len(os.listdir(f"/proc/{process.pid}/task")) > 1
+        assert count_extra_heaps(process.pid) == 0
 
 
 def test_it_outlives_its_clients_flushes_on_sigterm_and_is_found_again(folder):

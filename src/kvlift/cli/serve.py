@@ -14,6 +14,7 @@ from kvlift.cli.monitor import monitor
 from kvlift.client.launch import arena_size
 from kvlift.config import SETTINGS, load_settings
 from kvlift.errors import ConfigError, KVLiftError
+from kvlift.host.heap import use_one_heap
 from kvlift.store.config import StoreConfig
 from kvlift.store.listener import StoreListener, listen
 from kvlift.store.runtime import runtime_folder
@@ -50,6 +51,7 @@ def serve(
     **flags: object,
 ) -> None:
     """Run a store that several engines share, and that outlives them."""
+    use_one_heap()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     settings = load_settings(flags, source="a flag")
     if group and not settings.store:

@@ -10,6 +10,7 @@ import msgspec
 
 from kvlift import protocol
 from kvlift.errors import ConfigError
+from kvlift.host.heap import use_one_heap
 from kvlift.store.config import CONFIG_VARIABLE, StoreConfig
 from kvlift.store.listener import StoreListener
 from kvlift.store.server import StoreServer
@@ -19,6 +20,7 @@ def main(config: StoreConfig, detached: bool, listener_fd: int, owner_fd: int) -
     """The owner is the client that has started the store. A `detached` store leaves its process tree."""
     if detached and os.fork():
         return
+    use_one_heap()
     # Ctrl-C reaches the whole process group, and the owner may well survive it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     logging.basicConfig(level=logging.INFO, format="%(message)s")
