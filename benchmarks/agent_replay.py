@@ -14,7 +14,7 @@ from vllm.v1.metrics.reader import Gauge, get_metrics_snapshot
 from benchmarks.agent_plan import SentRequest
 from benchmarks.agent_workload import FIRST_TOKEN, conversations
 
-HIT_METRIC = "prompt_tokens_cached_by_source "
+LOADED_METRIC = "kvlift_loaded_tokens "
 
 
 @dataclass(frozen=True)
@@ -171,14 +171,24 @@ def _read_counters():
     return counters
 
 
+def _hit_tokens_by_tier(counters):
+    """Not from `prompt_tokens_cached_by_source`, which counts a hit at each admission, even if its load then fails."""
+    external_tokens = counters["prompt_tokens_by_source external_kv_transfer"]
+    loaded_by_tier = {
+        name.removeprefix(LOADED_METRIC): tokens for name, tokens in counters.items() if name.startswith(LOADED_METRIC)
+    }
+    # vLLM's offloaders have only RAM.
+    weights = loaded_by_tier or {"host": 1}
+    tokens_by_tier = {"device": counters["prompt_tokens_by_source local_cache_hit"]}
+    for tier, weight in weights.items():
+        tokens_by_tier[tier] = external_tokens * weight / sum(weights.values())
+    return tokens_by_tier
+
+
 def _summarise(samples, counters, seconds):
     if not samples.between_tokens_seconds or not samples.first_token_seconds:
         raise RuntimeError("too few answers came to measure anything: raise --seconds")
-    hit_ratios = {
-        name.removeprefix(HIT_METRIC): tokens / samples.prompt_tokens
-        for name, tokens in counters.items()
-        if name.startswith(HIT_METRIC)
-    }
+    hit_ratios = {tier: tokens / samples.prompt_tokens for tier, tokens in _hit_tokens_by_tier(counters).items()}
     return {
         "requests": len(samples.first_token_seconds),
         "live_tokens": np.mean(samples.live_tokens),
