@@ -17,7 +17,7 @@ from kvlift.core.residency import MAX_REPORTED
 from kvlift.core.tenants import SESSION_BYTES
 from kvlift.core.tiers import DeviceState
 
-VERSION = 6
+VERSION = 7
 """Raise it with any change to a message. A client works only with a store of its own version."""
 MAX_FRAME = 32 << 20
 MAX_CLIENTS = 256
@@ -86,6 +86,8 @@ class PromiseRequest(_Message):
 
     keys: Keys
     context: RequestContext = NO_REQUEST
+    is_renewal: bool = False
+    """The request has been made a promise before. Its load will use up only one, so this one just extends that."""
 
 
 class TouchRequest(_Message):

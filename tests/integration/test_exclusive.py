@@ -10,7 +10,7 @@ from kvlift.core.hints import RequestHints, retention_name
 from kvlift.core.places import PAGE
 from kvlift.core.residency import IN_RAM, RESTORABLE
 from kvlift.core.tenants import tenant_of
-from kvlift.scheduler import job_tracker, second_saves
+from kvlift.scheduler import job_tracker, lookups, second_saves
 from kvlift.store import device_chunks, evictor, exclusive
 from kvlift.tiers.clock import clock
 from kvlift.tiers.disk import DiskTier
@@ -96,7 +96,7 @@ def test_a_burst_that_empties_the_arena_costs_no_dropped_chunk_up_to_a_limit(sta
     engine.store.send(protocol.PrepareRequest(PAGE * CHUNKS))
     assert not engine.store.index.keys
     push_out_of_pool(engine)
-    assert engine.store.tiers(keys) == [max_passed > 1] * 4
+    assert engine.store.tiers(keys) == [chunk < max_passed for chunk in range(4)]
 
 
 def test_eviction_passes_dropped_chunks_seldom_and_forgets_none_in_vain(monkeypatch):
@@ -350,6 +350,42 @@ def test_a_long_prompt_waits_in_turn_for_second_saves_but_not_for_ever(start, mo
         scheduler.take_jobs(step_tokens=0)
     monkeypatch.setattr(second_saves, "MAX_WAIT_SECONDS", 0)
     assert scheduler.lookup("long", 0, 29) == 0
+
+
+def test_a_hit_that_second_saves_have_evicted_is_not_offered(start):
+    engine = start(eviction="lru")
+    take_turns(engine, 3)
+    keys = engine.keys_of(prompt(0))
+    assert all(engine.store.tiers(keys))
+    engine.scheduler.add_request("queued", Request(prompt(0), context_of(None)), HIT)
+    for number in range(20, 28):
+        engine.serve(prompt(number))
+    assert not any(engine.store.tiers(keys))
+    while (num_tokens := engine.scheduler.lookup("queued", 0, HIT)) is None:
+        engine.step()
+    assert num_tokens == 0
+
+
+def test_a_hit_that_was_promised_again_and_again_is_free_after_its_load(start, monkeypatch):
+    engine = start()
+    engine.serve(prompt(0))
+    engine.reset_prefix_cache()
+    monkeypatch.setattr(lookups, "FRESH_SECONDS", 0)
+    for name in ("first", "second"):
+        engine.scheduler.add_request(name, Request(prompt(0), context_of(None)), HIT)
+        assert [engine.scheduler.lookup(name, 0, HIT) for _ in range(3)] == 3 * [HIT]
+    for name, promised_chunks in (("first", 4), ("second", 0)):
+        engine.scheduler.schedule_load(name, HIT, [engine.allocate(HIT)])
+        engine.step()
+        assert engine.store.index.promises.num_pages == promised_chunks
+
+
+def test_making_room_for_a_large_save_does_not_turn_it_off(start):
+    engine = start()
+    with_dropped_prompt(engine)
+    engine.store.send(protocol.PrepareRequest(PAGE * CHUNKS // 2))
+    assert engine.store.index.free_pages >= CHUNKS // 2
+    assert engine.client.gauges()["wants_device_chunks"]
 
 
 def test_a_client_cannot_fill_the_stores_tables(start):

@@ -58,4 +58,4 @@ def test_a_released_client_refuses_todays_store(released_environment):
         command = [*KVLIFT, "stats", f"--store={path}"]
         done = subprocess.run(command, env=released_environment, capture_output=True, text=True)
     (line,) = done.stderr.splitlines()
-    assert "it speaks protocol 6, and this kvlift 2" in line
+    assert "it speaks protocol 7, and this kvlift 2" in line

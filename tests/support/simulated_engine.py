@@ -32,7 +32,7 @@ class Store:
     def poll_lookup(self, question):
         return None if self.slow and question else question
 
-    def promise(self, keys, context):
+    def promise(self, keys, context, is_renewal):
         pass
 
     def poll(self):

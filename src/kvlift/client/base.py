@@ -43,9 +43,9 @@ class StoreClient(ABC):
     def send(self, request: protocol.AnyRequest) -> None:
         """Send a request that has no reply."""
 
-    def promise(self, keys: list[bytes], context: RequestContext) -> None:
+    def promise(self, keys: list[bytes], context: RequestContext, is_renewal: bool = False) -> None:
         """Keep these chunks from eviction for a load that is about to start, and prefetch those in lower tiers."""
-        self.send(protocol.PromiseRequest(keys, context))
+        self.send(protocol.PromiseRequest(keys, context, is_renewal))
 
     def touch(self, keys: list[bytes], context: RequestContext, finished: bool | None = None) -> None:
         """Tell eviction that a request has used this prefix, and whether it has `finished`, if that is known."""

@@ -54,6 +54,7 @@ class LookupManager:
         # The chunks of a prefill elsewhere reach each host at another time.
         self._is_optimistic = recomputes_failed_loads and not awaits_prefill
         self._other_sizes = OtherSizes(other_sizes or {}, client)
+        self._hits_expired_at = -inf
 
     @property
     def has_queue(self) -> bool:
@@ -93,6 +94,10 @@ class LookupManager:
                 break
             self._start(request, self._queue[request])
 
+    def expire_hits(self) -> None:
+        """The store may have evicted much at once, so no earlier answer's hit is offered without asking again."""
+        self._hits_expired_at = self._clock()
+
     def match(self, request: RequestState, start_chunk: int, max_chunks: int) -> MatchResult | None:
         """The longest hit, if the engine has all before `start_chunk`. None means ask again later.
 
@@ -100,7 +105,7 @@ class LookupManager:
         """
         self.poll(request)
         lookup = request.lookup
-        is_stale = lookup is not None and self._is_older(lookup, FRESH_SECONDS)
+        is_stale = lookup is not None and self._is_stale(lookup)
         if lookup is None or lookup.num_chunks < max_chunks or is_stale:
             lookup = self._start(request, max_chunks)
             if is_stale:
@@ -136,7 +141,8 @@ class LookupManager:
             keys = request.prefix.needed_keys(own_chunks, start_chunk)
             if request.other_size_hit:
                 keys = keys + request.other_size_hit.prefix.needed_keys(match.num_chunks, own_chunks)
-            self._client.promise(keys[:MAX_KEYS], request.context)
+            self._client.promise(keys[:MAX_KEYS], request.context, is_renewal=request.has_promise)
+            request.has_promise = True
             lookup.is_promised = True
             # The store can then make the promise while the engine finds blocks, and is free for the load's lease.
             self._client.poll()
@@ -167,6 +173,7 @@ class LookupManager:
         """The request has lost its KV: its load has failed, or it was preempted."""
         lookup = request.lookup
         request.lookup = None
+        request.has_promise = False
         if request.phase is not RequestPhase.LOADING:
             return
         request.awaits_all_hosts = True
@@ -206,6 +213,10 @@ class LookupManager:
         lookup.time = min(lookup.time, self._clock())
         lookup.probe_flags = answer[num_keys:]
         lookup.tier_flags = tier_flags.translate(_TIER_TO_LOAD_FROM)
+
+    def _is_stale(self, lookup: RequestLookup) -> bool:
+        has_expired_hit = lookup.time < self._hits_expired_at and any(lookup.tier_flags or b"")
+        return has_expired_hit or self._is_older(lookup, FRESH_SECONDS)
 
     def _is_older(self, lookup: RequestLookup, seconds: float) -> bool:
         """False for as long as it has no answer."""

@@ -101,6 +101,8 @@ class RequestState:
         self.lookup: RequestLookup | None = None
         self.match: MatchResult | None = None
         """The hit that the engine was last offered."""
+        self.has_promise = False
+        """Whether the store has been asked to keep a hit that no load of this request has taken yet."""
         self.other_size_hit: OtherSizeHit | None = None
         """The part of `match` that this engine's size lacks, if there is one."""
         self.other_size_keys: list[bytes] = []

@@ -252,6 +252,8 @@ class OffloadScheduler:
                 is_saved = request.is_saved(group.group_id)
                 for chunk in chunks:
                     is_saved[chunk] = False
+        if job.second_saves:
+            self._lookups.expire_hits()
         if self._second_saves:
             self._second_saves.on_job_end(job)
         for request in job.requests:

@@ -74,7 +74,8 @@ class ExclusiveCaching:
         self._has_several_lower_tiers = len(tiering.writers) > 1
 
     def is_on_for(self, engine: ClientConnection) -> bool:
-        is_full = self._index.free_pages < self._index.capacity_pages // 4
+        # Making room for a large save empties much of the arena for a moment.
+        is_full = self._index.free_pages < self._index.capacity_pages // 4 or bool(self._table.dropped)
         return self._is_possible and is_full and self._returns.credit > 0 and not self._shares_keys(engine)
 
     def apply(self, engine: ClientConnection, request: protocol.DeviceChunksRequest) -> None:

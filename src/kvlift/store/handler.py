@@ -87,8 +87,8 @@ class RequestHandler:
             case protocol.HintRequest():
                 num_retained = self.hints.apply(request)
                 return num_retained if request.wants_reply else None
-            case protocol.PromiseRequest(keys, context):
-                tiering.promise(keys, context)
+            case protocol.PromiseRequest(keys, context, is_renewal):
+                tiering.promise(keys, context, is_renewal)
                 self.spin_until = time.monotonic() + SPIN_SECONDS
             case protocol.DiscardRequest(key):
                 tiering.eraser.discard(key)

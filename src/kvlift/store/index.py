@@ -111,11 +111,11 @@ class HostIndex:
         dropped = self.on_device.dropped
         self.order.touch([key for key in keys if key in self._entries or key in dropped])
 
-    def promise(self, keys: Sequence[bytes]) -> None:
+    def promise(self, keys: Sequence[bytes], is_renewal: bool = False) -> None:
         """Keep these chunks from eviction for a while, as far as half of the arena holds all promised ones."""
         stored_keys = [key for key in keys if key in self._entries]
         self.order.touch(stored_keys)
-        self.promises.add(filterfalse(self.order.retained_keys.__contains__, stored_keys))
+        self.promises.add(filterfalse(self.order.retained_keys.__contains__, stored_keys), is_renewal)
 
     def lease(self, lease: StoreLease, keys: Sequence[bytes]) -> bytes:
         """Add those of `keys` that are stored to `lease`, and return the place of each key."""

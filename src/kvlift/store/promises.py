@@ -32,8 +32,8 @@ class PromiseTable:
         """Call it before any promise. A tenant at its share must be able to evict some of its own chunks."""
         self._max_tenant_pages = MAX_PART_OF_SHARE * share_pages
 
-    def add(self, stored_keys: Iterable[bytes]) -> None:
-        """Promise as many of the leading chunks as fit."""
+    def add(self, stored_keys: Iterable[bytes], is_renewal: bool) -> None:
+        """Promise as many of the leading chunks as fit. A renewal only extends the promises that they have."""
         self.expire()
         deadline = self._clock() + PROMISE_SECONDS
         for key in stored_keys:
@@ -47,7 +47,8 @@ class PromiseTable:
                     break
                 self.num_pages += num_pages
             self.deadlines[key] = deadline
-            self._counts[key] += 1
+            if not is_renewal or key not in self._counts:
+                self._counts[key] += 1
 
     def use(self, keys: Iterable[bytes]) -> None:
         """A load uses up one promise of each chunk. Others may have been made the same."""

@@ -119,8 +119,8 @@ class TieringManager:
             tallies.append((tier.name, tier.tally))
         return tallies
 
-    def promise(self, keys: Sequence[bytes], context: RequestContext) -> None:
-        self.index.promise(keys)
+    def promise(self, keys: Sequence[bytes], context: RequestContext, is_renewal: bool) -> None:
+        self.index.promise(keys, is_renewal)
         if self.executors:
             self._touch_lower_tiers(keys)
             self._prefetch(keys, context, for_load=False)
