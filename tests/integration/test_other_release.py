@@ -15,7 +15,7 @@ from tests.support.kv import Pool
 from tests.support.released import unpack_release
 
 KVLIFT = [sys.executable, "-m", "kvlift.cli"]
-ADVICE = "it speaks protocol 2, and this kvlift 6: install one release of kvlift for the store and its clients"
+ADVICE = "it speaks protocol 2, and this kvlift 7: install one release of kvlift for the store and its clients"
 
 
 @pytest.fixture(scope="module")

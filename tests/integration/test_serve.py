@@ -98,7 +98,7 @@ def test_it_outlives_its_clients_flushes_on_sigterm_and_is_found_again(folder):
                 pool.assert_restores(second, TOKENS, pool[BLOCKS], tier="disk")
 
 
-@pytest.mark.parametrize("why", ["No such file", "speaks protocol 6, and this kvlift 99"])
+@pytest.mark.parametrize("why", ["No such file", "speaks protocol 7, and this kvlift 99"])
 def test_an_engine_starts_without_it_and_keeps_trying(folder, caplog, monkeypatch, why):
     shard = engine_shard(0, group_spec(64, 16), Pool().kv.groups["kv"], "model", "", True)
     with ExitStack() as stack:

@@ -144,7 +144,7 @@ def test_a_client_that_stops_reading_holds_up_nobody(served):
 
 def test_another_protocol_version_is_refused_by_name(served, monkeypatch):
     monkeypatch.setattr(protocol, "VERSION", 99)
-    with pytest.raises(kvlift.ConfigError, match="speaks protocol 6, and this kvlift 99"):
+    with pytest.raises(kvlift.ConfigError, match="speaks protocol 7, and this kvlift 99"):
         served[0].cache(store=served[1].store)
 
 
