@@ -15,11 +15,11 @@ def time_fetch(store, keys, tier):
     assert all(store.lookup(keys, context))
     while keys:
         lease = store.lease(context, spin=False)
-        places, prefetched, gone = lease.fetch(keys)
+        leased = lease.fetch(keys)
         lease.release(loaded=True)
-        assert not gone
-        assert [*prefetched.values()] == [TIER_FLAGS[tier]] * len(places)
-        keys = keys[len(places) :]
-        if not places:
+        assert not leased.gone
+        assert [*leased.prefetched.values()] == [TIER_FLAGS[tier]] * len(leased.places)
+        keys = keys[len(leased.places) :]
+        if not leased.places:
             time.sleep(poll_seconds(start))
     return time.monotonic() - start
