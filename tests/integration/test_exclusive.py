@@ -366,6 +366,19 @@ def test_a_hit_that_second_saves_have_evicted_is_not_offered(start):
     assert num_tokens == 0
 
 
+def test_a_hit_that_waits_for_its_own_second_saves_is_not_asked_about_again(start):
+    engine = start(eviction="lru")
+    take_turns(engine, 3)
+    engine.margin_blocks = 0
+    engine.serve(prompt(20))
+    engine.scheduler.metrics.take()
+    engine.scheduler.add_request("swapping", Request(prompt(2), context_of(None)), HIT)
+    assert engine.scheduler.lookup("swapping", 0, HIT) is None
+    engine.drain()
+    assert engine.scheduler.lookup("swapping", 0, HIT) == HIT
+    assert engine.scheduler.metrics.total("lookups") == 1
+
+
 def test_a_hit_that_was_promised_again_and_again_is_free_after_its_load(start, monkeypatch):
     engine = start()
     engine.serve(prompt(0))

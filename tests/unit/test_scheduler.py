@@ -330,6 +330,21 @@ def test_an_answer_that_would_go_stale_in_the_queue_is_renewed_during_a_long_ste
     assert engine.scheduler.metrics.total("lookups") == 0
 
 
+def test_a_late_answer_is_kept_for_the_engine_however_long_its_steps_take():
+    engine = Engine(MODELS["full"])
+    engine.serve(PROMPT)
+    engine.store.slow = True
+    request = engine.arrive(PROMPT)
+    assert engine.schedule(request) is None
+    engine.store.slow = False
+    engine.scheduler.metrics.take()
+    for _ in range(4):
+        engine.step(idle=False, tokens=job_tracker.LONG_STEP_TOKENS)
+        engine.now += 2 * lookups.FRESH_SECONDS
+    assert engine.schedule(request) == 16
+    assert engine.scheduler.metrics.total("lookups") == 0
+
+
 @pytest.mark.parametrize("cause", ["age", "an empty queue"])
 def test_a_save_waits_longer_for_the_prefill_of_a_queued_request_until(cause):
     engine = Engine(MODELS["full"])

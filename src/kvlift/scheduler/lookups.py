@@ -81,21 +81,15 @@ class LookupManager:
         requests = iter(self._queue)
         if behind:
             requests = dropwhile(lambda request: request is not behind, requests)
-        num_chunks = 0
+        chunks_left = AHEAD_CHUNKS
         for request in islice(requests, AHEAD_REQUESTS):
-            if request is behind:
-                continue
-            self.poll(request)
-            is_fresh = request.lookup and not self._is_older(request.lookup, FRESH_SECONDS / 2)
-            if is_fresh or not request.engine_request.may_load:
-                continue
-            num_chunks += self._queue[request]
-            if num_chunks > AHEAD_CHUNKS:
-                break
-            self._start(request, self._queue[request])
+            max_chunks = self._queue[request]
+            if request is not behind and max_chunks <= chunks_left and self._needs_new_answer(request):
+                self._start(request, max_chunks)
+                chunks_left -= max_chunks
 
     def expire_hits(self) -> None:
-        """The store may have evicted much at once, so no earlier answer's hit is offered without asking again."""
+        """The store may have evicted much at once. So a hit that was found before, but not promised, is stale."""
         self._hits_expired_at = self._clock()
 
     def match(self, request: RequestState, start_chunk: int, max_chunks: int) -> MatchResult | None:
@@ -141,8 +135,9 @@ class LookupManager:
             keys = request.prefix.needed_keys(own_chunks, start_chunk)
             if request.other_size_hit:
                 keys = keys + request.other_size_hit.prefix.needed_keys(match.num_chunks, own_chunks)
-            self._client.promise(keys[:MAX_KEYS], request.context, is_renewal=request.has_promise)
-            request.has_promise = True
+            is_renewal = match.num_chunks <= request.promised_chunks
+            self._client.promise(keys[:MAX_KEYS], request.context, is_renewal)
+            request.promised_chunks = max(request.promised_chunks, match.num_chunks)
             lookup.is_promised = True
             # The store can then make the promise while the engine finds blocks, and is free for the load's lease.
             self._client.poll()
@@ -173,7 +168,7 @@ class LookupManager:
         """The request has lost its KV: its load has failed, or it was preempted."""
         lookup = request.lookup
         request.lookup = None
-        request.has_promise = False
+        request.promised_chunks = 0
         if request.phase is not RequestPhase.LOADING:
             return
         request.awaits_all_hosts = True
@@ -214,9 +209,18 @@ class LookupManager:
         lookup.probe_flags = answer[num_keys:]
         lookup.tier_flags = tier_flags.translate(_TIER_TO_LOAD_FROM)
 
+    def _needs_new_answer(self, request: RequestState) -> bool:
+        # With a slow store, an engine that is to come back for an answer might otherwise never find one.
+        if request.lookup and request.lookup.time == inf:
+            return False
+        self.poll(request)
+        is_fresh = request.lookup and not self._is_older(request.lookup, FRESH_SECONDS / 2)
+        return request.engine_request.may_load and not is_fresh
+
     def _is_stale(self, lookup: RequestLookup) -> bool:
-        has_expired_hit = lookup.time < self._hits_expired_at and any(lookup.tier_flags or b"")
-        return has_expired_hit or self._is_older(lookup, FRESH_SECONDS)
+        if lookup.time < self._hits_expired_at and not lookup.is_promised and any(lookup.tier_flags or b""):
+            return True
+        return self._is_older(lookup, FRESH_SECONDS)
 
     def _is_older(self, lookup: RequestLookup, seconds: float) -> bool:
         """False for as long as it has no answer."""

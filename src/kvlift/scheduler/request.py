@@ -53,7 +53,7 @@ class RequestLookup:
     pending: PendingLookup
     num_chunks: int
     time: float
-    """From when its answer ages."""
+    """From when its answer ages. Infinite while the engine, told to ask again, has yet to come back for the answer."""
     tier_flags: bytes | None = None
     """The answer. None until it has come, and empty if the store is down."""
     optimistic_answer: bytes | None = None
@@ -101,8 +101,8 @@ class RequestState:
         self.lookup: RequestLookup | None = None
         self.match: MatchResult | None = None
         """The hit that the engine was last offered."""
-        self.has_promise = False
-        """Whether the store has been asked to keep a hit that no load of this request has taken yet."""
+        self.promised_chunks = 0
+        """The longest hit that the store has been asked to keep, and that no load of this request has taken yet."""
         self.other_size_hit: OtherSizeHit | None = None
         """The part of `match` that this engine's size lacks, if there is one."""
         self.other_size_keys: list[bytes] = []
