@@ -14,7 +14,7 @@ from kvlift.scheduler.request import RequestState
 GATHER_CHUNKS = 16
 GATHER_SECONDS = 0.5
 GATHER_SECONDS_BEFORE_PREFILL = 2.0
-"""In place of that while requests are queued, since a long step is then likely to come."""
+"""How long saves are gathered while requests are queued, since a long step is then likely to come."""
 LONG_STEP_TOKENS = 1024
 """Saves wait for a step of this many tokens: the engine then mostly waits for the GPU, so the GIL is free."""
 # A save is late once it is older than both, since an idle engine's steps take a millisecond and a busy one's seconds.
@@ -145,12 +145,10 @@ class JobTracker:
             self._unsent_save.has_finished_request = True
 
     def take_jobs(self, step_tokens: int, expects_prefill: bool) -> StepJobs:
-        """Call it once for each step of the engine."""
+        """Call it once for each step of the engine. An engine with queued requests `expects_prefill`."""
         self._step += 1
         save = None
-        if self._unsent_save and (
-            self._must_send_save or self._is_due(self._unsent_save, step_tokens, expects_prefill)
-        ):
+        if self._unsent_save and self._is_due(self._unsent_save, step_tokens, expects_prefill):
             save = self._send_save(self._unsent_save)
         jobs = StepJobs(self._unsent_loads, save)
         self._unsent_loads = []
@@ -191,7 +189,7 @@ class JobTracker:
 
     def _is_due(self, job: TrackedJob, step_tokens: int, expects_prefill: bool) -> bool:
         max_seconds = GATHER_SECONDS_BEFORE_PREFILL if expects_prefill else GATHER_SECONDS
-        if not step_tokens or self._clock() > job.start_time + max_seconds:
+        if self._must_send_save or not step_tokens or self._clock() > job.start_time + max_seconds:
             return True
         if step_tokens < LONG_STEP_TOKENS and not job.has_finished_request:
             return False

@@ -77,7 +77,10 @@ class LookupManager:
             self.look_ahead(behind=request)
 
     def look_ahead(self, behind: RequestState | None = None) -> None:
-        """Ask about the next requests of the queue, unless their answers will stay fresh for a while."""
+        """Look up the requests at the front of the queue, or else those `behind` a given one.
+
+        A request is left out if its answer will stay fresh for a while.
+        """
         requests = iter(self._queue)
         if behind:
             requests = dropwhile(lambda request: request is not behind, requests)
@@ -218,7 +221,8 @@ class LookupManager:
         return request.engine_request.may_load and not is_fresh
 
     def _is_stale(self, lookup: RequestLookup) -> bool:
-        if lookup.time < self._hits_expired_at and not lookup.is_promised and any(lookup.tier_flags or b""):
+        may_be_evicted = lookup.time < self._hits_expired_at and not lookup.is_promised
+        if may_be_evicted and any(lookup.tier_flags or b""):
             return True
         return self._is_older(lookup, FRESH_SECONDS)
 

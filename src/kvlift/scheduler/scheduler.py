@@ -98,7 +98,7 @@ class OffloadScheduler:
 
     @property
     def held_blocks(self) -> list[int]:
-        """Each as often as it is held."""
+        """The ids of the blocks that loads and saves hold, each as often as it is held."""
         return self._jobs.held_blocks
 
     def add_request(
@@ -170,7 +170,7 @@ class OffloadScheduler:
         """The jobs that run beside a step of so many tokens. Take them before that step's calls of `on_step`."""
         if self._second_saves:
             self._second_saves.on_step()
-        # With async scheduling, the GPU is still busy with that step.
+        # With async scheduling the GPU is still computing the previous step, so a long one hides these lookups.
         if self._last_step_tokens >= LONG_STEP_TOKENS:
             self._lookups.look_ahead()
         self._last_step_tokens = step_tokens
