@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import socket
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from kvlift.errors import ConfigError
 from kvlift.store.runtime import claim_if_runtime_folder, runtime_folder, socket_name
 
 BACKLOG = 256
+BIND_SECONDS = 0.1
+"""A store that is starting is given so long between its `bind` and its `listen`."""
 
 log = logging.getLogger("kvlift")
 
@@ -123,11 +126,18 @@ def _file_id(path: Path) -> tuple[int, int] | None:
 
 
 def _remove_stale_socket(path: Path) -> None:
-    if not path.is_socket():
-        if path.exists():
-            raise OSError(errno.EEXIST, "it is not a socket")
+    if not path.exists():
         return
-    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
-        if probe.connect_ex(os.fspath(path)) not in (errno.ECONNREFUSED, errno.ENOENT):
-            raise OSError(errno.EADDRINUSE, "another store is listening there")
+    if not path.is_socket():
+        raise OSError(errno.EEXIST, "it is not a socket")
+    if _refuses_connections(path):
+        # A socket that is bound, but not listening yet, refuses them too.
+        time.sleep(BIND_SECONDS)
+    if not _refuses_connections(path):
+        raise OSError(errno.EADDRINUSE, "another store is listening there")
     path.unlink(missing_ok=True)
+
+
+def _refuses_connections(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
+        return probe.connect_ex(os.fspath(path)) in (errno.ECONNREFUSED, errno.ENOENT)
