@@ -30,11 +30,14 @@ ALIGN = 128
 MAX_SEGMENT = 32 * MIB
 MAX_CHUNK = GIB
 
-FRONT = struct.Struct(f"<4sHHII16x{KEY_BYTES}s")
-"""The start of a header: magic, version, codec id, layers, size, a lower tier's checksum, key."""
 _FORMAT_ID = struct.Struct("<4sHHI")
-"""The fields of `FRONT` before the size. A group's chunks have one value of them for each codec id."""
-_FRONT_TO_CHECK = struct.Struct(f"<{_FORMAT_ID.size}sI16x{KEY_BYTES}s")
+"""Magic, version, codec id, layers. A group's chunks have one value of these for each codec id."""
+_CHUNK_FIELDS = f"I16x{KEY_BYTES}s"
+"""Size, a lower tier's checksum, key."""
+FRONT = struct.Struct(_FORMAT_ID.format + _CHUNK_FIELDS)
+"""The start of a header."""
+_FRONT_TO_CHECK = struct.Struct(f"<{_FORMAT_ID.size}s{_CHUNK_FIELDS}")
+"""`FRONT` with the format id as one field, which is quicker to compare."""
 ENTRY = struct.Struct("<IIIIHH20s")
 """The rest of a header, once for each layer: offset, heads, rows, width, item size, tile rows, dtype."""
 
