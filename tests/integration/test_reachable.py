@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import socket
 import tempfile
 import threading
 import time
@@ -17,10 +18,10 @@ from kvlift import ConfigError, protocol
 from kvlift.cli.monitor import monitor
 from kvlift.cli.stores import running_stores
 from kvlift.client import BlockingClient, StoreDown
-from kvlift.client.launch import EngineStore
+from kvlift.client.launch import EngineStore, held_by_stores
 from kvlift.client.nonblocking import NonBlockingClient
 from kvlift.config import Settings
-from kvlift.store import runtime, server
+from kvlift.store import listener, runtime, server
 from kvlift.store.listener import StoreListener, listen
 from kvlift.units import MIB
 from tests.support.commands import report
@@ -43,12 +44,69 @@ def tmpdir(monkeypatch):
 def test_ranks_find_one_store_although_a_stopped_process_holds_the_lock(tmpdir, monkeypatch, caplog):
     monkeypatch.setattr(runtime, "SILENCE_SECONDS", 0.1)
     with ExitStack() as stack, ThreadPoolExecutor() as ranks:
-        stack.callback(os.close, held := os.open(runtime.runtime_folder(), os.O_RDONLY))
+        stack.callback(os.close, held := os.open(runtime.runtime_folder() / runtime.START_LOCK_NAME, os.O_CREAT))
         fcntl.flock(held, fcntl.LOCK_EX)
         started = [ranks.submit(EngineStore("engine", Settings(host_size=MIB)).start) for _ in range(3)]
         arenas = {os.fstat(stack.enter_context(closing(start.result(20)))._arena_fd).st_ino for start in started}
     assert len(arenas) == 1
     assert "stopped or stuck while starting" in caplog.text
+
+
+def is_listening(path):
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(os.fspath(path)) == 0
+
+
+def slow_down(monkeypatch, owner, name):
+    """Make the first call of a function pause before it acts. Return an event that is set as the pause begins."""
+    function = getattr(owner, name)
+    has_begun = threading.Event()
+
+    def paused(*args, **kwargs):
+        if not has_begun.is_set():
+            has_begun.set()
+            time.sleep(0.3)
+        return function(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, paused)
+    monkeypatch.setattr(listener, "LOCK_SECONDS", 20)
+    return has_begun
+
+
+def test_a_search_for_stores_spares_a_socket_that_does_not_listen_yet(tmpdir, monkeypatch):
+    path = runtime.runtime_folder() / "new.sock"
+    is_bound = slow_down(monkeypatch, os, "chown")
+    with ThreadPoolExecutor() as starter:
+        started = starter.submit(listen, path)
+        is_bound.wait()
+        assert held_by_stores() == 0
+        with started.result():
+            assert is_listening(path)
+
+
+@pytest.mark.parametrize("slow_step", [(os, "chown"), (Path, "unlink")], ids=["chown", "unlink"])
+def test_of_two_stores_that_replace_a_stale_socket_only_one_listens(tmpdir, monkeypatch, slow_step):
+    path = tmpdir / "s"
+    listen(path).close()
+    has_begun = slow_down(monkeypatch, *slow_step)
+    with ThreadPoolExecutor() as starters:
+        first = starters.submit(listen, path)
+        has_begun.wait()
+        second = starters.submit(listen, path)
+    (winner,) = [start for start in (first, second) if not start.exception()]
+    (loser,) = {first, second} - {winner}
+    with winner.result():
+        assert is_listening(path)
+    assert loser.exception().strerror == "another store is listening there"
+
+
+def test_a_store_listens_although_another_program_has_locked_its_folder(tmpdir, monkeypatch):
+    monkeypatch.setattr(listener, "LOCK_SECONDS", 0.05)
+    with ExitStack() as stack:
+        stack.callback(os.close, held := os.open(tmpdir, os.O_RDONLY))
+        fcntl.flock(held, fcntl.LOCK_EX)
+        stack.enter_context(listen(tmpdir / "s"))
+        assert is_listening(tmpdir / "s")
 
 
 def test_a_holder_of_the_lock_that_is_only_slow_is_waited_for(tmpdir, monkeypatch):
@@ -93,9 +151,9 @@ def test_a_store_whose_path_was_taken_stays_within_reach_and_spares_its_successo
 
 
 def test_the_link_to_a_socket_elsewhere_is_made_again(tmpdir):
-    with closing(StoreListener(listen(path := tmpdir.with_name("s")), keeps_link=True)) as listener:
+    with closing(StoreListener(listen(path := tmpdir.with_name("s")), keeps_link=True)) as store:
         shutil.rmtree(tmpdir)
-        listener.restore()
+        store.restore()
         assert runtime.store_sockets(runtime.runtime_folder()) == {path}
 
 

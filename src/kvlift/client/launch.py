@@ -16,7 +16,7 @@ from kvlift.client import BlockingClient, StoreDown
 from kvlift.config import Settings
 from kvlift.host import memory
 from kvlift.store.config import CONFIG_VARIABLE, StoreConfig
-from kvlift.store.listener import listen
+from kvlift.store.listener import listen, remove_stale_socket
 from kvlift.store.runtime import claim_if_runtime_folder, runtime_folder, socket_name, start_lock, store_sockets
 
 START_SECONDS = 120.0
@@ -179,4 +179,4 @@ def _running_stores() -> Iterator[BlockingClient]:
                 yield client
         except StoreDown as error:
             if path.parent == folder and isinstance(error.__cause__, ConnectionRefusedError):
-                path.unlink(missing_ok=True)
+                remove_stale_socket(path)

@@ -1,11 +1,13 @@
 """A store's socket. Whatever cleans TMPDIR removes its file, so the store keeps checking, and listens again."""
 
 import errno
+import fcntl
 import logging
 import os
 import socket
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from kvlift.core.namespaces import digest
@@ -13,8 +15,8 @@ from kvlift.errors import ConfigError
 from kvlift.store.runtime import claim_if_runtime_folder, runtime_folder, socket_name
 
 BACKLOG = 256
-BIND_SECONDS = 0.1
-"""A store that is starting is given so long between its `bind` and its `listen`."""
+LOCK_SECONDS = 1.0
+"""The lock on a socket's folder is held for a few system calls. A holder that takes longer than this is stopped."""
 
 log = logging.getLogger("kvlift")
 
@@ -34,18 +36,26 @@ def listen(path: Path, gid: int | None = None) -> socket.socket:
     claim_if_runtime_folder(path.parent)
     with suppress(FileExistsError):
         path.parent.mkdir(mode=folder_mode, parents=True)
-    _remove_stale_socket(path)
+    remove_stale_socket(path)
     sock = socket.socket(socket.AF_UNIX)
     try:
-        # Nobody can connect before `listen`, so there is no moment with the wrong mode.
-        sock.bind(os.fspath(path))
-        path.chmod(socket_mode)
-        os.chown(path, -1, gid)
-        sock.listen(BACKLOG)
+        with _folder_lock(path.parent):
+            # Nobody can connect before `listen`, so there is no moment with the wrong mode.
+            _bind(sock, path)
+            path.chmod(socket_mode)
+            os.chown(path, -1, gid)
+            sock.listen(BACKLOG)
     except OSError:
         sock.close()
         raise
     return sock
+
+
+def remove_stale_socket(path: Path) -> None:
+    """Remove the socket at `path` if a killed store has left it. Anything else stays."""
+    with _folder_lock(path.parent):
+        if path.is_socket() and _refuses_connections(path):
+            path.unlink(missing_ok=True)
 
 
 class StoreListener:
@@ -125,19 +135,40 @@ def _file_id(path: Path) -> tuple[int, int] | None:
     return status.st_dev, status.st_ino
 
 
-def _remove_stale_socket(path: Path) -> None:
-    if not path.exists():
-        return
-    if not path.is_socket():
-        raise OSError(errno.EEXIST, "it is not a socket")
-    if _refuses_connections(path):
-        # A socket that is bound, but not listening yet, refuses them too.
-        time.sleep(BIND_SECONDS)
-    if not _refuses_connections(path):
+def _bind(sock: socket.socket, path: Path) -> None:
+    if path.is_socket():
         raise OSError(errno.EADDRINUSE, "another store is listening there")
-    path.unlink(missing_ok=True)
+    if path.exists():
+        raise OSError(errno.EEXIST, "it is not a socket")
+    sock.bind(os.fspath(path))
 
 
 def _refuses_connections(path: Path) -> bool:
     with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
-        return probe.connect_ex(os.fspath(path)) in (errno.ECONNREFUSED, errno.ENOENT)
+        return probe.connect_ex(os.fspath(path)) == errno.ECONNREFUSED
+
+
+@contextmanager
+def _folder_lock(folder: Path) -> Iterator[None]:
+    """Held to make a socket in `folder`, and to remove a stale one. Goes ahead without the lock if it can't be had.
+
+    Between `bind` and `listen`, a new socket refuses connections just as a stale one does.
+    """
+    with ExitStack() as stack:
+        with suppress(OSError):
+            folder_fd = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, folder_fd)
+            if _wait_for_lock(folder_fd):
+                # Closing would not unlock it if another thread has forked meanwhile.
+                stack.callback(fcntl.flock, folder_fd, fcntl.LOCK_UN)
+        yield
+
+
+def _wait_for_lock(fd: int) -> bool:
+    deadline = time.monotonic() + LOCK_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(BlockingIOError):
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        time.sleep(0.001)
+    return False

@@ -16,10 +16,11 @@ from pathlib import Path
 from kvlift.errors import ConfigError
 from kvlift.tiers.private import GROUP_AND_OTHERS
 
+START_LOCK_NAME = "start.lock"
 HEARTBEAT_SECONDS = 0.25
-"""The lock's holder touches the folder this often."""
+"""The lock's holder touches its file this often."""
 SILENCE_SECONDS = 3.0
-"""A holder that has not touched the folder for this long has been stopped."""
+"""A holder that has not touched the file for this long has been stopped."""
 _SOCKET_PATH_LIMIT = 107
 
 log = logging.getLogger("kvlift")
@@ -73,11 +74,11 @@ def start_lock(wait_seconds: float) -> Iterator[bool]:
 
     Gives False if it has gone ahead without the lock, whose holder is stopped or has taken more than `wait_seconds`.
     """
-    folder_fd = os.open(runtime_folder(), os.O_RDONLY)
+    lock_fd = os.open(runtime_folder() / START_LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o600)
     released = threading.Event()
-    heartbeat = threading.Thread(target=_send_heartbeats, args=(folder_fd, released), name="kvlift-start", daemon=True)
+    heartbeat = threading.Thread(target=_send_heartbeats, args=(lock_fd, released), name="kvlift-start", daemon=True)
     try:
-        is_locked = _lock(folder_fd, wait_seconds)
+        is_locked = _lock(lock_fd, wait_seconds)
         if is_locked:
             heartbeat.start()
         else:
@@ -87,20 +88,20 @@ def start_lock(wait_seconds: float) -> Iterator[bool]:
         released.set()
         if heartbeat.is_alive():
             heartbeat.join()
-        fcntl.flock(folder_fd, fcntl.LOCK_UN)
-        os.close(folder_fd)
+        fcntl.flock(lock_fd, fcntl.LOCK_UN)
+        os.close(lock_fd)
 
 
-def _lock(folder_fd: int, wait_seconds: float) -> bool:
+def _lock(lock_fd: int, wait_seconds: float) -> bool:
     now = time.monotonic()
     deadline = now + wait_seconds
     heard_at = now
     last_mtime = None
     while now < min(deadline, heard_at + SILENCE_SECONDS):
         with suppress(BlockingIOError):
-            fcntl.flock(folder_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True
-        mtime = os.fstat(folder_fd).st_mtime_ns
+        mtime = os.fstat(lock_fd).st_mtime_ns
         if mtime != last_mtime:
             last_mtime = mtime
             heard_at = now
@@ -109,10 +110,10 @@ def _lock(folder_fd: int, wait_seconds: float) -> bool:
     return False
 
 
-def _send_heartbeats(folder_fd: int, released: threading.Event) -> None:
+def _send_heartbeats(lock_fd: int, released: threading.Event) -> None:
     with suppress(OSError):
         while not released.wait(HEARTBEAT_SECONDS):
-            os.utime(folder_fd)
+            os.utime(lock_fd)
 
 
 def _folder_name() -> str:
