@@ -8,13 +8,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from vllm.config import ParallelConfig
 from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved, BlockStored
 from vllm.v1.engine.core import EngineCore
 
 from kvlift import ConfigError, LayoutError
 from kvlift.engines.releases import VLLM
 from kvlift.engines.vllm import transfer_config
-from kvlift.engines.vllm.checks import refuse_unservable
+from kvlift.engines.vllm.checks import refuse_unservable, refuse_unservable_offline_rank
 from kvlift.engines.vllm.groups import groups_of
 from kvlift.engines.vllm.hosts import workers_by_host
 from kvlift.engines.vllm.launch import attach
@@ -84,6 +85,15 @@ def test_mamba_without_prefix_caching_is_refused(models):
 
 @pytest.mark.each_release
 @in_child
+def test_in_process_ranks_that_share_experts_are_refused(models):
+    """Neither would notice an update of the other's experts."""
+    os.environ.update(VLLM_DP_SIZE="2", VLLM_DP_RANK="0", VLLM_DP_RANK_LOCAL="0")
+    with pytest.raises(ConfigError, match="set VLLM_ENABLE_V1_MULTIPROCESSING=1"):
+        Engine(models["experts"], enable_expert_parallel=True)
+
+
+@pytest.mark.each_release
+@in_child
 def test_what_no_machine_here_can_start_is_refused_from_its_config(models):
     engine = Engine(models["llama"])
     config, groups = engine.frontend.vllm_config, engine.scheduler.kv_cache_config
@@ -97,9 +107,20 @@ def test_what_no_machine_here_can_start_is_refused_from_its_config(models):
         with pytest.raises(ConfigError, match="attend to later ones"):
             refuse_unservable(config)
 
-    config.parallel_config.distributed_executor_backend, config.parallel_config.world_size = "external_launcher", 2
-    with pytest.raises(ConfigError, match="each run a scheduler"):
-        refuse_unservable(config)
+    refuse_unservable_offline_rank(config, is_in_process=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(config.parallel_config, "enable_elastic_ep", True)
+        with pytest.raises(ConfigError, match="drop enable_elastic_ep"):
+            refuse_unservable_offline_rank(config, is_in_process=False)
+
+    for ranks in ({"tensor_parallel_size": 2}, {"data_parallel_size": 2}):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("RANK", "0")
+            patch.setattr(
+                config, "parallel_config", ParallelConfig(distributed_executor_backend="external_launcher", **ranks)
+            )
+            with pytest.raises(ConfigError, match="each run a scheduler"):
+                refuse_unservable(config)
 
     (handshake,) = engine.llm.collective_rpc("get_kv_connector_handshake_metadata")[0].values()
     with pytest.raises(ConfigError, match="Ray spreads over hosts"):

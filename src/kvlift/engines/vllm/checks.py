@@ -22,6 +22,17 @@ def refuse_unservable(vllm_config: Any) -> None:
         raise ConfigError("an in-process vLLM 0.32 would fall asleep under kvlift's copies: use 0.33 or later")
 
 
+def refuse_unservable_offline_rank(vllm_config: Any, is_in_process: bool) -> None:
+    """For a data-parallel rank that shares experts, and has an `LLM` of its own through which it may be updated.
+
+    The other ranks learn of that through a TCP store between the engine cores, which these two kinds lack.
+    """
+    if is_in_process:
+        raise ConfigError("kvlift can't serve in-process data-parallel ranks: set VLLM_ENABLE_V1_MULTIPROCESSING=1")
+    if vllm_config.parallel_config.enable_elastic_ep:
+        raise ConfigError("kvlift can't serve elastic expert parallelism in an offline LLM: drop enable_elastic_ep")
+
+
 def _attends_both_ways(vllm_config: Any) -> bool:
     """Whether a prefix's KV depends on the tokens that follow it."""
     model_config = vllm_config.model_config

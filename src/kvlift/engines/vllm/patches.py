@@ -5,6 +5,7 @@ Most are here because no connector hook passes the model, or tells of an update 
     In every process, by `install`                  So that
       VllmConfig._resolve_mm_embedding_inputs         kvlift's role doesn't let clients send raw embeddings
       BaseRenderer._process_mm_uuids                  media is keyed by its content, or else by this run
+      LLMEngine.__init__                              ranks that can't learn of each other's updates are refused
       WorkerWrapperBase.init_device                   the checkpoint is listed before it is loaded
       EngineCore._set_kv_connector_handshake_metadata a request waits for one empty step after its load, not for two
       EngineCore.collective_rpc, .wake_up,            the weights are fingerprinted again after a possible update
@@ -57,6 +58,7 @@ def install() -> list[str]:
     wrappers_by_class: dict[str, dict[str, Method]] = {
         "vllm.config.vllm:VllmConfig": {"_resolve_mm_embedding_inputs": _resolve_mm_embedding_inputs},
         "vllm.renderers.base:BaseRenderer": {"_process_mm_uuids": _process_mm_uuids},
+        "vllm.v1.engine.llm_engine:LLMEngine": {"__init__": _init_offline_engine},
         "vllm.v1.worker.worker_base:WorkerWrapperBase": {"init_device": _init_device},
         "vllm.v1.core.sched.scheduler:Scheduler": {"_handle_blocked_waiting_request": _handle_blocked_waiting_request},
         "vllm.v1.engine.core:EngineCore": {
@@ -126,6 +128,17 @@ def _process_mm_uuids(original: Method, renderer: Any, *args: Any, **kwargs: Any
     if renderer.config.ec_transfer_config:
         return client_uuids
     return media.uuids_with_run(client_uuids, run_name(renderer.config))
+
+
+def _init_offline_engine(original: Method, *args: Any, **kwargs: Any) -> None:
+    """The config doesn't say whether an engine is offline, or whether its core is in this process."""
+    arguments = inspect.signature(original).bind(*args, **kwargs).arguments
+    vllm_config = arguments["vllm_config"]
+    if has_kvlift(vllm_config) and shares_experts(vllm_config):
+        from kvlift.engines.vllm.checks import refuse_unservable_offline_rank
+
+        refuse_unservable_offline_rank(vllm_config, is_in_process=not arguments.get("multiprocess_mode"))
+    original(*args, **kwargs)
 
 
 # In a worker.
