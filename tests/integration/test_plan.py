@@ -91,13 +91,23 @@ def test_sizes_become_blocks_by_the_models_config(trace, tmp_path):
 
 @given(TREES, st.integers(1, 4), st.integers(1, 4))
 def test_by_lru_ram_adds_to_the_gpus_pool_and_a_disk_copies_it(requests, gpu_blocks, capacity):
-    as_one = [*replay(requests, gpu_blocks + capacity, "lru")]
-    assert [*replay(requests, capacity, "lru", GpuPool(gpu_blocks))] == as_one
+    swap_blocks = min(capacity, gpu_blocks, max(map(len, requests), default=0))
+    at_least = replay(requests, gpu_blocks + capacity - swap_blocks, "lru")
+    at_most = replay(requests, gpu_blocks + capacity, "lru")
+    hits = replay(requests, capacity, "lru", GpuPool(gpu_blocks))
+    assert all(low <= hit <= high for low, hit, high in zip(at_least, hits, at_most, strict=True))
     as_the_larger = [*replay(requests, max(gpu_blocks, capacity), "lru")]
     assert [*replay(requests, capacity, "lru", GpuPool(gpu_blocks, is_exclusive=False))] == as_the_larger
     assert sum(replay(requests, capacity, "learned", GpuPool(gpu_blocks))) <= sum(
         optimum(requests, gpu_blocks + capacity)
     )
+
+
+@pytest.mark.parametrize(("ram_blocks", "hits"), [(6, [2, 2, 2, 2]), (4, [2, 0, 2, 0])])
+def test_a_swap_needs_room_for_both_contexts(ram_blocks, hits):
+    """Four contexts take turns, and the pool holds two. RAM for only the other two loses one at each hit."""
+    contexts = [[f"{name}{block}".encode().rjust(48) for block in range(2)] for name in "abcd"]
+    assert [*replay(contexts * 2, ram_blocks, "lru", GpuPool(4))] == [0, 0, 0, 0, *hits]
 
 
 def test_the_gpus_pool_and_the_store_are_reported_together_and_each_alone(trace):
@@ -107,8 +117,10 @@ def test_the_gpus_pool_and_the_store_are_reported_together_and_each_alone(trace)
     gpu_ratio = planned(TRACE, 80, "lru")
     assert (found["gpu_blocks"], found["gpu_hit_ratio"]) == (80, gpu_ratio)
     # An eighth of the pool is in RAM too, and the pool isn't packed.
-    assert host["hit_ratios"] == {"lru": planned(TRACE, 70 + 80, "lru")}
-    assert host["packed_hit_ratios"] == {"lru": planned(TRACE, 70 + 120, "lru")}
+    assert GpuPool(80).droppable_blocks == 70
+    assert host["hit_ratios"] == {"lru": planned(TRACE, 80, "lru", GpuPool(80))}
+    assert host["packed_hit_ratios"] == {"lru": planned(TRACE, 120, "lru", GpuPool(80))}
+    assert planned(TRACE, 70 + 70, "lru") < host["hit_ratios"]["lru"] < planned(TRACE, 70 + 80, "lru")
     assert disk["hit_ratios"] == {"lru": planned(TRACE, 200, "lru")}
     store_ratio = host["store_hit_ratios"]["lru"]
     assert 0.05 < store_ratio == host["hit_ratios"]["lru"] - gpu_ratio

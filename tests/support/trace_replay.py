@@ -22,6 +22,7 @@ from kvlift.engines.vllm.job_runner import JobRunner
 from kvlift.scheduler.scheduler import OffloadScheduler
 from kvlift.tiers.disk.opening import OTHER_FILES
 from kvlift.tiers.disk.records import RECORD
+from kvlift.tools.plan.gpu_pool import NO_GPU
 from kvlift.tools.plan.replay import replay
 from kvlift.worker import OffloadWorker
 from kvlift.worker.shards import engine_shard
@@ -35,8 +36,8 @@ def keyed(prompts):
     return [[block.to_bytes(32) for block in prompt] for prompt in prompts]
 
 
-def planned(prompts, capacity, eviction="learned"):
-    return sum(replay(keyed(prompts), capacity, eviction)) / sum(map(len, prompts))
+def planned(prompts, capacity, eviction="learned", gpu=NO_GPU):
+    return sum(replay(keyed(prompts), capacity, eviction, gpu)) / sum(map(len, prompts))
 
 
 class Device:

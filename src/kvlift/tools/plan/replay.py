@@ -22,27 +22,35 @@ def replay(
     droppable = LRUCache(gpu.droppable_blocks)
     # These stored blocks keep their place in the order but take no room, since the GPU will save them again.
     dropped: set[bytes] = set()
+
+    def evict_excess(leased: set[bytes]) -> None:
+        num_excess = len(stored) - len(dropped) - capacity
+        if num_excess <= 0:
+            return
+        victims = _victims(filterfalse(leased.__contains__, order.victims()), num_excess, dropped)
+        for key in victims:
+            order.forget(key)
+        stored.difference_update(victims)
+        dropped.difference_update(victims)
+
     for prefix in requests:
         gpu_hit = on_gpu.hit(prefix)
         store_hit = list(takewhile(stored.__contains__, prefix[gpu_hit:]))
         yield gpu_hit + len(store_hit)
 
         on_gpu.use(prefix)
+        # A store leases the chunks that it has of a prefix, so that no save can evict them.
+        leased = stored.intersection(prefix)
+        # What the GPU evicts for the request is saved again first, while the request's hit still takes room.
         dropped.difference_update(droppable.use(prefix))
+        evict_excess(leased)
+
         dropped_head = prefix[: gpu.droppable_blocks]
         dropped.update(dropped_head)
-        # A store leases the chunks that it has of a prefix, so that saving the rest can't evict them.
-        leased = stored.intersection(prefix)
         leased.update(dropped_head)
         missing = filterfalse(leased.__contains__, prefix)
         stored.update(dropped_head, islice(missing, capacity + len(dropped_head) - len(leased)))
-        num_excess = len(stored) - len(dropped) - capacity
-        if num_excess > 0:
-            victims = _victims(filterfalse(leased.__contains__, order.victims()), num_excess, dropped)
-            for key in victims:
-                order.forget(key)
-            stored.difference_update(victims)
-            dropped.difference_update(victims)
+        evict_excess(leased)
         order.touch(list(filter(stored.__contains__, prefix)))
         order.apply_ttls(prefix, policy.assign_ttls(prefix, capacity + len(dropped)))
 
