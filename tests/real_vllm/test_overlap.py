@@ -63,6 +63,53 @@ def test_loads_are_planned_after_their_report_only_once_the_driver_has_taken_one
     assert mover.enqueues_layers_in_background
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize(("load_seconds", "joins_at_once"), [(0.9, True), (1.1, False)])
+@in_child
+def test_a_request_joins_a_busy_batch_once_its_prefill_hides_its_load(models, load_seconds, joins_at_once):
+    engine, prompt = start(models["llama"], dtype="float32"), tokens(4 * C + 30)
+    reference = gpu_hit(engine, prompt)
+    _, counted = engine.replay(prompt)
+    engine.forget()
+    speeds = connector_worker().runner._load_timer._seconds_per_byte
+    assert len(speeds) == 1
+    speeds[0] = load_seconds / counted["moved_bytes[load]"]
+    prefill_timer = engine.kvlift._prefill_timer
+    prefill_timer.first_step_seconds = lambda _: 1.0
+    late_layers.delay_layer(LAST_LAYER)
+    waits = late_layers.record_waits()
+    engine.add("decoding", tokens(10, "decoding"), sampling(100))
+    engine.step_until(lambda: len(engine.scheduler.running) == 1 and not prefill_timer._prefills)
+    prefill_timer.rate.add = Mock()
+
+    engine.add("hit", prompt, sampling())
+    engine.step_until(lambda: connector_worker().runner._running)
+    assert bool(connector_worker().overlap._reported) == joins_at_once
+    speeds[0] /= 2
+    assert_close([engine.settle()["hit"]], [reference], tolerance=1e-3)
+    assert waits == [0, LAST_LAYER]
+    assert engine.counted()["loaded_tokens[host]"] == 4 * C
+    # Its prefill has waited for the load, and so says nothing of the model's speed.
+    prefill_timer.rate.add.assert_not_called()
+
+
+@pytest.mark.cpu
+@in_child
+def test_a_request_with_one_new_token_does_not_overlap_its_load_in_a_busy_engine(models):
+    engine, prompt = start(models["llama"], dtype="float32"), tokens(4 * C + 1)
+    reference = gpu_hit(engine, prompt)
+    engine.forget()
+    engine.counted()
+    engine.kvlift._prefill_timer.first_step_seconds = lambda _: float("inf")
+    waits = late_layers.record_waits()
+    engine.add("decoding", tokens(10, "decoding"), sampling(100))
+    engine.add("hit", prompt, sampling())
+    connector_worker().overlap.add = Mock()
+    assert_close([engine.settle()["hit"]], [reference], tolerance=1e-3)
+    assert (engine.counted()["loaded_tokens[host]"], waits) == (4 * C, [])
+    connector_worker().overlap.add.assert_not_called()
+
+
 @pytest.mark.gpu
 @in_child
 def test_a_piecewise_graph_waits_by_layer_and_a_full_graph_for_all_layers(models):
@@ -101,7 +148,7 @@ def test_a_busy_engine_under_shared_blocks_aborts_and_preemption(models, kind, n
     engine.counted()
 
     # Every request then joins the batch as soon as its load has begun.
-    engine.kvlift._prefill_timer.rate.seconds_for = lambda _: float("inf")
+    engine.kvlift._prefill_timer.first_step_seconds = lambda _: float("inf")
     late_layers.delay_layer(LAST_LAYER)
     waits = late_layers.record_waits()
     for name in ("aborted", "first", "sharing", "other"):

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvlift.engines.vllm import job_runner
 from kvlift.engines.vllm.overlap import LayerOrder, LoadOverlap, StepReads
 from kvlift.transfer.mover import DeviceError
 from kvlift.worker.loading import Loaded, Loading
@@ -14,8 +13,8 @@ HYBRID = LayerOrder(num_layers=4, hooked={"a": 1, "b": 2}, unhooked=[0])
 """Layer 0 is a recurrent state, and layer 3 a drafter's."""
 
 
-def loading(trace, result=None, fraction_done=0.0):
-    transfer = SimpleNamespace(wait_layer=trace.append, fraction_done=lambda: fraction_done)
+def loading(trace, result=None):
+    transfer = SimpleNamespace(wait_layer=trace.append)
     return Loading(lambda _: result, 64, [transfer], range(4))
 
 
@@ -72,18 +71,6 @@ def test_a_load_that_has_ended_is_not_waited_for_and_one_that_has_failed_stops_t
     failed.result()
     with pytest.raises(DeviceError):
         step(overlap, trace)
-
-
-@pytest.mark.parametrize(
-    ("fraction_done", "overlap_seconds", "joins"),
-    [(0, 100, False), (0, float("inf"), True), (0.25, 2.9, False), (0.25, 3.1, True), (0.99, None, False)],
-)
-def test_a_request_joins_once_its_prefill_hides_the_rest_of_its_load(
-    fraction_done, overlap_seconds, joins, monkeypatch
-):
-    monkeypatch.setattr(job_runner, "time", SimpleNamespace(monotonic=lambda: 11))
-    awaited = job_runner._RunningLoad([loading([], fraction_done=fraction_done)], 10, overlap_seconds)
-    assert awaited.may_overlap_now() == joins
 
 
 def test_a_prefill_hides_a_load_only_if_the_layers_without_a_hook_come_first():

@@ -30,7 +30,7 @@ class LoadJob(NamedTuple):
     groups: list[GroupChunks]
     """By group id. All end with the same chunk. Empty if the load can't be done, which makes it fail."""
     overlap_seconds: float
-    """How much of the load may be left when the request starts to run: about as long as its first prefill step.
+    """How much of the load may be left when the request is scheduled: the time from then until its first step ends.
 
     Infinite if the engine has no other request.
     """

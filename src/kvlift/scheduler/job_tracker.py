@@ -103,6 +103,9 @@ class JobTracker:
             for part in job.parts
         )
 
+    def has_load_for(self, request: RequestState) -> bool:
+        return any(request in job.requests for job in self._jobs.values() if not job.is_save)
+
     def add_load(
         self,
         request: RequestState,

@@ -133,12 +133,16 @@ class OffloadScheduler:
         """Whether the request's load was scheduled, and it has neither run nor been looked up since."""
         return self._requests[request_id].phase is RequestPhase.LOADING
 
+    def has_load_job(self, request_id: str) -> bool:
+        """Whether some rank has yet to report the end of the request's load. The request may be running already."""
+        return self._jobs.has_load_for(self._requests[request_id])
+
     def schedule_load(
         self, request_id: str, num_tokens: int, block_tables: BlockTables, prefill_seconds: float = 0.0
     ) -> dict[str, int]:
         """The engine has blocks for `num_tokens` of what `lookup` offered, and waits for them. Return them by tier.
 
-        The request's first step is expected to compute for `prefill_seconds`.
+        The request's first step is expected to end `prefill_seconds` after it is scheduled.
         """
         request = self._requests[request_id]
         start_token = request.num_local_tokens

@@ -61,6 +61,6 @@ def make_stream_wait(loading: Loading, layer: int = _ALL_LAYERS) -> None:
 
 
 def fraction_done(loading: Loading) -> float:
-    """How much is known to have arrived of a load by layer that `is_all_locked`."""
+    """How much is known to have arrived of a load that `is_all_locked`. One of whole chunks shows no progress."""
     # The earlier transfer is a small head.
     return loading._transfers[-1].fraction_done()

@@ -14,11 +14,12 @@ from kvlift.core.context import NO_REQUEST
 from kvlift.core.groups import NO_BLOCK, GroupShard
 from kvlift.core.jobs import LoadJob, OtherSizeTail, SaveJob
 from kvlift.core.prefix import PrefixKeys
+from kvlift.engines.vllm.load_timer import LoadTimer
 from kvlift.engines.vllm.overlap import LoadOverlap
 from kvlift.transfer.mover import ChunkBatch, DeviceError
 from kvlift.worker import OffloadWorker
 from kvlift.worker.batches import KeyedBatch, select_chunks
-from kvlift.worker.loading import Loading, fraction_done, is_all_locked, make_stream_wait
+from kvlift.worker.loading import Loading, is_all_locked, make_stream_wait
 from kvlift.worker.shards import DeviceShard
 
 MIN_OVERLAP_SECONDS = 0.002
@@ -48,7 +49,6 @@ class FinishedLoads(NamedTuple):
 class _RunningLoad(NamedTuple):
     parts: list[Loading]
     """One for each tensor-parallel size whose chunks it takes."""
-    started_at: float
     overlap_seconds: float | None = None
     """None if its request must wait for its end. Only a load of one part can overlap."""
 
@@ -60,16 +60,6 @@ class _RunningLoad(NamedTuple):
         results = [part.result(timeout) for part in self.parts]
         return all(result.tokens for result in results)
 
-    def may_overlap_now(self) -> bool:
-        """Whether the prefill would hide the rest of the load, if that goes on at its speed so far."""
-        if self.overlap_seconds is None:
-            return False
-        if self.overlap_seconds == inf:
-            return True
-        done = fraction_done(self.parts[0])
-        elapsed_seconds = time.monotonic() - self.started_at
-        return done > 0 and elapsed_seconds * (1 - done) / done <= self.overlap_seconds
-
 
 class JobRunner:
     """For the engine's own thread. No method waits for a copy but `drain` and `close`."""
@@ -78,6 +68,7 @@ class JobRunner:
         """Given `overlap`, loads from RAM go layer by layer, and are reported before their end."""
         self.worker = worker
         self._overlap = overlap
+        self._load_timer = LoadTimer()
         self._running: dict[int, _RunningLoad | Future[bool]] = {}
         self._ended: dict[int, bool] = {}
         self._awaited_loads: dict[str, _RunningLoad] = {}
@@ -111,7 +102,9 @@ class JobRunner:
         started_at = time.monotonic()
         prefix = PrefixKeys(shards, digests)
         loading = self.worker.load(prefix, targets, job.context, fence, layers=layers, all_or_nothing=True)
-        load = self._running[job.job_id] = _RunningLoad([loading], started_at)
+        load = self._running[job.job_id] = _RunningLoad([loading])
+        if self._overlap and is_all_locked(loading):
+            self._load_timer.add(loading, _num_bytes(targets), started_at)
         # Once all chunks are locked, only a dying device can fail the load, and that ends the engine too.
         if layers and is_all_locked(loading):
             # The driver has taken this load's first DMAs, so it will take later ones too. Those can then be planned
@@ -146,7 +139,7 @@ class JobRunner:
             if load.done():
                 if not load.result(0):
                     loads.failed.add(request_id)
-            elif self._overlap and load.may_overlap_now():
+            elif self._overlap and self._prefill_would_hide(load):
                 self._overlap.add(request_id, load.parts[0])
             else:
                 continue
@@ -173,13 +166,19 @@ class JobRunner:
         self.drain()
         self.worker.close()
 
+    def _prefill_would_hide(self, load: _RunningLoad) -> bool:
+        """Whether the rest of the load should end before the request's first step needs it."""
+        if load.overlap_seconds is None:
+            return False
+        return self._load_timer.seconds_left(load.parts[0]) <= load.overlap_seconds
+
     def _start_load_in_parts(self, job: LoadJob, tail: OtherSizeTail, digests: list[bytes], fence: object) -> None:
         """The chunks before the `tail`, if there are any, are this engine's own."""
         tail_start = max(0, len(digests) - tail.num_chunks)
         parts = [(self.worker.other_sizes[tail.tp_size], slice(tail_start, None))]
         if tail_start:
             parts.insert(0, (self.worker.shards, slice(tail_start)))
-        load = _RunningLoad([], time.monotonic())
+        load = _RunningLoad([])
         for shards, chunks in parts:
             batches = [_to_batch(shard, job.groups[shard.group_id].block_ids, len(digests)) for shard in shards]
             targets = [select_chunks(batch, chunks) for batch in batches]
@@ -197,6 +196,11 @@ class JobRunner:
         except DeviceError:
             return False
         return True
+
+
+def _num_bytes(batches: Sequence[ChunkBatch]) -> int:
+    """Of the chunks that have any block, at their size on the device."""
+    return sum(int((batch.blocks != NO_BLOCK).any(axis=1).sum()) * batch.format.kv_bytes for batch in batches)
 
 
 def _to_batch(shard: DeviceShard, block_ids: Sequence[int], num_chunks: int) -> ChunkBatch:

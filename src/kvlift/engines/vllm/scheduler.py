@@ -34,8 +34,6 @@ from kvlift.scheduler.other_sizes import join_ranks
 
 STORE_POLL_SECONDS = 1.0
 """How often a busy engine asks the store for its gauges, and tells it its own counters."""
-COMPUTE_SHARE_OF_PREFILL = 0.5
-"""In a busy engine, the time of a prefill includes the step before it, which hides nothing of a load."""
 
 log = logging.getLogger("kvlift")
 
@@ -180,8 +178,7 @@ class ConnectorScheduler:
         block_tables = self._block_tables.convert(blocks.get_block_ids())
         tracked = self._requests[request.request_id]
         num_new_tokens = request.num_tokens - tracked.num_local_tokens - num_tokens
-        first_step_tokens = min(num_new_tokens, self._vllm_config.scheduler_config.max_num_batched_tokens)
-        prefill_seconds = COMPUTE_SHARE_OF_PREFILL * self._prefill_timer.rate.seconds_for(first_step_tokens)
+        prefill_seconds = self._seconds_to_hide_load(num_new_tokens)
         tracked.tokens_by_tier = self.offload.schedule_load(
             request.request_id, num_tokens, block_tables, prefill_seconds
         )
@@ -201,7 +198,7 @@ class ConnectorScheduler:
         if num_scheduled_tokens:
             self.check_weights()
             self.weights.note_kv(has_media=self._uses_encoder_outputs(num_scheduled_tokens))
-        self._prefill_timer.on_step(self._requests[new.req_id].request for new in scheduler_output.scheduled_new_reqs)
+        self._time_prefills(scheduler_output.scheduled_new_reqs)
         jobs = self.offload.take_jobs(scheduler_output.total_num_scheduled_tokens)
         reads = StepReads(
             self._received_requests,
@@ -279,6 +276,18 @@ class ConnectorScheduler:
         self._client.close()
         if self.events:
             self.events.close()
+
+    def _seconds_to_hide_load(self, num_new_tokens: int) -> float:
+        # So few tokens may count as a decode, whose full CUDA graph waits for all layers before it begins.
+        if num_new_tokens <= 1 + self._vllm_config.num_speculative_tokens:
+            return 0.0
+        first_step_tokens = min(num_new_tokens, self._vllm_config.scheduler_config.max_num_batched_tokens)
+        return self._prefill_timer.first_step_seconds(first_step_tokens)
+
+    def _time_prefills(self, new_requests: Iterable[Any]) -> None:
+        """A prefill that waits for its load would make prefills seem slower, and so let later ones wait longer."""
+        request_ids = [new.req_id for new in new_requests if not self.offload.has_load_job(new.req_id)]
+        self._prefill_timer.on_step(self._requests[request_id].request for request_id in request_ids)
 
     def _schedule_saves(self, num_scheduled_tokens: Mapping[str, int], state_offloads: Mapping[str, Any]) -> None:
         if state_offloads:
