@@ -66,7 +66,7 @@ def test_salts_and_models_are_kept_apart(pool):
             pool.assert_restores(cache, TOKENS, pool[range(16)], salt)
         assert [cache.lookup(TOKENS, salt) for salt in (None, "", "a", "b", "null")] == [0] * 5
         assert other.lookup(TOKENS, "a") == other.lookup(TOKENS, "ab") == 0
-        assert [path.suffix for path in cache.store.parent.iterdir()] == [".sock"]
+        assert sorted(path.suffix for path in cache.store.parent.iterdir()) == [".lock", ".sock"]
 
 
 def test_an_engines_hashes_stand_in_for_tokens(pool):
