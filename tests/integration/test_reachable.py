@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
@@ -69,12 +70,12 @@ def slow_down(monkeypatch, owner, name):
         return function(*args, **kwargs)
 
     monkeypatch.setattr(owner, name, paused)
-    monkeypatch.setattr(listener, "LOCK_SECONDS", 20)
     return has_begun
 
 
 def test_a_search_for_stores_spares_a_socket_that_does_not_listen_yet(tmpdir, monkeypatch):
     path = runtime.runtime_folder() / "new.sock"
+    monkeypatch.setattr(listener, "LOCK_SECONDS", 20)
     is_bound = slow_down(monkeypatch, os, "chown")
     with ThreadPoolExecutor() as starter:
         started = starter.submit(listen, path)
@@ -92,7 +93,7 @@ def test_of_two_stores_that_replace_a_stale_socket_only_one_listens(tmpdir, monk
     with ThreadPoolExecutor() as starters:
         first = starters.submit(listen, path)
         has_begun.wait()
-        second = starters.submit(listen, path)
+        second = starters.submit(listen, path, lock_seconds=20)
     (winner,) = [start for start in (first, second) if not start.exception()]
     (loser,) = {first, second} - {winner}
     with winner.result():
@@ -101,12 +102,20 @@ def test_of_two_stores_that_replace_a_stale_socket_only_one_listens(tmpdir, monk
 
 
 def test_a_store_listens_although_another_program_has_locked_its_folder(tmpdir, monkeypatch):
-    monkeypatch.setattr(listener, "LOCK_SECONDS", 0.05)
+    waited = []
+    monkeypatch.setattr(listener, "time", SimpleNamespace(monotonic=lambda: sum(waited), sleep=waited.append))
     with ExitStack() as stack:
         stack.callback(os.close, held := os.open(tmpdir, os.O_RDONLY))
         fcntl.flock(held, fcntl.LOCK_EX)
-        stack.enter_context(listen(tmpdir / "s"))
-        assert is_listening(tmpdir / "s")
+        store = stack.enter_context(closing(StoreListener(listen(path := tmpdir / "s"))))
+        assert is_listening(path)
+
+        # Its clients wait meanwhile, and an engine gives it a second.
+        waited.clear()
+        path.unlink()
+        store.restore().close()
+        assert is_listening(path)
+        assert 0 < sum(waited) < 0.1
 
 
 def test_a_holder_of_the_lock_that_is_only_slow_is_waited_for(tmpdir, monkeypatch):

@@ -17,11 +17,13 @@ from kvlift.store.runtime import claim_if_runtime_folder, runtime_folder, socket
 BACKLOG = 256
 LOCK_SECONDS = 1.0
 """The lock on a socket's folder is held for a few system calls. A holder that takes longer than this is stopped."""
+RESTORE_LOCK_SECONDS = 0.02
+"""A running store waits only this long for that lock, since it serves no client meanwhile."""
 
 log = logging.getLogger("kvlift")
 
 
-def listen(path: Path, gid: int | None = None) -> socket.socket:
+def listen(path: Path, gid: int | None = None, lock_seconds: float = LOCK_SECONDS) -> socket.socket:
     """Listen for this user, and for the group `gid` if one is given.
 
     A socket that a killed store has left is replaced. Anything else at the path raises an `OSError`.
@@ -36,10 +38,10 @@ def listen(path: Path, gid: int | None = None) -> socket.socket:
     claim_if_runtime_folder(path.parent)
     with suppress(FileExistsError):
         path.parent.mkdir(mode=folder_mode, parents=True)
-    remove_stale_socket(path)
     sock = socket.socket(socket.AF_UNIX)
     try:
-        with _folder_lock(path.parent):
+        with _folder_lock(path.parent, lock_seconds):
+            _unlink_if_stale(path)
             # Nobody can connect before `listen`, so there is no moment with the wrong mode.
             _bind(sock, path)
             path.chmod(socket_mode)
@@ -53,9 +55,8 @@ def listen(path: Path, gid: int | None = None) -> socket.socket:
 
 def remove_stale_socket(path: Path) -> None:
     """Remove the socket at `path` if a killed store has left it. Anything else stays."""
-    with _folder_lock(path.parent):
-        if path.is_socket() and _refuses_connections(path):
-            path.unlink(missing_ok=True)
+    with _folder_lock(path.parent, LOCK_SECONDS):
+        _unlink_if_stale(path)
 
 
 class StoreListener:
@@ -109,11 +110,11 @@ class StoreListener:
 
     def _listen_again(self, or_elsewhere: bool) -> socket.socket:
         try:
-            return listen(self._wanted_path, self._gid)
+            return listen(self._wanted_path, self._gid, RESTORE_LOCK_SECONDS)
         except (OSError, ConfigError):
             if not or_elsewhere:
                 raise
-        return listen(runtime_folder() / socket_name())
+        return listen(runtime_folder() / socket_name(), lock_seconds=RESTORE_LOCK_SECONDS)
 
     def _make_link(self) -> None:
         """A link that a killed store leaves behind leads nowhere, and does no harm."""
@@ -143,13 +144,16 @@ def _bind(sock: socket.socket, path: Path) -> None:
     sock.bind(os.fspath(path))
 
 
-def _refuses_connections(path: Path) -> bool:
+def _unlink_if_stale(path: Path) -> None:
+    if not path.is_socket():
+        return
     with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
-        return probe.connect_ex(os.fspath(path)) == errno.ECONNREFUSED
+        if probe.connect_ex(os.fspath(path)) == errno.ECONNREFUSED:
+            path.unlink(missing_ok=True)
 
 
 @contextmanager
-def _folder_lock(folder: Path) -> Iterator[None]:
+def _folder_lock(folder: Path, wait_seconds: float) -> Iterator[None]:
     """Held to make a socket in `folder`, and to remove a stale one. Goes ahead without the lock if it can't be had.
 
     Between `bind` and `listen`, a new socket refuses connections just as a stale one does.
@@ -158,14 +162,14 @@ def _folder_lock(folder: Path) -> Iterator[None]:
         with suppress(OSError):
             folder_fd = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, folder_fd)
-            if _wait_for_lock(folder_fd):
+            if _wait_for_lock(folder_fd, wait_seconds):
                 # Closing would not unlock it if another thread has forked meanwhile.
                 stack.callback(fcntl.flock, folder_fd, fcntl.LOCK_UN)
         yield
 
 
-def _wait_for_lock(fd: int) -> bool:
-    deadline = time.monotonic() + LOCK_SECONDS
+def _wait_for_lock(fd: int, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         with suppress(BlockingIOError):
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
