@@ -90,6 +90,9 @@ def test_in_process_ranks_that_share_experts_are_refused(models):
     os.environ.update(VLLM_DP_SIZE="2", VLLM_DP_RANK="0", VLLM_DP_RANK_LOCAL="0")
     with pytest.raises(ConfigError, match="set VLLM_ENABLE_V1_MULTIPROCESSING=1"):
         Engine(models["experts"], enable_expert_parallel=True)
+    os.environ["RANK"] = "0"
+    with pytest.raises(ConfigError, match="use another executor"):
+        Engine(models["experts"], distributed_executor_backend="external_launcher", data_parallel_size=2)
 
 
 @pytest.mark.each_release

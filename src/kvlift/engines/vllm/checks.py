@@ -12,8 +12,7 @@ def refuse_unservable(vllm_config: Any) -> None:
     parallel = vllm_config.parallel_config
     if parallel.prefill_context_parallel_size > 1:
         raise ConfigError("kvlift can't serve prefill context parallelism: drop it, or run without kvlift")
-    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
-        raise ConfigError("kvlift can't serve ranks that each run a scheduler: use another executor than torchrun's")
+    _refuse_external_launcher(parallel)
     if _attends_both_ways(vllm_config):
         raise ConfigError("kvlift can't serve a model whose tokens attend to later ones: run without kvlift")
     if vllm_config.model_config.runner_type != "generate" and not vllm_config.cache_config.enable_prefix_caching:
@@ -27,10 +26,17 @@ def refuse_unservable_offline_rank(vllm_config: Any, is_in_process: bool) -> Non
 
     The other ranks learn of that through a TCP store between the engine cores, which these two kinds lack.
     """
+    # That launcher's ranks are in-process whatever the variable says.
+    _refuse_external_launcher(vllm_config.parallel_config)
     if is_in_process:
         raise ConfigError("kvlift can't serve in-process data-parallel ranks: set VLLM_ENABLE_V1_MULTIPROCESSING=1")
     if vllm_config.parallel_config.enable_elastic_ep:
         raise ConfigError("kvlift can't serve elastic expert parallelism in an offline LLM: drop enable_elastic_ep")
+
+
+def _refuse_external_launcher(parallel: Any) -> None:
+    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+        raise ConfigError("kvlift can't serve ranks that each run a scheduler: use another executor than torchrun's")
 
 
 def _attends_both_ways(vllm_config: Any) -> bool:
