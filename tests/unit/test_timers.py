@@ -36,15 +36,39 @@ def test_a_load_is_predicted_before_any_of_it_has_arrived_by_the_fastest_recent_
     assert timer.seconds_left(load) == pytest.approx(20)
 
 
-def test_a_load_waits_for_what_is_left_of_those_ahead_of_it():
+def test_only_what_is_left_of_the_first_load_on_the_link_can_be_hidden():
     timer = LoadTimer(clock=lambda: 0)
     end_load(timer, 100, seconds=1)
     loads = [loading(fraction_done=0.75), loading(), loading()]
     for load in loads:
         timer.add(load, 400, started_at=-4)
-    assert [*map(timer.seconds_left, loads)] == pytest.approx([1, 5, 9])
+    assert [*map(timer.seconds_left, loads)] == pytest.approx([1, inf, inf])
     loads[0].result()
-    assert timer.seconds_left(loads[1]) == pytest.approx(4)
+    assert [*map(timer.seconds_left, loads[1:])] == pytest.approx([4, inf])
+
+
+class TimedEngine:
+    def __init__(self):
+        self.timer = prefill_timer.PrefillTimer()
+        self._now = 0
+
+    def monotonic(self):
+        return self._now
+
+    def prefill(self, num_tokens, seconds, is_loading=False, num_output_tokens=0):
+        request = SimpleNamespace(request_id="0", num_prompt_tokens=64 + num_tokens, num_computed_tokens=64)
+        request.num_output_tokens = num_output_tokens
+        self.timer.on_step([request], lambda _: is_loading)
+        self._now += seconds
+        request.num_output_tokens += 1
+        self.timer.on_step([], lambda _: False)
+
+
+@pytest.fixture
+def engine(monkeypatch):
+    engine = TimedEngine()
+    monkeypatch.setattr(prefill_timer, "time", engine)
+    return engine
 
 
 @pytest.mark.parametrize(
@@ -57,15 +81,24 @@ def test_a_load_waits_for_what_is_left_of_those_ahead_of_it():
         pytest.param([(10, 0.9), (500, 0.05)], 0.05, 0.05, id="short-beside-a-long-one"),
     ],
 )
-def test_a_first_step_has_a_fixed_cost_and_one_for_each_token(monkeypatch, prefills, seconds_for_100, seconds_for_2000):
-    clock = SimpleNamespace(monotonic=lambda: now)
-    monkeypatch.setattr(prefill_timer, "time", clock)
-    timer, now = prefill_timer.PrefillTimer(), 0
+def test_a_first_step_has_a_fixed_cost_and_one_for_each_token(engine, prefills, seconds_for_100, seconds_for_2000):
     for num_tokens, seconds in prefills:
-        request = SimpleNamespace(request_id="0", num_prompt_tokens=64 + num_tokens, num_computed_tokens=64)
-        timer.on_step([request])
-        now += seconds
-        request.num_output_tokens = 1
-        timer.on_step([])
-    assert timer.first_step_seconds(100) == pytest.approx(seconds_for_100)
-    assert timer.first_step_seconds(2000) == pytest.approx(seconds_for_2000)
+        engine.prefill(num_tokens, seconds)
+    assert engine.timer.first_step_seconds(100) == pytest.approx(seconds_for_100)
+    assert engine.timer.first_step_seconds(2000) == pytest.approx(seconds_for_2000)
+
+
+def test_a_request_that_resumes_after_preemption_is_not_timed(engine):
+    engine.prefill(10, 0.03)
+    engine.prefill(10, 0.001, num_output_tokens=5)
+    assert engine.timer.first_step_seconds(100) == pytest.approx(0.03)
+
+
+def test_an_engine_whose_prefills_all_overlap_loads_still_corrects_a_slow_first_one(engine):
+    engine.prefill(1000, 5)
+    for _ in range(prefill_timer.MAX_UNTIMED_PREFILLS):
+        assert engine.timer.first_step_seconds(1000) == pytest.approx(5)
+        engine.prefill(1000, 0.5, is_loading=True)
+    assert engine.timer.first_step_seconds(1000) == 0
+    engine.prefill(1000, 0.1)
+    assert engine.timer.first_step_seconds(1000) == pytest.approx(0.1)

@@ -1,4 +1,4 @@
-"""Timing a rank's loads from RAM, to predict how long those under way will still take. This imports no vLLM."""
+"""Timing a rank's loads from RAM, to predict how long one will still take. This imports no vLLM."""
 
 import time
 from collections import deque
@@ -33,14 +33,13 @@ class LoadTimer:
         loading.add_done_callback(on_end)
 
     def seconds_left(self, loading: Loading) -> float:
-        """For an added load that has not ended. The loads ahead of it count too. Infinite until one has been timed."""
-        if not self._seconds_per_byte:
+        """For a load under way. Infinite until some load has been timed, and while an earlier one is under way too.
+
+        No layer of this load arrives before the earlier ones have ended, so a prefill could hide nothing of those.
+        """
+        first_under_way = next((load for load in self._bytes_by_load if not load.done()), None)
+        if loading is not first_under_way or not self._seconds_per_byte:
             return inf
-        bytes_left = 0.0
-        for load, num_bytes in self._bytes_by_load.items():
-            if not load.done():
-                bytes_left += num_bytes * (1 - fraction_done(load))
-            if load is loading:
-                break
+        bytes_left = self._bytes_by_load[loading] * (1 - fraction_done(loading))
         # A load first waits for the model's step and for earlier loads, so the fastest one shows the link's speed.
         return bytes_left * min(self._seconds_per_byte.copy())

@@ -3,10 +3,13 @@
 import statistics
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from kvlift.core.prefill_rate import MIN_TOKENS, NUM_SAMPLES, PrefillRate
+
+MAX_UNTIMED_PREFILLS = 128
+"""After so many in a row that overlapped their loads, the earlier times count as outdated."""
 
 
 class _Prefill(NamedTuple):
@@ -23,12 +26,15 @@ class PrefillTimer:
         """The times of the latest prefills with so few tokens that they show the fixed cost."""
         self._long_samples: deque[tuple[int, float]] = deque(maxlen=NUM_SAMPLES)
         """The tokens and the time of each of the latest others."""
+        self._num_untimed = 0
 
     def first_step_seconds(self, num_tokens: int) -> float:
-        """The time from scheduling a prefill of one step to its output. 0 if none has been timed.
+        """The time from scheduling a prefill of one step to its output. With async scheduling, that spans two steps.
 
-        With async scheduling, that includes the step that is already on the GPU.
+        It is 0 if no prefill has been timed lately. The next one then waits for its whole load, and so is timed.
         """
+        if self._num_untimed >= MAX_UNTIMED_PREFILLS:
+            return 0.0
         fixed_seconds = 0.0
         if self._short_seconds:
             # A short prefill takes long if it shares its step with a long one.
@@ -36,13 +42,20 @@ class PrefillTimer:
         seconds_per_token = [max(0.0, seconds - fixed_seconds) / tokens for tokens, seconds in self._long_samples]
         return fixed_seconds + num_tokens * statistics.median_low(seconds_per_token or [0.0])
 
-    def on_step(self, new_requests: Iterable[Any]) -> None:
-        """Call at every step, with the requests that it is the first to compute and whose loads have ended."""
+    def on_step(self, new_requests: Iterable[Any], is_loading: Callable[[str], bool]) -> None:
+        """Call at every step, with the requests that it is the first to compute. `is_loading` takes a request's id."""
         now = time.monotonic()
         for prefill in [*self._prefills.values()]:
             if prefill.request.num_output_tokens:
                 self.on_finish(prefill.request)
         for request in new_requests:
+            # It resumes after a preemption, so its first output is not this step's.
+            if request.num_output_tokens:
+                continue
+            # Its wait for the load would make prefills seem slower, and so let later ones wait longer.
+            if is_loading(request.request_id):
+                self._num_untimed += 1
+                continue
             num_tokens = request.num_prompt_tokens - request.num_computed_tokens
             self._prefills[request.request_id] = _Prefill(request, num_tokens, now)
 
@@ -51,6 +64,7 @@ class PrefillTimer:
         if not prefill or not request.num_output_tokens:
             return
         seconds = time.monotonic() - prefill.started_at
+        self._num_untimed = 0
         self.rate.add(prefill.num_tokens, seconds)
         if prefill.num_tokens < MIN_TOKENS:
             self._short_seconds.append(seconds)

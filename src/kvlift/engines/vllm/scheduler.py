@@ -198,7 +198,8 @@ class ConnectorScheduler:
         if num_scheduled_tokens:
             self.check_weights()
             self.weights.note_kv(has_media=self._uses_encoder_outputs(num_scheduled_tokens))
-        self._time_prefills(scheduler_output.scheduled_new_reqs)
+        new_requests = [self._requests[new.req_id].request for new in scheduler_output.scheduled_new_reqs]
+        self._prefill_timer.on_step(new_requests, is_loading=self.offload.has_load_job)
         jobs = self.offload.take_jobs(scheduler_output.total_num_scheduled_tokens)
         reads = StepReads(
             self._received_requests,
@@ -283,11 +284,6 @@ class ConnectorScheduler:
             return 0.0
         first_step_tokens = min(num_new_tokens, self._vllm_config.scheduler_config.max_num_batched_tokens)
         return self._prefill_timer.first_step_seconds(first_step_tokens)
-
-    def _time_prefills(self, new_requests: Iterable[Any]) -> None:
-        """A prefill that waits for its load would make prefills seem slower, and so let later ones wait longer."""
-        request_ids = [new.req_id for new in new_requests if not self.offload.has_load_job(new.req_id)]
-        self._prefill_timer.on_step(self._requests[request_id].request for request_id in request_ids)
 
     def _schedule_saves(self, num_scheduled_tokens: Mapping[str, int], state_offloads: Mapping[str, Any]) -> None:
         if state_offloads:
