@@ -130,15 +130,15 @@ def _process_mm_uuids(original: Method, renderer: Any, *args: Any, **kwargs: Any
     return media.uuids_with_run(client_uuids, run_name(renderer.config))
 
 
-def _init_offline_engine(original: Method, *args: Any, **kwargs: Any) -> None:
+def _init_offline_engine(original: Method, engine: Any, *args: Any, **kwargs: Any) -> None:
     """The config doesn't say whether an engine is offline, or whether its core is in this process."""
-    arguments = inspect.signature(original).bind(*args, **kwargs).arguments
-    vllm_config = arguments["vllm_config"]
+    vllm_config = kwargs.get("vllm_config") or _first_argument(args, kwargs)
     if has_kvlift(vllm_config) and shares_experts(vllm_config):
         from kvlift.engines.vllm.checks import refuse_unservable_offline_rank
 
-        refuse_unservable_offline_rank(vllm_config, is_in_process=not arguments.get("multiprocess_mode"))
-    original(*args, **kwargs)
+        call = inspect.signature(original).bind(engine, *args, **kwargs)
+        refuse_unservable_offline_rank(vllm_config, is_in_process=not call.arguments.get("multiprocess_mode"))
+    original(engine, *args, **kwargs)
 
 
 # In a worker.
