@@ -16,7 +16,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from kvlift.engines.naming.checkpoint import SMALL_BYTES
 from kvlift.engines.vllm.config_fields import HARMLESS
-from kvlift.engines.vllm.variables import is_harmless
+from kvlift.engines.vllm.variables import changed_variables, is_harmless
 from tests.real_vllm.engine import C, Engine, in_child
 from tests.support.commands import namespaces
 from tests.support.engines import stores
@@ -57,6 +57,17 @@ def test_every_field_and_variable_of_this_release_has_been_judged():
     counted = {f"VLLM_{name}" for name in VARIABLES_THAT_COUNT.split()}
     assert {name for name in envs.environment_variables if not is_harmless(name)} <= counted
     assert not any(map(is_harmless, counted))
+
+
+@pytest.mark.each_release
+@pytest.mark.parametrize(
+    ("layout", "changed"), [(None, {}), ("SD", {}), ("DS", {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"})], ids=str
+)
+def test_the_default_conv_state_layout_does_not_count_although_vllm_sets_it_on_some_cpus(monkeypatch, layout, changed):
+    monkeypatch.delenv("VLLM_SSM_CONV_STATE_LAYOUT", raising=False)
+    if layout:
+        monkeypatch.setenv("VLLM_SSM_CONV_STATE_LAYOUT", layout)
+    assert changed_variables() == changed
 
 
 @in_child

@@ -3,10 +3,12 @@
 A harmless variable changes no KV beyond rounding. The lists give the names without "VLLM_".
 """
 
+import inspect
 import os
 from collections.abc import Callable
 
 from vllm import envs
+from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 
 # Devices that kvlift refuses, logs, addresses, transports, and limits on requests.
 _HARMLESS_PREFIXES = """
@@ -57,6 +59,8 @@ _HARMLESS = """
     WEIGHT_OFFLOADING_DISABLE_UVA WORKER_MULTIPROC_METHOD WORKER_SHUTDOWN_TIMEOUT_SECONDS WSL2_ENABLE_PIN_MEMORY
     XGRAMMAR_CACHE_MB ZENTORCH_WEIGHT_PREPACK
 """
+_CONV_STATE_LAYOUT = "VLLM_SSM_CONV_STATE_LAYOUT"
+_DEFAULT_CONV_STATE_LAYOUT = "SD"
 
 
 def is_harmless(variable: str) -> bool:
@@ -75,6 +79,10 @@ def changed_variables() -> dict[str, object]:
             value = read()
             if value != _default_of(variable, read):
                 changed[variable] = value
+    # vLLM sets this one to its default on some CPUs, so the layout in use counts. Unwrapped, the call fills no cache.
+    changed[_CONV_STATE_LAYOUT] = inspect.unwrap(get_conv_state_layout)()
+    if changed[_CONV_STATE_LAYOUT] == _DEFAULT_CONV_STATE_LAYOUT:
+        del changed[_CONV_STATE_LAYOUT]
     return changed
 
 
