@@ -8,6 +8,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from vllm.model_executor.layers import utils as layer_utils
 
 from kvlift.engines.vllm.loaded_model import RankFingerprint
 from kvlift.engines.vllm.weight_updates import WeightTracker
@@ -33,8 +34,17 @@ def scale_embeddings(engine, by):
     engine.llm.apply_model(scale)
 
 
-@pytest.mark.each_release
-def test_two_replicas_through_an_update_and_back(models, shared, tmp_path):
+def keep_linear_weights(monkeypatch):
+    """On CPUs with bf16 kernels, vLLM drops each weight that it has packed. Its direct reload then fails."""
+    dispatch = layer_utils.dispatch_cpu_unquantized_gemm
+    monkeypatch.setattr(layer_utils, "dispatch_cpu_unquantized_gemm", lambda layer, *_, **__: dispatch(layer, False))
+
+
+@pytest.mark.parametrize("reload_mode", [pytest.param("layerwise", marks=pytest.mark.each_release), "direct"])
+def test_two_replicas_through_an_update_and_back(models, shared, tmp_path, monkeypatch, reload_mode):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", reload_mode)
+    if reload_mode == "direct":
+        keep_linear_weights(monkeypatch)
     old = models["llama"]
     new = edited(old, tmp_path / "new", "model.layers.0.self_attn.v_proj.weight")
 
