@@ -37,7 +37,11 @@ def scale_embeddings(engine, by):
 def keep_linear_weights(monkeypatch):
     """On CPUs with bf16 kernels, vLLM drops each weight that it has packed. Its direct reload then fails."""
     dispatch = layer_utils.dispatch_cpu_unquantized_gemm
-    monkeypatch.setattr(layer_utils, "dispatch_cpu_unquantized_gemm", lambda layer, *_, **__: dispatch(layer, False))
+
+    def dispatch_and_keep_weight(layer, remove_weight):
+        dispatch(layer, remove_weight=False)
+
+    monkeypatch.setattr(layer_utils, "dispatch_cpu_unquantized_gemm", dispatch_and_keep_weight)
 
 
 @pytest.mark.parametrize("reload_mode", [pytest.param("layerwise", marks=pytest.mark.each_release), "direct"])

@@ -59,7 +59,7 @@ _HARMLESS = """
     WEIGHT_OFFLOADING_DISABLE_UVA WORKER_MULTIPROC_METHOD WORKER_SHUTDOWN_TIMEOUT_SECONDS WSL2_ENABLE_PIN_MEMORY
     XGRAMMAR_CACHE_MB ZENTORCH_WEIGHT_PREPACK
 """
-_CONV_STATE_LAYOUT = "VLLM_SSM_CONV_STATE_LAYOUT"
+_CONV_STATE_LAYOUT_VARIABLE = "VLLM_SSM_CONV_STATE_LAYOUT"
 _DEFAULT_CONV_STATE_LAYOUT = "SD"
 
 
@@ -79,11 +79,18 @@ def changed_variables() -> dict[str, object]:
             value = read()
             if value != _default_of(variable, read):
                 changed[variable] = value
-    # vLLM sets this one to its default on some CPUs, so the layout in use counts. Unwrapped, the call fills no cache.
-    changed[_CONV_STATE_LAYOUT] = inspect.unwrap(get_conv_state_layout)()
-    if changed[_CONV_STATE_LAYOUT] == _DEFAULT_CONV_STATE_LAYOUT:
-        del changed[_CONV_STATE_LAYOUT]
+    # Unset and "SD" are the same layout, and vLLM itself sets "SD" on some CPUs. So compare the layout in use.
+    layout = _conv_state_layout()
+    if layout == _DEFAULT_CONV_STATE_LAYOUT:
+        changed.pop(_CONV_STATE_LAYOUT_VARIABLE, None)
+    else:
+        changed[_CONV_STATE_LAYOUT_VARIABLE] = layout
     return changed
+
+
+def _conv_state_layout() -> object:
+    """The order of the dimensions in Mamba's conv state. This bypasses vLLM's `lru_cache`, so as not to fill it."""
+    return inspect.unwrap(get_conv_state_layout)()
 
 
 def _default_of(variable: str, read: Callable[[], object]) -> object:
