@@ -44,10 +44,14 @@ def prepare():
 
 
 def delay_layer(layer_id):
-    """On a CPU, all layers are late."""
+    """On a CPU, all layers of a load by layer are late."""
     mover = connector_worker().runner.worker._mover
+
+    def load_lazily(reads, layers, fence):
+        return LazyLoad(mover, reads, layers) if layers else CpuMover.load(mover, reads, layers, fence)
+
     if not ON_GPU:
-        mover.load = lambda reads, layers, fence: LazyLoad(mover, reads, layers)
+        mover.load = load_lazily
         return
     ring = mover._load_ring
 

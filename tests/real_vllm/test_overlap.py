@@ -110,6 +110,40 @@ def test_a_request_with_one_new_token_does_not_overlap_its_load_in_a_busy_engine
     connector_worker().overlap.add.assert_not_called()
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize("limit", ["max_num_seqs", "max_num_active_seqs"])
+@in_child
+def test_loads_do_not_overlap_while_their_requests_may_find_the_batch_full(models, limit):
+    engine = start(models["llama"], dtype="float32", **{limit: 2})
+    prompts = {name: tokens(4 * C + 30, name) for name in ("first", "second")}
+    references = {name: gpu_hit(engine, prompt) for name, prompt in prompts.items()}
+    engine.replay(prompts["first"])
+    engine.kvlift._prefill_timer.first_step_seconds = lambda _: float("inf")
+    late_layers.delay_layer(LAST_LAYER)
+    for hits, expected_waits in ((["first"], [0, LAST_LAYER]), (["first", "second"], [])):
+        engine.forget()
+        engine.counted()
+        waits = late_layers.record_waits()
+        engine.add("decoding", tokens(10, "decoding"), sampling(100))
+        for name in hits:
+            engine.add(name, prompts[name], sampling())
+        answers = engine.settle()
+        assert_close([answers[name] for name in hits], [references[name] for name in hits], tolerance=1e-3)
+        assert (engine.counted()["loaded_tokens[host]"], waits) == (len(hits) * 4 * C, expected_waits)
+
+
+@in_child
+def test_a_prefill_is_timed_with_the_prompt_tokens_that_share_its_step_and_without_the_decodes(models):
+    engine = Engine(models["llama"], max_num_batched_tokens=1024)
+    timer = engine.kvlift._prefill_timer
+    engine.add("decoding", tokens(10, "decoding"), sampling(30))
+    engine.step_until(lambda: timer._short_seconds)
+    for seed in range(3):
+        engine.add(str(seed), tokens(100, seed), sampling())
+    engine.settle()
+    assert [num_tokens for num_tokens, _ in timer._long_samples] == [300, 300, 300]
+
+
 @pytest.mark.gpu
 @in_child
 def test_a_piecewise_graph_waits_by_layer_and_a_full_graph_for_all_layers(models):

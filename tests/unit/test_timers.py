@@ -58,10 +58,26 @@ class TimedEngine:
     def prefill(self, num_tokens, seconds, is_loading=False, num_output_tokens=0):
         request = SimpleNamespace(request_id="0", num_prompt_tokens=64 + num_tokens, num_computed_tokens=64)
         request.num_output_tokens = num_output_tokens
-        self.timer.on_step([request], lambda _: is_loading)
+        self.timer.on_step([request], num_tokens, lambda _: is_loading)
         self._now += seconds
         request.num_output_tokens += 1
-        self.timer.on_step([], lambda _: False)
+        self.timer.on_step([], 0, lambda _: False)
+
+    def burst(self, num_requests, tokens_by_step, seconds_per_token):
+        """They share each step. As under async scheduling, their outputs come once another step is scheduled."""
+        num_prompt_tokens = sum(tokens_by_step)
+        requests = [SimpleNamespace(request_id=n, num_prompt_tokens=num_prompt_tokens) for n in range(num_requests)]
+        for request in requests:
+            request.num_computed_tokens = request.num_output_tokens = 0
+        for step, num_tokens in enumerate(tokens_by_step):
+            self.timer.on_step([] if step else requests, num_requests * num_tokens, lambda _: False)
+            self._now += num_requests * num_tokens * seconds_per_token
+            for request in requests:
+                request.num_computed_tokens += num_tokens
+        self.timer.on_step([], 8192, lambda _: False)
+        for request in requests:
+            request.num_output_tokens = 1
+        self.timer.on_step([], 0, lambda _: False)
 
 
 @pytest.fixture
@@ -78,7 +94,7 @@ def engine(monkeypatch):
         pytest.param([(10, 0.03)], 0.03, 0.03, id="only-short"),
         pytest.param([(8000, 0.4)], 0.005, 0.1, id="only-long"),
         pytest.param([(10, 0.03), (500, 0.05), (1000, 0.07), (300, 0.9)], 0.034, 0.11, id="one-outlier"),
-        pytest.param([(10, 0.9), (500, 0.05)], 0.05, 0.05, id="short-beside-a-long-one"),
+        pytest.param([(10, 0.9), (500, 0.05)], 0.05, 0.05, id="short-after-a-long-one"),
     ],
 )
 def test_a_first_step_has_a_fixed_cost_and_one_for_each_token(engine, prefills, seconds_for_100, seconds_for_2000):
@@ -86,6 +102,13 @@ def test_a_first_step_has_a_fixed_cost_and_one_for_each_token(engine, prefills, 
         engine.prefill(num_tokens, seconds)
     assert engine.timer.first_step_seconds(100) == pytest.approx(seconds_for_100)
     assert engine.timer.first_step_seconds(2000) == pytest.approx(seconds_for_2000)
+
+
+@pytest.mark.parametrize("tokens_by_step", [[30], [256], [500, 500, 24]])
+def test_requests_that_share_their_steps_do_not_make_prefills_seem_slower(engine, tokens_by_step):
+    engine.burst(16, tokens_by_step, seconds_per_token=1e-4)
+    assert engine.timer.first_step_seconds(1000) == pytest.approx(0.1)
+    assert engine.timer.rate.seconds_for(1000) == pytest.approx(0.1)
 
 
 def test_a_request_that_resumes_after_preemption_is_not_timed(engine):

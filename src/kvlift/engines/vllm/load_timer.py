@@ -22,7 +22,7 @@ class LoadTimer:
         """The thread that ends a load appends to it."""
 
     def add(self, loading: Loading, num_bytes: int, started_at: float) -> None:
-        """A load has begun that `is_all_locked`."""
+        """Time a load that `is_all_locked`. `started_at` is the clock's reading just before the load began."""
 
         def on_end(ended: Future[Loaded]) -> None:
             if ended.result(0).tokens:

@@ -1,8 +1,8 @@
 """Letting a request run while its last layers are still loading. This imports no vLLM.
 
-Such a load is reported to vLLM early. From the step at which the scheduler has heard that, any request may hit its
-blocks. So the next forward pass waits for it: each layer for its own KV where vLLM has a hook for that, and otherwise
-before the pass begins. Earlier steps can't read the blocks, and don't wait.
+Such a load is reported to vLLM early, in `finished_recving`. From the step at which the scheduler has heard that, any
+request may hit its blocks. So the next forward pass waits for it: each layer for its own KV where vLLM has a hook for
+that, and otherwise before the pass begins. Earlier steps can't read the blocks, and don't wait.
 
 It is the compute stream that waits. The engine's thread blocks only until that layer's copy has been enqueued.
 """
@@ -42,7 +42,8 @@ class StepReads(NamedTuple):
 class LoadOverlap:
     """For the engine's own thread. Call the methods of a step in the order in which they stand here.
 
-    They raise `DeviceError` if a load has failed after it was reported. Only a failing GPU causes that.
+    They raise `DeviceError`, which ends the engine, if a load has failed after it was reported. Its chunks are checked
+    and leased by then, so that takes a failing GPU, or an exception in the thread that enqueues the later layers.
     """
 
     def __init__(self, layers: LayerOrder) -> None:
@@ -58,7 +59,7 @@ class LoadOverlap:
         """Whether hooks run depends on the CUDA graph mode and on how the model was compiled, so it is observed."""
 
     def add(self, request_id: str, loading: Loading) -> None:
-        """A load by layer that `is_all_locked` is reported before its end."""
+        """Follow a load by layer that is reported in this step, before its end. It must be one that `is_all_locked`."""
         self._reported.append((request_id, loading))
 
     def begin_step(self, reads: StepReads) -> None:

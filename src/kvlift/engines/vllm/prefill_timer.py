@@ -4,7 +4,8 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from kvlift.core.prefill_rate import MIN_TOKENS, NUM_SAMPLES, PrefillRate
 
@@ -12,10 +13,12 @@ MAX_UNTIMED_PREFILLS = 128
 """After so many in a row that overlapped their loads, the earlier times count as outdated."""
 
 
-class _Prefill(NamedTuple):
+@dataclass
+class _Prefill:
     request: Any
-    num_tokens: int
     started_at: float
+    num_tokens: int = 0
+    """The prompt tokens of its steps. Those of other requests count too, since they take part of its time."""
 
 
 class PrefillTimer:
@@ -35,15 +38,19 @@ class PrefillTimer:
         """
         if self._num_untimed >= MAX_UNTIMED_PREFILLS:
             return 0.0
+        # Until a short prefill has been timed, the fixed cost is part of the cost of each token.
         fixed_seconds = 0.0
         if self._short_seconds:
-            # A short prefill takes long if it shares its step with a long one.
+            # A short prefill takes long if the step before it is a long one.
             fixed_seconds = min([*self._short_seconds, *(seconds for _, seconds in self._long_samples)])
         seconds_per_token = [max(0.0, seconds - fixed_seconds) / tokens for tokens, seconds in self._long_samples]
         return fixed_seconds + num_tokens * statistics.median_low(seconds_per_token or [0.0])
 
-    def on_step(self, new_requests: Iterable[Any], is_loading: Callable[[str], bool]) -> None:
-        """Call at every step, with the requests that it is the first to compute. `is_loading` takes a request's id."""
+    def on_step(self, new_requests: Iterable[Any], num_prompt_tokens: int, is_loading: Callable[[str], bool]) -> None:
+        """Call at every step, with the requests that it is the first to compute, and its prompt tokens in all.
+
+        `is_loading` takes a request's id.
+        """
         now = time.monotonic()
         for prefill in [*self._prefills.values()]:
             if prefill.request.num_output_tokens:
@@ -56,8 +63,11 @@ class PrefillTimer:
             if is_loading(request.request_id):
                 self._num_untimed += 1
                 continue
-            num_tokens = request.num_prompt_tokens - request.num_computed_tokens
-            self._prefills[request.request_id] = _Prefill(request, num_tokens, now)
+            self._prefills[request.request_id] = _Prefill(request, now)
+        for prefill in self._prefills.values():
+            # With async scheduling, the step after its last one comes here before its output does.
+            if prefill.request.num_computed_tokens < prefill.request.num_prompt_tokens:
+                prefill.num_tokens += num_prompt_tokens
 
     def on_finish(self, request: Any) -> None:
         prefill = self._prefills.pop(request.request_id, None)

@@ -110,6 +110,7 @@ class ConnectorScheduler:
         self._requests: dict[str, VllmRequest] = {}
         self._received_requests: list[str] = []
         self._prefill_timer = PrefillTimer()
+        self._max_decode_tokens: int = 1 + vllm_config.num_speculative_tokens
         self._num_resets = 0
         self._store_polled_at = 0.0
         self._counters_reported_at = 0.0
@@ -198,8 +199,7 @@ class ConnectorScheduler:
         if num_scheduled_tokens:
             self.check_weights()
             self.weights.note_kv(has_media=self._uses_encoder_outputs(num_scheduled_tokens))
-        new_requests = [self._requests[new.req_id].request for new in scheduler_output.scheduled_new_reqs]
-        self._prefill_timer.on_step(new_requests, is_loading=self.offload.has_load_job)
+        self._time_prefills(scheduler_output)
         jobs = self.offload.take_jobs(scheduler_output.total_num_scheduled_tokens)
         reads = StepReads(
             self._received_requests,
@@ -278,11 +278,22 @@ class ConnectorScheduler:
         if self.events:
             self.events.close()
 
+    def _time_prefills(self, scheduler_output: Any) -> None:
+        new_requests = [self._requests[new.req_id].request for new in scheduler_output.scheduled_new_reqs]
+        token_counts = scheduler_output.num_scheduled_tokens.values()
+        num_prompt_tokens = sum(count for count in token_counts if count > self._max_decode_tokens)
+        self._prefill_timer.on_step(new_requests, num_prompt_tokens, is_loading=self.offload.has_load_job)
+
     def _seconds_to_hide_load(self, num_new_tokens: int) -> float:
+        config = self._vllm_config.scheduler_config
         # So few tokens may count as a decode, whose full CUDA graph waits for all layers before it begins.
-        if num_new_tokens <= 1 + self._vllm_config.num_speculative_tokens:
+        if num_new_tokens <= self._max_decode_tokens:
             return 0.0
-        first_step_tokens = min(num_new_tokens, self._vllm_config.scheduler_config.max_num_batched_tokens)
+        # The request may then find the batch full, and a step of decodes alone would wait for its load.
+        max_running_requests = getattr(config, "max_num_active_seqs", None) or config.max_num_seqs
+        if len(self._requests) > max_running_requests:
+            return 0.0
+        first_step_tokens = min(num_new_tokens, config.max_num_batched_tokens)
         return self._prefill_timer.first_step_seconds(first_step_tokens)
 
     def _schedule_saves(self, num_scheduled_tokens: Mapping[str, int], state_offloads: Mapping[str, Any]) -> None:

@@ -47,7 +47,7 @@ class ConnectorWorker:
         self.runner: JobRunner | None = None
         """None until the handshake. vLLM's warm-up steps come before that."""
         self.overlap: LoadOverlap | None = None
-        """None if requests run only once their loads have ended."""
+        """None if the GPU computes a request only once its whole load has ended."""
         self._vllm_config = vllm_config
         self._kv_cache_config = kv_cache_config
         self._groups = groups
