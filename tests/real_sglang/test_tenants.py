@@ -62,6 +62,8 @@ def test_a_salt_is_a_tenant_that_can_be_erased_and_that_other_hosts_find(tmp_pat
         retain = {"session_id": "chat", "kv_hints": hints(("retain", {}))}
         server.answer(PROMPT, cache_salt="erased", extra_key="no part of a tenant", **retain)
         assert json.loads(latest_lookup.read_text())[1] == 0
+        # A prefill's time counts once the next batch has ended. This prompt is too short to be saved.
+        server.answer(PROMPT[:3])
         reference = server.reference(PROMPT, HIT, cache_salt="kept")
         eventually(lambda: report()["chunks"] == 2 * num_chunks)
         tenant, chunk_seconds = json.loads(latest_lookup.read_text())

@@ -21,17 +21,36 @@ class Req:
         self.time_stats = SimpleNamespace(scheduler_recv_time=0.0, forward_entry_time=0.0, prefill_finished_time=0.0)
 
 
-@pytest.mark.parametrize("batches", [[[1000]], [[256] * 16], [[30] * 16], [[300, 5000], [400] * 3, [2000]]])
-def test_requests_that_share_a_batch_do_not_make_prefills_seem_slower(batches):
-    requests = SGLangRequests(CHUNK_TOKENS, on_arrival=lambda _: None)
-    for started_at, token_counts in enumerate(batches, start=1):
-        reqs = [Req(num_tokens) for num_tokens in token_counts]
-        for req in reqs:
-            requests.of(req)
-        for req in reqs:
-            req.time_stats.forward_entry_time = started_at
-            req.time_stats.prefill_finished_time = started_at + sum(token_counts) * SECONDS_PER_TOKEN
-            # SGLang inserts a request after its prefill, and again at its end.
-            requests.time_prefill(req)
-            requests.time_prefill(req)
-    assert requests.of(Req()).context.chunk_seconds == pytest.approx(CHUNK_TOKENS * SECONDS_PER_TOKEN)
+def end_prefill(requests, num_tokens, started_at, seconds):
+    req = Req(num_tokens)
+    req.time_stats.forward_entry_time = started_at
+    req.time_stats.prefill_finished_time = started_at + seconds
+    # SGLang inserts a request into its tree after its prefill, and again at its end.
+    requests.time_prefill(req)
+    requests.time_prefill(req)
+
+
+def seconds_per_token(requests):
+    """As a request that arrives now is told."""
+    return requests.of(Req()).context.chunk_seconds / CHUNK_TOKENS
+
+
+@pytest.fixture
+def requests():
+    return SGLangRequests(CHUNK_TOKENS, on_arrival=lambda _: None)
+
+
+@pytest.mark.parametrize("token_counts", [[1000], [256] * 16, [30] * 16, [300, 5000]])
+def test_requests_that_share_a_batch_do_not_make_prefills_seem_slower(requests, token_counts):
+    for started_at in (10, 20):
+        for num_tokens in token_counts:
+            end_prefill(requests, num_tokens, started_at, sum(token_counts) * SECONDS_PER_TOKEN)
+    assert seconds_per_token(requests) == pytest.approx(SECONDS_PER_TOKEN)
+
+
+def test_a_chunked_request_counts_with_the_batch_in_which_it_began(requests):
+    for started_at in (10, 20, 30):
+        end_prefill(requests, 700, started_at, 8192 * SECONDS_PER_TOKEN)
+        requests.of(Req())
+        end_prefill(requests, 30_000, started_at, 30_700 * SECONDS_PER_TOKEN)
+    assert seconds_per_token(requests) == pytest.approx(SECONDS_PER_TOKEN)

@@ -40,8 +40,8 @@ class SGLangRequests:
         self._chunk_tokens = chunk_tokens
         self._on_arrival = on_arrival
         self._prefill_rate = PrefillRate()
-        self._batch: _PrefillBatch | None = None
-        """The latest, until it is added to the rate. SGLang inserts its requests one by one."""
+        self._batch = _PrefillBatch(started_at=0.0)
+        """The latest. It counts only once the next has ended, for a chunked request ends steps after the others."""
         self._by_req: WeakKeyDictionary[Any, SGLangRequest] = WeakKeyDictionary()
         self._by_id: WeakValueDictionary[str, SGLangRequest] = WeakValueDictionary()
 
@@ -70,16 +70,11 @@ class SGLangRequests:
         # A retracted request has spent some of that time in the queue.
         if not times.forward_entry_time or req.retracted_stain:
             return
-        if not self._batch or self._batch.started_at != times.forward_entry_time:
-            self._end_batch()
+        if self._batch.started_at != times.forward_entry_time:
+            self._prefill_rate.add(self._batch.num_tokens, self._batch.ended_at - self._batch.started_at)
             self._batch = _PrefillBatch(times.forward_entry_time)
         self._batch.ended_at = times.prefill_finished_time
         self._batch.num_tokens += len(req.origin_input_ids) - req.cached_tokens
-
-    def _end_batch(self) -> None:
-        if self._batch:
-            self._prefill_rate.add(self._batch.num_tokens, self._batch.ended_at - self._batch.started_at)
-            self._batch = None
 
     def _new_context(self, req: Any) -> RequestContext:
         # From 1.0 on, SGLang mixes a request's media into `cache_salt`, and keeps the client's salt beside it.
@@ -87,7 +82,6 @@ class SGLangRequests:
         tenant = tenant_of(getattr(req, "_user_cache_salt", req.cache_salt))
         # `sglang.Engine` doesn't check its arguments' types.
         session = session_of(tenant, str(req.session_id or ""))
-        self._end_batch()
         chunk_seconds = self._prefill_rate.seconds_for(self._chunk_tokens)
         context = RequestContext.for_request(req.rid, tenant, session, chunk_seconds)
         seconds_queued = time.perf_counter() - req.time_stats.scheduler_recv_time
