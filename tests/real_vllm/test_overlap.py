@@ -139,9 +139,9 @@ def test_a_prefill_is_timed_with_the_prompt_tokens_that_share_its_step_and_witho
     engine.add("decoding", tokens(10, "decoding"), sampling(30))
     engine.step_until(lambda: timer._short_seconds)
     for seed in range(3):
-        engine.add(str(seed), tokens(100, seed), sampling())
+        engine.add(str(seed), tokens(300, seed), sampling())
     engine.settle()
-    assert [num_tokens for num_tokens, _ in timer._long_samples] == [300, 300, 300]
+    assert [num_tokens for num_tokens, _ in timer._long_samples] == [900]
 
 
 @pytest.mark.gpu

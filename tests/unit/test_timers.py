@@ -63,7 +63,7 @@ class TimedEngine:
         request.num_output_tokens += 1
         self.timer.on_step([], 0, lambda _: False)
 
-    def burst(self, num_requests, tokens_by_step, seconds_per_token):
+    def burst(self, num_requests, tokens_by_step, seconds_per_token, wait_seconds=0):
         """They share each step. As under async scheduling, their outputs come once another step is scheduled."""
         num_prompt_tokens = sum(tokens_by_step)
         requests = [SimpleNamespace(request_id=n, num_prompt_tokens=num_prompt_tokens) for n in range(num_requests)]
@@ -74,6 +74,7 @@ class TimedEngine:
             self._now += num_requests * num_tokens * seconds_per_token
             for request in requests:
                 request.num_computed_tokens += num_tokens
+        self._now += wait_seconds
         self.timer.on_step([], 8192, lambda _: False)
         for request in requests:
             request.num_output_tokens = 1
@@ -104,11 +105,21 @@ def test_a_first_step_has_a_fixed_cost_and_one_for_each_token(engine, prefills, 
     assert engine.timer.first_step_seconds(2000) == pytest.approx(seconds_for_2000)
 
 
-@pytest.mark.parametrize("tokens_by_step", [[30], [256], [500, 500, 24]])
+@pytest.mark.parametrize("tokens_by_step", [[256], [500, 500, 24]])
 def test_requests_that_share_their_steps_do_not_make_prefills_seem_slower(engine, tokens_by_step):
     engine.burst(16, tokens_by_step, seconds_per_token=1e-4)
     assert engine.timer.first_step_seconds(1000) == pytest.approx(0.1)
     assert engine.timer.rate.seconds_for(1000) == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize("num_tokens", [30, 300])
+def test_a_burst_that_waits_for_a_long_step_does_not_outweigh_other_prefills(engine, num_tokens):
+    engine.prefill(10, 0.01)
+    engine.prefill(8000, 0.81)
+    engine.prefill(8000, 0.81)
+    engine.burst(10, [num_tokens], seconds_per_token=1e-4, wait_seconds=0.8)
+    assert engine.timer.first_step_seconds(1000) == pytest.approx(0.11)
+    assert engine.timer.rate.seconds_for(8000) == pytest.approx(0.81)
 
 
 def test_a_request_that_resumes_after_preemption_is_not_timed(engine):

@@ -105,18 +105,18 @@ class JobRunner:
         load = self._running[job.job_id] = _RunningLoad([loading])
         if self._overlap and is_all_locked(loading):
             self._load_timer.add(loading, _num_bytes(targets), started_at)
-        # Once all chunks are locked, only a dying device can fail the load, and that ends the engine too.
+        # Once all chunks are locked, only a fault that ends the engine can fail the load: see `LoadOverlap`.
         if layers and is_all_locked(loading):
-            # It is reported as soon as the request's prefill would hide the rest of it.
             # The driver has taken this load's first DMAs, so it will take later ones too. Those can then be planned
             # after their report, in the millisecond that vLLM sleeps after an empty step.
             self.worker.enqueue_layers_in_background()
+            # The load is reported as soon as the request's prefill would hide the rest of it.
             self._awaited_loads[job.request_id] = load._replace(overlap_seconds=job.overlap_seconds)
         elif job.overlap_seconds == inf and self._make_device_wait(loading):
             # The engine has no other request that the wait could hold up, so the load is reported at once.
             self._finished_loads.finished.add(job.request_id)
         else:
-            # It is reported at its end.
+            # The load is reported at its end.
             self._awaited_loads[job.request_id] = load
 
     def start_save(self, job: SaveJob, fence: object) -> None:

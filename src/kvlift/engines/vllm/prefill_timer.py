@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from math import inf
 from typing import Any
 
 from kvlift.core.prefill_rate import MIN_TOKENS, NUM_SAMPLES, PrefillRate
@@ -17,7 +18,8 @@ MAX_UNTIMED_PREFILLS = 128
 class _Prefill:
     request: Any
     started_at: float
-    num_tokens: int = 0
+    num_own_tokens: int
+    num_step_tokens: int = 0
     """The prompt tokens of its steps. Those of other requests count too, since they take part of its time."""
 
 
@@ -28,7 +30,8 @@ class PrefillTimer:
         self._short_seconds: deque[float] = deque(maxlen=NUM_SAMPLES)
         """The times of the latest prefills with so few tokens that they show the fixed cost."""
         self._long_samples: deque[tuple[int, float]] = deque(maxlen=NUM_SAMPLES)
-        """The tokens and the time of each of the latest others."""
+        """For each of the latest others, the prompt tokens of its steps, and its time."""
+        self._last_sample_started_at = -inf
         self._num_untimed = 0
 
     def first_step_seconds(self, num_tokens: int) -> float:
@@ -41,7 +44,7 @@ class PrefillTimer:
         # Until a short prefill has been timed, the fixed cost is part of the cost of each token.
         fixed_seconds = 0.0
         if self._short_seconds:
-            # A short prefill takes long if the step before it is a long one.
+            # A short prefill takes long if it shares its step with a long one, or follows one.
             fixed_seconds = min([*self._short_seconds, *(seconds for _, seconds in self._long_samples)])
         seconds_per_token = [max(0.0, seconds - fixed_seconds) / tokens for tokens, seconds in self._long_samples]
         return fixed_seconds + num_tokens * statistics.median_low(seconds_per_token or [0.0])
@@ -63,11 +66,12 @@ class PrefillTimer:
             if is_loading(request.request_id):
                 self._num_untimed += 1
                 continue
-            self._prefills[request.request_id] = _Prefill(request, now)
+            num_tokens = request.num_prompt_tokens - request.num_computed_tokens
+            self._prefills[request.request_id] = _Prefill(request, now, num_tokens)
         for prefill in self._prefills.values():
             # With async scheduling, the step after its last one comes here before its output does.
             if prefill.request.num_computed_tokens < prefill.request.num_prompt_tokens:
-                prefill.num_tokens += num_prompt_tokens
+                prefill.num_step_tokens += num_prompt_tokens
 
     def on_finish(self, request: Any) -> None:
         prefill = self._prefills.pop(request.request_id, None)
@@ -75,8 +79,12 @@ class PrefillTimer:
             return
         seconds = time.monotonic() - prefill.started_at
         self._num_untimed = 0
-        self.rate.add(prefill.num_tokens, seconds)
-        if prefill.num_tokens < MIN_TOKENS:
+        if prefill.num_own_tokens < MIN_TOKENS:
             self._short_seconds.append(seconds)
-        else:
-            self._long_samples.append((prefill.num_tokens, seconds))
+            self.rate.add(prefill.num_own_tokens, seconds)
+        # Prefills that began together give one sample, or a single slow step could decide the median.
+        elif prefill.started_at != self._last_sample_started_at:
+            self._last_sample_started_at = prefill.started_at
+            num_tokens = max(prefill.num_own_tokens, prefill.num_step_tokens)
+            self._long_samples.append((num_tokens, seconds))
+            self.rate.add(num_tokens, seconds)

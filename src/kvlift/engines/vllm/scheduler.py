@@ -111,6 +111,7 @@ class ConnectorScheduler:
         self._received_requests: list[str] = []
         self._prefill_timer = PrefillTimer()
         self._max_decode_tokens: int = 1 + vllm_config.num_speculative_tokens
+        """A request with no more tokens in a step counts as a decode."""
         self._num_resets = 0
         self._store_polled_at = 0.0
         self._counters_reported_at = 0.0
@@ -289,9 +290,8 @@ class ConnectorScheduler:
         # So few tokens may count as a decode, whose full CUDA graph waits for all layers before it begins.
         if num_new_tokens <= self._max_decode_tokens:
             return 0.0
-        # The request may then find the batch full, and a step of decodes alone would wait for its load.
-        max_running_requests = getattr(config, "max_num_active_seqs", None) or config.max_num_seqs
-        if len(self._requests) > max_running_requests:
+        # With more requests than a batch holds, this one may find it full. A step of decodes would wait for its load.
+        if len(self._requests) > (config.max_num_active_seqs or config.max_num_seqs):
             return 0.0
         first_step_tokens = min(num_new_tokens, config.max_num_batched_tokens)
         return self._prefill_timer.first_step_seconds(first_step_tokens)
