@@ -14,7 +14,7 @@ class PrefillRate:
         """These are too high, so they err towards asking a tier. They serve an engine that has had no long prompt."""
 
     def add(self, num_tokens: int, seconds: float) -> None:
-        """The engine took so long for so many prompt tokens, of all the requests that it computed together."""
+        """Record that the engine took `seconds` to compute `num_tokens` prompt tokens."""
         if num_tokens >= MIN_TOKENS:
             self._seconds_per_token.append(seconds / num_tokens)
         elif num_tokens > 0:

@@ -25,7 +25,7 @@ class SGLangRequest:
 
 @dataclass
 class _PrefillBatch:
-    """Requests whose prefills began together, and so took part of each other's time."""
+    """The requests whose prefills began in one step. They share the GPU, so they are timed together."""
 
     started_at: float
     ended_at: float = 0.0
@@ -41,7 +41,7 @@ class SGLangRequests:
         self._on_arrival = on_arrival
         self._prefill_rate = PrefillRate()
         self._batch = _PrefillBatch(started_at=0.0)
-        """The latest. It counts only once the next has ended, for a chunked request ends steps after the others."""
+        """Not in the rate until a request of a later batch ends, since a chunked request may still add to it."""
         self._by_req: WeakKeyDictionary[Any, SGLangRequest] = WeakKeyDictionary()
         self._by_id: WeakValueDictionary[str, SGLangRequest] = WeakValueDictionary()
 

@@ -20,7 +20,7 @@ class _Prefill:
     started_at: float
     num_own_tokens: int
     num_step_tokens: int = 0
-    """The prompt tokens of its steps. Those of other requests count too, since they take part of its time."""
+    """The prompt tokens that its steps have computed, for this request and for the others in the batch."""
 
 
 class PrefillTimer:
@@ -32,7 +32,13 @@ class PrefillTimer:
         self._long_samples: deque[tuple[int, float]] = deque(maxlen=NUM_SAMPLES)
         """For each of the latest others, the prompt tokens of its steps, and its time."""
         self._last_sample_started_at = -inf
+        """When the prefill began that gave the latest of the long samples."""
         self._num_untimed = 0
+
+    @property
+    def is_timing(self) -> bool:
+        """Whether some prefill has begun and is still waiting to be timed by its first output."""
+        return bool(self._prefills)
 
     def first_step_seconds(self, num_tokens: int) -> float:
         """The time from scheduling a prefill of one step to its output. With async scheduling, that spans two steps.
@@ -50,9 +56,9 @@ class PrefillTimer:
         return fixed_seconds + num_tokens * statistics.median_low(seconds_per_token or [0.0])
 
     def on_step(self, new_requests: Iterable[Any], num_prompt_tokens: int, is_loading: Callable[[str], bool]) -> None:
-        """Call at every step, with the requests that it is the first to compute, and its prompt tokens in all.
+        """Call at each step that has `new_requests`, and at every step while `is_timing`.
 
-        `is_loading` takes a request's id.
+        `num_prompt_tokens` is the step's total over all requests. `is_loading` takes a request's id.
         """
         now = time.monotonic()
         for prefill in [*self._prefills.values()]:
@@ -69,7 +75,7 @@ class PrefillTimer:
             num_tokens = request.num_prompt_tokens - request.num_computed_tokens
             self._prefills[request.request_id] = _Prefill(request, now, num_tokens)
         for prefill in self._prefills.values():
-            # With async scheduling, the step after its last one comes here before its output does.
+            # With async scheduling, vLLM schedules one more step before a finished prefill's output arrives.
             if prefill.request.num_computed_tokens < prefill.request.num_prompt_tokens:
                 prefill.num_step_tokens += num_prompt_tokens
 
@@ -82,9 +88,12 @@ class PrefillTimer:
         if prefill.num_own_tokens < MIN_TOKENS:
             self._short_seconds.append(seconds)
             self.rate.add(prefill.num_own_tokens, seconds)
+            return
         # Prefills that began together give one sample, or a single slow step could decide the median.
-        elif prefill.started_at != self._last_sample_started_at:
-            self._last_sample_started_at = prefill.started_at
-            num_tokens = max(prefill.num_own_tokens, prefill.num_step_tokens)
-            self._long_samples.append((num_tokens, seconds))
-            self.rate.add(num_tokens, seconds)
+        if prefill.started_at == self._last_sample_started_at:
+            return
+        self._last_sample_started_at = prefill.started_at
+        # A chunk as small as a decode is missing from the steps' count.
+        num_tokens = max(prefill.num_own_tokens, prefill.num_step_tokens)
+        self._long_samples.append((num_tokens, seconds))
+        self.rate.add(num_tokens, seconds)

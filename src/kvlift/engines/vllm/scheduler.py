@@ -111,7 +111,7 @@ class ConnectorScheduler:
         self._received_requests: list[str] = []
         self._prefill_timer = PrefillTimer()
         self._max_decode_tokens: int = 1 + vllm_config.num_speculative_tokens
-        """A request with no more tokens in a step counts as a decode."""
+        """A request that has at most this many tokens in a step counts as a decode."""
         self._num_resets = 0
         self._store_polled_at = 0.0
         self._counters_reported_at = 0.0
@@ -281,6 +281,8 @@ class ConnectorScheduler:
 
     def _time_prefills(self, scheduler_output: Any) -> None:
         new_requests = [self._requests[new.req_id].request for new in scheduler_output.scheduled_new_reqs]
+        if not new_requests and not self._prefill_timer.is_timing:
+            return
         token_counts = scheduler_output.num_scheduled_tokens.values()
         num_prompt_tokens = sum(count for count in token_counts if count > self._max_decode_tokens)
         self._prefill_timer.on_step(new_requests, num_prompt_tokens, is_loading=self.offload.has_load_job)
